@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation. Its result is an ordinary graph, so it applies to any order."""

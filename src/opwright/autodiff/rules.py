@@ -1,0 +1,160 @@
+"""One derivative rule for each core op, written in core ops.
+
+A rule takes the result `y`, its cotangent `g` and the inputs, and returns a cotangent for each
+input, or None where no gradient flows. Those that nobody needs are never compiled.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from opwright.ir import build, ops
+from opwright.ir.node import Node, Operand, apply, cast, where
+from opwright.ir.ops import Op
+
+Cotangents: TypeAlias = Sequence[Node | None]
+
+
+def chain(g: Node, slope: Operand) -> Node:
+    """The chain rule's product: 0 when either side is, so 0 x inf never poisons a gradient."""
+    return apply(ops.MUL0, g, slope)
+
+
+def _multiply(y: Node, g: Node, a: Node, b: Node, *addend: Node) -> Cotangents:
+    return chain(g, b), chain(g, a), *(g for _ in addend)
+
+
+def _divide(y: Node, g: Node, a: Node, b: Node) -> Cotangents:
+    scaled = chain(g, 1 / b)
+    return scaled, -chain(scaled, y)
+
+
+def _remainder(y: Node, g: Node, a: Node, b: Node) -> Cotangents:
+    return g, -chain(g, apply(ops.ROUND, (a - y) / b))
+
+
+def _power(y: Node, g: Node, base: Node, exponent: Node) -> Cotangents:
+    by_base = chain(exponent, apply(ops.POW, base, exponent - 1))
+    log_base = where(base.equals(0) & (exponent >= 0), 0, apply(ops.LOG, base))
+    return chain(g, by_base), chain(g, chain(y, log_base))
+
+
+def _extremum(y: Node, g: Node, a: Node, b: Node) -> Cotangents:
+    share = where(a.equals(b), g * 0.5, g)
+    return tuple(where(x.equals(y) | y.differs(y), share, 0) for x in (a, b))
+
+
+def _sign(x: Node) -> Node:
+    return cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+
+
+def _permute(y: Node, g: Node, x: Node) -> Cotangents:
+    return (build.permute(g, [y.attr.index(axis) for axis in range(x.ndim)]),)
+
+
+def _broadcast(y: Node, g: Node, x: Node) -> Cotangents:
+    return (build.reduce(g, ops.ADD, [axis for axis, n in enumerate(x.shape) if n == 1]),)
+
+
+def _slice(y: Node, g: Node, x: Node) -> Cotangents:
+    axis, start, step = y.attr
+    count = y.shape[axis]
+    if step < 0:
+        g = build.slice_axis(g, axis, count - 1, count, -1)
+        start, step = start + (count - 1) * step, -step
+    if step > 1:
+        # Zeros go between the elements by padding a new axis and merging it in.
+        spaced = build.reshape(g, (*g.shape[: axis + 1], 1, *g.shape[axis + 1 :]))
+        lead = min(start, step - 1)
+        spaced = build.pad(spaced, axis + 1, lead, step - 1 - lead)
+        start -= lead
+        g = build.reshape(spaced, build.resized(g.shape, axis, count * step))
+        g = build.slice_axis(g, axis, 0, min(count * step, x.shape[axis] - start))
+    return (build.pad(g, axis, start, x.shape[axis] - start - g.shape[axis]),)
+
+
+def _pad(y: Node, g: Node, x: Node) -> Cotangents:
+    axis, before = y.attr
+    return (build.slice_axis(g, axis, before, x.shape[axis]),)
+
+
+def _concat(y: Node, g: Node, *pieces: Node) -> Cotangents:
+    axis = y.attr
+    return [build.slice_axis(g, axis, at, x.shape[axis]) for at, x in build.placed_pieces(y)]
+
+
+def _reduce(y: Node, g: Node, x: Node) -> Cotangents:
+    combine, axes = y.attr
+    if combine is ops.ADD:
+        return (build.broadcast(g, x.shape),)
+    # Taken again and not read from `y`: equality must see the very values that were compared.
+    extreme = build.broadcast(build.reduce(x, combine, axes), x.shape)
+    chosen = x.equals(extreme) | x.differs(x)
+    ties = build.reduce(cast(chosen, x.dtype), ops.ADD, axes)
+    return (where(chosen, build.broadcast(g / ties, x.shape), 0),)
+
+
+def _matmul(y: Node, g: Node, a: Node, b: Node) -> Cotangents:
+    flip = build.transpose_matrices
+    return _product_for(a, g, flip(b)), _product_for(b, flip(a), g)
+
+
+def _product_for(operand: Node, left: Node, right: Node) -> Node:
+    """`left @ right`. For a transposed operand it is made transposed too, so the two cancel."""
+    if operand.op is not ops.PERMUTE or operand.attr[-1] == operand.ndim - 1:
+        return build.matmul(left, right)
+    flip = build.transpose_matrices
+    return flip(build.matmul(flip(right), flip(left)))
+
+
+def _gather(y: Node, g: Node, table: Node, index: Node) -> Cotangents:
+    return build.scatter_add(table.like(0), index, g, y.attr), None
+
+
+def _scatter_add(y: Node, g: Node, base: Node, index: Node, updates: Node) -> Cotangents:
+    return g, None, build.gather(g, index, y.attr)
+
+
+RULES: dict[Op, Callable[..., Cotangents]] = {
+    ops.ALIAS: lambda y, g, x: (g,),
+    ops.CAST: lambda y, g, x: (cast(g, x.dtype),),
+    ops.ADD: lambda y, g, a, b: (g, g),
+    ops.SUB: lambda y, g, a, b: (g, -g),
+    ops.NEG: lambda y, g, x: (-g,),
+    ops.MUL: _multiply,
+    ops.MUL0: _multiply,
+    ops.FMA: _multiply,
+    ops.FMA0: _multiply,
+    ops.DIV: _divide,
+    ops.REM: _remainder,
+    ops.POW: _power,
+    ops.MAX: _extremum,
+    ops.MIN: _extremum,
+    ops.ABS: lambda y, g, x: (chain(g, _sign(x)),),
+    ops.SQRT: lambda y, g, x: (chain(g, 0.5 / y),),
+    ops.EXP: lambda y, g, x: (chain(g, y),),
+    ops.EXPM1: lambda y, g, x: (chain(g, apply(ops.EXP, x)),),
+    ops.LOG: lambda y, g, x: (chain(g, 1 / x),),
+    ops.LOG1P: lambda y, g, x: (chain(g, 1 / (1 + x)),),
+    ops.SIN: lambda y, g, x: (chain(g, apply(ops.COS, x)),),
+    ops.COS: lambda y, g, x: (-chain(g, apply(ops.SIN, x)),),
+    ops.TANH: lambda y, g, x: (chain(g, 1 - y * y),),
+    ops.ERF: lambda y, g, x: (chain(g, apply(ops.EXP, -(x * x)) * (2 / math.sqrt(math.pi))),),
+    ops.WHERE: lambda y, g, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
+    ops.RESHAPE: lambda y, g, x: (build.reshape(g, x.shape),),
+    ops.PERMUTE: _permute,
+    ops.BROADCAST: _broadcast,
+    ops.SLICE: _slice,
+    ops.PAD: _pad,
+    ops.CONCAT: _concat,
+    ops.REDUCE: _reduce,
+    ops.MATMUL: _matmul,
+    ops.GATHER: _gather,
+    ops.SCATTER_ADD: _scatter_add,
+}
+
+NO_GRADIENT = frozenset(
+    {ops.INPUT, ops.CONST, ops.ARRAY, ops.IOTA, ops.STOP_GRADIENT, ops.FLOOR, ops.ROUND}
+    | {ops.AND, ops.OR, ops.XOR, ops.SHL, ops.SHR, ops.BITCAST, ops.CHECK_INDEX}
+    | ops.COMPARISONS
+)

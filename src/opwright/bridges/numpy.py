@@ -1,0 +1,43 @@
+"""NumPy arrays, read where they lie."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opwright.errors import DTypeError
+from opwright.frontend import hosts
+from opwright.frontend.operation import Operation
+from opwright.ir.dtypes import DType, as_dtype
+from opwright.ir.node import Shape
+from opwright.targets.cpu.allocator import empty
+
+
+class _NumPyHost(hosts.Host):
+    name = "NumPy"
+    yields = True
+
+    def describe(self, array: NDArray[Any]) -> tuple[Shape, DType]:
+        if type(array) is not np.ndarray and hasattr(array, "mask"):
+            raise DTypeError("A masked array's mask would be ignored. Pass its .filled() values.")
+        return array.shape, as_dtype(array.dtype)
+
+    def requires_grad(self, array: NDArray[Any]) -> bool:
+        return False
+
+    def to_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(array)
+
+    def from_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
+
+    def call(self, operation: Operation, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        inputs = [hosts.addressable(array) for array in arrays]
+        outputs = [empty(shape, dtype) for shape, dtype in operation.outputs]
+        program = operation.program(tuple(map(hosts.strides_of, inputs)))
+        program.run([array.ctypes.data for array in (*inputs, *outputs)])
+        return outputs
+
+
+hosts.register(np.ndarray, _NumPyHost())

@@ -1,0 +1,192 @@
+"""Takes short axes apart, so that a kernel holds their components side by side in registers.
+
+Concats sink toward the outputs and slices rise toward the inputs. When they meet they cancel, and
+what lies between is plain arithmetic on components: 8 of a multivector, 2 halves of a rotation,
+7 taps of a filter. So it does not matter whether the user wrote slices, `unstack` or a small sum.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from itertools import pairwise
+
+from opwright.ir import build, ops
+from opwright.ir.node import Node, apply
+from opwright.ir.rewrite import Rules
+
+RULES = Rules()
+
+SHORT_AXIS = 16
+SHORT_REDUCTION = 8
+_MIN_COMPONENT_SIZE = 16
+_SEARCH_LIMIT = 64
+_MOVABLE = (
+    *(op for op in ops.ALL if op.elementwise),
+    *ops.VIEWS,
+    ops.PAD,
+    ops.REDUCE,
+)
+
+
+def is_unrolled(reduction: Node) -> bool:
+    """Whether a reduction becomes elementwise arithmetic altogether."""
+    return set(reduction.attr[1]) == set(_short_reduced_axes(reduction))
+
+
+def _short_reduced_axes(reduction: Node) -> list[int]:
+    (x,) = reduction.inputs
+    axes = reduction.attr[1]
+    spread = [axis for axis, length in enumerate(x.shape) if length != 1]
+    runs: list[list[int]] = []
+    for before, axis in pairwise([None, *spread]):
+        if axis in axes:
+            if before not in axes:
+                runs.append([])
+            runs[-1].append(axis)
+    short = []
+    for run in runs:
+        length = math.prod(x.shape[axis] for axis in run)
+        # The first axis of a matrix is likely a batch, whose length should not shape the code.
+        is_batch = run[0] == spread[0] and len(spread) - len(run) < 2
+        if length <= SHORT_REDUCTION and x.size >= _MIN_COMPONENT_SIZE * length and not is_batch:
+            short += run
+    return short
+
+
+def _is_components(node: Node) -> bool:
+    if node.op is not ops.CONCAT or len(node.inputs) > SHORT_AXIS:
+        return False
+    return node.shape[node.attr] <= SHORT_AXIS or len({x.shape for x in node.inputs}) == 1
+
+
+def _axis_after(node: Node, axis: int) -> int | None:
+    """Where `node` puts its input's `axis`, or None unless it leaves that axis as it is."""
+    old = node.inputs[0].shape
+    if node.op is ops.PERMUTE:
+        return int(node.attr.index(axis))
+    if node.op is ops.RESHAPE:
+        outer = math.prod(old[:axis])
+        for new, length in enumerate(node.shape):
+            if length == old[axis] and math.prod(node.shape[:new]) == outer:
+                return new
+        return None
+    if node.op is ops.SLICE and node.attr[0] == axis:
+        return None
+    return axis if node.shape[axis] == old[axis] else None
+
+
+def _on_part(node: Node, axis: int, start: int, length: int) -> Node:
+    """`node`, computed from only a part of its inputs' `axis`."""
+    after = _axis_after(node, axis)
+    assert after is not None
+    inputs = tuple(build.slice_axis(source, axis, start, length) for source in node.inputs)
+    shape = build.resized(node.shape, after, length)
+    return Node(node.op, inputs, shape, node.dtype, node.attr, node.origin)
+
+
+def _combine(reduction: Node, axis: int, cuts: Sequence[int]) -> Node:
+    """Combines the parts of `axis` elementwise where they match, then reduces what is left."""
+    (x,) = reduction.inputs
+    combine, axes = reduction.attr
+    parts = [build.slice_axis(x, axis, start, end - start) for start, end in pairwise(cuts)]
+    if len({part.shape for part in parts}) > 1:
+        parts = [build.reduce(part, combine, axes) for part in parts]
+    return build.reduce(reduce(lambda a, b: apply(combine, a, b), parts), combine, axes)
+
+
+@RULES.on(ops.SLICE)
+def slice_of_concat(node: Node) -> Node | None:
+    (joined,) = node.inputs
+    axis, start, step = node.attr
+    if joined.op is not ops.CONCAT or joined.attr != axis:
+        return None
+    kept = []
+    for at, piece in build.placed_pieces(joined)[:: 1 if step > 0 else -1]:
+        first, last = at, at + piece.shape[axis] - 1
+        if step < 0:
+            first, last = last, first
+        low = max(0, -((start - first) // step))
+        high = min(node.shape[axis] - 1, (last - start) // step)
+        if low <= high:
+            kept.append(build.slice_axis(piece, axis, start + low * step - at, high - low + 1, step))
+    return build.concat(kept, axis)
+
+
+@RULES.on(ops.SLICE)
+def slice_rises(node: Node) -> Node | None:
+    (x,) = node.inputs
+    axis, start, step = node.attr
+    if x.op is ops.BROADCAST and x.inputs[0].shape[axis] == 1:
+        return build.broadcast(x.inputs[0], node.shape)
+    if step != 1 or x.shape[axis] > SHORT_AXIS or x.op not in _MOVABLE:
+        return None
+    if x.op is ops.SLICE and _is_short_or_outer(x, axis):
+        return None
+    for before in range(x.inputs[0].ndim):
+        if _axis_after(x, before) == axis:
+            return _on_part(x, before, start, node.shape[axis])
+    return None
+
+
+def _is_short_or_outer(inner: Node, axis: int) -> bool:
+    """Of two slices that could both rise, the outer axis goes first, or they would swap forever."""
+    return bool(inner.inputs[0].shape[inner.attr[0]] <= SHORT_AXIS and inner.attr[0] < axis)
+
+
+@RULES.on(*_MOVABLE)
+def concat_sinks(node: Node) -> Node | None:
+    joins = [source for source in node.inputs if _is_components(source)]
+    if not joins:
+        return None
+    axis = joins[0].attr
+    length = joins[0].shape[axis]
+    starts = {at for join in joins if join.attr == axis for at, _ in build.placed_pieces(join)}
+    cuts = [*sorted(starts), length]
+    if node.op is ops.REDUCE and axis in node.attr[1]:
+        return _combine(node, axis, cuts)
+    after = _axis_after(node, axis)
+    if after is None or (node.op is ops.BROADCAST and length > SHORT_AXIS):
+        return None
+    return build.concat([_on_part(node, axis, a, b - a) for a, b in pairwise(cuts)], after)
+
+
+@RULES.on(ops.PAD)
+def short_pad(node: Node) -> Node | None:
+    (x,) = node.inputs
+    axis, before = node.attr
+    if node.shape[axis] > SHORT_AXIS:
+        return None
+    after = node.shape[axis] - x.shape[axis] - before
+    pieces = [build.zeros_along(x, axis, before), x, build.zeros_along(x, axis, after)]
+    return build.concat(pieces, axis)
+
+
+@RULES.on(ops.REDUCE)
+def short_reduction(node: Node) -> Node | None:
+    for axis in _short_reduced_axes(node):
+        return _combine(node, axis, range(node.inputs[0].shape[axis] + 1))
+    return None
+
+
+@RULES.on(ops.BROADCAST)
+def broadcast_over_components(node: Node) -> Node | None:
+    """A value made from components and spread over them again is computed once, not per copy."""
+    (x,) = node.inputs
+    for axis, length in enumerate(node.shape):
+        if x.shape[axis] < length <= SHORT_AXIS and _comes_from_components(x, length):
+            copy = build.broadcast(x, build.resized(node.shape, axis, 1))
+            return build.concat([copy] * length, axis)
+    return None
+
+
+def _comes_from_components(x: Node, count: int) -> bool:
+    pending = [x]
+    for _ in range(_SEARCH_LIMIT):
+        if not pending:
+            break
+        node = pending.pop()
+        if node.op is ops.SLICE and node.inputs[0].shape[node.attr[0]] == count:
+            return True
+        if node.op.elementwise or node.op in (ops.RESHAPE, ops.REDUCE):
+            pending += node.inputs
+    return False

@@ -1,0 +1,68 @@
+"""Decides, once for each product, whether it is rounded before the addition that uses it.
+
+A backward kernel recomputes forward values and compares them with saved ones, so a value must
+round the same way wherever it appears. This pass therefore runs when a graph is born, before it
+is differentiated or cut up. A product with several users is marked, so that it stays rounded in
+a derived graph where only one of them is left. Otherwise `t - max(t)` with `t = 0.3 * x` would
+be -119 at x = -1e10.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from opwright.ir import ops
+from opwright.ir.graph import Graph, ordered, set_origin
+from opwright.ir.node import Node, apply
+
+ROUNDED = "rounded"
+_FUSED = {ops.MUL: ops.FMA, ops.MUL0: ops.FMA0}
+
+
+def place_fmas(graph: Graph) -> Graph:
+    nodes = ordered(graph.results)
+    shared = _shared_values(nodes, graph.results)
+    new: dict[Node, Node] = {}
+    for node in nodes:
+        fresh = node.with_inputs([new[source] for source in node.inputs]) if node.inputs else node
+        if node.op in _FUSED and node in shared:
+            fresh.attr = ROUNDED
+        elif node.op in (ops.ADD, ops.SUB) and node.is_float:
+            fresh = _fuse(fresh)
+            set_origin(fresh, node.origin)
+        new[node] = fresh
+    return graph.with_results([new[node] for node in graph.results])
+
+
+def _shared_values(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
+    """The nodes whose value is used more than once, counting equal nodes as one."""
+    value: dict[Node, Node] = {}
+    by_key: dict[Hashable, Node] = {}
+    uses: dict[Node, int] = defaultdict(int)
+    for node in nodes:
+        inputs = [value[source] for source in node.inputs]
+        if node.op in (ops.ALIAS, ops.STOP_GRADIENT):
+            value[node] = inputs[0]
+            continue
+        value[node] = by_key.setdefault(node.key(inputs), node)
+        if value[node] is node:
+            for source in inputs:
+                uses[source] += 1
+    for node in results:
+        uses[value[node]] += 1
+    return {node for node in nodes if uses[value[node]] > 1}
+
+
+def _fuse(node: Node) -> Node:
+    left, right = node.inputs
+    subtract = node.op is ops.SUB
+    left_fuses, right_fuses = (x.op in _FUSED and x.attr is None for x in node.inputs)
+    if left_fuses and right_fuses and subtract:
+        # Equal products must cancel exactly, as in a cross product or a variance.
+        left.attr = right.attr = ROUNDED
+        return node
+    if right_fuses:
+        a, b = right.inputs
+        return apply(_FUSED[right.op], -a if subtract else a, b, left)
+    if left_fuses:
+        return apply(_FUSED[left.op], *left.inputs, -right if subtract else right)
+    return node

@@ -1,0 +1,316 @@
+"""Turns each root into statements. Views disappear here, into index arithmetic."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opwright.compiler import indexing
+from opwright.compiler.indexing import Index, Term
+from opwright.compiler.reductions import COLUMN_FOLD, ROW_FOLD
+from opwright.compiler.roots import GIVEN, choose_roots, without_reshapes
+from opwright.compiler.statements import (
+    POSITION,
+    READ,
+    Buffer,
+    Kind,
+    Product,
+    Read,
+    Statement,
+    View,
+)
+from opwright.ir import build, dtypes, ops
+from opwright.ir.graph import Graph, ordered
+from opwright.ir.node import Node, const, where
+from opwright.ir.strides import Layout, Strides, contiguous, reshape_groups, through_view
+
+Indices = tuple[Index, ...]
+
+_NO_OFFSET = const(0, dtypes.int64)
+_ALWAYS = const(True, dtypes.boolean)
+
+
+class Lowered(NamedTuple):
+    statements: list[Statement]
+    """Each comes after those whose targets it reads."""
+    inputs: list[Buffer]
+    results: list[Buffer]
+
+
+def lower(graph: Graph, strides: Sequence[Strides]) -> Lowered:
+    nodes = ordered(graph.results)
+    lowering = _Lowering(choose_roots(nodes, graph.results))
+    for node, given in zip(graph.inputs, strides, strict=True):
+        lowering.stored[node] = View(Buffer(node.size, node.dtype), Layout(0, given))
+    for node in nodes:
+        if node.op is ops.ARRAY:
+            lowering.store(node).buffer.constant = node.attr.array
+
+    # Users go first, because lowering one may find that an earlier value has to be stored.
+    backwards: list[Statement] = []
+    results: dict[Buffer, None] = {}
+    for node in map(without_reshapes, graph.results):
+        buffer = lowering.stored[node].buffer
+        if node.op in GIVEN or buffer in results:
+            buffer = Buffer(node.size, node.dtype)
+            backwards += lowering.write(node, View(buffer, Layout(0, contiguous(node.shape))))
+        results[buffer] = None
+    for node in reversed(nodes):
+        if node in lowering.stored and node.op not in GIVEN:
+            backwards += reversed(lowering.define(node))
+    inputs = [lowering.stored[node].buffer for node in graph.inputs]
+    return Lowered(backwards[::-1], inputs, list(results))
+
+
+def copy(source: Buffer, target: View, shape: tuple[int, ...]) -> Statement:
+    """A statement that copies a contiguous buffer to any layout."""
+    read = Read(source, indexing.counter(source.size))
+    index = indexing.flatten(indexing.coordinates(shape), target.layout.strides)
+    value = Node(READ, (_NO_OFFSET, _ALWAYS), (), source.dtype, read)
+    return Statement(Kind.MAP, source.size, target.buffer, index, value, [read], index.places())
+
+
+class _Lowering:
+    def __init__(self, roots: set[Node]) -> None:
+        self.stored: dict[Node, View] = {}
+        self.products: set[Buffer] = set()
+        self.read_in_loops: set[Buffer] = set()
+        for node in roots:
+            self.store(node)
+
+    def store(self, node: Node) -> View:
+        view = View(Buffer(node.size, node.dtype), Layout(0, contiguous(node.shape)))
+        self.stored[node] = view
+        if node.op is ops.MATMUL:
+            self.products.add(view.buffer)
+        return view
+
+    def view(self, node: Node, *, or_store: bool = False) -> View | None:
+        """`node` as a strided view of a buffer, if it is one."""
+        views = []
+        while node not in self.stored:
+            if node.op not in ops.VIEWS:
+                return None
+            views.append(node)
+            node = node.inputs[0]
+        found = self.stored[node]
+        for step in reversed(views):
+            if (layout := through_view(step, found.layout)) is not None:
+                found = View(found.buffer, layout)
+            elif or_store:
+                found = self.store(step)
+            else:
+                return None
+        return found
+
+    def in_memory(self, node: Node) -> View:
+        view = self.view(node, or_store=True)
+        assert view is not None, "`choose_roots` stores what lies behind an operand"
+        return view
+
+    def define(self, root: Node) -> list[Statement]:
+        target = self.stored[root]
+        if root.size == 0:
+            return []
+        if root.op is ops.MATMUL:
+            return [self._matmul(root, target.buffer)]
+        if root.op in (ROW_FOLD, COLUMN_FOLD):
+            return [self._fold(root, target.buffer)]
+        if root.op is ops.SCATTER_ADD:
+            return [*self.write(root.inputs[0], target), self._scatter(root, target)]
+        if root.op is ops.RESHAPE:
+            (source,) = root.inputs
+            return self.write(source, View(target.buffer, Layout(0, contiguous(source.shape))))
+        return self.write(root, target, defining=True)
+
+    def write(self, node: Node, target: View, *, defining: bool = False) -> list[Statement]:
+        """Statements that put `node` into `target`: one for each piece of a concat."""
+        if node.size == 0:
+            return []
+        buffer, (offset, strides) = target
+        if node.op is ops.CONCAT and (defining or node not in self.stored):
+            statements = []
+            for start, piece in build.placed_pieces(node):
+                layout = Layout(offset + start * strides[node.attr], strides)
+                statements += self.write(piece, View(buffer, layout))
+            return statements
+
+        def at(indices: Indices) -> Statement:
+            index = indexing.flatten(indices, strides, offset)
+            body = self._body([node], indices, index.places(), node if defining else None)
+            return body.statement(Kind.MAP, node.size, buffer, index)
+
+        statement = at(indexing.coordinates(node.shape))
+        if buffer not in self.read_in_loops and (order := self._product_order(statement)):
+            indices = indexing.unflatten(order, node.shape)
+            statement = statement if indices is None else at(tuple(indices))
+        self.read_in_loops.update(read.buffer for read in statement.reads)
+        return [statement]
+
+    def _product_order(self, statement: Statement) -> Index | None:
+        """A loop order that follows a permuted matmul result, so the two can fuse."""
+        for buffer, index in statement.reads:
+            if index and buffer in self.products and buffer.size == statement.size:
+                if index == indexing.counter(buffer.size) or index.stride_at(1) != 1:
+                    return None
+                if _is_permutation(index):
+                    return Index.of(0, [Term(t.scale, t.radix, t.place) for t in index.terms])
+        return None
+
+    def _body(
+        self, nodes: list[Node], indices: Indices, places: set[int], defining: Node | None = None
+    ) -> "_Body":
+        while True:
+            body = _Body(self, places)
+            try:
+                body.values = [body.element(x, indices, _ALWAYS, x is defining) for x in nodes]
+                if indexing.nests(body.places):
+                    return body
+                blamed = body.regrouped
+            except _UnindexableError as error:
+                blamed = [error.reshape]
+            assert blamed, "only a reshape can cut a loop in two ways"
+            for reshape in blamed:
+                self.store(reshape)
+
+    def _fold(self, root: Node, target: Buffer) -> Statement:
+        (source,) = root.inputs
+        fold = root.attr
+        body = self._body([source], indexing.coordinates(source.shape), {fold.width})
+        kind = Kind.ROW_FOLD if root.op is ROW_FOLD else Kind.COLUMN_FOLD
+        index = indexing.counter(root.size if kind is Kind.ROW_FOLD else fold.width)
+        statement = body.statement(kind, source.size, target, index)
+        statement.fold = fold
+        statement.covered.append(root)
+        self.read_in_loops.update(read.buffer for read in statement.reads)
+        return statement
+
+    def _scatter(self, root: Node, target: View) -> Statement:
+        _, positions, updates = root.inputs
+        indices = indexing.coordinates(updates.shape)
+        strides = target.layout.strides
+        index = indexing.flatten(indices, build.resized(strides, root.attr, 0))
+        body = self._body([updates, positions], indices, index.places())
+        statement = body.statement(Kind.SCATTER, updates.size, target.buffer, index)
+        statement.data_offset = body.values[1] * strides[root.attr]
+        statement.reads.append(Read(target.buffer, None))
+        statement.covered.append(root)
+        return statement
+
+    def _matmul(self, root: Node, target: Buffer) -> Statement:
+        left, right = map(self.in_memory, root.inputs)
+        *batch, rows, columns = root.shape
+        product = Product(left, right, tuple(batch), rows, root.inputs[0].shape[-1], columns)
+        reads = [Read(left.buffer, None), Read(right.buffer, None)]
+        index, unused = indexing.counter(root.size), const(0, root.dtype)
+        return Statement(
+            Kind.MATMUL, root.size, target, index, unused, reads, {columns}, [root], product=product
+        )
+
+
+def _is_permutation(index: Index) -> bool:
+    expected = 1
+    for term in sorted(index.terms, key=lambda term: term.scale):
+        if term.scale != expected:
+            return False
+        expected *= term.radix
+    return index.offset == 0
+
+
+class _UnindexableError(Exception):
+    def __init__(self, reshape: Node) -> None:
+        self.reshape = reshape
+
+
+class _Body:
+    """The scalar expressions of one statement, and what they read."""
+
+    def __init__(self, lowering: _Lowering, places: set[int]) -> None:
+        self.lowering = lowering
+        self.places = set(places)
+        self.values: list[Node] = []
+        self.reads: dict[Read, None] = {}
+        self.regrouped: list[Node] = []
+        self._known: dict[tuple[Node, Indices, Node], Node] = {}
+
+    def statement(self, kind: Kind, size: int, target: Buffer, index: Index) -> Statement:
+        covered = list({node: None for node, _, _ in self._known})
+        return Statement(
+            kind, size, target, index, self.values[0], list(self.reads), self.places, covered
+        )
+
+    def element(self, node: Node, indices: Indices, mask: Node, defining: bool = False) -> Node:
+        """One element of `node`. Where `mask` is false the indices may lie outside it."""
+        if node.op is ops.CONST:
+            return Node(ops.CONST, (), (), node.dtype, node.attr)
+        if not defining and (view := self.lowering.view(node)):
+            return self._read(view, indices, mask)
+        key = (node, indices, mask)
+        if key not in self._known:
+            self._known[key] = self._compute(node, indices, mask)
+        return self._known[key]
+
+    def _compute(self, node: Node, indices: Indices, mask: Node) -> Node:
+        if node.op.elementwise:
+            inputs = tuple([self.element(source, indices, mask) for source in node.inputs])
+            return Node(node.op, inputs, (), node.dtype, node.attr)
+        if node.op is ops.IOTA:
+            return self._position(indices[0])
+        if node.op is ops.PAD:
+            return self._padded(node, indices, mask)
+        if node.op is ops.GATHER:
+            buffer, (offset, strides) = self.lowering.in_memory(node.inputs[0])
+            chosen = self.element(node.inputs[1], indices, mask) * strides[node.attr]
+            others = View(buffer, Layout(offset, build.resized(strides, node.attr, 0)))
+            return self._read(others, indices, mask, chosen)
+        return self.element(node.inputs[0], self._before_view(node, indices), mask)
+
+    def _before_view(self, view: Node, indices: Indices) -> Indices:
+        old = view.inputs[0].shape
+        found = list(indices)
+        if view.op is ops.PERMUTE:
+            found = [indices[view.attr.index(axis)] for axis in range(view.ndim)]
+        elif view.op is ops.BROADCAST:
+            found = [Index() if n == 1 else index for index, n in zip(indices, old, strict=True)]
+        elif view.op is ops.SLICE:
+            axis, start, step = view.attr
+            found[axis] = indices[axis].affine(step, start)
+        else:
+            found = [Index()] * len(old)
+            for olds, news in reshape_groups(old, view.shape):
+                strides = contiguous(tuple(view.shape[axis] for axis in news))
+                flat = indexing.flatten([indices[axis] for axis in news], strides)
+                parts = indexing.unflatten(flat, [old[axis] for axis in olds])
+                if parts is None:
+                    raise _UnindexableError(view)
+                if len(olds) > 1 and view not in self.regrouped:
+                    self.regrouped.append(view)
+                for axis, part in zip(olds, parts, strict=True):
+                    found[axis] = part
+        return tuple(found)
+
+    def _padded(self, node: Node, indices: Indices, mask: Node) -> Node:
+        (source,) = node.inputs
+        axis, before = node.attr
+        inner, length = indices[axis].affine(1, -before), source.shape[axis]
+        shifted = (*indices[:axis], inner, *indices[axis + 1 :])
+        least, greatest = inner.bounds()
+        if greatest < 0 or least >= length:
+            return const(0, node.dtype)
+        if least >= 0 and greatest < length:
+            return self.element(source, shifted, mask)
+        position = self._position(inner)
+        inside = (position >= 0) & (position < length)
+        mask = inside if mask is _ALWAYS else mask & inside
+        value = self.element(source, shifted, mask)
+        return value if value.op is READ else where(inside, value, 0)
+
+    def _position(self, index: Index) -> Node:
+        self.places |= index.places()
+        return Node(POSITION, (), (), dtypes.int64, index)
+
+    def _read(self, view: View, indices: Indices, mask: Node, chosen: Node = _NO_OFFSET) -> Node:
+        """A masked read gives zero."""
+        index = indexing.flatten(indices, view.layout.strides, view.layout.offset)
+        self.places |= index.places()
+        exact = chosen is _NO_OFFSET and mask is _ALWAYS
+        self.reads[Read(view.buffer, index if exact else None)] = None
+        return Node(READ, (chosen, mask), (), view.buffer.dtype, Read(view.buffer, index))

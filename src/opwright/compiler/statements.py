@@ -1,0 +1,83 @@
+"""Statements: loops that each compute one root, element by element, from buffers."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from opwright.compiler.indexing import Index
+from opwright.compiler.reductions import Fold
+from opwright.ir.dtypes import DType
+from opwright.ir.node import Node
+from opwright.ir.ops import Op
+from opwright.ir.strides import Layout
+
+# The leaves of a statement's scalar expression.
+READ = Op("read")  # (buffer, index); inputs: an offset computed from data, and a mask
+POSITION = Op("position")  # an `Index`, as a number
+
+
+@dataclass(eq=False)
+class Buffer:
+    size: int
+    dtype: DType
+    constant: NDArray[Any] | None = None
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    layout: Layout
+
+
+class Read(NamedTuple):
+    buffer: Buffer
+    index: Index | None
+    """None where it depends on data, or on a matmul's inner loop."""
+
+
+class Product(NamedTuple):
+    """`left @ right`, with `batch` products of a `rows` x `depth` by a `depth` x `columns`."""
+
+    left: View
+    right: View
+    batch: tuple[int, ...]
+    rows: int
+    depth: int
+    columns: int
+
+
+class Kind(Enum):
+    MAP = auto()
+    ROW_FOLD = auto()
+    COLUMN_FOLD = auto()
+    MATMUL = auto()
+    SCATTER = auto()
+
+
+@dataclass(eq=False)
+class Statement:
+    """`for i in range(size): target[index] = value`, or its kind's form of that."""
+
+    kind: Kind
+    size: int
+    target: Buffer
+    index: Index
+    value: Node
+    reads: list[Read]
+    places: set[int]
+    """Where the loop must be cut into axes: see `Index.places`."""
+    covered: list[Node] = field(default_factory=list)
+    """The graph's nodes that this statement computes."""
+    fold: Fold | None = None
+    product: Product | None = None
+    data_offset: Node | None = None
+    """What a scatter adds to `index`."""
+
+    @property
+    def result_size(self) -> int:
+        return self.size // self.fold.width if self.fold else self.size

@@ -1,0 +1,75 @@
+"""The exceptions that users see, and the source lines that they point to."""
+
+import linecache
+import os
+import sys
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class Origin(NamedTuple):
+    """The line of Python that asked for an operation."""
+
+    file: str
+    line: int
+
+    @property
+    def in_library(self) -> bool:
+        return self.file.startswith(_PACKAGE)
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.file, self.line).strip()
+        return f"{self.file}:{self.line}" + (f": {text}" if text else "")
+
+
+def caller(boundary: CodeType | None = None) -> Origin:
+    """The innermost line outside Opwright.
+
+    The search ends at a frame running `boundary`, and then gives the last line it passed. A
+    trace is reused by later callers, so it must not remember the line of the first one.
+    """
+    frame: FrameType = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_PACKAGE):
+        outer = frame.f_back
+        if outer is None or outer.f_code is boundary:
+            break
+        frame = outer
+    return Origin(frame.f_code.co_filename, frame.f_lineno)
+
+
+class Error(Exception):
+    """The base of every error that Opwright raises. Its text ends with the user's line."""
+
+    def __init__(self, message: str, origin: Origin | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.origin = caller() if origin is None or origin.in_library else origin
+
+    def __str__(self) -> str:
+        return f"{self.message}\n  at {self.origin}"
+
+
+class ShapeError(Error, ValueError):
+    """Shapes or axes that do not fit an operation."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument, setting or file whose value cannot be used."""
+
+
+class DTypeError(Error, TypeError):
+    """A dtype, or a kind of object, that an operation does not take."""
+
+
+class BoundsError(Error, IndexError):
+    """An index outside its axis."""
+
+
+class TraceError(Error, RuntimeError):
+    """Python code that cannot be captured as a graph."""
+
+
+class GradientError(Error, RuntimeError):
+    """A derivative that cannot be computed, or that would be wrong."""

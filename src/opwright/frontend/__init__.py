@@ -1,0 +1,1 @@
+"""What users touch: tensors, tracing, `primitive`, `jit` and the derivative transforms."""

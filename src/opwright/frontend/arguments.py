@@ -1,0 +1,89 @@
+"""Sorts a call's arguments into run-time values and the key of the program that they need."""
+
+import inspect
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from opwright.errors import Origin, caller
+from opwright.frontend.hosts import Host, host_of
+from opwright.frontend.trees import map_leaves, static_key
+
+_TOLERATED_VALUES = 8
+_FLOAT = "float"
+
+
+class Arguments:
+    """One call. `values` are its arrays and run-time floats; a float's host is None."""
+
+    __slots__ = ("args", "hosts", "key", "kwargs", "signature", "values")
+
+    def __init__(self, signature: "Signature", args: tuple[Any, ...], kwargs: dict[str, Any]):
+        self.signature, self.args, self.kwargs = signature, args, kwargs
+        self.values: list[Any] = []
+        self.hosts: list[Host | None] = []
+        keys = [self._sort(value, True) for value in args]
+        for name, value in kwargs.items():
+            keys.append((name, self._sort(value, name not in signature.keyword_only)))
+        self.key = tuple(keys)
+
+    def _sort(self, value: Any, may_vary: bool) -> Hashable:
+        if host := host_of(value):
+            self.values.append(value)
+            self.hosts.append(host)
+            return host.describe(value)
+        if may_vary and isinstance(value, float | np.floating):
+            self.values.append(float(value))
+            self.hosts.append(None)
+            return _FLOAT
+        if isinstance(value, tuple | list):
+            return type(value), *[self._sort(item, False) for item in value]
+        if isinstance(value, dict):
+            return dict, *[(key, self._sort(item, False)) for key, item in value.items()]
+        return static_key(value, self.signature.name)
+
+    def replaced(self, stand_ins: Iterator[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with the next of `stand_ins` in the place of each run-time value."""
+
+        def swap(value: Any, may_vary: bool) -> Any:
+            if may_vary and isinstance(value, float | np.floating):
+                return next(stand_ins)
+            return map_leaves(lambda leaf: next(stand_ins) if host_of(leaf) else leaf, value)
+
+        fixed = self.signature.keyword_only
+        args = [swap(value, True) for value in self.args]
+        return args, {name: swap(value, name not in fixed) for name, value in self.kwargs.items()}
+
+
+class Signature:
+    """A function's parameters, and a watch on those that keep forcing a new trace."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.name = getattr(function, "__name__", type(function).__name__)
+        parameters = inspect.signature(function).parameters.values()
+        self.keyword_only = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+        self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        self._is_ours = code is not None and Origin(code.co_filename, 0).in_library
+        self._seen: dict[str, set[Hashable]] = defaultdict(set)
+
+    def note_trace(self, call: Arguments) -> None:
+        if self._is_ours:
+            return
+        names = [*self._positional, *["*args"] * len(call.args)][: len(call.args)]
+        given = zip([*names, *call.kwargs], [*call.args, *call.kwargs.values()], strict=True)
+        for (name, value), key in zip(given, call.key, strict=True):
+            seen = self._seen[name]
+            if host_of(value) or key in seen or len(seen) > _TOLERATED_VALUES:
+                continue
+            seen.add(key)
+            if len(seen) > _TOLERATED_VALUES:
+                warnings.warn_explicit(
+                    f"{self.name} has been compiled for {len(seen)} values of '{name}'. To vary "
+                    "it freely, pass a float or an array to a parameter that is not keyword-only.",
+                    RuntimeWarning,
+                    *caller(),
+                )

@@ -1,0 +1,143 @@
+"""`explain`: the kernels that a call would run, and why they are not fewer."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from opwright.compiler import kernel as k
+from opwright.compiler.kernel import Launch
+from opwright.compiler.plan import Plan, make_plan
+from opwright.errors import ArgumentError, Origin
+from opwright.frontend.arguments import Arguments
+from opwright.frontend.jit import Jitted
+from opwright.frontend.operation import Flags, Operation
+from opwright.frontend.primitive import Primitive, converted
+from opwright.frontend.tape import TENSORS
+from opwright.ir.strides import Strides, contiguous
+from opwright.targets.cpu import machine, steps
+
+_LINES_SHOWN = 3
+
+
+@dataclass
+class KernelReport:
+    phase: str
+    """"forward" or "backward"."""
+    kind: str
+    bytes: int
+    """Read from and written to memory, counting each element once."""
+    flops: int
+    lines: list[str]
+    """The source lines that it computes, as "file:line: text"."""
+    reasons: list[str]
+    """Why it is not fused with the kernels whose results it reads."""
+    _launch: Launch = field(repr=False)
+
+    @cached_property
+    def source(self) -> str:
+        """Its LLVM IR."""
+        return steps.source(self._launch, machine.host())
+
+
+@dataclass
+class Report:
+    name: str
+    kernels: list[KernelReport]
+    arena_bytes: int
+    """Memory for the values that pass between kernels."""
+
+    def __str__(self) -> str:
+        rows = [("#", "phase", "kernel", "bytes", "flops", "lines")]
+        notes = []
+        for n, kernel in enumerate(self.kernels):
+            counts = (_rounded(kernel.bytes, "B"), _rounded(kernel.flops, ""))
+            rows.append((str(n), kernel.phase, kernel.kind, *counts, _brief(kernel._launch.origins)))
+            notes += [f"Kernel {n} is {reason}." for reason in kernel.reasons]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        count = f"{len(self.kernels)} kernel" + "s" * (len(self.kernels) != 1)
+        title = f"{self.name}: {count}, {_rounded(self.arena_bytes, 'B')} of temporaries"
+        return "\n".join([title, *table, *notes])
+
+    __repr__ = __str__
+
+
+def explain(
+    fn: Callable[..., Any], *args: Any, backward: bool = False, target: str = "cpu", **kwargs: Any
+) -> Report:
+    """Plans `fn(*args, **kwargs)` without running it.
+
+    With `backward`, the gradient's kernels follow: for the arrays that require a gradient or, if
+    none does, for every float array.
+    """
+    if target != "cpu":
+        raise ArgumentError(f"There is no target {target!r}. The only one is 'cpu'.")
+    compiled = fn if isinstance(fn, Primitive | Jitted) else Jitted(fn)
+    call = Arguments(compiled.signature, args, kwargs)
+    if isinstance(compiled, Primitive):
+        operation = compiled.trace(call).operation
+        tensors = converted(call.values, call.hosts, TENSORS)
+    else:
+        variant, tensors = compiled.prepare(call)
+        operation = variant.operation
+    inputs = operation.graph.inputs
+    strides = [tensor._strides for tensor in tensors] + [()] * (len(inputs) - len(tensors))
+    plans = {"forward": make_plan(operation.graph, strides)} if not backward else {}
+    if backward:
+        given = [*zip(call.values, call.hosts, strict=True)]
+        given += [(state, TENSORS) for state in tensors[len(given) :]]
+        wanted = [bool(host and host.requires_grad(value)) for value, host in given]
+        if not any(wanted):
+            wanted = [bool(host) and x.is_float for (_, host), x in zip(given, inputs, strict=False)]
+        plans = _both_ways(operation, (*wanted, *[False] * (len(inputs) - len(wanted))), strides)
+
+    kernels: list[KernelReport] = []
+    for phase, plan in plans.items():
+        kernels += [_report(phase, launch, len(kernels)) for launch in plan.launches]
+    return Report(compiled.signature.name, kernels, max(x.arena_bytes for x in plans.values()))
+
+
+def _both_ways(operation: Operation, wanted: Flags, strides: list[Strides]) -> dict[str, Plan]:
+    split = operation.differentiable(wanted)
+    present = tuple(flag and n < len(operation.outputs) for n, flag in enumerate(split.tracked))
+    graph = split.backward(present).operation.graph
+    known = [*strides, *(contiguous(shape) for shape, _ in split.forward.outputs)]
+    cotangents = [contiguous(node.shape) for node in graph.inputs[len(split.saved) :]]
+    return {
+        "forward": make_plan(split.forward.graph, strides),
+        "backward": make_plan(graph, [*(known[n] for n in split.saved), *cotangents]),
+    }
+
+
+def _report(phase: str, launch: Launch, first: int) -> KernelReport:
+    reasons = [f"apart from {first + n} because {why}" for n, why in sorted(launch.obstacles.items())]
+    lines = [str(origin) for origin in launch.origins]
+    return KernelReport(phase, _kind(launch), launch.bytes, launch.flops, lines, reasons, launch)
+
+
+def _kind(launch: Launch) -> str:
+    if product := launch.product:
+        sizes = "x".join(map(str, (*product.batch, product.rows, product.depth, product.columns)))
+        return f"matmul {sizes}" + " + epilogue" * (not launch.stores_product_only)
+    found = [node.op for node in launch.kernel.nodes]
+    parts = [f"{'scatter' if launch.rows_in_order else 'rows'} {launch.rows}x{launch.width}"]
+    for op, name in ((k.FOLD_ROW, "row"), (k.FOLD_COLUMN, "column")):
+        if count := found.count(op):
+            parts.append(f"{count} {name} reduction" + "s" * (count > 1))
+    return ", ".join(parts)
+
+
+def _brief(origins: Sequence[Origin]) -> str:
+    places = [f"{os.path.basename(origin.file)}:{origin.line}" for origin in origins]
+    more = len(places) - _LINES_SHOWN
+    return " ".join(places[:_LINES_SHOWN]) + f" (+{more})" * (more > 0)
+
+
+def _rounded(count: float, unit: str) -> str:
+    for prefix in ("", "k", "M", "G"):
+        if count < 999.5:
+            return f"{count:.3g} {prefix}{unit}".rstrip()
+        count /= 1000
+    return f"{count:.3g} T{unit}"

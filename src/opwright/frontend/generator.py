@@ -1,0 +1,36 @@
+"""The stream of random keys. Draw n after a seed gets the same key, compiled or not."""
+
+import hashlib
+import operator
+import os
+import threading
+
+import numpy as np
+from numpy.typing import NDArray
+
+_lock = threading.Lock()
+_next_key = int.from_bytes(os.urandom(8), "little")
+
+
+def seed(n: int) -> None:
+    """Makes the random draws that follow repeatable."""
+    # Hashed, so that the streams of neighbouring seeds do not overlap.
+    digest = hashlib.sha256(str(operator.index(n)).encode()).digest()
+    set_position(int.from_bytes(digest[:8], "little"))
+
+
+def position() -> int:
+    return _next_key
+
+
+def set_position(key: int) -> None:
+    global _next_key
+    _next_key = key % 2**64
+
+
+def take_keys(count: int) -> NDArray[np.uint64]:
+    """The first of `count` consecutive keys."""
+    with _lock:
+        first = _next_key
+        set_position(first + count)
+    return np.array(first, np.uint64)

@@ -1,0 +1,87 @@
+"""The array libraries whose arrays a primitive can take. Bridges register themselves here."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opwright.errors import DTypeError
+from opwright.frontend.operation import Operation
+from opwright.ir.dtypes import DType, as_dtype
+from opwright.ir.node import Shape
+from opwright.ir.strides import Strides
+
+
+class Host(ABC):
+    name: str
+    yields: bool = False
+    """Whether its arrays serve as constants beside another library's."""
+
+    @abstractmethod
+    def describe(self, array: Any) -> tuple[Shape, DType]: ...
+
+    @abstractmethod
+    def requires_grad(self, array: Any) -> bool: ...
+
+    @abstractmethod
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        """The same memory, outside any autodiff."""
+
+    @abstractmethod
+    def from_numpy(self, array: NDArray[Any]) -> Any: ...
+
+    @abstractmethod
+    def call(self, operation: Operation, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Runs `operation`, as a part of the library's own autodiff."""
+
+
+_by_class: dict[type, Host] = {}
+_by_type: dict[type, Host | None] = {}
+
+BRIDGES: dict[str, str] = {}
+"""For a library's top-level package, the module to import when one of its objects turns up."""
+
+
+def register(array_class: type, host: Host) -> None:
+    _by_class[array_class] = host
+    _by_type.clear()
+
+
+def host_of(value: object) -> Host | None:
+    kind = type(value)
+    try:
+        return _by_type[kind]
+    except KeyError:
+        for ancestor in kind.__mro__:
+            if bridge := BRIDGES.get(ancestor.__module__.partition(".")[0]):
+                importlib.import_module(bridge)
+        host = next((_by_class[base] for base in kind.__mro__ if base in _by_class), None)
+        _by_type[kind] = host
+        return host
+
+
+def common_host(name: str, hosts: Sequence[Host], default: Host) -> Host:
+    chosen = hosts[0] if hosts else default
+    for host in hosts:
+        if chosen.yields:
+            chosen = host
+        elif host is not chosen and not host.yields:
+            raise DTypeError(
+                f"{name} got arrays of both {chosen.name} and {host.name}. Convert one of them."
+            )
+    return chosen
+
+
+def addressable(array: NDArray[Any]) -> NDArray[Any]:
+    """`array`, or a copy if its byte order or alignment is one that kernels cannot read."""
+    if array.flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, as_dtype(array.dtype))
+
+
+def strides_of(array: NDArray[Any]) -> Strides:
+    size = array.itemsize
+    return tuple([stride // size for stride in array.strides])

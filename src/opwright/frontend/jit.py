@@ -1,0 +1,176 @@
+"""`jit`: a whole function, with its state, backward pass and optimizer step, as one program."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opwright.autodiff.reverse import varying
+from opwright.errors import GradientError, TraceError
+from opwright.frontend import generator, tape
+from opwright.frontend.arguments import Arguments, Signature
+from opwright.frontend.context import current
+from opwright.frontend.hosts import Host
+from opwright.frontend.operation import Operation
+from opwright.frontend.primitive import converted, on_one_host, remember
+from opwright.frontend.state import StatefulTrace, tracks_gradient
+from opwright.frontend.tape import TENSORS
+from opwright.frontend.tensor import Tensor, memory_of
+from opwright.frontend.trace import Result
+from opwright.ir.graph import Graph, ordered
+
+_MOST_VARIANTS = 16
+
+
+def _facts(tensor: Tensor) -> Hashable:
+    """What a trace assumes of an input."""
+    return tensor.shape, tensor.dtype, tensor._is_leaf_with_grad, tracks_gradient(tensor)
+
+
+class Variant:
+    """One trace of a `jit` function, and the conditions under which it holds."""
+
+    def __init__(self, trace: StatefulTrace, result: Result, pinned: dict[int, Tensor]) -> None:
+        self.name, self.result, self.pinned, self.draws = trace.name, result, pinned, trace.draws
+        owners = {n: trace.slots[n].stand_in for n in sorted(trace.grads_set)}
+        grads = {n: trace.read(owner._grad) for n, owner in owners.items() if owner._grad is not None}
+        self.grads_set, self.grads_cleared = list(grads), [n for n in owners if n not in grads]
+
+        self.guards = list(trace.guards.values())
+        self.without_grad = trace.without_grad
+        self.sources = [slot.source for slot in trace.slots if slot.source]
+        self.facts = [_facts(slot.first_value) for slot in trace.slots]
+        inputs = (*trace.inputs, *[trace.key] * (trace.draws > 0))
+        graph = Graph(inputs, (*result.nodes, *grads.values()), trace.updates())
+        self.operation = Operation(graph)
+        self.written = list(graph.updates)
+        active = varying(ordered(result.nodes), trace.leaves)
+        self.differentiable = not trace.ran_backward and not active.isdisjoint(result.nodes)
+
+    def bind(self, arguments: list[Tensor]) -> list[Tensor] | None:
+        """All the program's inputs, or None if this trace no longer holds."""
+        if any(read() != expected for read, expected in self.guards):
+            return None
+        if any(arguments[n] is not tensor for n, tensor in self.pinned.items()):
+            return None
+        tensors = list(arguments)
+        for source in self.sources:
+            if (tensor := source(tensors)) is None:
+                return None
+            tensors.append(tensor)
+        if any(tensors[n]._grad is not None for n in self.without_grad):
+            return None
+        return tensors if list(map(_facts, tensors)) == self.facts else None
+
+    def overlapping(self, tensors: Sequence[Tensor], candidates: range) -> set[int]:
+        """The candidates that share memory with another input, where either one is written."""
+        if not self.written:
+            return set()
+        arrays = [memory_of(tensor) for tensor in tensors]
+        return {
+            n
+            for n in candidates
+            if n not in self.pinned
+            for other in (range(len(arrays)) if n in self.written else self.written)
+            if other != n
+            and other not in self.pinned
+            and np.may_share_memory(arrays[n], arrays[other])
+        }
+
+    def run(self, tensors: list[Tensor]) -> list[Tensor]:
+        if not all(memory_of(tensors[n]).flags.writeable for n in self.written):
+            raise TraceError(f"{self.name} writes to a broadcast or read-only tensor.")
+        if self.draws:
+            tensors.append(Tensor(generator.take_keys(self.draws)))
+        outputs = (tape.call if self.differentiable else tape.run)(self.operation, tensors)
+        count = len(self.result.nodes)
+        for n, grad in zip(self.grads_set, outputs[count:], strict=True):
+            tensors[n]._grad = grad
+        for n in self.grads_cleared:
+            tensors[n]._grad = None
+        return outputs[:count]
+
+
+class Jitted:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.signature = Signature(function)
+        self._variants: dict[Hashable, list[Variant]] = {}
+        functools.update_wrapper(self, function, updated=())
+
+    def __repr__(self) -> str:
+        return f"<jit {self.signature.name}>"
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if current.trace:
+            return self.function(*args, **kwargs)
+        call = Arguments(self.signature, args, kwargs)
+        host, arrays = on_one_host(call)
+        variant, tensors = self.prepare(call)
+        if host is TENSORS:
+            return variant.result.fill(variant.run(tensors))
+        if not (variant.sources or variant.draws or variant.written):
+            return variant.result.fill(host.call(variant.operation, arrays))
+        return variant.result.fill(self._run_for(host, arrays, variant, tensors))
+
+    def _run_for(
+        self, host: Host, arrays: list[Any], variant: Variant, tensors: list[Tensor]
+    ) -> list[Any]:
+        if any(map(host.requires_grad, arrays)):
+            raise GradientError(
+                f"{self.signature.name} has state in Opwright tensors, so it cannot take part in "
+                f"the autodiff of {host.name}. Detach its arguments, or pass the state in too."
+            )
+        return [host.from_numpy(memory_of(output)) for output in variant.run(tensors)]
+
+    def prepare(self, call: Arguments) -> tuple[Variant, list[Tensor]]:
+        """The trace for this call, and its inputs."""
+        arguments = converted(call.values, call.hosts, TENSORS)
+        pinned: dict[int, Tensor] = {}
+        while True:
+            variant, tensors = self._variant(call, arguments, pinned)
+            overlapping = variant.overlapping(tensors, range(len(arguments)))
+            if not overlapping:
+                return variant, tensors
+            # Traced as themselves, such arguments are seen to be views of one base.
+            pinned = pinned | {n: arguments[n] for n in overlapping}
+
+    def _variant(
+        self, call: Arguments, arguments: list[Tensor], pinned: dict[int, Tensor]
+    ) -> tuple[Variant, list[Tensor]]:
+        key = (call.key, current.records_gradients, *sorted(pinned))
+        variants = self._variants.get(key, [])
+        for variant in variants:
+            if (tensors := variant.bind(arguments)) is not None:
+                return variant, tensors
+
+        trace = StatefulTrace(self.signature.name)
+        pairs = zip(arguments, call.hosts, strict=True)
+        stand_ins = [trace.bind(tensor, None, weak=host is None) for tensor, host in pairs]
+        args, kwargs = call.replaced(pinned.get(n, x) for n, x in enumerate(stand_ins))
+        result = trace.run(self.function, args, kwargs, current.records_gradients)
+        variant = Variant(trace, result, pinned)
+        tensors = [slot.first_value for slot in trace.slots]
+        state = range(len(arguments), len(tensors))
+        state_only = [*(Tensor(np.empty(0)) for _ in arguments), *tensors[state.start :]]
+        if variant.overlapping(state_only, state):
+            raise TraceError(
+                f"{self.signature.name} updates a tensor whose memory it also reaches through "
+                "another that is not its view. Use .clone() for one of them."
+            )
+        remember(self._variants, key, [variant, *variants[: _MOST_VARIANTS - 1]])
+        self.signature.note_trace(call)
+        return variant, tensors
+
+
+def jit(function: Callable[..., Any]) -> Jitted:
+    """Compiles a whole function, including `.backward()`, optimizer steps and random draws.
+
+    Tensors that it reads or updates from outside are its state, and are read on every call. Other
+    Python values that it captures are fixed when it is traced.
+    """
+    return Jitted(function)

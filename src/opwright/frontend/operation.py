@@ -1,0 +1,100 @@
+"""A traced graph, with the programs and the derivatives that have been made from it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opwright.autodiff.reverse import varying, vjp
+from opwright.compiler.components import is_unrolled
+from opwright.compiler.fma import place_fmas
+from opwright.compiler.plan import make_plan
+from opwright.compiler.roots import without_reshapes
+from opwright.ir import build, ops
+from opwright.ir.graph import Graph, ordered, substitute
+from opwright.ir.node import Node, placeholder
+from opwright.ir.strides import Strides
+from opwright.targets.cpu.program import Program
+
+Flags = tuple[bool, ...]
+
+
+class Operation:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = place_fmas(graph)
+        self.outputs = [(node.shape, node.dtype) for node in graph.outputs]
+        self._programs: dict[tuple[Strides, ...], Program] = {}
+        self._differentiable: dict[Flags, Differentiable] = {}
+
+    def program(self, strides: tuple[Strides, ...]) -> Program:
+        if strides not in self._programs:
+            self._programs[strides] = Program(make_plan(self.graph, strides))
+        return self._programs[strides]
+
+    def differentiable(self, wanted: Flags) -> "Differentiable":
+        """The form to run when the flagged inputs need gradients."""
+        if wanted not in self._differentiable:
+            self._differentiable[wanted] = Differentiable(self.graph, wanted)
+        return self._differentiable[wanted]
+
+
+class Backward(NamedTuple):
+    operation: Operation
+    """Takes the saved values, then the cotangents that are present."""
+    reaches: tuple[int, ...]
+    """For each of its outputs, the forward input whose gradient it is."""
+
+
+class Differentiable:
+    """An operation split into a forward and a backward half.
+
+    The backward half recomputes elementwise values, but is handed the results of reductions and
+    matmuls. The forward half returns those as extra outputs. They are differentiable like any
+    other output, which is all that higher derivatives need.
+    """
+
+    def __init__(self, graph: Graph, wanted: Flags) -> None:
+        self._wanted = [n for n, flag in enumerate(wanted) if flag]
+        self._graph = graph
+        nodes = ordered(graph.outputs)
+        active = varying(nodes, (graph.inputs[n] for n in self._wanted))
+        costly = {node for node in nodes if _is_costly(node)}
+        _, gradients = self._gradients([node for node in graph.outputs if node in active])
+        needed = set(ordered(gradients.values(), stop=costly))
+
+        returned = {without_reshapes(node): n for n, node in enumerate(graph.outputs)}
+        extra = [node for node in nodes if node in costly and node in needed and node not in returned]
+        self._outputs = (*graph.outputs, *extra)
+        self.forward = Operation(Graph(graph.inputs, self._outputs, graph.updates))
+        self.tracked = tuple(node in active for node in self._outputs)
+        """Which outputs of `forward` carry a gradient."""
+
+        available = [*graph.inputs, *map(without_reshapes, self._outputs)]
+        keepable = costly.union(graph.inputs) & needed
+        self._saved = {node: n for n, node in enumerate(available) if node in keepable}
+        self.saved = tuple(self._saved.values())
+        """What `backward` needs, by position among the inputs and then the outputs of `forward`."""
+        self._backward: dict[Flags, Backward] = {}
+
+    def backward(self, present: Flags) -> Backward:
+        """The backward half for when just the flagged outputs have cotangents."""
+        if present not in self._backward:
+            outputs = [node for node, flag in zip(self._outputs, present, strict=True) if flag]
+            cotangents, gradients = self._gradients(outputs)
+            given = [*self._graph.inputs, *self._outputs]
+            saved = [placeholder(given[n].shape, given[n].dtype) for n in self.saved]
+            standing_in = zip(self._saved, saved, strict=True)
+            replacements = {node: build.reshape(value, node.shape) for node, value in standing_in}
+            results = substitute(list(gradients.values()), replacements)
+            graph = Graph((*saved, *cotangents), tuple(results))
+            self._backward[present] = Backward(Operation(graph), tuple(gradients))
+        return self._backward[present]
+
+    def _gradients(self, outputs: Sequence[Node]) -> tuple[list[Node], dict[int, Node]]:
+        cotangents = [placeholder(node.shape, node.dtype) for node in outputs]
+        found = vjp(outputs, cotangents, [self._graph.inputs[n] for n in self._wanted])
+        return cotangents, {n: node for n, node in zip(self._wanted, found, strict=True) if node}
+
+
+def _is_costly(node: Node) -> bool:
+    if node.op is ops.REDUCE:
+        return not is_unrolled(node)
+    return node.op in (ops.MATMUL, ops.SCATTER_ADD)

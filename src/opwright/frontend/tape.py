@@ -1,0 +1,205 @@
+"""Running operations on `Tensor`s at once, and the tape that lets gradients flow back."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from opwright.errors import GradientError
+from opwright.frontend import hosts
+from opwright.frontend.context import current, recording_gradients
+from opwright.frontend.operation import Differentiable, Operation
+from opwright.frontend.tensor import Tensor, Version, memory_of
+from opwright.ir.dtypes import DType, as_dtype
+from opwright.ir.graph import Graph
+from opwright.ir.node import Node, Shape, placeholder
+from opwright.ir.ops import Op
+from opwright.targets.cpu.allocator import empty
+
+
+class Edge(NamedTuple):
+    """Where a tensor's gradient goes: to an output of a recorded operation, or to a leaf."""
+
+    entry: Entry | Leaf
+    output: int
+
+
+class Leaf:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __hash__(self) -> int:
+        return id(self.tensor)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Leaf) and other.tensor is self.tensor
+
+
+class _Saved(NamedTuple):
+    """Not the tensor itself: a saved output would then keep its own entry alive."""
+
+    array: NDArray[Any]
+    version: Version
+    count: int
+
+
+_serials = itertools.count()
+
+
+class Entry:
+    def __init__(self, split: Differentiable, edges: list[Edge | None], values: Sequence[Tensor]):
+        self.split, self.edges, self.serial = split, edges, next(_serials)
+        self.saved: list[_Saved] | None = [
+            _Saved(memory_of(values[n]), values[n]._version, values[n]._version.count)
+            for n in split.saved
+        ]
+
+    def restore(self) -> list[Tensor]:
+        if self.saved is None:
+            raise GradientError(
+                "This graph was freed by an earlier backward pass. Pass retain_graph=True to it."
+            )
+        tensors = []
+        for position, (array, version, count) in zip(self.split.saved, self.saved, strict=True):
+            if version.count != count:
+                raise GradientError(
+                    f"A tensor of shape {array.shape} was changed in place after an operation "
+                    "saved it for the backward pass. Change a .clone() of it instead."
+                )
+            tensor = Tensor(array)
+            tensor._version = version
+            output = position - len(self.edges)
+            if output < 0:
+                tensor._edge = self.edges[position]
+            elif self.split.tracked[output]:
+                tensor._edge = Edge(self, output)
+            tensors.append(tensor)
+        return tensors
+
+
+def run(operation: Operation, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Runs with no tape."""
+    outputs = [Tensor(empty(shape, dtype)) for shape, dtype in operation.outputs]
+    program = operation.program(tuple([tensor._strides for tensor in tensors]))
+    program.run([tensor._address for tensor in (*tensors, *outputs)])
+    for position in operation.graph.updates:
+        tensors[position]._version.count += 1
+    return outputs
+
+
+def call(operation: Operation, tensors: Sequence[Tensor]) -> list[Tensor]:
+    edges = [edge_of(tensor) for tensor in tensors] if current.records_gradients else []
+    if not any(edges):
+        return run(operation, tensors)
+    split = operation.differentiable(tuple([edge is not None for edge in edges]))
+    # State is about to be overwritten, but the backward pass needs it as it is now.
+    overwritten = set(split.saved).intersection(operation.graph.updates)
+    before = [Tensor(memory_of(x).copy()) if n in overwritten else x for n, x in enumerate(tensors)]
+    outputs = run(split.forward, tensors)
+    entry = Entry(split, edges, [*before, *outputs])
+    for position, output in enumerate(outputs):
+        if split.tracked[position]:
+            output._edge = Edge(entry, position)
+    return outputs[: len(operation.outputs)]
+
+
+def edge_of(tensor: Tensor) -> Edge | None:
+    if tensor._base is None:
+        return Edge(Leaf(tensor), 0) if tensor._is_leaf_with_grad else tensor._edge
+    if tensor._is_detached or (edge := edge_of(tensor._base)) is None:
+        return None
+    steps = tuple((step.op, step.attr, step.shape) for step in tensor._steps)
+    split = _view_operation(tensor._base.shape, tensor.dtype, steps).differentiable((True,))
+    return Edge(Entry(split, [edge], ()), 0)
+
+
+@lru_cache(maxsize=1024)
+def _view_operation(shape: Shape, dtype: DType, steps: tuple[tuple[Op, Any, Shape]]) -> Operation:
+    node = base = placeholder(shape, dtype)
+    for op, attr, after in steps:
+        node = Node(op, (node,), after, dtype, attr)
+    return Operation(Graph((base,), (node,)))
+
+
+@lru_cache(maxsize=1024)
+def _addition(shape: Shape, dtype: DType) -> Operation:
+    a, b = placeholder(shape, dtype), placeholder(shape, dtype)
+    return Operation(Graph((a, b), (a + b,)))
+
+
+def accumulate(total: Tensor | None, term: Tensor) -> Tensor:
+    return term if total is None else call(_addition(term.shape, term.dtype), [total, term])[0]
+
+
+def reachable(start: Edge, stop: Sequence[Edge] = ()) -> set[Entry | Leaf]:
+    """Everything behind `start` on the tape, as far back as `stop`."""
+    seen: set[Entry | Leaf] = {start.entry}
+    pending, ends = [start.entry], {edge.entry for edge in stop}
+    while pending:
+        entry = pending.pop()
+        if isinstance(entry, Entry) and entry not in ends:
+            fresh = {edge.entry for edge in entry.edges if edge} - seen
+            seen |= fresh
+            pending += fresh
+    return seen
+
+
+def propagate(
+    start: Edge, seed: Tensor, targets: Sequence[Edge] | None, *, keep: bool, record: bool
+) -> dict[Edge, Tensor]:
+    """The gradient at each of `targets`, or at every leaf if there are none."""
+    found = reachable(start, targets or ())
+    entries = sorted((x for x in found if isinstance(x, Entry)), key=lambda entry: entry.serial)
+    if targets is not None:
+        ends = {edge.entry for edge in targets}
+        useful = set(ends)
+        for entry in entries:
+            if any(edge and edge.entry in useful for edge in entry.edges):
+                useful.add(entry)
+        entries = [entry for entry in entries if entry in useful and entry not in ends]
+
+    gradients = {start: seed}
+    with recording_gradients(record):
+        for entry in reversed(entries):
+            given = [gradients.pop(Edge(entry, n), None) for n in range(len(entry.split.tracked))]
+            cotangents = [tensor for tensor in given if tensor is not None]
+            if not cotangents:
+                continue
+            operation, reaches = entry.split.backward(tuple([x is not None for x in given]))
+            results = call(operation, [*entry.restore(), *cotangents])
+            if not keep and entry.saved:
+                entry.saved = None
+            for position, result in zip(reaches, results, strict=True):
+                edge = entry.edges[position]
+                assert edge is not None
+                gradients[edge] = accumulate(gradients.get(edge), result)
+    return gradients
+
+
+class _TensorHost(hosts.Host):
+    name = "Opwright"
+
+    def describe(self, array: Tensor) -> tuple[Shape, DType]:
+        if array._array is None:
+            memory_of(array)
+        return array.shape, array.dtype
+
+    def requires_grad(self, array: Tensor) -> bool:
+        return array.requires_grad
+
+    def to_numpy(self, array: Tensor) -> NDArray[Any]:
+        return memory_of(array)
+
+    def from_numpy(self, array: NDArray[Any]) -> Tensor:
+        return Tensor(hosts.addressable(array).view(as_dtype(array.dtype)))
+
+    def call(self, operation: Operation, arrays: Sequence[Tensor]) -> list[Tensor]:
+        return call(operation, arrays)
+
+
+TENSORS = _TensorHost()
+hosts.register(Tensor, TENSORS)

@@ -1,0 +1,135 @@
+"""Views that share their base's memory, and writes through them."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from opwright.autodiff.rules import RULES
+from opwright.errors import DTypeError, GradientError, ShapeError
+from opwright.frontend.context import current
+from opwright.frontend.hosts import host_of
+from opwright.frontend.primitive import primitive
+from opwright.frontend.state import tracks_gradient
+from opwright.frontend.tape import TENSORS
+from opwright.frontend.tensor import METHODS, Array, Tensor, memory_of, traced
+from opwright.frontend.trace import active, node_of, source_line, wrap
+from opwright.ir import build, dtypes, ops
+from opwright.ir.dtypes import DType
+from opwright.ir.graph import ordered
+from opwright.ir.node import Node, Shape, apply, cast, const, placeholder, where
+from opwright.ir.strides import Layout, contiguous, through_view
+from opwright.targets.evaluator import evaluate_node
+
+
+@primitive
+def clone(x: Array) -> Array:
+    """A copy that shares no memory with `x`. Gradients flow through it."""
+    return wrap(node_of(x), weak=x._weak)
+
+
+def view(x: Tensor, make: Callable[[Node], Node]) -> Tensor:
+    """`x` seen through the view ops that `make` builds. A reshape copies where it must."""
+    result = make(placeholder(x.shape, x.dtype))
+    steps = ordered([result])[1:]
+    if not current.records_gradients and result.is_float:
+        steps.append(apply(ops.STOP_GRADIENT, result))
+    base = x if x._base is None else x._base
+    if _layout(base, (*x._steps, *steps)) is None:
+        x = base = clone(x)
+    if current.trace:
+        for step in steps:
+            step.origin = source_line()
+        viewed = traced(current.trace, result, weak=x._weak)
+    else:
+        viewed = Tensor(reduce(lambda array, step: evaluate_node(step, array), steps, memory_of(x)))
+        viewed._version = x._version
+    viewed._base, viewed._steps = base, (*x._steps, *steps)
+    return viewed
+
+
+def _layout(base: Tensor, steps: tuple[Node, ...]) -> Layout | None:
+    layout: Layout | None = Layout(0, getattr(base, "_strides", None) or contiguous(base.shape))
+    for step in steps:
+        if layout and step.op in ops.VIEWS:
+            layout = through_view(step, layout)
+    return layout
+
+
+def detach(x: Tensor) -> Tensor:
+    base = x if x._base is None else x._base
+    if current.trace or base._edge is None:
+        return view(x, lambda node: apply(ops.STOP_GRADIENT, node))
+    # As a view it would keep the tape behind `x` alive.
+    detached = Tensor(memory_of(x))
+    detached._version = x._version
+    return detached
+
+
+def assign(target: Tensor, value: Array) -> None:
+    """Overwrites `target`, and so its base and that base's other views."""
+    base = target if target._base is None else target._base
+    if any(step.op is ops.BROADCAST for step in target._steps):
+        raise ShapeError("Cannot write to a broadcast tensor, whose elements share memory.")
+    recorded = current.records_gradients and not target._is_detached
+    if recorded and base._is_leaf_with_grad:
+        raise GradientError(
+            "Cannot update a leaf that requires a gradient in place. Do it under ow.no_grad()."
+        )
+    steps = tuple((step.op, step.attr, step.shape) for step in target._steps if step.op in ops.VIEWS)
+    if current.trace:
+        current.trace.write(base, node_of(_written.function(base, value, steps=steps)))
+        return
+    if (host := host_of(value)) and host is not TENSORS:
+        value = TENSORS.from_numpy(host.to_numpy(value))
+    if not (isinstance(value, Tensor) and value.shape == target.shape):
+        value = _fitted(value, target.shape, target.dtype)
+    if recorded and (base._edge or tracks_gradient(value)):
+        base._edge = _written(base, value, steps=steps)._edge
+    np.copyto(memory_of(target), memory_of(value), casting="unsafe")
+    target._version.count += 1
+
+
+def update(target: Tensor, function: Callable[..., Array], other: Array) -> None:
+    """`target = function(target, other)`, in place."""
+    # The gradient may need the old value, which is about to be overwritten.
+    needs_old = not current.trace and current.records_gradients
+    needs_old = needs_old and any(isinstance(x, Tensor) and x.requires_grad for x in (target, other))
+    old = clone(target) if needs_old else target
+    result = function(old, old if other is target else other)
+    if dtypes.category(result.dtype) > dtypes.category(target.dtype):
+        raise DTypeError(f"A result of {result.dtype} does not fit a tensor of {target.dtype}.")
+    assign(target, result)
+
+
+def _fit(value: Array, shape: Shape, dtype: DType) -> Node:
+    node = const(value, dtype) if isinstance(value, int) else cast(node_of(value), dtype)
+    while node.ndim > len(shape) and node.shape[0] == 1:
+        node = build.reshape(node, node.shape[1:])
+    trailing = zip(reversed(node.shape), reversed(shape), strict=False)
+    if node.ndim > len(shape) or any(old not in (1, new) for old, new in trailing):
+        raise ShapeError(f"Cannot write a value of shape {node.shape} to a tensor of shape {shape}.")
+    return build.broadcast(node, shape)
+
+
+@primitive
+def _fitted(value: Array, shape: Shape, dtype: DType) -> Array:
+    return wrap(_fit(value, shape, dtype))
+
+
+@primitive
+def _written(base: Tensor, value: Array, *, steps: tuple[Any, ...]) -> Tensor:
+    """The new value of `base`. A view's derivative rule is just what puts elements back."""
+    chain = [node_of(base)]
+    for op, attr, shape in steps:
+        chain.append(Node(op, (chain[-1],), shape, base.dtype, attr))
+    new = _fit(value, chain[-1].shape, base.dtype)
+    covers_all = new.size == base.size
+    touched = const(True, dtypes.boolean, new.shape)
+    for step in reversed(chain[1:]):
+        new, touched = (RULES[step.op](step, x, *step.inputs)[0] for x in (new, touched))  # type: ignore[assignment]
+    return active().wrap(new if covers_all else where(touched, new, chain[0]))
+
+
+METHODS.update(clone=clone, detach=detach, assign=assign, update=update)

@@ -1,0 +1,1 @@
+"""The graph of core ops that every other layer reads or writes."""

@@ -1,0 +1,165 @@
+"""Constructors, and so the shape rules, of the core ops that are not elementwise.
+
+Each returns its input when there is nothing to do. Users' arguments are checked before they
+arrive here, so the assertions guard our own code.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opwright.errors import Origin
+from opwright.ir import dtypes, ops
+from opwright.ir.dtypes import DType, Scalar
+from opwright.ir.node import Node, Shape, const
+from opwright.ir.ops import Op
+
+
+class Frozen:
+    """A private copy of an array, compared by content."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.array = np.array(array, order="C")
+        self.array.flags.writeable = False
+        self.digest = hashlib.sha256(self.array.data).hexdigest()
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Frozen) and self.digest == other.digest
+
+    def __repr__(self) -> str:
+        return self.digest
+
+
+class Bounds(NamedTuple):
+    """An index must lie in `range(low, size)`. `what` names it in the error."""
+
+    low: int
+    size: int
+    what: str
+    origin: Origin | None
+
+
+def resized(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def array(values: NDArray[Any]) -> Node:
+    if values.size <= 1:
+        return const(values.item() if values.size else 0, values.dtype, values.shape)
+    return Node(ops.ARRAY, (), values.shape, values.dtype, Frozen(values))
+
+
+def iota(length: int) -> Node:
+    return Node(ops.IOTA, (), (length,), dtypes.int64)
+
+
+def reshape(x: Node, shape: Shape) -> Node:
+    assert math.prod(shape) == x.size
+    return x if shape == x.shape else Node(ops.RESHAPE, (x,), shape, x.dtype)
+
+
+def permute(x: Node, order: Sequence[int]) -> Node:
+    assert sorted(order) == list(range(x.ndim))
+    if list(order) == sorted(order):
+        return x
+    return Node(ops.PERMUTE, (x,), tuple(x.shape[axis] for axis in order), x.dtype, tuple(order))
+
+
+def transpose_matrices(x: Node) -> Node:
+    return permute(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def broadcast(x: Node, shape: Shape) -> Node:
+    """Adds leading axes as needed, then stretches those of length 1."""
+    x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
+    assert all(old in (1, new) for old, new in zip(x.shape, shape, strict=True))
+    return x if shape == x.shape else Node(ops.BROADCAST, (x,), shape, x.dtype)
+
+
+def slice_axis(x: Node, axis: int, start: int, length: int, step: int = 1) -> Node:
+    if length <= 1:
+        start, step = start * length, 1
+    assert length == 0 or all(0 <= i < x.shape[axis] for i in (start, start + (length - 1) * step))
+    if length == x.shape[axis] and step == 1:
+        return x
+    return Node(ops.SLICE, (x,), resized(x.shape, axis, length), x.dtype, (axis, start, step))
+
+
+def pad(x: Node, axis: int, before: int, after: int) -> Node:
+    assert before >= 0 and after >= 0
+    if before == after == 0:
+        return x
+    shape = resized(x.shape, axis, before + x.shape[axis] + after)
+    return Node(ops.PAD, (x,), shape, x.dtype, (axis, before))
+
+
+def concat(pieces: Sequence[Node], axis: int) -> Node:
+    first = pieces[0]
+    assert len({(resized(piece.shape, axis, 0), piece.dtype) for piece in pieces}) == 1
+    if len(pieces) == 1:
+        return first
+    shape = resized(first.shape, axis, sum(piece.shape[axis] for piece in pieces))
+    return Node(ops.CONCAT, tuple(pieces), shape, first.dtype, axis)
+
+
+def zeros_along(model: Node, axis: int, length: int) -> Node:
+    """Zeros that can be joined to `model` on `axis`."""
+    return const(0, model.dtype, resized(model.shape, axis, length))
+
+
+def placed_pieces(joined: Node) -> list[tuple[int, Node]]:
+    """Each input of a concat, with the position at which it starts."""
+    placed, start = [], 0
+    for piece in joined.inputs:
+        placed.append((start, piece))
+        start += piece.shape[joined.attr]
+    return placed
+
+
+def reduce(x: Node, combine: Op, axes: Sequence[int]) -> Node:
+    axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
+    if not axes:
+        return x
+    shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
+    return Node(ops.REDUCE, (x,), shape, x.dtype, (combine, axes))
+
+
+def identity(combine: Op, dtype: DType) -> Scalar:
+    """The value that leaves a reduction unchanged."""
+    if combine is ops.ADD:
+        return 0
+    if dtype.kind == "b":
+        return combine is ops.MIN
+    if dtype.kind == "f":
+        return math.inf if combine is ops.MIN else -math.inf
+    return np.iinfo(dtype).max if combine is ops.MIN else np.iinfo(dtype).min
+
+
+def matmul(a: Node, b: Node) -> Node:
+    assert a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
+    assert a.dtype == b.dtype and a.is_float
+    return Node(ops.MATMUL, (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype)
+
+
+def check_index(index: Node, bounds: Bounds) -> Node:
+    assert index.dtype == dtypes.int64 and (bounds.size > 0 or index.size == 0)
+    return Node(ops.CHECK_INDEX, (index,), index.shape, index.dtype, bounds)
+
+
+def gather(table: Node, index: Node, axis: int) -> Node:
+    """`index` must already be inside the axis: see `check_index`."""
+    assert resized(table.shape, axis, 0) == resized(index.shape, axis, 0)
+    return Node(ops.GATHER, (table, index), index.shape, table.dtype, axis)
+
+
+def scatter_add(base: Node, index: Node, updates: Node, axis: int) -> Node:
+    assert index.shape == updates.shape and base.dtype == updates.dtype
+    assert resized(base.shape, axis, 0) == resized(index.shape, axis, 0)
+    return Node(ops.SCATTER_ADD, (base, index, updates), base.shape, base.dtype, axis)

@@ -1,0 +1,126 @@
+"""A graph with its inputs and outputs: walking, printing, hashing and verifying it."""
+
+import hashlib
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from opwright.errors import Origin
+from opwright.ir import build, dtypes, ops
+from opwright.ir.node import Node
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    updates: Mapping[int, Node] = field(default_factory=dict)
+    """State outputs: the value that the input at each position holds after a run."""
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        return (*self.outputs, *self.updates.values())
+
+    def with_results(self, results: Sequence[Node]) -> "Graph":
+        count = len(self.outputs)
+        updates = dict(zip(self.updates, results[count:], strict=True))
+        return Graph(self.inputs, tuple(results[:count]), updates)
+
+    def __str__(self) -> str:
+        names = {node: f"%{n}" for n, node in enumerate(ordered([*self.inputs, *self.results]))}
+        lines = [f"graph({', '.join(names[node] for node in self.inputs)}):"]
+        lines += [f"  {line}" for line in describe(names)]
+        lines += [f"  {names[self.inputs[n]]} <- {names[new]}" for n, new in self.updates.items()]
+        lines.append(f"  return {', '.join(names[node] for node in self.outputs)}")
+        return "\n".join(lines)
+
+    def digest(self) -> str:
+        """A hash of the content, the same in every process."""
+        return hashlib.sha256(str(self).encode()).hexdigest()
+
+
+def ordered(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
+    """Every node that `roots` depend on, inputs first. Nodes in `stop` are listed, not entered."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        node = pending.pop()
+        if node not in stop:
+            for source in node.inputs:
+                if source not in seen:
+                    seen.add(source)
+                    pending.append(source)
+    return sorted(seen, key=attrgetter("serial"))
+
+
+def describe(names: Mapping[Node, str]) -> list[str]:
+    """One line of text for each named node."""
+    lines = []
+    for node, name in names.items():
+        attr = "" if node.attr is None else f"[{node.attr!r}]"
+        inputs = " ".join([names[source] for source in node.inputs])
+        kind = f"{node.dtype.kind}{node.dtype.itemsize * 8}{list(node.shape) or ''}"
+        lines.append(f"{name}: {kind} = {node.op.name}{attr} {inputs}".rstrip())
+    return lines
+
+
+def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """`roots` as they would be with some nodes exchanged for others."""
+    new = dict(replacements)
+    for node in ordered(roots, stop=replacements):
+        if node not in new:
+            new[node] = node.with_inputs([new[x] for x in node.inputs]) if node.inputs else node
+    return [new[root] for root in roots]
+
+
+def set_origin(root: Node, origin: Origin | None) -> None:
+    """Credits `origin` with the nodes behind `root` that have none yet."""
+    pending = [root] if origin else []
+    while pending:
+        node = pending.pop()
+        if node.origin is None:
+            node.origin = origin
+            pending.extend(node.inputs)
+
+
+_REBUILD: dict[ops.Op, Callable[..., Node]] = {
+    ops.RESHAPE: lambda n, x: build.reshape(x, n.shape),
+    ops.PERMUTE: lambda n, x: build.permute(x, n.attr),
+    ops.BROADCAST: lambda n, x: build.broadcast(x, n.shape),
+    ops.SLICE: lambda n, x: build.slice_axis(x, *n.attr[:2], n.shape[n.attr[0]], n.attr[2]),
+    ops.PAD: lambda n, x: build.pad(
+        x, *n.attr, n.shape[n.attr[0]] - x.shape[n.attr[0]] - n.attr[1]
+    ),
+    ops.CONCAT: lambda n, *pieces: build.concat(pieces, n.attr),
+    ops.REDUCE: lambda n, x: build.reduce(x, *n.attr),
+    ops.MATMUL: lambda n, a, b: build.matmul(a, b),
+    ops.GATHER: lambda n, *inputs: build.gather(inputs[0], inputs[1], n.attr),
+    ops.SCATTER_ADD: lambda n, base, index, new: build.scatter_add(base, index, new, n.attr),
+}
+
+
+def verify(graph: Graph) -> None:
+    """Raises AssertionError at the first node that breaks its op's shape or dtype rule."""
+    declared = set(graph.inputs)
+    for node in ordered(graph.results):
+        assert node.op is not ops.INPUT or node in declared, f"{node} is not a declared input"
+        assert _is_well_formed(node), f"{node} does not follow from {list(node.inputs)}"
+    for position, new in graph.updates.items():
+        old = graph.inputs[position]
+        assert (old.shape, old.dtype) == (new.shape, new.dtype), f"{new} cannot replace {old}"
+
+
+def _is_well_formed(node: Node) -> bool:
+    if node.op in _REBUILD:
+        again = _REBUILD[node.op](node, *node.inputs)
+        return (again.shape, again.dtype) == (node.shape, node.dtype)
+    if not node.op.elementwise:
+        return True
+    if any(source.shape != node.shape for source in node.inputs):
+        return False
+    given = [source.dtype for source in node.inputs]
+    if node.op in ops.COMPARISONS:
+        return given[0] == given[1] and node.dtype == dtypes.boolean
+    if node.op is ops.WHERE:
+        return given == [dtypes.boolean, node.dtype, node.dtype]
+    return node.op in (ops.CAST, ops.BITCAST) or set(given) == {node.dtype}

@@ -1,0 +1,91 @@
+"""The core ops. Everything that Opwright computes is composed from these.
+
+A comment gives the meaning of a node's `attr` where it has one. The operands of an elementwise op
+have equal shapes and dtypes: broadcasts and casts are always nodes of their own.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    name: str
+    elementwise: bool = False
+    commutative: bool = False
+    cost: int = 1
+    """Roughly how many vector instructions one element takes."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _elementwise(name: str, *, commutative: bool = False, cost: int = 1) -> Op:
+    return Op(name, elementwise=True, commutative=commutative, cost=cost)
+
+
+INPUT = Op("input", cost=0)
+CONST = Op("const", cost=0)  # the value of every element
+ARRAY = Op("array", cost=0)  # a `Frozen` array
+IOTA = Op("iota")  # 0, 1, 2, ... along the only axis
+
+ADD = _elementwise("add", commutative=True)
+SUB = _elementwise("sub")
+MUL = _elementwise("mul", commutative=True)
+# Zero when either factor is zero, even against infinity or NaN. The chain rule multiplies so.
+MUL0 = _elementwise("mul0", commutative=True)
+# a * b + c, rounded once. The compiler places these itself, so that recomputing is exact.
+FMA = _elementwise("fma")
+FMA0 = _elementwise("fma0")
+# On integers these two truncate as in C, and give 0 for a zero divisor.
+DIV = _elementwise("div", cost=6)
+REM = _elementwise("rem", cost=100)
+NEG = _elementwise("neg")
+ABS = _elementwise("abs")
+MAX = _elementwise("max", commutative=True, cost=2)
+MIN = _elementwise("min", commutative=True, cost=2)
+FLOOR = _elementwise("floor")
+ROUND = _elementwise("round")  # halves go to the even neighbour
+SQRT = _elementwise("sqrt", cost=8)
+POW = _elementwise("pow", cost=150)
+EXP = _elementwise("exp", cost=18)
+EXPM1 = _elementwise("expm1", cost=20)
+LOG = _elementwise("log", cost=26)
+LOG1P = _elementwise("log1p", cost=34)
+SIN = _elementwise("sin", cost=16)
+COS = _elementwise("cos", cost=16)
+TANH = _elementwise("tanh", cost=28)
+ERF = _elementwise("erf", cost=30)
+
+LT = _elementwise("lt")
+LE = _elementwise("le")
+EQ = _elementwise("eq", commutative=True)
+NE = _elementwise("ne", commutative=True)
+AND = _elementwise("and", commutative=True)
+OR = _elementwise("or", commutative=True)
+XOR = _elementwise("xor", commutative=True)
+SHL = _elementwise("shl")
+SHR = _elementwise("shr")
+WHERE = _elementwise("where")
+CAST = _elementwise("cast")
+BITCAST = _elementwise("bitcast", cost=0)
+# `Bounds`. Reports an index outside them and gives one inside, counted from the start.
+CHECK_INDEX = _elementwise("check_index", cost=4)
+STOP_GRADIENT = _elementwise("stop_gradient", cost=0)
+# The same value under a new identity, so that it can be differentiated against on its own.
+ALIAS = _elementwise("alias", cost=0)
+
+RESHAPE = Op("reshape", cost=0)
+PERMUTE = Op("permute", cost=0)  # for each axis of the result, the axis of the input
+BROADCAST = Op("broadcast", cost=0)  # stretches axes of length 1; the rank stays
+SLICE = Op("slice", cost=0)  # (axis, start, step)
+PAD = Op("pad")  # (axis, number of zeros in front)
+CONCAT = Op("concat")  # axis
+
+REDUCE = Op("reduce")  # (ADD, MAX or MIN, axes); reduced axes stay, with length 1
+MATMUL = Op("matmul")  # both operands have the same batch axes
+GATHER = Op("gather")  # axis; as numpy.take_along_axis
+SCATTER_ADD = Op("scatter_add")  # axis; the transpose of GATHER, added to a base
+
+ALL = tuple(value for value in list(globals().values()) if isinstance(value, Op))
+COMPARISONS = frozenset({LT, LE, EQ, NE})
+VIEWS = frozenset({RESHAPE, PERMUTE, BROADCAST, SLICE})

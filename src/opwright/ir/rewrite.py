@@ -1,0 +1,69 @@
+"""The one rewriting mechanism: small rules, applied until none fires, equal nodes merged."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
+
+from opwright.ir.graph import ordered
+from opwright.ir.node import Node
+from opwright.ir.ops import Op
+
+Rule: TypeAlias = Callable[[Node], Node | None]
+"""Given a node whose inputs are already rewritten, returns its replacement or None."""
+
+
+class Rules:
+    """Rules by the op that they match, tried in the order of their definition."""
+
+    def __init__(self, *included: "Rules") -> None:
+        self._by_op: dict[Op, list[Rule]] = {}
+        for other in included:
+            for op, rules in other._by_op.items():
+                self._by_op.setdefault(op, []).extend(rules)
+
+    def on(self, *matched: Op) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            for op in matched:
+                self._by_op.setdefault(op, []).append(rule)
+            return rule
+
+        return register
+
+    def first_match(self, node: Node) -> Node | None:
+        for rule in self._by_op.get(node.op, ()):
+            if (replacement := rule(node)) is not None:
+                return replacement
+        return None
+
+
+def rewrite(roots: Sequence[Node], rules: Rules) -> list[Node]:
+    """Rewrites the graph behind `roots`. It keeps its own stack, so depth is no limit."""
+    done: dict[Node, Node] = {}
+    by_key: dict[Hashable, Node] = {}
+    waiting: dict[Node, tuple[Hashable, Node]] = {}
+    stack = ordered(roots)[::-1]
+    while stack:
+        node = stack[-1]
+        if node in done:
+            stack.pop()
+        elif node in waiting:
+            key, replacement = waiting.pop(node)
+            done[node] = by_key[key] = done[replacement]
+        elif unseen := [source for source in node.inputs if source not in done]:
+            for source in unseen:
+                source.origin = source.origin or node.origin
+            stack.extend(reversed(unseen))
+        else:
+            inputs = [done[source] for source in node.inputs]
+            key = node.key(inputs)
+            if key in by_key:
+                done[node] = by_key[key]
+                continue
+            fresh = node.with_inputs(inputs) if inputs else node
+            match = rules.first_match(fresh)
+            if match is None:
+                done[node] = done[fresh] = by_key[key] = fresh
+            else:
+                match.origin = match.origin or node.origin
+                waiting[node] = (key, match)
+                stack.append(match)
+    return [done[root] for root in roots]

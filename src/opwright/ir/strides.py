@@ -1,0 +1,68 @@
+"""Where the elements of a view lie in memory. Strides count elements, not bytes."""
+
+from typing import NamedTuple, TypeAlias
+
+from opwright.ir import ops
+from opwright.ir.node import Node, Shape
+
+Strides: TypeAlias = tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    offset: int
+    strides: Strides
+
+
+def contiguous(shape: Shape) -> Strides:
+    strides, step = [], 1
+    for length in reversed(shape):
+        strides.append(step)
+        step *= length
+    return tuple(reversed(strides))
+
+
+def is_contiguous(shape: Shape, strides: Strides) -> bool:
+    expected = contiguous(shape)
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, expected, strict=True))
+
+
+def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """The smallest runs of old and of new axes that hold the same elements, without unit axes."""
+    olds = [axis for axis, length in enumerate(old) if length != 1]
+    news = [axis for axis, length in enumerate(new) if length != 1]
+    groups = []
+    while olds:
+        left, right = [olds.pop(0)], [news.pop(0)]
+        left_size, right_size = old[left[0]], new[right[0]]
+        while left_size != right_size:
+            if left_size < right_size:
+                left.append(olds.pop(0))
+                left_size *= old[left[-1]]
+            else:
+                right.append(news.pop(0))
+                right_size *= new[right[-1]]
+        groups.append((left, right))
+    return groups
+
+
+def through_view(view: Node, source: Layout) -> Layout | None:
+    """The layout of `view`, given that of its input. None for a reshape that needs a copy."""
+    offset, strides = source
+    old = view.inputs[0].shape
+    if view.op is ops.PERMUTE:
+        return Layout(offset, tuple(strides[axis] for axis in view.attr))
+    if view.op is ops.BROADCAST:
+        return Layout(offset, tuple(s if n != 1 else 0 for s, n in zip(strides, old, strict=True)))
+    if view.op is ops.SLICE:
+        axis, start, step = view.attr
+        stepped = (*strides[:axis], strides[axis] * step, *strides[axis + 1 :])
+        return Layout(offset + start * strides[axis], stepped)
+    new = [0] * view.ndim
+    for olds, news in reshape_groups(old, view.shape) if view.size else ():
+        if any(strides[a] != strides[b] * old[b] for a, b in zip(olds, olds[1:], strict=False)):
+            return None
+        stride = strides[olds[-1]]
+        for axis in reversed(news):
+            new[axis] = stride
+            stride *= view.shape[axis]
+    return Layout(offset, tuple(new))

@@ -1,0 +1,1 @@
+"""The library of primitives, one file for each family."""

@@ -1,0 +1,69 @@
+"""Activation functions."""
+
+import math
+
+from opwright.errors import ArgumentError
+from opwright.frontend.primitive import primitive
+from opwright.frontend.tensor import Array
+from opwright.ops.checks import one_of
+from opwright.ops.elementwise import erf, exp, log, tanh, where
+from opwright.ops.random import rand
+from opwright.ops.reduce import safe_shift, sum
+
+
+@primitive
+def relu(x: Array) -> Array:
+    return where(x <= 0, 0, x)
+
+
+@primitive
+def sigmoid(x: Array) -> Array:
+    positive = x > 0
+    decay = exp(where(positive, -x, x))
+    return where(positive, 1, decay) / (1 + decay)
+
+
+@primitive
+def silu(x: Array) -> Array:
+    """`x * sigmoid(x)`."""
+    return x * sigmoid(x)
+
+
+def normal_cdf(x: Array) -> Array:
+    return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
+
+
+@primitive
+def gelu(x: Array, approximate: str = "none") -> Array:
+    """`x` times the normal distribution function of `x`, or its "tanh" approximation."""
+    one_of("gelu", "approximate", approximate, ("none", "tanh"))
+    if approximate == "none":
+        return x * normal_cdf(x)
+    return x * (0.5 + 0.5 * tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+@primitive
+def softmax(x: Array, axis: int = -1) -> Array:
+    weights = exp(x - safe_shift("softmax", x, axis))
+    return weights * (1 / sum(weights, axis, True))
+
+
+@primitive
+def log_softmax(x: Array, axis: int = -1) -> Array:
+    shifted = x - safe_shift("log_softmax", x, axis)
+    return shifted - log(sum(exp(shifted), axis, True))
+
+
+@primitive
+def _drop(x: Array, p: float) -> Array:
+    return where(rand(x.shape) >= p, x * where(p < 1, 1 / where(p < 1, 1 - p, 1), 0), 0)
+
+
+def dropout(x: Array, p: float = 0.5, training: bool = True) -> Array:
+    """Zeroes each element with probability `p`, and scales the rest by `1 / (1 - p)`."""
+    is_number = isinstance(p, int | float)
+    if is_number and not 0 <= p <= 1:
+        raise ArgumentError(f"dropout needs a probability from 0 to 1, not {p}.")
+    if not training or (is_number and p == 0):
+        return x
+    return _drop(x, float(p) if is_number else p)

@@ -1,0 +1,124 @@
+"""Checks of users' arguments that the families share. Each error names the op."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError
+from opwright.frontend.tensor import METHODS, Array
+from opwright.frontend.trace import active, node_of, source_line
+from opwright.ir import build, dtypes, ops
+from opwright.ir.dtypes import DType
+from opwright.ir.node import Node, Shape, cast, const
+
+Axes: TypeAlias = int | Sequence[int] | None
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def method(function: _Function) -> _Function:
+    """Makes `function` what the `Tensor` method or operator of its name calls."""
+    METHODS[function.__name__] = function
+    return function
+
+
+def whole(op: str, what: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise DTypeError(f"{op} needs a whole number as {what}, not {value!r}.") from None
+
+
+def wholes(op: str, what: str, values: Any) -> tuple[int, ...]:
+    many = values if isinstance(values, Iterable) else [values]
+    return tuple(whole(op, what, value) for value in many)
+
+
+def as_shape(op: str, shape: Any) -> Shape:
+    lengths = wholes(op, "a length", shape)
+    if any(length < 0 for length in lengths):
+        raise ShapeError(f"{op} cannot make the shape {lengths}: a length is negative.")
+    return lengths
+
+
+def one_axis(op: str, axis: int, shape: Shape, extra: int = 0) -> int:
+    """`axis` counted from the front, in `shape` with `extra` new axes."""
+    axis, count = whole(op, "an axis", axis), len(shape) + extra
+    if not -count <= axis < count:
+        raise ShapeError(f"{op} got axis {axis}, which an array of shape {shape} does not have.")
+    return axis % count
+
+
+def many_axes(op: str, axes: Axes, shape: Shape, extra: int = 0) -> tuple[int, ...]:
+    if axes is None:
+        return tuple(range(len(shape)))
+    found = tuple(one_axis(op, axis, shape, extra) for axis in wholes(op, "an axis", axes))
+    if len(set(found)) < len(found):
+        raise ShapeError(f"{op} got the same axis twice in {axes}.")
+    return found
+
+
+def one_of(op: str, name: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ArgumentError(f"{op} takes one of {listed} as {name}, not {value!r}.")
+
+
+def common_shape(op: str, shapes: Sequence[Shape]) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise ShapeError(f"{op} cannot broadcast the shapes {listed} together.") from None
+
+
+def promoted(values: Sequence[Array], *, to_float: bool = False) -> tuple[list[Node], bool]:
+    """The values in their common dtype, and whether that is still just a Python float's.
+
+    As in PyTorch, arrays with axes outrank those without, which outrank Python numbers. A lower
+    rank matters only if it is of a higher category, as when a float meets integers.
+    """
+    trace = active()
+    items = [x if isinstance(x, int) else trace.adopt(int(x) if isinstance(x, np.integer) else x) for x in values]
+    ranks: list[DType | None] = [None, None, None]
+    for item in items:
+        if isinstance(item, int):
+            rank, own = 2, dtypes.boolean if isinstance(item, bool) else dtypes.int64
+        else:
+            rank, own = 2 if item._weak else 0 if item.shape else 1, item.dtype
+        earlier = ranks[rank]
+        ranks[rank] = own if earlier is None else dtypes.promote(earlier, own)
+    only_numbers = ranks[0] is None and ranks[1] is None
+    dtype = max((found for found in ranks if found is not None), key=dtypes.category)
+    arrays_are_float = any(found is not None and found.kind == "f" for found in ranks[:2])
+    if (to_float or dtype.kind == "f") and not arrays_are_float:
+        dtype = dtypes.float64 if only_numbers else dtypes.float32
+    nodes = [const(x, dtype) if isinstance(x, int) else _cast(trace.read(x), dtype) for x in items]
+    return nodes, only_numbers and dtype.kind == "f"
+
+
+def _cast(node: Node, dtype: DType) -> Node:
+    is_number = node.op is ops.CONST and dtype.kind == "f"
+    return const(node.attr, dtype, node.shape) if is_number else cast(node, dtype)
+
+
+def as_float(x: Array) -> Node:
+    node = node_of(x)
+    return node if node.is_float else cast(node, dtypes.float32)
+
+
+def integers(op: str, what: str, values: Array) -> Node:
+    node = node_of(values)
+    if node.dtype.kind not in "iu" and node.size:
+        raise DTypeError(f"{op} needs integers as {what}, not {node.dtype}.")
+    return cast(node, dtypes.int64)
+
+
+def checked_index(what: str, index: Node, size: int, *, from_end: bool) -> Node:
+    """`index`, checked when the program runs. With `from_end`, -1 is the last position."""
+    if size == 0 and index.size:
+        raise BoundsError(f"{what} cannot point into an axis of length 0.")
+    return build.check_index(index, build.Bounds(-size if from_end else 0, size, what, source_line()))

@@ -1,0 +1,132 @@
+"""New tensors. Floats are float32 unless a dtype is given."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opwright.errors import ArgumentError, DTypeError, ShapeError
+from opwright.frontend.context import current
+from opwright.frontend.derivatives import stop_gradient
+from opwright.frontend.hosts import host_of
+from opwright.frontend.primitive import primitive
+from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.trace import array_from_python, wrap
+from opwright.ir import build, dtypes
+from opwright.ir.dtypes import DType, as_dtype
+from opwright.ir.node import Shape, const
+from opwright.ops.checks import as_shape, checked_index, integers, whole
+from opwright.ops.elementwise import check_device, where
+from opwright.ops.shape import broadcast_to
+
+
+def finished(result: Tensor, device: str, requires_grad: bool) -> Tensor:
+    check_device(device)
+    return result.requires_grad_() if requires_grad else result
+
+
+def tensor(data: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
+    """A copy of `data`. Python floats become float32, and arrays keep their dtype."""
+    if isinstance(data, Tensor) and current.trace:
+        own = dtypes.float32 if data._weak else data.dtype
+        return finished(stop_gradient(data).astype(dtype or own), device, requires_grad)
+    if host := host_of(data):
+        data = host.to_numpy(data)
+    elif dtype is None:
+        data = array_from_python(data)
+    try:
+        array = np.array(data, as_dtype(data.dtype if dtype is None else dtype), order="C")
+    except (ValueError, OverflowError) as error:
+        raise DTypeError(f"This data does not form an array: {error}") from None
+    result = wrap(build.array(array)) if current.trace else Tensor(array)
+    return finished(result, device, requires_grad)
+
+
+@primitive
+def _filled(value: Array, shape: Shape, dtype: DType) -> Tensor:
+    fill = value.astype(dtype) if isinstance(value, Tensor) else wrap(const(value, dtype))
+    spread: Tensor = broadcast_to(fill, shape).clone()
+    return spread
+
+
+def full(
+    shape: Any, fill_value: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
+) -> Tensor:
+    """A tensor of `shape` in which every element is `fill_value`."""
+    lengths = as_shape("full", shape)
+    if isinstance(fill_value, Tensor):
+        dtype = dtype or (dtypes.float32 if fill_value._weak else fill_value.dtype)
+        return finished(_filled(fill_value, lengths, as_dtype(dtype)), device, requires_grad)
+    dtype = array_from_python(fill_value).dtype if dtype is None else as_dtype(dtype)
+    value = dtypes.as_scalar(fill_value, dtype)
+    result = _filled(value, lengths, dtype) if current.trace else Tensor(np.full(lengths, value, dtype))
+    return finished(result, device, requires_grad)
+
+
+def zeros(shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
+    return full(as_shape("zeros", shape), 0.0, dtype, device, requires_grad)
+
+
+def ones(shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
+    return full(as_shape("ones", shape), 1.0, dtype, device, requires_grad)
+
+
+@primitive
+def zeros_like(x: Array, dtype: Any = None) -> Array:
+    return zeros(x.shape, dtype or x.dtype)
+
+
+@primitive
+def ones_like(x: Array, dtype: Any = None) -> Array:
+    return ones(x.shape, dtype or x.dtype)
+
+
+@primitive
+def _steps(start: float, step: float, count: int, dtype: DType) -> Tensor:
+    positions = wrap(build.iota(count))
+    exact = isinstance(start, int) and isinstance(step, int)
+    return (positions.astype(dtypes.int64 if exact else dtypes.float64) * step + start).astype(dtype)
+
+
+def arange(
+    start: float, stop: float | None = None, step: float = 1, dtype: Any = None, device: str = "cpu"
+) -> Tensor:
+    """Evenly spaced values from `start` up to `stop`, which is left out."""
+    if stop is None:
+        start, stop = 0, start
+    start, stop, step = (x.item() if isinstance(x, np.generic) else x for x in (start, stop, step))
+    assert stop is not None
+    if step == 0:
+        raise ArgumentError("arange needs a step other than 0.")
+    exact = all(isinstance(x, int) for x in (start, stop, step))
+    dtype = as_dtype(dtype or (dtypes.int64 if exact else dtypes.float32))
+    count = max(0, math.ceil((stop - start) / step))
+    return finished(_steps(start, step, count, dtype), device, False)
+
+
+def _diagonals(op: str, x: Tensor) -> tuple[Tensor, Tensor]:
+    if x.ndim < 2:
+        raise ShapeError(f"{op} needs at least two axes, but got shape {x.shape}.")
+    return arange(x.shape[-2])[:, None], arange(x.shape[-1])
+
+
+@primitive
+def tril(x: Array, k: int = 0) -> Array:
+    """`x` with zeros above its `k`-th diagonal."""
+    rows, columns = _diagonals("tril", x)
+    return where(columns <= rows + whole("tril", "k", k), x, False)
+
+
+@primitive
+def triu(x: Array, k: int = 0) -> Array:
+    """`x` with zeros below its `k`-th diagonal."""
+    rows, columns = _diagonals("triu", x)
+    return where(columns >= rows + whole("triu", "k", k), x, False)
+
+
+@primitive
+def one_hot(indices: Array, num_classes: int) -> Array:
+    """A new last axis of int64, with a 1 at each index."""
+    classes = whole("one_hot", "num_classes", num_classes)
+    index = checked_index("The class", integers("one_hot", "indices", indices), classes, from_end=False)
+    return (wrap(index)[..., None] == arange(classes)).astype(dtypes.int64)

@@ -1,0 +1,315 @@
+"""Arithmetic, comparisons and functions of single elements. All broadcast as in NumPy."""
+
+import builtins
+import math
+from collections.abc import Callable
+from typing import Any
+
+from opwright.errors import ArgumentError, DTypeError
+from opwright.frontend.hosts import host_of
+from opwright.frontend.primitive import primitive
+from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.trace import node_of, wrap
+from opwright.ir import build, dtypes, ops
+from opwright.ir import node as ir
+from opwright.ir.node import Node, apply, cast
+from opwright.ir.ops import Op
+from opwright.ops.checks import common_shape, method, promoted
+
+_LARGEST_UNROLLED_POWER = 16
+
+
+def _compute(
+    name: str, how: Op | Callable[..., Node], *values: Array, kinds: str = "fiub"
+) -> Tensor:
+    """Promotes and broadcasts. `kinds` are the dtype kinds taken; "f" alone converts to float."""
+    nodes, weak = promoted(values, to_float=kinds == "f")
+    if nodes[0].dtype.kind not in kinds:
+        raise DTypeError(f"{name} does not take {nodes[0].dtype} arrays.")
+    shape = common_shape(name, [node.shape for node in nodes])
+    nodes = [
+        ir.const(x.attr, x.dtype, shape) if x.op is ops.CONST else build.broadcast(x, shape)
+        for x in nodes
+    ]
+    result = apply(how, *nodes) if isinstance(how, Op) else how(*nodes)
+    return wrap(result, weak=weak and result.is_float)
+
+
+@method
+@primitive
+def add(x1: Array, x2: Array) -> Array:
+    return _compute("add", ops.ADD, x1, x2)
+
+
+@method
+@primitive
+def subtract(x1: Array, x2: Array) -> Array:
+    return _compute("subtract", ops.SUB, x1, x2, kinds="fiu")
+
+
+@method
+@primitive
+def multiply(x1: Array, x2: Array) -> Array:
+    return _compute("multiply", ops.MUL, x1, x2)
+
+
+@method
+@primitive
+def divide(x1: Array, x2: Array) -> Array:
+    return _compute("divide", ops.DIV, x1, x2, kinds="f")
+
+
+def _overshoots(rest: Node, divisor: Node) -> Node:
+    """Whether truncating division went toward zero where flooring goes away from it."""
+    return rest.differs(0) & (rest < 0).differs(divisor < 0)
+
+
+def _floor_divide(a: Node, b: Node) -> Node:
+    rest = apply(ops.REM, a, b)
+    step_down = cast(_overshoots(rest, b), a.dtype)
+    if not a.is_float:
+        return a / b - step_down
+    quotient = ir.where(b.equals(0), a / b, apply(ops.ROUND, (a - rest) / b) - step_down)
+    return apply(ops.STOP_GRADIENT, quotient)
+
+
+def _remainder(a: Node, b: Node) -> Node:
+    rest = apply(ops.REM, a, b)
+    return ir.where(_overshoots(rest, b), rest + b, rest)
+
+
+@method
+@primitive
+def floor_divide(x1: Array, x2: Array) -> Array:
+    """Rounds toward minus infinity. An integer divided by zero gives 0."""
+    return _compute("floor_divide", _floor_divide, x1, x2, kinds="fiu")
+
+
+@method
+@primitive
+def remainder(x1: Array, x2: Array) -> Array:
+    """Has the sign of `x2`. The remainder of an integer by zero is 0."""
+    return _compute("remainder", _remainder, x1, x2, kinds="fiu")
+
+
+def _whole_power(base: Node, exponent: int) -> Node:
+    if exponent < 2:
+        return base if exponent else base.like(1)
+    root = _whole_power(base, exponent // 2)
+    return root * root * base if exponent % 2 else root * root
+
+
+def _power(base: Node, exponent: Node) -> Node:
+    fixed = exponent.attr if exponent.op is ops.CONST else math.nan
+    if not base.is_float:
+        if not fixed >= 0:
+            raise DTypeError("power of integers needs a fixed exponent of 0 or more. Use floats.")
+        return _whole_power(base, int(fixed))
+    if builtins.abs(fixed) == 0.5:
+        root = apply(ops.SQRT, base)
+        return root if fixed > 0 else 1 / root
+    if builtins.abs(fixed) <= _LARGEST_UNROLLED_POWER and fixed % 1 == 0:
+        return _whole_power(base if fixed >= 0 else 1 / base, builtins.abs(int(fixed)))
+    return apply(ops.POW, base, exponent)
+
+
+@primitive
+def _raise_to(x1: Array, x2: Array = None, *, fixed: float | None = None) -> Array:
+    return _compute("power", _power, x1, x2 if fixed is None else fixed, kinds="fiu")
+
+
+@method
+def power(x1: Array, x2: Array) -> Array:
+    # Such exponents become multiplications or a square root, so they are worth a kernel each.
+    if isinstance(x2, float) and x2 in (-2, -1, -0.5, 0.5, 2, 3, 4):
+        return _raise_to(x1, fixed=x2)
+    return _raise_to(x1, x2)
+
+
+@method
+@primitive
+def negative(x: Array) -> Array:
+    return _compute("negative", ops.NEG, x, kinds="fiu")
+
+
+@method
+@primitive
+def abs(x: Array) -> Array:
+    return _compute("abs", ops.ABS, x)
+
+
+@primitive
+def sign(x: Array) -> Array:
+    """-1, 0 or 1, and NaN for NaN."""
+
+    def of(node: Node) -> Node:
+        return ir.where(node > 0, 1, ir.where(node < 0, 0 - node.like(1), apply(ops.STOP_GRADIENT, node)))
+
+    return _compute("sign", of, x, kinds="fiu")
+
+
+def _of_floats(op: Op, doc: str) -> Callable[[Array], Array]:
+    def function(x: Array) -> Array:
+        return _compute(op.name, op, x, kinds="f")
+
+    function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = doc
+    return primitive(function)
+
+
+exp = _of_floats(ops.EXP, "e to the power of `x`.")
+expm1 = _of_floats(ops.EXPM1, "`exp(x) - 1`, accurate near 0.")
+log = _of_floats(ops.LOG, "The natural logarithm.")
+log1p = _of_floats(ops.LOG1P, "`log(1 + x)`, accurate near 0.")
+sqrt = _of_floats(ops.SQRT, "The square root.")
+sin = _of_floats(ops.SIN, "The sine of `x` radians.")
+cos = _of_floats(ops.COS, "The cosine of `x` radians.")
+tanh = _of_floats(ops.TANH, "The hyperbolic tangent.")
+erf = _of_floats(ops.ERF, "The error function.")
+
+
+@primitive
+def rsqrt(x: Array) -> Array:
+    return 1 / sqrt(x)
+
+
+@primitive
+def floor(x: Array) -> Array:
+    return _compute("floor", lambda node: apply(ops.FLOOR, node) if node.is_float else node, x)
+
+
+@primitive
+def ceil(x: Array) -> Array:
+    return _compute("ceil", lambda node: -apply(ops.FLOOR, -node) if node.is_float else node, x)
+
+
+@primitive
+def round(x: Array) -> Array:
+    """To the nearest whole number; halves go to the even one."""
+    return _compute("round", lambda node: apply(ops.ROUND, node) if node.is_float else node, x)
+
+
+@primitive
+def maximum(x1: Array, x2: Array) -> Array:
+    """NaN if either is. A tie shares the gradient equally."""
+    return _compute("maximum", ops.MAX, x1, x2)
+
+
+@primitive
+def minimum(x1: Array, x2: Array) -> Array:
+    """NaN if either is. A tie shares the gradient equally."""
+    return _compute("minimum", ops.MIN, x1, x2)
+
+
+@primitive
+def clip(x: Array, min: Array = None, max: Array = None) -> Array:
+    """`x` kept within the bounds. On a bound, the gradient goes to `x`."""
+    if min is not None:
+        x = where(less(x, min) | isnan(min), min, x)
+    if max is not None:
+        x = where(less(max, x) | isnan(max), max, x)
+    return x
+
+
+@primitive
+def where(condition: Array, x: Array, y: Array) -> Array:
+    """`x` where `condition` holds, else `y`. The other one never affects the gradient."""
+    chooser = cast(node_of(condition), dtypes.boolean)
+    branches, weak = promoted((x, y))
+    if weak and chooser.shape:
+        branches, weak = [cast(node, dtypes.float32) for node in branches], False
+    shape = common_shape("where", [node.shape for node in (chooser, *branches)])
+    return wrap(ir.where(*(build.broadcast(node, shape) for node in (chooser, *branches))), weak=weak)
+
+
+@primitive
+def isnan(x: Array) -> Array:
+    return not_equal(x, x)
+
+
+@primitive
+def isfinite(x: Array) -> Array:
+    return less(abs(x), math.inf)
+
+
+@method
+@primitive
+def less(x1: Array, x2: Array) -> Array:
+    return _compute("a comparison", ops.LT, x1, x2)
+
+
+@method
+@primitive
+def less_equal(x1: Array, x2: Array) -> Array:
+    return _compute("a comparison", ops.LE, x1, x2)
+
+
+@primitive
+def _equal(x1: Array, x2: Array, wanted: bool) -> Array:
+    return _compute("a comparison", ops.EQ if wanted else ops.NE, x1, x2)
+
+
+def _is_comparable(value: Any) -> bool:
+    return bool(host_of(value)) or isinstance(value, list | tuple) or hasattr(value, "__float__")
+
+
+@method
+def equal(x1: Array, x2: Array) -> Array:
+    return _equal(x1, x2, True) if _is_comparable(x2) else NotImplemented
+
+
+@method
+def not_equal(x1: Array, x2: Array) -> Array:
+    return _equal(x1, x2, False) if _is_comparable(x2) else NotImplemented
+
+
+@method
+@primitive
+def bitwise_and(x1: Array, x2: Array) -> Array:
+    return _compute("&", ops.AND, x1, x2, kinds="iub")
+
+
+@method
+@primitive
+def bitwise_or(x1: Array, x2: Array) -> Array:
+    return _compute("|", ops.OR, x1, x2, kinds="iub")
+
+
+@method
+@primitive
+def bitwise_xor(x1: Array, x2: Array) -> Array:
+    return _compute("^", ops.XOR, x1, x2, kinds="iub")
+
+
+@method
+@primitive
+def invert(x: Array) -> Array:
+    ones = -1 if x.dtype.kind == "i" else 2 ** (8 * x.dtype.itemsize) - 1
+    return _compute("~", lambda node: node ^ ones, x, kinds="iub")
+
+
+@primitive
+def _cast(x: Array, dtype: dtypes.DType) -> Array:
+    return wrap(cast(node_of(x), dtype))
+
+
+@method
+def astype(x: Array, dtype: Any) -> Array:
+    return _cast(x, dtypes.as_dtype(dtype))
+
+
+@method
+def to(x: Tensor, target: Any = None, dtype: Any = None, *, device: str | None = None) -> Tensor:
+    """`x` on a device, with a dtype, or both. It is `x` itself if nothing changes."""
+    if isinstance(target, str):
+        device = target
+    elif target is not None:
+        dtype = target
+    check_device(device or "cpu")
+    unchanged = dtype is None or dtypes.as_dtype(dtype) == x.dtype
+    return x if unchanged else x.astype(dtype)
+
+
+def check_device(device: str) -> None:
+    if device != "cpu":
+        raise ArgumentError(f"There is no device {device!r}. The only one is 'cpu'.")

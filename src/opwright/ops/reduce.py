@@ -1,0 +1,124 @@
+"""Reductions. `axis` is one axis, several, or None for all."""
+
+import math
+
+from opwright.errors import ShapeError
+from opwright.frontend.derivatives import stop_gradient
+from opwright.frontend.primitive import primitive
+from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.trace import node_of, wrap
+from opwright.ir import build, dtypes, ops
+from opwright.ir.node import Node, cast
+from opwright.ir.ops import Op
+from opwright.ops.checks import Axes, as_float, many_axes, method, one_axis
+from opwright.ops.create import arange
+from opwright.ops.elementwise import exp, isfinite, isnan, log, sqrt, where
+
+
+def _reduce(op: str, x: Node, combine: Op, axis: Axes, keepdims: bool) -> Tensor:
+    axes = many_axes(op, axis, x.shape)
+    node = build.reduce(x, combine, axes)
+    kept = tuple(length for n, length in enumerate(x.shape) if n not in axes)
+    return wrap(node if keepdims else build.reshape(node, kept))
+
+
+def _count(op: str, x: Tensor, axis: Axes) -> int:
+    return math.prod(x.shape[n] for n in many_axes(op, axis, x.shape))
+
+
+def _extreme(op: str, x: Tensor, combine: Op, axis: Axes, keepdims: bool) -> Tensor:
+    if _count(op, x, axis) == 0:
+        raise ShapeError(f"{op} has no value over an empty axis, as in shape {x.shape}.")
+    return _reduce(op, node_of(x), combine, axis, keepdims)
+
+
+@method
+@primitive
+def sum(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+    """Booleans and integers are summed as int64."""
+    node = node_of(x)
+    return _reduce("sum", node if node.is_float else cast(node, dtypes.int64), ops.ADD, axis, keepdims)
+
+
+@method
+@primitive
+def mean(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+    return _reduce("mean", as_float(x), ops.ADD, axis, keepdims) / _count("mean", x, axis)
+
+
+@method
+@primitive
+def var(x: Array, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
+    degrees = _count("var", x, axis) - ddof
+    centred = x - mean(x, axis, True)
+    return sum(centred * centred, axis, keepdims) / (degrees if degrees > 0 else 0)
+
+
+@method
+@primitive
+def std(x: Array, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
+    return sqrt(var(x, axis, keepdims, ddof=ddof))
+
+
+@method
+@primitive
+def max(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+    """NaN if any element is. Tied elements share the gradient equally."""
+    return _extreme("max", x, ops.MAX, axis, keepdims)
+
+
+@method
+@primitive
+def min(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+    """NaN if any element is. Tied elements share the gradient equally."""
+    return _extreme("min", x, ops.MIN, axis, keepdims)
+
+
+@method
+@primitive
+def any(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+    return _reduce("any", cast(node_of(x), dtypes.boolean), ops.MAX, axis, keepdims)
+
+
+@method
+@primitive
+def all(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+    return _reduce("all", cast(node_of(x), dtypes.boolean), ops.MIN, axis, keepdims)
+
+
+def _first_extreme(op: str, x: Tensor, combine: Op, axis: int | None, keepdims: bool) -> Array:
+    if axis is None:
+        return _first_extreme(op, x.reshape(-1), combine, 0, False).reshape([1] * x.ndim * keepdims)
+    axis = one_axis(op, axis, x.shape)
+    length = x.shape[axis]
+    positions = arange(length).reshape(length, *[1] * (x.ndim - 1 - axis))
+    found = (x == _extreme(op, x, combine, axis, True)) | isnan(x)
+    return min(where(found, positions, length), axis, keepdims)
+
+
+@method
+@primitive
+def argmax(x: Array, axis: int | None = None, keepdims: bool = False) -> Array:
+    """The first position of the greatest value, or of a NaN."""
+    return _first_extreme("argmax", x, ops.MAX, axis, keepdims)
+
+
+@method
+@primitive
+def argmin(x: Array, axis: int | None = None, keepdims: bool = False) -> Array:
+    """The first position of the least value, or of a NaN."""
+    return _first_extreme("argmin", x, ops.MIN, axis, keepdims)
+
+
+def safe_shift(op: str, x: Tensor, axis: Axes) -> Array:
+    """What to subtract from `x` so that its exponential cannot overflow."""
+    peak = stop_gradient(_reduce(op, as_float(x), ops.MAX, axis, True))
+    return where(isfinite(peak), peak, 0)
+
+
+@method
+@primitive
+def logsumexp(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+    shift = safe_shift("logsumexp", x, axis)
+    total = log(sum(exp(x - shift), axis, keepdims))
+    return total + shift.reshape(total.shape)

@@ -1,0 +1,168 @@
+"""Rearranging elements. On a `Tensor`, whatever can be a view is one."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from opwright.errors import ShapeError
+from opwright.frontend.primitive import primitive
+from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.trace import node_of, wrap
+from opwright.frontend.views import view
+from opwright.ir import build, dtypes
+from opwright.ir.node import Node, cast, const
+from opwright.ops.checks import Axes, as_shape, many_axes, method, one_axis, promoted, whole, wholes
+from opwright.ops.elementwise import where
+
+
+def viewing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs `function` directly on a `Tensor`, so that memory is shared, and else as a primitive."""
+    compiled = primitive(function)
+
+    @functools.wraps(function)
+    def call(x: Array, *args: Any, **kwargs: Any) -> Any:
+        return (function if isinstance(x, Tensor) else compiled)(x, *args, **kwargs)
+
+    return call
+
+
+@method
+@viewing
+def reshape(x: Array, shape: Any) -> Array:
+    """The same elements in another shape. One length may be -1, for whatever is left."""
+    lengths = wholes("reshape", "a length", shape)
+    known = math.prod(length for length in lengths if length != -1)
+    new = lengths
+    if lengths.count(-1) == 1 and known > 0:
+        new = tuple(x.size // known if length == -1 else length for length in lengths)
+    if min(new, default=0) < 0 or math.prod(new) != x.size:
+        raise ShapeError(f"reshape cannot make the shape {lengths} from {x.shape}.")
+    return view(x, lambda node: build.reshape(node, new))
+
+
+@method
+@viewing
+def permute(x: Array, axes: Sequence[int]) -> Array:
+    """Axis n of the result is axis `axes[n]` of `x`."""
+    order = many_axes("permute", axes, x.shape)
+    if len(order) != x.ndim:
+        raise ShapeError(f"permute needs all {x.ndim} axes of shape {x.shape}, but got {axes}.")
+    return view(x, lambda node: build.permute(node, order))
+
+
+@method
+@viewing
+def transpose(x: Array, axes: Sequence[int] | None = None) -> Array:
+    """As `permute`, but reverses the axes if none are given."""
+    return permute(x, range(x.ndim)[::-1] if axes is None else axes)
+
+
+@method
+@viewing
+def swapaxes(x: Array, axis1: int, axis2: int) -> Array:
+    a, b = (one_axis("swapaxes", axis, x.shape) for axis in (axis1, axis2))
+    return permute(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+@method
+@viewing
+def expand_dims(x: Array, axis: int | Sequence[int]) -> Array:
+    count = len(wholes("expand_dims", "an axis", axis))
+    new, old = many_axes("expand_dims", axis, x.shape, count), iter(x.shape)
+    return reshape(x, [1 if n in new else next(old) for n in range(x.ndim + count)])
+
+
+@method
+@viewing
+def squeeze(x: Array, axis: Axes = None) -> Array:
+    axes = many_axes("squeeze", axis, x.shape)
+    if axis is not None and any(x.shape[n] != 1 for n in axes):
+        raise ShapeError(f"squeeze can only drop axes of length 1, not {axis} of shape {x.shape}.")
+    return reshape(x, [length for n, length in enumerate(x.shape) if length != 1 or n not in axes])
+
+
+@method
+@viewing
+def broadcast_to(x: Array, shape: Any) -> Array:
+    new = as_shape("broadcast_to", shape)
+    pairs = zip(reversed(x.shape), reversed(new), strict=False)
+    if len(new) < x.ndim or any(old not in (1, length) for old, length in pairs):
+        raise ShapeError(f"broadcast_to cannot make the shape {new} from {x.shape}.")
+    return view(x, lambda node: build.broadcast(node, new))
+
+
+@method
+@viewing
+def flip(x: Array, axis: Axes = None) -> Array:
+    axes = many_axes("flip", axis, x.shape)
+    return x[tuple(slice(None, None, -1 if n in axes else 1) for n in range(x.ndim))]
+
+
+@viewing
+def split(x: Array, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Array]:
+    """Equal parts if given their number, else the parts between the given positions."""
+    axis = one_axis("split", axis, x.shape)
+    length = x.shape[axis]
+    cuts = list(wholes("split", "a position", indices_or_sections))
+    if isinstance(indices_or_sections, int | np.integer):
+        if cuts[0] < 1 or length % cuts[0]:
+            raise ShapeError(f"split cannot cut axis {axis} of {x.shape} into {cuts[0]} equal parts.")
+        cuts = [n * length // cuts[0] for n in range(1, cuts[0])]
+    return [x[(slice(None),) * axis + (slice(*ends),)] for ends in pairwise([0, *cuts, length])]
+
+
+@viewing
+def unstack(x: Array, axis: int = 0) -> tuple[Array, ...]:
+    axis = one_axis("unstack", axis, x.shape)
+    return tuple(x[(slice(None),) * axis + (n,)] for n in range(x.shape[axis]))
+
+
+def _joinable(op: str, arrays: Sequence[Array]) -> list[Node]:
+    if not len(arrays):
+        raise ShapeError(f"{op} needs at least one array.")
+    nodes, weak = promoted(list(arrays))
+    return [cast(node, dtypes.float32) for node in nodes] if weak else nodes
+
+
+@primitive
+def concat(arrays: Sequence[Array], axis: int = 0) -> Array:
+    nodes = _joinable("concat", arrays)
+    axis = one_axis("concat", axis, nodes[0].shape)
+    if len({(node.ndim, build.resized(node.shape, axis, 0)) for node in nodes}) > 1:
+        shapes = ", ".join(str(node.shape) for node in nodes)
+        raise ShapeError(f"concat needs shapes that differ only on axis {axis}, but got {shapes}.")
+    return wrap(build.concat(nodes, axis))
+
+
+@primitive
+def stack(arrays: Sequence[Array], axis: int = 0) -> Array:
+    nodes = _joinable("stack", arrays)
+    shape = nodes[0].shape
+    if any(node.shape != shape for node in nodes):
+        shapes = ", ".join(str(node.shape) for node in nodes)
+        raise ShapeError(f"stack needs equal shapes, but got {shapes}.")
+    axis = one_axis("stack", axis, shape, 1)
+    shape = (*shape[:axis], 1, *shape[axis:])
+    return wrap(build.concat([build.reshape(node, shape) for node in nodes], axis))
+
+
+@primitive
+def pad(x: Array, pad_width: Any, *, constant_values: float = 0) -> Array:
+    """Adds a constant around `x`. `pad_width` is (before, after) for each axis, as in NumPy."""
+    try:
+        widths = np.broadcast_to(pad_width, (x.ndim, 2))
+    except ValueError:
+        raise ShapeError(f"pad cannot apply the widths {pad_width} to shape {x.shape}.") from None
+    if (widths < 0).any():
+        raise ShapeError(f"pad needs widths of 0 or more, but got {pad_width}.")
+    padded, inside = node_of(x), const(True, dtypes.boolean, x.shape)
+    for axis, pair in enumerate(widths):
+        before, after = (whole("pad", "a width", width) for width in pair)
+        padded, inside = (build.pad(node, axis, before, after) for node in (padded, inside))
+    if constant_values == 0:
+        return wrap(padded)
+    return where(wrap(inside), wrap(padded), wrap(const(constant_values, x.dtype)))

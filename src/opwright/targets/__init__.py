@@ -1,0 +1,1 @@
+"""Ways to run a graph: compiled for the CPU, or op by op in NumPy."""

@@ -1,0 +1,1 @@
+"""Runs plans on the CPU, as explicitly vectorised LLVM IR on a team of threads."""

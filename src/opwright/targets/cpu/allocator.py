@@ -1,0 +1,59 @@
+"""Memory for results. Large blocks are reused, because fresh pages cost more than a kernel."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opwright.compiler.memory import ALIGNMENT
+from opwright.ir.dtypes import DType
+from opwright.ir.node import Shape
+
+POOLED_FROM = 1 << 16
+_MOST_IDLE_BYTES = 1 << 30
+_MOST_IDLE_BLOCKS = 256
+
+# Oldest first. Only single dictionary operations touch it, so it needs no lock; one could
+# deadlock, as a block may come back from the garbage collector at any moment.
+_idle: dict[int, NDArray[np.uint8]] = {}
+
+
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + size]
+
+
+def empty(shape: Shape, dtype: DType) -> NDArray[Any]:
+    size = math.prod(shape) * dtype.itemsize
+    if size < POOLED_FROM:
+        return np.empty(shape, dtype)
+    return np.asarray(_Lease(_take(size), shape, dtype))
+
+
+def _take(size: int) -> NDArray[np.uint8]:
+    idle = list(_idle.copy().items())
+    for key, block in reversed(idle):
+        if block.size == size and (taken := _idle.pop(key, None)) is not None:
+            return taken
+    return aligned_bytes(size)
+
+
+class _Lease:
+    """The owner of an array's memory, which goes back to the pool with the array's last view."""
+
+    def __init__(self, block: NDArray[np.uint8], shape: Shape, dtype: DType) -> None:
+        self.block = block
+        data = (block.ctypes.data, False)
+        self.__array_interface__ = {"version": 3, "data": data, "shape": shape, "typestr": dtype.str}
+
+    def __del__(self, idle: dict[int, NDArray[np.uint8]] = _idle) -> None:
+        idle[id(self.block)] = self.block
+        blocks = idle.copy()
+        total = sum([block.size for block in blocks.values()])
+        for key, block in blocks.items():
+            if total <= _MOST_IDLE_BYTES and len(idle) <= _MOST_IDLE_BLOCKS:
+                break
+            idle.pop(key, None)
+            total -= block.size

@@ -1,0 +1,243 @@
+"""A small writer of LLVM IR text: typed values, loops, branches and vector memory access."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from opwright.ir.dtypes import DType, Scalar
+
+
+class Type(NamedTuple):
+    element: str
+    lanes: int = 0
+    """Zero for a scalar."""
+
+    def __str__(self) -> str:
+        return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
+
+    def of(self, element: str) -> "Type":
+        return Type(element, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        """How an intrinsic's name spells this type."""
+        element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(self.element, self.element)
+        return f"v{self.lanes}{element}" if self.lanes else element
+
+
+I1, I32, I64, PTR, VOID = (Type(name) for name in ("i1", "i32", "i64", "ptr", "void"))
+
+
+class Value(NamedTuple):
+    type: Type
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+Word = Value | int
+"""An i64."""
+
+
+def element_of(dtype: DType) -> str:
+    if dtype.kind == "f":
+        return "float" if dtype.itemsize == 4 else "double"
+    return "i1" if dtype.kind == "b" else f"i{dtype.itemsize * 8}"
+
+
+def literal(value: Scalar, kind: Type = I64) -> Value:
+    if kind.element in ("float", "double"):
+        text = "0x" + struct.pack(">d", value).hex()
+    else:
+        text = str(int(value))
+    return Value(kind, f"splat ({kind.element} {text})" if kind.lanes else text)
+
+
+def vector_literal(element: str, values: Sequence[int]) -> Value:
+    items = ", ".join(f"{element} {value}" for value in values)
+    return Value(Type(element, len(values)), f"<{items}>")
+
+
+def word(value: Word) -> Value:
+    return value if isinstance(value, Value) else literal(value)
+
+
+class Module:
+    def __init__(self) -> None:
+        self.functions: dict[str, Function] = {}
+        self.declarations: dict[str, str] = {}
+
+    def function(self, name: str, *parameters: Value, exported: bool = False) -> "Function":
+        self.functions[name] = Function(self, name, parameters, exported)
+        return self.functions[name]
+
+    def __str__(self) -> str:
+        declared = [text for name, text in self.declarations.items() if name not in self.functions]
+        unlikely = '!0 = !{!"branch_weights", i32 1, i32 100000}'
+        return "\n".join([*map(str, self.functions.values()), *declared, unlikely, ""])
+
+
+class Function:
+    """A function that returns nothing, written one instruction after another."""
+
+    def __init__(self, module: Module, name: str, parameters: Sequence[Value], exported: bool):
+        self.module = module
+        linkage = "" if exported else "internal "
+        self._head = f"define {linkage}void @{name}({', '.join(map(str, parameters))}) nounwind {{"
+        self._variables: list[str] = []
+        self._lines: list[str] = []
+        self._count = 0
+
+    def __str__(self) -> str:
+        return "\n".join([self._head, *self._variables, *self._lines, "  ret void", "}"])
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(f"  {instruction}")
+
+    def value(self, kind: Type, instruction: str) -> Value:
+        self._count += 1
+        self._lines.append(f"  %v{self._count} = {instruction}")
+        return Value(kind, f"%v{self._count}")
+
+    def binary(self, op: str, a: Word, b: Word) -> Value:
+        a = word(a)
+        return self.value(a.type, f"{op} {a}, {b.name if isinstance(b, Value) else b}")
+
+    def add(self, a: Word, b: Word) -> Value:
+        return self.binary("add", a, b)
+
+    def sub(self, a: Word, b: Word) -> Value:
+        return self.binary("sub", a, b)
+
+    def mul(self, a: Word, b: Word) -> Value:
+        return self.binary("mul", a, b)
+
+    def least(self, a: Word, b: Word) -> Value:
+        return self.intrinsic("smin", word(a), word(b))
+
+    def round_up(self, a: Word, multiple: int) -> Value:
+        return self.mul(self.binary("udiv", self.add(a, multiple - 1), multiple), multiple)
+
+    def compare(self, test: str, a: Word, b: Word) -> Value:
+        a, b = word(a), word(b)
+        family = "fcmp" if a.type.element in ("float", "double") else "icmp"
+        return self.value(a.type.of("i1"), f"{family} {test} {a}, {b.name}")
+
+    def select(self, condition: Value, a: Word, b: Word) -> Value:
+        return self.value(word(a).type, f"select {condition}, {word(a)}, {word(b)}")
+
+    def convert(self, op: str, x: Value, element: str) -> Value:
+        return self.value(x.type.of(element), f"{op} {x} to {x.type.of(element)}")
+
+    def call(self, result: Type, name: str, *arguments: Word) -> Value:
+        values = [word(argument) for argument in arguments]
+        types = ", ".join(str(value.type) for value in values)
+        self.module.declarations[name] = f"declare {result} @{name}({types})"
+        text = f"call {result} @{name}({', '.join(map(str, values))})"
+        if result != VOID:
+            return self.value(result, text)
+        self.do(text)
+        return Value(VOID, "")
+
+    def intrinsic(self, name: str, first: Value, *rest: Value) -> Value:
+        return self.call(first.type, f"llvm.{name}.{first.type.suffix}", first, *rest)
+
+    def splat(self, x: Value, lanes: int) -> Value:
+        kind = Type(x.type.element, lanes)
+        if not x.name.startswith("%"):
+            return Value(kind, f"splat ({x})")
+        first = self.value(kind, f"insertelement {kind} poison, {x}, i32 0")
+        return self.shuffle(first, first, [0] * lanes)
+
+    def shuffle(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
+        kind = Type(a.type.element, len(lanes))
+        return self.value(kind, f"shufflevector {a}, {b}, {vector_literal('i32', lanes)}")
+
+    def lane(self, x: Value, position: Word) -> Value:
+        return self.value(Type(x.type.element), f"extractelement {x}, {word(position)}")
+
+    def first_lanes(self, count: Word, lanes: int) -> Value:
+        """A mask of the lanes below `count`."""
+        limit = self.splat(self.convert("trunc", self.least(count, lanes), "i32"), lanes)
+        return self.compare("slt", vector_literal("i32", range(lanes)), limit)
+
+    def any(self, mask: Value) -> Value:
+        if not mask.type.lanes:
+            return mask
+        return self.call(I1, f"llvm.vector.reduce.or.{mask.type.suffix}", mask)
+
+    def at(self, base: Value, element: str, index: Word) -> Value:
+        """The address of `base[index]`, or one for each lane of a vector of indices."""
+        kind = Type("ptr", word(index).type.lanes)
+        return self.value(kind, f"getelementptr {element}, {base}, {word(index)}")
+
+    def load(self, kind: Type, address: Value, mask: Value | None = None) -> Value:
+        """Lanes outside the mask are zero."""
+        if mask is None and not address.type.lanes:
+            return self.value(kind, f"load {kind}, {address}, align 1")
+        name = "gather" if address.type.lanes else "load"
+        name = f"llvm.masked.{name}.{kind.suffix}.{address.type.suffix}"
+        return self.call(kind, name, address, mask or literal(1, kind.of("i1")), literal(0, kind))
+
+    def store(self, x: Value, address: Value, mask: Value | None = None) -> None:
+        if mask is None and not address.type.lanes:
+            self.do(f"store {x}, {address}, align 1")
+            return
+        name = "scatter" if address.type.lanes else "store"
+        name = f"llvm.masked.{name}.{x.type.suffix}.{address.type.suffix}"
+        self.call(VOID, name, x, address, mask or literal(1, x.type.of("i1")))
+
+    def prefetch(self, address: Value, *, level: int = 1) -> None:
+        hints = (literal(hint, I32) for hint in (0, 4 - level, 1))
+        self.call(VOID, "llvm.prefetch.p0", address, *hints)
+
+    def variable(self, initial: Word) -> "Variable":
+        initial = word(initial)
+        self._count += 1
+        self._variables.append(f"  %v{self._count} = alloca {initial.type}")
+        variable = Variable(self, initial.type, Value(PTR, f"%v{self._count}"))
+        variable.set(initial)
+        return variable
+
+    def _labels(self, *roles: str) -> list[str]:
+        self._count += 1
+        return [f"{role}{self._count}" for role in roles]
+
+    def _enter(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+
+    @contextmanager
+    def loop(self, start: Word, stop: Word, step: Word = 1) -> Iterator[Value]:
+        body, after = self._labels("loop", "done")
+        counter = self.variable(start)
+        self.do(f"br {self.compare('slt', start, stop)}, label %{body}, label %{after}")
+        self._enter(body)
+        position = counter.get()
+        yield position
+        following = self.add(position, step)
+        counter.set(following)
+        self.do(f"br {self.compare('slt', following, stop)}, label %{body}, label %{after}")
+        self._enter(after)
+
+    @contextmanager
+    def when(self, condition: Value, *, rare: bool = False) -> Iterator[None]:
+        body, after = self._labels("then", "endif")
+        self.do(f"br {condition}, label %{body}, label %{after}" + ", !prof !0" * rare)
+        self._enter(body)
+        yield
+        self.do(f"br label %{after}")
+        self._enter(after)
+
+
+class Variable(NamedTuple):
+    function: Function
+    type: Type
+    address: Value
+
+    def get(self) -> Value:
+        return self.function.value(self.type, f"load {self.type}, {self.address}")
+
+    def set(self, value: Word) -> None:
+        self.function.do(f"store {word(value)}, {self.address}")

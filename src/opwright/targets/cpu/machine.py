@@ -1,0 +1,90 @@
+"""The host CPU, and LLVM as the means of running text on it."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+RECIPE = 1
+"""Part of every cache key. Raise it when the passes or the options below change."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    cpu: str
+    features: str
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
+    def vector_bytes(self) -> int:
+        features = self.features.split(",")
+        return 64 if "+avx512vl" in features else 32 if "+avx" in features else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+
+@cache
+def host() -> Machine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = llvm.get_host_cpu_features().flatten()
+    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def llvm_version() -> str:
+    return ".".join(map(str, llvm.llvm_version_info))
+
+
+@cache
+def _target(machine: Machine) -> Any:
+    target = llvm.Target.from_triple(machine.triple)
+    return target.create_target_machine(
+        machine.cpu, machine.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _prepare(text: str, machine: Machine) -> Any:
+    """Our IR is already vectorised and hoisted. It only needs its variables put in registers."""
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple = machine.triple
+    module.data_layout = str(_target(machine).target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    passes.run(module, llvm.create_pass_builder(_target(machine), options))
+    return module
+
+
+def object_code(text: str, machine: Machine) -> bytes:
+    return bytes(_target(machine).emit_object(_prepare(text, machine)))
+
+
+def assembly(text: str, machine: Machine) -> str:
+    return str(_target(machine).emit_assembly(_prepare(text, machine)))
+
+
+@cache
+def _linker() -> Any:
+    host()
+    return llvm.create_lljit_compiler()
+
+
+_library_numbers = itertools.count()
+
+
+def load(code: bytes, symbols: tuple[str, ...]) -> Any:
+    """Links object code into this process. The result maps each symbol to its address."""
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    return builder.link(_linker(), f"opwright{next(_library_numbers)}")

@@ -1,0 +1,298 @@
+; The driver: one native call walks a program's table of steps, with a team of threads.
+;
+; The leader opens a step by publishing a ticket. Each member starts on its own share of the
+; tasks, so that it meets the same rows in step after step, and then takes what the others have
+; left. No step waits for a member that never arrived. `team.py` and `program.py` fill these in.
+
+%Step = type {
+  ptr,  ; 0 kernel
+  ptr,  ; 1 its arguments
+  i64,  ; 2 tasks
+  i64,  ; 3 rows in a group; no task spans two groups
+  i64,  ; 4 rows in a chunk
+  i64,  ; 5 chunks in a group
+  i64,  ; 6 blocks of columns
+  i64,  ; 7 columns in a block
+  i64,  ; 8 columns
+  i64   ; 9 whether the step is worth sharing
+}
+
+%Job = type {
+  ptr,      ; 0 steps
+  i64,      ; 1 the first one to run
+  i64,      ; 2 how many there are
+  ptr,      ; 3 scratch memory
+  i64,      ; 4 bytes of it for each member
+  i64,      ; 5 members
+  [0 x ptr] ; 6 bases
+}
+
+; Every word that threads write has a cache line to itself.
+%Line = type { i64, [7 x i64] }
+%Team = type {
+  %Line,      ; 0 the open step's ticket, or zero
+  %Line,      ; 1 helpers inside a step
+  %Line,      ; 2 whether a job is running
+  ptr,        ; 3 the job
+  ptr,        ; 4 the open step
+  i64,        ; 5 the last ticket
+  i64,        ; 6 the step at which the job stopped
+  ptr,        ; 7 omp_get_thread_num
+  [3 x i64],
+  [0 x %Line] ; 9 for each member's share, the next task
+}
+
+declare i32 @sched_yield()
+declare i64 @llvm.umin.i64(i64, i64)
+
+define internal void @relax(i64 %spins) nounwind {
+  $pause
+  %phase = and i64 %spins, 255
+  %patient = icmp ne i64 %phase, 255
+  br i1 %patient, label %done, label %yield
+yield:
+  call i32 @sched_yield()
+  br label %done
+done:
+  ret void
+}
+
+define internal void @run_task(ptr %job, ptr %step, i64 %member, i64 %task) nounwind {
+  %s = load %Step, ptr %step
+  %kernel = extractvalue %Step %s, 0
+  %args = extractvalue %Step %s, 1
+  %group_rows = extractvalue %Step %s, 3
+  %chunk_rows = extractvalue %Step %s, 4
+  %chunks = extractvalue %Step %s, 5
+  %blocks = extractvalue %Step %s, 6
+  %block_columns = extractvalue %Step %s, 7
+  %columns = extractvalue %Step %s, 8
+
+  %chunk = udiv i64 %task, %blocks
+  %group = udiv i64 %chunk, %chunks
+  %chunk_in_group = urem i64 %chunk, %chunks
+  %group_start = mul i64 %group, %group_rows
+  %group_end = add i64 %group_start, %group_rows
+  %row_in_group = mul i64 %chunk_in_group, %chunk_rows
+  %first_row = add i64 %group_start, %row_in_group
+  %chunk_end = add i64 %first_row, %chunk_rows
+  %end_row = call i64 @llvm.umin.i64(i64 %chunk_end, i64 %group_end)
+  %block = urem i64 %task, %blocks
+  %first_column = mul i64 %block, %block_columns
+  %block_end = add i64 %first_column, %block_columns
+  %end_column = call i64 @llvm.umin.i64(i64 %block_end, i64 %columns)
+
+  %j = load %Job, ptr %job
+  %all_scratch = extractvalue %Job %j, 3
+  %scratch_bytes = extractvalue %Job %j, 4
+  %scratch_offset = mul i64 %member, %scratch_bytes
+  %scratch = getelementptr i8, ptr %all_scratch, i64 %scratch_offset
+  %bases = getelementptr %Job, ptr %job, i64 0, i32 6
+  call void %kernel(ptr %args, ptr %bases, ptr %scratch, i64 %chunk, i64 %first_row, i64 %end_row,
+                    i64 %first_column, i64 %end_column, ptr null, i64 0)
+  ret void
+}
+
+define internal i64 @share_start(i64 %tasks, i64 %members, i64 %member) nounwind {
+  %scaled = mul i64 %tasks, %member
+  %start = udiv i64 %scaled, %members
+  ret i64 %start
+}
+
+; Takes tasks of the open step until none is left.
+define internal void @work(ptr %team, i64 %member) nounwind {
+entry:
+  %job.at = getelementptr %Team, ptr %team, i64 0, i32 3
+  %job = load ptr, ptr %job.at
+  %step.at = getelementptr %Team, ptr %team, i64 0, i32 4
+  %step = load ptr, ptr %step.at
+  %members.at = getelementptr %Job, ptr %job, i64 0, i32 5
+  %members = load i64, ptr %members.at
+  %tasks.at = getelementptr %Step, ptr %step, i64 0, i32 2
+  %tasks = load i64, ptr %tasks.at
+  %belongs = icmp ult i64 %member, %members
+  br i1 %belongs, label %share, label %done
+share:
+  %visited = phi i64 [0, %entry], [%visited.next, %exhausted]
+  %unwrapped = add i64 %member, %visited
+  %owner = urem i64 %unwrapped, %members
+  %neighbour = add i64 %owner, 1
+  %end = call i64 @share_start(i64 %tasks, i64 %members, i64 %neighbour)
+  %counter = getelementptr %Team, ptr %team, i64 0, i32 9, i64 %owner
+  br label %claim
+claim:
+  %task = atomicrmw add ptr %counter, i64 1 monotonic
+  %claimed = icmp ult i64 %task, %end
+  br i1 %claimed, label %run, label %exhausted
+run:
+  call void @run_task(ptr %job, ptr %step, i64 %member, i64 %task)
+  br label %claim
+exhausted:
+  %visited.next = add i64 %visited, 1
+  %more = icmp ult i64 %visited.next, %members
+  br i1 %more, label %share, label %done
+done:
+  ret void
+}
+
+define internal void @run_together(ptr %team, ptr %step, i64 %tasks, i64 %members) nounwind {
+entry:
+  br label %deal
+deal:
+  %owner = phi i64 [0, %entry], [%owner.next, %deal]
+  %start = call i64 @share_start(i64 %tasks, i64 %members, i64 %owner)
+  %counter = getelementptr %Team, ptr %team, i64 0, i32 9, i64 %owner
+  store i64 %start, ptr %counter
+  %owner.next = add i64 %owner, 1
+  %more = icmp ult i64 %owner.next, %members
+  br i1 %more, label %deal, label %open
+open:
+  %step.at = getelementptr %Team, ptr %team, i64 0, i32 4
+  store ptr %step, ptr %step.at
+  %ticket.at = getelementptr %Team, ptr %team, i64 0, i32 5
+  %last_ticket = load i64, ptr %ticket.at
+  %ticket = add i64 %last_ticket, 1
+  store i64 %ticket, ptr %ticket.at
+  store atomic i64 %ticket, ptr %team seq_cst, align 8
+  call void @work(ptr %team, i64 0)
+  store atomic i64 0, ptr %team seq_cst, align 8
+  %inside.at = getelementptr %Team, ptr %team, i64 0, i32 1
+  br label %drain
+drain:
+  %spins = phi i64 [0, %open], [%spins.next, %wait]
+  %inside = load atomic i64, ptr %inside.at seq_cst, align 8
+  %empty = icmp eq i64 %inside, 0
+  br i1 %empty, label %done, label %wait
+wait:
+  call void @relax(i64 %spins)
+  %spins.next = add i64 %spins, 1
+  br label %drain
+done:
+  ret void
+}
+
+; Runs steps until they end or one sets a status word, and records where it stopped.
+define internal void @lead(ptr %team) nounwind {
+entry:
+  %job.at = getelementptr %Team, ptr %team, i64 0, i32 3
+  %job = load ptr, ptr %job.at
+  %j = load %Job, ptr %job
+  %steps = extractvalue %Job %j, 0
+  %first = extractvalue %Job %j, 1
+  %count = extractvalue %Job %j, 2
+  %members = extractvalue %Job %j, 5
+  %alone = icmp eq i64 %members, 1
+  %bases = getelementptr %Job, ptr %job, i64 0, i32 6
+  %status = load ptr, ptr %bases
+  br label %next
+next:
+  %n = phi i64 [%first, %entry], [%n.next, %check]
+  %finished = icmp eq i64 %n, %count
+  br i1 %finished, label %done, label %start
+start:
+  %step = getelementptr %Step, ptr %steps, i64 %n
+  %s = load %Step, ptr %step
+  %tasks = extractvalue %Step %s, 2
+  %worth = extractvalue %Step %s, 9
+  %small = icmp eq i64 %worth, 0
+  %serial = or i1 %small, %alone
+  br i1 %serial, label %by_itself, label %together
+by_itself:
+  %task = phi i64 [0, %start], [%task.next, %by_itself]
+  call void @run_task(ptr %job, ptr %step, i64 0, i64 %task)
+  %task.next = add i64 %task, 1
+  %more = icmp ult i64 %task.next, %tasks
+  br i1 %more, label %by_itself, label %check
+together:
+  call void @run_together(ptr %team, ptr %step, i64 %tasks, i64 %members)
+  br label %check
+check:
+  %both_words = load i128, ptr %status, align 8
+  %healthy = icmp eq i128 %both_words, 0
+  %n.next = add i64 %n, 1
+  br i1 %healthy, label %next, label %done
+done:
+  %stopped.at = getelementptr %Team, ptr %team, i64 0, i32 6
+  store i64 %n, ptr %stopped.at
+  %running.at = getelementptr %Team, ptr %team, i64 0, i32 2
+  store atomic i64 0, ptr %running.at seq_cst, align 8
+  ret void
+}
+
+; Joins every step that opens, and returns after `patience` spins with no job running.
+define void @help(ptr %team, i64 %member, i64 %patience) nounwind {
+entry:
+  %inside.at = getelementptr %Team, ptr %team, i64 0, i32 1
+  %running.at = getelementptr %Team, ptr %team, i64 0, i32 2
+  br label %watch
+watch:
+  %served = phi i64 [0, %entry], [%ticket, %leave], [%served, %idle]
+  %idle_spins = phi i64 [0, %entry], [0, %leave], [%idle_spins.next, %idle]
+  %spins = phi i64 [0, %entry], [0, %leave], [%spins.next, %idle]
+  %ticket = load atomic i64, ptr %team seq_cst, align 8
+  %fresh = icmp ugt i64 %ticket, %served
+  br i1 %fresh, label %enter, label %idle
+enter:
+  atomicrmw add ptr %inside.at, i64 1 seq_cst
+  ; The leader may have closed the step, and seen nobody inside, since the first look.
+  %again = load atomic i64, ptr %team seq_cst, align 8
+  %still_open = icmp eq i64 %again, %ticket
+  br i1 %still_open, label %join, label %leave
+join:
+  call void @work(ptr %team, i64 %member)
+  br label %leave
+leave:
+  atomicrmw sub ptr %inside.at, i64 1 seq_cst
+  br label %watch
+idle:
+  call void @relax(i64 %spins)
+  %spins.next = add i64 %spins, 1
+  %running = load atomic i64, ptr %running.at seq_cst, align 8
+  %no_job = icmp eq i64 %running, 0
+  %longer = add i64 %idle_spins, 1
+  %idle_spins.next = select i1 %no_job, i64 %longer, i64 0
+  %stay = icmp ule i64 %idle_spins.next, %patience
+  br i1 %stay, label %watch, label %done
+done:
+  ret void
+}
+
+define internal void @openmp_member(ptr %team) nounwind {
+  %thread_number.at = getelementptr %Team, ptr %team, i64 0, i32 7
+  %thread_number = load ptr, ptr %thread_number.at
+  %number = call i32 %thread_number()
+  %leads = icmp eq i32 %number, 0
+  br i1 %leads, label %leader, label %helper
+leader:
+  call void @lead(ptr %team)
+  ret void
+helper:
+  %member = zext i32 %number to i64
+  call void @help(ptr %team, i64 %member, i64 0)
+  ret void
+}
+
+; Runs a job: inside an OpenMP region if `gomp_parallel` is given, else with whoever is in `help`.
+define i64 @run(ptr %team, ptr %job, ptr %gomp_parallel, ptr %thread_number) nounwind {
+  %job.at = getelementptr %Team, ptr %team, i64 0, i32 3
+  store ptr %job, ptr %job.at
+  %running.at = getelementptr %Team, ptr %team, i64 0, i32 2
+  store atomic i64 1, ptr %running.at seq_cst, align 8
+  %own_threads = icmp eq ptr %gomp_parallel, null
+  br i1 %own_threads, label %own, label %borrowed
+own:
+  call void @lead(ptr %team)
+  br label %done
+borrowed:
+  %thread_number.at = getelementptr %Team, ptr %team, i64 0, i32 7
+  store ptr %thread_number, ptr %thread_number.at
+  %members.at = getelementptr %Job, ptr %job, i64 0, i32 5
+  %members = load i64, ptr %members.at
+  %threads = trunc i64 %members to i32
+  call void %gomp_parallel(ptr @openmp_member, ptr %team, i32 %threads, i32 0)
+  br label %done
+done:
+  %stopped.at = getelementptr %Team, ptr %team, i64 0, i32 6
+  %stopped = load i64, ptr %stopped.at
+  ret i64 %stopped
+}

@@ -1,0 +1,134 @@
+"""Turns each launch into a step of the driver's table: machine code, arguments and tasks."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opwright.compiler import guards, vector_math
+from opwright.compiler.kernel import Kernel, Launch, Pointer
+from opwright.compiler.memory import aligned
+from opwright.compiler.statements import Product, View
+from opwright.ir import ops
+from opwright.ir.dtypes import DType, Scalar
+from opwright.targets.cpu import abi, cache, matmul_kernel, tiling
+from opwright.targets.cpu.machine import Machine, host
+from opwright.targets.cpu.row_kernel import write_row_kernel
+from opwright.targets.cpu.sweeps import Schedule
+
+Locate = Callable[[Pointer], tuple[int, int]]
+"""Gives a pointer's base number and offset in bytes."""
+
+
+class Step(NamedTuple):
+    words: tuple[int, ...]
+    """A `%Step` of `runtime.ll`."""
+    scratch_bytes: int
+    shared: bool
+    owned: tuple[Any, ...]
+    """The arrays that the words point into."""
+
+
+class _Compiled(NamedTuple):
+    """What is left to know about a row kernel once it is machine code."""
+
+    address: int
+    lanes: int
+    instructions: int
+    cell_bytes: int
+
+
+def schedule_for(kernel: Kernel, machine: Machine, *, guarded: bool = False) -> Schedule:
+    kernel = guards.guarded(kernel) if guarded else guards.optimistic(kernel)
+    return Schedule(vector_math.expand(kernel), machine.vector_bytes)
+
+
+def source(launch: Launch, machine: Machine) -> str:
+    """The LLVM IR that a launch runs."""
+    if launch.product is None:
+        return write_row_kernel(schedule_for(launch.kernel, machine))
+    text = _matmul_source(machine, launch.product.left.buffer.dtype)
+    if launch.stores_product_only:
+        return text
+    return f"{text}\n; The epilogue\n{write_row_kernel(schedule_for(launch.kernel, machine))}"
+
+
+def make_step(launch: Launch, locate: Locate, *, guarded: bool) -> Step:
+    if launch.product:
+        return _product_step(launch, launch.product, locate, guarded)
+    code, args = _compile(launch.kernel, guarded), _row_arguments(launch, locate)
+    tiles = tiling.tile_rows(launch, code.lanes, code.instructions, code.cell_bytes)
+    *segments, last = launch.kernel.column_lengths
+    vectors = math.ceil(tiles.block_columns / code.lanes)
+    if segments:
+        assert last.op is ops.CONST
+        vectors = launch.width // last.attr * math.ceil(last.attr / code.lanes)
+    words = (code.address, args.ctypes.data, *tiles)
+    return Step(words, aligned(vectors * code.cell_bytes), tiles.shared, (args,))
+
+
+_facts: dict[tuple[str, bool], tuple[int, int, int]] = {}
+
+
+def _compile(kernel: Kernel, guarded: bool) -> _Compiled:
+    key = (kernel.text, guarded)
+
+    def write() -> str:
+        schedule = schedule_for(kernel, host(), guarded=guarded)
+        _facts[key] = (schedule.lanes, schedule.instructions_per_vector(), schedule.cell_bytes)
+        return write_row_kernel(schedule)
+
+    return _Compiled(cache.library(key, write, (abi.ENTRY,))[abi.ENTRY], *_facts[key])
+
+
+def _row_arguments(launch: Launch, locate: Locate) -> NDArray[np.int64]:
+    slots = [word for pointer in launch.pointers for word in locate(pointer)]
+    return np.array([*slots, *(_as_word(*param) for param in launch.params), 0], np.int64)
+
+
+def _as_word(value: Scalar, dtype: DType) -> int:
+    return int.from_bytes(dtype.type(value).tobytes(), "little", signed=True)
+
+
+@lru_cache
+def _matmul_source(machine: Machine, dtype: DType) -> str:
+    return matmul_kernel.write_matmul_kernel(matmul_kernel.register_tile(machine, dtype), dtype)
+
+
+def _product_step(launch: Launch, product: Product, locate: Locate, guarded: bool) -> Step:
+    dtype = product.left.buffer.dtype
+    routine = cache.library(("matmul", dtype), lambda: _matmul_source(host(), dtype), (abi.ENTRY,))
+    tiles = tiling.tile_product(
+        launch, product, matmul_kernel.register_tile(host(), dtype), dtype.itemsize
+    )
+    slab = tiling.slab_depth(product)
+    panel_bytes = slab * tiles.block_columns * dtype.itemsize
+    offsets = np.stack([_batch_offsets(product, x) for x in (product.left, product.right)], axis=-1)
+    epilogue_args = _row_arguments(launch, locate)
+    if launch.stores_product_only:
+        epilogue, stride, result_rows = 0, product.columns, 0
+    else:
+        epilogue = _compile(launch.kernel, guarded).address
+        # A stride just past a power of two spreads the rows over the cache's sets.
+        stride, result_rows = tiles.block_columns + 16, tiles.chunk_rows
+    pointers = [Pointer(x.buffer, x.layout.offset) for x in (product.left, product.right)]
+    arguments = matmul_kernel.Arguments(
+        *(product.rows, product.depth),
+        *(*product.left.layout.strides[-2:], *product.right.layout.strides[-2:]),
+        *(stride, slab, offsets.ctypes.data, panel_bytes, epilogue, epilogue_args.ctypes.data),
+    )
+    slots = [word for pointer in (*pointers, launch.pointers[0]) for word in locate(pointer)]
+    args = np.array([*slots, *arguments], np.int64)
+    scratch_bytes = aligned(panel_bytes + result_rows * stride * dtype.itemsize)
+    words = (routine[abi.ENTRY], args.ctypes.data, *tiles)
+    return Step(words, scratch_bytes, tiles.shared, (args, offsets, epilogue_args))
+
+
+def _batch_offsets(product: Product, operand: View) -> NDArray[np.int64]:
+    offsets = np.zeros((), np.int64)
+    for length, stride in zip(product.batch, operand.layout.strides, strict=False):
+        offsets = offsets[..., None] + np.arange(length, dtype=np.int64) * stride
+    return offsets.ravel()

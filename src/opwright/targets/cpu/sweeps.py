@@ -1,0 +1,166 @@
+"""Decides when a CPU computes each value of a kernel.
+
+A row is swept once for each round of reductions. A value that a later sweep needs again is either
+recomputed or kept in the thread's scratch memory, which stays in cache. Values that are the same
+for every row are kept there too, by one sweep before the first row.
+"""
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+
+from opwright.compiler import kernel as k
+from opwright.compiler.kernel import Kernel
+from opwright.ir.graph import ordered
+from opwright.ir.node import Node
+
+BY_ROW, BY_SEGMENT, BY_LANE = 1, 2, 4
+_BY_COLUMN = BY_SEGMENT | BY_LANE
+_LEAVES = {k.ROW: BY_ROW, k.COLUMN: BY_SEGMENT, k.LANE: BY_LANE, k.PRODUCT: BY_ROW | BY_LANE}
+_STRIDED = frozenset({k.LOAD, k.STORE, k.ADD_TO, k.FOLD_COLUMN})
+_WRITES = frozenset({k.STORE, k.ADD_TO})
+
+_GATHER_COST = 16
+_WORTH_KEEPING = 5
+
+
+@dataclass
+class Sweep:
+    nodes: list[Node] = field(default_factory=list)
+    """What is done for each vector of columns, in order."""
+    recalled: set[Node] = field(default_factory=set)
+    """Those of them that are read back from scratch memory."""
+    kept: set[Node] = field(default_factory=set)
+    """Those that are written there."""
+
+
+class Schedule:
+    def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
+        self.kernel = kernel
+        self.varies: dict[Node, int] = {}
+        self._round: dict[Node, int] = {}
+        for node in kernel.nodes:
+            self._classify(node)
+        self.lanes = self._choose_lanes(vector_bytes)
+
+        folds = [node for node in kernel.nodes if node.op is k.FOLD_ROW]
+        rounds = 1 + max(self._round.values())
+        self.once = [node for node in kernel.nodes if not self.varies[node]]
+        self.per_row: list[list[Node]] = [[] for _ in range(rounds)]
+        """The scalar work that comes before each sweep."""
+        for node in kernel.nodes:
+            if self.varies[node] == BY_ROW and node.op is not k.FOLD_ROW:
+                self.per_row[self._round[node]].append(node)
+
+        self.columns = self._column_sweep()
+        self.sweeps: list[Sweep] = []
+        for n in range(rounds):
+            goals = [fold for fold in folds if self._round[fold] == n + 1]
+            goals += [x for x in kernel.effects if self._in_sweep(x) and self._round[x] == n]
+            self.sweeps.append(self._row_sweep(goals))
+        self.column_folds = [node for node in kernel.effects if node.op is k.FOLD_COLUMN]
+        offsets = (fold.inputs[0] for fold in self.column_folds)
+        self.flush = self._needed(filter(self._in_sweep, offsets), ())
+        """What it takes to address the partial sums, when they are stored after the last row."""
+        self.cells, self.cell_bytes = self._lay_out_scratch()
+
+    def cost(self, node: Node) -> int:
+        if node.op in _STRIDED and self.varies[node] & BY_LANE:
+            offset, stride = node.inputs[:2]
+            if self.varies[offset] & BY_LANE or not (stride.is_const(1) or stride.is_const(0)):
+                return _GATHER_COST
+        return node.op.cost
+
+    def instructions_per_vector(self) -> int:
+        return sum(self.cost(node) for sweep in self.sweeps for node in sweep.nodes)
+
+    def _classify(self, node: Node) -> None:
+        varies, latest = _LEAVES.get(node.op, 0), 0
+        for source in node.inputs:
+            varies |= self.varies[source]
+            latest = max(latest, self._round[source])
+        if node.op in _STRIDED and not node.inputs[1].is_const(0):
+            varies |= BY_LANE
+        if node.op in (k.ADD_TO, k.FOLD_COLUMN):
+            varies |= BY_ROW | BY_LANE
+        if node.op is k.FOLD_ROW:
+            varies, latest = BY_ROW, latest + 1
+        self.varies[node], self._round[node] = varies, latest
+
+    def _in_sweep(self, node: Node) -> bool:
+        return bool(self.varies[node] & _BY_COLUMN)
+
+    def _choose_lanes(self, vector_bytes: int) -> int:
+        if any(x.op is k.ADD_TO and x.inputs[1].is_const(0) for x in self.kernel.effects):
+            return 1  # Two lanes might add to one element.
+        vectors = [node for node in self.kernel.nodes if self.varies[node] & BY_LANE]
+        sizes = {node.dtype.itemsize for node in vectors if node.is_float}
+        return vector_bytes // (8 if sizes == {8} else 4)
+
+    def _column_sweep(self) -> Sweep:
+        if not self.kernel.row_lengths or any(x.op is k.PRODUCT for x in self.kernel.nodes):
+            return Sweep()
+        kept = {
+            source
+            for node in self.kernel.nodes
+            if self.varies[node] & BY_ROW
+            for source in node.inputs
+            if self.varies[source] & (BY_ROW | BY_LANE) == BY_LANE
+            and self._is_worth_keeping(source, ())
+        }
+        return Sweep([x for x in ordered(kept) if self._in_sweep(x)], set(), kept)
+
+    def _row_sweep(self, goals: list[Node]) -> Sweep:
+        source_of = {
+            node: sweep
+            for sweep in reversed(self.sweeps)
+            for node in sweep.nodes
+            if self.varies[node] & (BY_ROW | BY_LANE) == BY_ROW | BY_LANE
+        }
+        known = {*source_of, *self.columns.kept}
+        frontier = {node for node in self._needed(goals, known) if node in known}
+        recalled = {x for x in frontier if x in source_of and self._is_worth_keeping(x, frontier)}
+        for node in recalled:
+            source_of[node].kept.add(node)
+        recalled |= self.columns.kept
+        nodes = self._needed(goals, recalled)
+        if self.kernel.overwrites:
+            nodes.sort(key=lambda node: node.op in _WRITES)
+        return Sweep(nodes, recalled.intersection(nodes))
+
+    def _needed(self, goals: Iterable[Node], given: Container[Node]) -> list[Node]:
+        """What a sweep must do for `goals`, each value just before its first use."""
+        order: dict[Node, None] = {}
+        stack = sorted(goals, key=lambda goal: -goal.serial)
+        while stack:
+            node = stack[-1]
+            inputs = () if node in given or node in order else node.inputs
+            missing = [x for x in inputs if x not in order and self._in_sweep(x)]
+            if missing:
+                stack += reversed(missing)
+            else:
+                order[stack.pop()] = None
+        return list(order)
+
+    def _is_worth_keeping(self, node: Node, at_hand: Container[Node]) -> bool:
+        seen, pending, total = {node}, [node], 0
+        while pending and total < _WORTH_KEEPING:
+            current = pending.pop()
+            total += self.cost(current)
+            for source in current.inputs:
+                free = source in at_hand or not self.varies[source] & BY_LANE
+                if not free and source not in seen:
+                    seen.add(source)
+                    pending.append(source)
+        return total >= _WORTH_KEEPING
+
+    def _lay_out_scratch(self) -> tuple[dict[Node, int], int]:
+        """Each vector of columns has one cell, with a place for every kept value and partial sum.
+
+        Scratch memory is then a single stream, however many values it holds.
+        """
+        kept = [x for sweep in (self.columns, *self.sweeps) for x in sweep.nodes if x in sweep.kept]
+        cells, size = {}, 0
+        for node in (*kept, *self.column_folds):
+            cells[node] = size
+            size += self.lanes * max(node.dtype.itemsize, 4)
+        return cells, size

@@ -1,0 +1,145 @@
+"""The threads that run a program: ours, or the OpenMP team of the library that called us.
+
+Two teams would fight: PyTorch's idle workers spin on the very cores that ours need.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+from importlib import resources
+from string import Template
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opwright.errors import ArgumentError
+from opwright.targets.cpu import cache as code_cache
+from opwright.targets.cpu.allocator import aligned_bytes
+from opwright.targets.cpu.machine import host
+
+MOST_THREADS = 1024
+_TEAM_BYTES = 64 * (4 + MOST_THREADS)
+_PATIENCE = 5000
+"""How long a worker spins for the next job before it sleeps: a few hundred microseconds."""
+
+
+class OpenMP(NamedTuple):
+    """The entry points of a runtime that is already loaded."""
+
+    gomp_parallel: int
+    thread_number: int
+    threads: Callable[[], int]
+
+
+class _Runtime(NamedTuple):
+    run: Any
+    help: Any
+
+
+def runtime_source(is_x86: bool) -> str:
+    text = resources.files(__package__).joinpath("runtime.ll").read_text(encoding="utf-8")
+    pause = "call void @llvm.x86.sse2.pause()" if is_x86 else ""
+    return Template(text).substitute(pause=pause)
+
+
+@cache
+def _runtime() -> _Runtime:
+    symbols = code_cache.library("runtime", lambda: runtime_source(host().is_x86), ("run", "help"))
+    pointer, word = ctypes.c_void_p, ctypes.c_int64
+    return _Runtime(
+        ctypes.CFUNCTYPE(word, pointer, ctypes.c_char_p, pointer, pointer)(symbols["run"]),
+        ctypes.CFUNCTYPE(None, pointer, word, word)(symbols["help"]),
+    )
+
+
+class _Team:
+    """The memory through which the members of a team talk: `%Team` in `runtime.ll`."""
+
+    def __init__(self) -> None:
+        self.memory = aligned_bytes(_TEAM_BYTES)
+        self.memory.view(np.int64)[:] = 0
+        self.address = self.memory.ctypes.data
+
+
+class _Pool(_Team):
+    """Our own workers. They wait natively between close jobs, and on a lock between far ones."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.busy = threading.Lock()
+        self.alarms: list[threading.Lock] = []
+
+    def run(self, job: bytes, members: int) -> int:
+        with self.busy:
+            while len(self.alarms) < members - 1:
+                self.alarms.append(threading.Lock())
+                name, member = f"opwright-{len(self.alarms)}", (len(self.alarms),)
+                threading.Thread(target=self._serve, args=member, name=name, daemon=True).start()
+            for alarm in self.alarms[: members - 1]:
+                if alarm.locked():
+                    alarm.release()
+            return int(_runtime().run(self.address, job, None, None))
+
+    def _serve(self, member: int) -> None:
+        while self.alarms[member - 1].acquire():
+            _runtime().help(self.address, member, _PATIENCE)
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.team = _Team()
+
+
+_pool = _Pool()
+_local = _PerThread()
+_chosen_threads: int | None = None
+_forked = False
+
+
+def _after_fork() -> None:
+    """The child has none of the parent's workers, and would hang inside its OpenMP runtime."""
+    global _pool, _forked
+    _pool, _forked = _Pool(), True
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def set_num_threads(n: int) -> None:
+    """Sets how many threads run each kernel. Results do not depend on it."""
+    global _chosen_threads
+    _chosen_threads = _checked(n, "The number of threads")
+
+
+def _checked(count: object, name: str) -> int:
+    if not isinstance(count, int) or not 1 <= count <= MOST_THREADS:
+        raise ArgumentError(f"{name} must be a whole number from 1 to {MOST_THREADS}, not {count!r}.")
+    return count
+
+
+@cache
+def cores() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(count or 1, MOST_THREADS)
+
+
+@cache
+def _threads_from_environment() -> int | None:
+    text = os.environ.get("OPWRIGHT_THREADS")
+    return _checked(int(text) if text.isdecimal() else text, "OPWRIGHT_THREADS") if text else None
+
+
+def size(openmp: OpenMP | None = None) -> int:
+    chosen = _chosen_threads or _threads_from_environment()
+    return chosen or (min(openmp.threads(), MOST_THREADS) if openmp else cores())
+
+
+def run(job: bytes, members: int, openmp: OpenMP | None) -> int:
+    """Runs a packed `%Job`, and returns the number of the step at which it stopped."""
+    if members == 1:
+        return int(_runtime().run(_local.team.address, job, None, None))
+    if openmp is None or _forked:
+        return _pool.run(job, members)
+    return int(_runtime().run(_local.team.address, job, openmp.gomp_parallel, openmp.thread_number))

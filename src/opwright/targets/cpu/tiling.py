@@ -1,0 +1,90 @@
+"""Cuts a launch into tasks for the threads. No choice here changes a result."""
+
+import math
+from typing import NamedTuple
+
+from opwright.compiler.kernel import Launch
+from opwright.compiler.reductions import CHUNK_ROWS
+from opwright.compiler.statements import Product
+from opwright.targets.cpu.matmul_kernel import Tile
+from opwright.targets.cpu.team import cores
+
+# Work is counted in vector instructions. Handing a step to other threads costs about a thousand.
+_TASK_WORK = 8_000
+_TASKS_PER_CORE = 8
+_COLUMN_MULTIPLE = 64
+_SCRATCH_BYTES = 1 << 18
+
+_DEEPEST_SLAB = 384
+_PANEL_BYTES = 3 << 17
+"""The packed slab of the right operand, which should stay in the second-level cache."""
+_MOST_BLOCK_ROWS = 1536
+
+
+class Tiling(NamedTuple):
+    """Words 2 to 9 of `%Step` in `runtime.ll`."""
+
+    tasks: int
+    group_rows: int
+    chunk_rows: int
+    chunks: int
+    blocks: int
+    block_columns: int
+    columns: int
+    shared: bool
+
+
+def _tiling(launch: Launch, group_rows: int, chunk_rows: int, columns: int, wanted: int) -> Tiling:
+    chunks, blocks = math.ceil(group_rows / chunk_rows), math.ceil(launch.width / columns)
+    tasks = launch.rows // group_rows * chunks * blocks
+    shared = tasks > 1 and wanted > 1
+    return Tiling(tasks, group_rows, chunk_rows, chunks, blocks, columns, launch.width, shared)
+
+
+def _part(length: int, parts: int, multiple: int = 1) -> int:
+    return math.ceil(length / (parts * multiple)) * multiple
+
+
+def _tasks_wanted(work: float, per_core: int) -> int:
+    return max(1, min(int(work / _TASK_WORK), per_core * cores()))
+
+
+def tile_rows(launch: Launch, lanes: int, instructions: int, cell_bytes: int) -> Tiling:
+    work = launch.rows * math.ceil(launch.width / lanes) * instructions + launch.bytes / 16
+    wanted = _tasks_wanted(work, _TASKS_PER_CORE)
+    if launch.group_rows:
+        group_rows, chunk_rows = launch.group_rows, CHUNK_ROWS
+    else:
+        group_rows = launch.rows
+        chunk_rows = group_rows if launch.rows_in_order else _part(group_rows, wanted)
+    columns = launch.width
+    if launch.splits_columns:
+        row_tasks = launch.rows // group_rows * math.ceil(group_rows / chunk_rows)
+        for_scratch = math.ceil(launch.width / lanes * cell_bytes / _SCRATCH_BYTES)
+        for_threads = wanted // row_tasks if row_tasks < 2 * cores() else 1
+        columns = _part(launch.width, max(1, for_threads, for_scratch), _COLUMN_MULTIPLE)
+    return _tiling(launch, group_rows, chunk_rows, columns, wanted)
+
+
+def slab_depth(product: Product) -> int:
+    """This fixes the order of summation, so it depends on the shape alone."""
+    return _part(product.depth, math.ceil(product.depth / _DEEPEST_SLAB), 16)
+
+
+def tile_product(launch: Launch, product: Product, tile: Tile, itemsize: int) -> Tiling:
+    """Every task packs its own columns, so it should have as many rows as there are to give."""
+    batch = math.prod(product.batch)
+    work = batch * product.rows * product.depth * math.ceil(product.columns / tile.lanes)
+    wanted = _tasks_wanted(work, 1)
+    widest = max(1, _PANEL_BYTES // (slab_depth(product) * itemsize * tile.columns))
+    panels = math.ceil(product.columns / tile.columns)
+    blocks = math.ceil(panels / widest)
+    chunks = math.ceil(product.rows / _MOST_BLOCK_ROWS)
+    while (tasks := batch * chunks * blocks) < 4 * wanted and tasks % wanted:
+        if product.rows / chunks >= product.columns / blocks or panels % (blocks + 1):
+            chunks += 1
+        else:
+            blocks += 1
+    chunk_rows = _part(product.rows, chunks, tile.rows)
+    columns = _part(product.columns, blocks, max(tile.columns, _COLUMN_MULTIPLE))
+    return _tiling(launch, product.rows, chunk_rows, columns, wanted)

@@ -1,0 +1,140 @@
+"""The plain evaluator: one NumPy call for each node. Compiled kernels are tested against it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opwright.errors import BoundsError
+from opwright.ir import ops
+from opwright.ir.build import Bounds
+from opwright.ir.graph import Graph, ordered
+from opwright.ir.node import Node
+from opwright.ir.ops import Op
+
+Array: TypeAlias = NDArray[Any]
+
+
+def evaluate(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+    """The graph's outputs, followed by the new values of its state."""
+    values = dict(zip(graph.inputs, arrays, strict=True))
+    with np.errstate(all="ignore"):
+        for node in ordered(graph.results):
+            if node.op is not ops.INPUT:
+                values[node] = evaluate_node(node, *(values[source] for source in node.inputs))
+    return [values[node] for node in graph.results]
+
+
+def evaluate_node(node: Node, *inputs: Array) -> Array:
+    """One op. A view shares memory with its input wherever NumPy's would."""
+    if node.op in ELEMENTWISE:
+        return np.asarray(ELEMENTWISE[node.op](*inputs), node.dtype)
+    return np.asarray(OTHERS[node.op](node, *inputs), node.dtype)
+
+
+def out_of_bounds(bounds: Bounds, index: int) -> BoundsError:
+    valid = f"Valid values are {bounds.low} to {bounds.size - 1}."
+    return BoundsError(f"{bounds.what} {index} is out of range. {valid}", bounds.origin)
+
+
+def _mul0(a: Array, b: Array) -> Array:
+    return np.where((a == 0) | (b == 0), 0, a * b)
+
+
+def _divide(a: Array, b: Array) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _slice(node: Node, x: Array) -> Array:
+    axis, start, step = node.attr
+    stop = start + step * node.shape[axis]
+    return x[(slice(None),) * axis + (slice(start, stop if stop >= 0 else None, step),)]
+
+
+def _pad(node: Node, x: Array) -> Array:
+    axis, before = node.attr
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (before, node.shape[axis] - x.shape[axis] - before)
+    return np.pad(x, widths)
+
+
+def _reduce(node: Node, x: Array) -> Any:
+    combine, axes = node.attr
+    return ELEMENTWISE[combine].reduce(x, axes, dtype=x.dtype, keepdims=True)
+
+
+def _check_index(node: Node, index: Array) -> Array:
+    bounds: Bounds = node.attr
+    bad = (index < bounds.low) | (index >= bounds.size)
+    if bad.any():
+        raise out_of_bounds(bounds, int(index[bad][0]))
+    return np.where(index < 0, index + bounds.size, index)
+
+
+def _scatter_add(node: Node, base: Array, index: Array, updates: Array) -> Array:
+    places = list(np.indices(index.shape, sparse=True))
+    places[node.attr] = index
+    result = base.copy()
+    np.add.at(result, tuple(places), updates)
+    return result
+
+
+ELEMENTWISE: dict[Op, Any] = {
+    ops.ADD: np.add,
+    ops.SUB: np.subtract,
+    ops.MUL: np.multiply,
+    ops.MUL0: _mul0,
+    ops.FMA: lambda a, b, c: a * b + c,
+    ops.FMA0: lambda a, b, c: _mul0(a, b) + c,
+    ops.DIV: _divide,
+    ops.REM: np.fmod,
+    ops.NEG: np.negative,
+    ops.ABS: np.abs,
+    ops.MAX: np.maximum,
+    ops.MIN: np.minimum,
+    ops.FLOOR: np.floor,
+    ops.ROUND: np.rint,
+    ops.SQRT: np.sqrt,
+    ops.POW: np.power,
+    ops.EXP: np.exp,
+    ops.EXPM1: np.expm1,
+    ops.LOG: np.log,
+    ops.LOG1P: np.log1p,
+    ops.SIN: np.sin,
+    ops.COS: np.cos,
+    ops.TANH: np.tanh,
+    ops.ERF: np.vectorize(math.erf, otypes=[float]),
+    ops.LT: np.less,
+    ops.LE: np.less_equal,
+    ops.EQ: np.equal,
+    ops.NE: np.not_equal,
+    ops.AND: np.bitwise_and,
+    ops.OR: np.bitwise_or,
+    ops.XOR: np.bitwise_xor,
+    ops.SHL: np.left_shift,
+    ops.SHR: np.right_shift,
+    ops.WHERE: np.where,
+    ops.STOP_GRADIENT: np.asarray,
+    ops.ALIAS: np.asarray,
+}
+
+OTHERS: dict[Op, Callable[..., Any]] = {
+    ops.CONST: lambda node: np.full(node.shape, node.attr, node.dtype),
+    ops.ARRAY: lambda node: node.attr.array,
+    ops.IOTA: lambda node: np.arange(node.size),
+    ops.CAST: lambda node, x: x.astype(node.dtype),
+    ops.BITCAST: lambda node, x: x.view(node.dtype),
+    ops.CHECK_INDEX: _check_index,
+    ops.RESHAPE: lambda node, x: x.reshape(node.shape),
+    ops.PERMUTE: lambda node, x: x.transpose(node.attr),
+    ops.BROADCAST: lambda node, x: np.broadcast_to(x, node.shape),
+    ops.SLICE: _slice,
+    ops.PAD: _pad,
+    ops.CONCAT: lambda node, *pieces: np.concatenate(pieces, node.attr),
+    ops.REDUCE: _reduce,
+    ops.MATMUL: lambda node, a, b: a @ b,
+    ops.GATHER: lambda node, table, index: np.take_along_axis(table, index, node.attr),
+    ops.SCATTER_ADD: _scatter_add,
+}

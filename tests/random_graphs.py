@@ -1,0 +1,260 @@
+"""Random programs, each written twice: for Opwright, and for PyTorch as a second opinion."""
+
+import math
+import random
+
+import numpy as np
+import torch
+
+import opwright as ow
+
+LENGTHS = (1, 2, 2, 3, 3, 4, 5, 6, 8, 12, 16, 17, 24, 33, 64, 70, 130)
+LARGEST = 60_000
+
+
+def strided_array(rng, shape, dtype):
+    """Normal values in a random layout: permuted, stepped, reversed or plain."""
+    values = np.random.default_rng(rng.getrandbits(32)).standard_normal(shape).astype(dtype)
+    if not shape or rng.random() < 0.5:
+        return values
+    order = rng.sample(range(len(shape)), len(shape))
+    steps = [rng.choice((1, 1, 1, 2, -1)) for _ in shape]
+    store = np.full([shape[a] * abs(steps[a]) for a in order], np.nan, dtype)
+    array = store.transpose(np.argsort(order))[tuple(slice(None, None, step) for step in steps)]
+    array[...] = values
+    return array
+
+
+class RandomProgram:
+    """`steps` are (name, ours, theirs, operand numbers). Shapes are found by running theirs."""
+
+    def __init__(self, seed, dtype):
+        self.rng = rng = random.Random(seed)
+        self.dtype = dtype
+        self.arrays, self.steps, self.shapes = [], [], []
+        self.new_input(self.shape())
+        for _ in range(rng.randint(2, 14)):
+            number = len(self.shapes) - 1 if rng.random() < 0.6 else rng.randrange(len(self.shapes))
+            rng.choice(MAKERS)(self, number, self.shapes[number])
+        last = len(self.shapes) - 1
+        self.outputs = [last, *rng.sample(range(last + 1), rng.randint(0, min(2, last)))]
+
+    def shape(self):
+        while True:
+            shape = [self.rng.choice(LENGTHS) for _ in range(self.rng.choice((1, 2, 2, 3, 3, 4)))]
+            if self.rng.random() < 0.04:
+                shape[self.rng.randrange(len(shape))] = 0
+            if math.prod(shape) <= LARGEST / 4:
+                return tuple(shape)
+
+    def new_input(self, shape):
+        self.steps.append(("input", len(self.arrays), None, ()))
+        self.arrays.append(strided_array(self.rng, tuple(shape), self.dtype))
+        self.shapes.append(tuple(shape))
+        return len(self.shapes) - 1
+
+    def with_shape(self, shape):
+        found = [n for n, other in enumerate(self.shapes) if other == tuple(shape)]
+        return self.rng.choice(found) if found and self.rng.random() < 0.7 else self.new_input(shape)
+
+    def add(self, name, ours, theirs, *operands):
+        theirs = theirs or ours
+        shape = tuple(theirs(*(torch.zeros(self.shapes[n]) for n in operands)).shape)
+        if math.prod(shape) <= LARGEST:
+            self.steps.append((name, ours, theirs, operands))
+            self.shapes.append(shape)
+
+    def run(self, inputs, side):
+        values = []
+        for step in self.steps:
+            is_input = step[0] == "input"
+            values.append(inputs[step[1]] if is_input else step[side](*(values[n] for n in step[3])))
+        return tuple(values[n] for n in self.outputs)
+
+    def ours(self, *inputs):
+        return self.run(inputs, 1)
+
+    def theirs(self, *inputs):
+        return self.run(inputs, 2)
+
+    def __str__(self):
+        rows = zip(self.steps, self.shapes, strict=True)
+        lines = [f"{n} = {step[0]}{step[3]} {shape}" for n, (step, shape) in enumerate(rows)]
+        return "\n".join([*lines, f"return {self.outputs}"])
+
+
+UNARY = {
+    "sin": (ow.sin, torch.sin),
+    "tanh": (ow.tanh, torch.tanh),
+    "erf": (ow.erf, torch.erf),
+    "bell": (lambda x: ow.exp(-x * x), lambda x: torch.exp(-x * x)),
+    "log": (lambda x: ow.log(1 + x * x), lambda x: torch.log(1 + x * x)),
+    "rsqrt": (lambda x: ow.rsqrt(2 + x * x), lambda x: torch.rsqrt(2 + x * x)),
+    "affine": (lambda x: 0.3 * x - 0.2, None),
+    "gate": (lambda x: ow.where(x > 0, x**3 / (1 + x**2), 0), lambda x: x.relu() ** 3 / (1 + x**2)),
+}
+BINARY = {
+    "add": lambda a, b: a + b,
+    "subtract": lambda a, b: a - b,
+    "multiply": lambda a, b: a * b,
+    "divide": lambda a, b: a / (1 + b * b),
+}
+
+
+def unary(p, x, shape):
+    name = p.rng.choice(list(UNARY))
+    p.add(name, *UNARY[name], x)
+
+
+def binary(p, x, shape):
+    other = list(shape)
+    if p.rng.random() < 0.5:
+        other = [1 if p.rng.random() < 0.4 else n for n in shape][p.rng.randint(0, len(shape)) :]
+    name = p.rng.choice(list(BINARY))
+    p.add(name, BINARY[name], None, *p.rng.sample([x, p.with_shape(other)], 2))
+
+
+def some_axes(p, shape):
+    return tuple(p.rng.sample(range(len(shape)), p.rng.choice((1, p.rng.randint(1, len(shape))))))
+
+
+def reduction(p, x, shape):
+    if not shape:
+        return
+    axes, keep = some_axes(p, shape), p.rng.random() < 0.5
+    scale = 1 / math.sqrt(max(1, math.prod(shape[a] for a in axes)))
+    p.add(f"sum{axes}", lambda v: v.sum(axes, keep) * scale, None, x)
+
+
+def extremum(p, x, shape):
+    """Only of inputs: rounding could decide a near tie between computed values either way."""
+    if shape and math.prod(shape):
+        axes = some_axes(p, shape)
+        source = p.new_input(shape)
+        p.add(f"max{axes}", lambda v: v.max(axes, True), lambda v: v.amax(axes, True), source)
+        p.add("subtract", BINARY["subtract"], None, x, len(p.shapes) - 1)
+
+
+def normalise(p, x, shape):
+    if not shape or not math.prod(shape):
+        return
+    axes = some_axes(p, shape)
+    if p.rng.random() < 0.5:
+        p.add(f"softmax{axes[0]}", lambda v: ow.softmax(v, axes[0]), lambda v: v.softmax(axes[0]), x)
+    else:
+        p.add(f"norm{axes}", lambda v: v / (1 + (v * v).mean(axes, True)) ** 0.5, None, x)
+
+
+def permute(p, x, shape):
+    order = tuple(p.rng.sample(range(len(shape)), len(shape)))
+    p.add(f"permute{order}", lambda v: v.permute(order), None, x)
+
+
+def reshape(p, x, shape):
+    new = list(shape)
+    for _ in range(p.rng.randint(1, 2)):
+        at = p.rng.randint(0, len(new))
+        size = math.prod(new[at : at + p.rng.randint(1, 2)][:2]) if at < len(new) else 1
+        span = 1 if at < len(new) and size == new[at] else 2
+        divisor = p.rng.choice([d for d in range(1, 17) if size % d == 0])
+        new[at : at + span] = [size] if p.rng.random() < 0.4 else [divisor, size // divisor]
+    if len(new) <= 5:
+        p.add(f"reshape{new}", lambda v: v.reshape(new), None, x)
+
+
+def broadcast(p, x, shape):
+    new = [p.rng.choice(LENGTHS[:8]) if n == 1 else n for n in (1, *shape)][-5:]
+    p.add(f"broadcast{new}", lambda v: v.broadcast_to(new), None, x)
+
+
+def index(p, x, shape):
+    if not shape:
+        return
+    axis = p.rng.randrange(len(shape))
+    length, lead = shape[axis], (slice(None),) * axis
+    if length and p.rng.random() < 0.3:
+        at = p.rng.randrange(length)
+        p.add(f"index{axis, at}", lambda v: v[(*lead, at)], None, x)
+        return
+    ends = [p.rng.choice((None, p.rng.randint(-length, length))) for _ in range(2)]
+    part = slice(*ends, p.rng.choice((1, 1, 1, 2, 3, -1, -2)))
+    kept = torch.tensor(range(length)[part], dtype=torch.long)
+    if len(kept) or p.rng.random() < 0.2:
+        p.add(f"slice{axis, part}", lambda v: v[(*lead, part)], lambda v: v.index_select(axis, kept), x)
+
+
+def pad(p, x, shape):
+    if not shape:
+        return
+    widths = [p.rng.choice(((0, 0), (p.rng.randint(0, 3), p.rng.randint(0, 3)))) for _ in shape]
+    flat, fill = [w for pair in reversed(widths) for w in pair], p.rng.choice((0.0, 0.0, 0.5))
+    p.add(
+        f"pad{widths}",
+        lambda v: ow.pad(v, widths, constant_values=fill),
+        lambda v: torch.nn.functional.pad(v, flat, value=fill),
+        x,
+    )
+
+
+def join(p, x, shape):
+    if shape and p.rng.random() < 0.6:
+        axis = p.rng.randrange(len(shape))
+        other = [*shape[:axis], p.rng.choice((shape[axis], 1, 5, 20)), *shape[axis + 1 :]]
+        ours, theirs, y = ow.concat, torch.cat, p.with_shape(other)
+    elif len(shape) < 5:
+        axis = p.rng.randint(0, len(shape))
+        ours, theirs, y = ow.stack, torch.stack, p.with_shape(shape)
+    else:
+        return
+    operands = [x, y, *[p.with_shape(shape)] * p.rng.randint(0, 1)]
+    p.add(f"{ours.__name__}{axis}", lambda *v: ours(v, axis), lambda *v: theirs(v, axis), *operands)
+
+
+def components(p, x, shape):
+    short = [axis for axis, length in enumerate(shape) if 1 < length <= 8]
+    if short:
+        axis = p.rng.choice(short)
+
+        def mixed(parts):
+            return [a * b + parts[0] for a, b in zip(parts, parts[::-1], strict=True)]
+
+        p.add(
+            f"components{axis}",
+            lambda v: ow.stack(mixed(ow.unstack(v, axis)), axis),
+            lambda v: torch.stack(mixed(v.unbind(axis)), axis),
+            x,
+        )
+
+
+def matmul(p, x, shape):
+    if shape:
+        batch = shape[:-2] if p.rng.random() < 0.4 else ()
+        other = (*batch, shape[-1], p.rng.choice(LENGTHS))
+        if math.prod(other) <= LARGEST:
+            scale = 1 / math.sqrt(max(1, shape[-1]))
+            p.add("matmul", lambda a, b: a @ b * scale, None, x, p.with_shape(other))
+
+
+def gather(p, x, shape):
+    if not shape or not math.prod(shape):
+        return
+    axis, source = p.rng.randrange(len(shape)), np.random.default_rng(p.rng.getrandbits(32))
+    count = p.rng.choice(LENGTHS[:12])
+    if p.rng.random() < 0.5:
+        at = source.integers(0, shape[axis], count)
+        ours, theirs = ow.take, torch.index_select
+    else:
+        at = source.integers(0, shape[axis], (*shape[:axis], count, *shape[axis + 1 :]))
+        ours, theirs = ow.take_along_axis, torch.gather
+    p.add(
+        f"{ours.__name__}{axis}",
+        lambda v: ours(v, at, axis),
+        lambda v: theirs(v, axis, torch.tensor(at)),
+        x,
+    )
+
+
+MAKERS = (
+    *(unary, unary, binary, binary, binary, binary, reduction, reduction, extremum, normalise),
+    *(permute, reshape, reshape, broadcast, index, index, pad, join, components, matmul, gather),
+)
