@@ -1,0 +1,88 @@
+"""Times Opwright beside its peers, and prints Markdown tables."""
+
+import argparse
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from bench.contenders import PEERS, Contender
+from bench.workloads import WORKLOADS
+from opwright.targets.cpu import machine, team
+
+TOLERANCE = 1e-4
+_SETTLE_SECONDS = 0.1
+"""Long enough for the last contender's idle threads to stop spinning."""
+
+
+def compete(workload: str, names: list[str], rounds: int) -> dict[str, Contender]:
+    contenders: dict[str, Contender] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        Contender("reference", workload, Path(folder)).close()
+        try:
+            for name in names:
+                contenders[name] = Contender(name, workload, Path(folder))
+                if not (error := contenders[name].error) <= TOLERANCE:
+                    sys.exit(f"{name} is off by {error:.1e} from float64 on {workload}.")
+            for contender in [*contenders.values()] * rounds:
+                time.sleep(_SETTLE_SECONDS)
+                contender.time_round()
+        finally:
+            for contender in contenders.values():
+                contender.close()
+    return contenders
+
+
+def _limits() -> Any:
+    from bench.limits import measure
+
+    return tuple(measure())
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _print_table(header: list[str], rows: list[list[str]]) -> None:
+    print()
+    for cells in (header, ["---", *["--:"] * (len(header) - 1)], *rows):
+        print(f"| {' | '.join(cells)} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        bandwidth, rate, call, eager_op = pool.apply(_limits)
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "jax", "llvmlite"))
+    print(f"{team.cores()} cores of {machine.host().cpu}; {versions}.")
+    print(f"Limits: {bandwidth / 1e9:.0f} GB/s and {rate / 1e9:.0f} GFLOP/s.")
+    print(f"A primitive on 8 numbers: {call * 1e6:.1f} µs, or {call / eager_op:.1f} eager ops.")
+
+    steady, first = [], []
+    for name in options.rows:
+        workload = WORKLOADS[name]
+        found = compete(name, ["opwright", *options.peers], options.rounds).values()
+        ours, *peers = (statistics.median(contender.times) for contender in found)
+        limit = max(workload.bytes / bandwidth, workload.flops / rate)
+        times = [_number(1e3 * seconds) for seconds in (ours, *peers, limit)]
+        error = f"{next(iter(found)).error:.0e}"
+        steady.append([workload.title, f"{min(peers) / ours:.2f}", *times, error])
+        first.append([workload.title, *(f"{contender.first_call:.2f}" for contender in found)])
+        print(*steady[-1], sep=" | ", file=sys.stderr, flush=True)
+
+    columns = ["Opwright", *(PEERS[peer] for peer in options.peers)]
+    _print_table(["Milliseconds per call", "Ratio", *columns, "Limit", "Error"], steady)
+    _print_table(["Seconds for the first call", *columns], first)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""Each contender lives in a process of its own, and works only when it is asked to."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Run = Callable[[], list[Any]]
+"""Does the workload once, and returns its results."""
+
+PEERS = {"eager": "PyTorch eager", "compiled": "torch.compile", "jax": "jax.jit"}
+CHECKED_CALL = 3
+"""A training step's third loss also shows whether the updates before it were right."""
+ROUND_SECONDS = 0.4
+
+
+class Contender:
+    """Starts with empty compiler caches. The "reference" writes the results that others check."""
+
+    def __init__(self, name: str, workload: str, folder: Path) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, name, workload, folder))
+        self._process.start()
+        theirs.close()
+        self.first_call, self.error = self._pipe.recv()
+        self.times: list[float] = []
+
+    def time_round(self) -> None:
+        self._pipe.send(True)
+        self.times += self._pipe.recv()
+
+    def close(self) -> None:
+        self._pipe.send(False)
+        self._process.join()
+
+
+def _serve(pipe: Connection, name: str, workload: str, folder: Path) -> None:
+    caches = tempfile.mkdtemp(dir=folder)
+    os.environ.update(OPWRIGHT_CACHE_DIR=caches, TORCHINDUCTOR_CACHE_DIR=caches, TMPDIR=caches)
+    tempfile.tempdir = None
+    from bench.workloads import WORKLOADS
+
+    run = WORKLOADS[workload].prepare(name)
+    first_call = _timed(run)
+    for _ in range(CHECKED_CALL - 1):
+        results = run()
+    pipe.send((first_call, _error(name, [np.asarray(x) for x in results], folder)))
+    del results
+    while pipe.recv():
+        run()
+        times: list[float] = []
+        while sum(times) < ROUND_SECONDS:
+            times.append(_timed(run))
+        pipe.send(times)
+
+
+def _timed(run: Run) -> float:
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
+
+
+def _error(name: str, results: list[Any], folder: Path) -> float:
+    """The worst result's distance from float64, relative to its size."""
+    path = folder / "reference.npz"
+    if name == "reference":
+        np.savez(path, *results)
+    with np.load(path) as reference:
+        pairs = zip(results, reference.values(), strict=True)
+        errors = [np.linalg.norm(found - exact) / np.linalg.norm(exact) for found, exact in pairs]
+    return float(np.max(errors))

@@ -1,0 +1,188 @@
+"""The op workloads. Each is timed forward and backward, with a gradient for every input."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from bench.contenders import Run
+from opwright.clifford.table import product_table
+
+
+@dataclass(frozen=True)
+class OpWorkload:
+    title: str
+    shapes: list[tuple[int, ...]]
+    """Of the inputs. The output has the shape of the first."""
+    function: Callable[..., Any]
+    """Takes a namespace from `library`, then the inputs."""
+    flops: float = 0
+
+    @property
+    def bytes(self) -> int:
+        """Each input is read twice and its gradient written; the output and its gradient once."""
+        return 4 * (3 * sum(map(math.prod, self.shapes)) + 2 * math.prod(self.shapes[0]))
+
+    def prepare(self, contender: str) -> Run:
+        random = np.random.default_rng(0)
+        *inputs, cotangent = (
+            random.standard_normal(shape, np.float32) for shape in (*self.shapes, self.shapes[0])
+        )
+        xp = library(contender)
+
+        def function(*arrays: Any) -> Any:
+            return self.function(xp, *arrays)
+
+        if contender == "jax":
+            return _jax_run(function, inputs, cotangent)
+        import torch
+
+        if contender == "opwright":
+            import opwright as ow
+
+            function = ow.primitive(function)
+        elif contender == "compiled":
+            function = torch.compile(function, fullgraph=True)
+        dtype = torch.float64 if contender == "reference" else torch.float32
+        leaves = [torch.tensor(array, dtype=dtype, requires_grad=True) for array in inputs]
+        incoming = torch.tensor(cotangent, dtype=dtype)
+
+        def run() -> list[Any]:
+            output = function(*leaves)
+            return [output.detach(), *torch.autograd.grad(output, leaves, incoming)]
+
+        return run
+
+
+def _jax_run(function: Callable[..., Any], inputs: list[Any], cotangent: Any) -> Run:
+    import jax
+
+    @jax.jit
+    def both_ways(arrays: list[Any], incoming: Any) -> list[Any]:
+        output, pull_back = jax.vjp(function, *arrays)
+        return [output, *pull_back(incoming)]
+
+    arguments = jax.block_until_ready(jax.device_put((inputs, cotangent)))
+    return lambda: jax.block_until_ready(both_ways(*arguments))
+
+
+def library(contender: str) -> SimpleNamespace:
+    """Each library's best ordinary spelling of what the workloads need."""
+    if contender == "opwright":
+        import opwright as ow
+        from opwright import clifford
+
+        products = {4: clifford.fused_gelu_sgp_norm_2d, 8: clifford.fused_gelu_sgp_norm_3d}
+        return SimpleNamespace(
+            sin=ow.sin,
+            silu=ow.silu,
+            softmax=ow.softmax,
+            add_norm=ow.fused_add_norm,
+            pad_time=lambda x, n: ow.pad(x, ((0, 0), (n, 0), (0, 0))),
+            product=lambda x, y, weight: products[len(x)](x, y, weight),
+        )
+    if contender == "jax":
+        import jax
+        import jax.numpy as jnp
+
+        xp = SimpleNamespace(
+            sin=jnp.sin,
+            silu=jax.nn.silu,
+            softmax=jax.nn.softmax,
+            add_norm=lambda x, r, w, b: jax.nn.standardize(x + r, epsilon=1e-5) * w + b,
+            pad_time=lambda x, n: jnp.pad(x, ((0, 0), (n, 0), (0, 0))),
+            erf=jax.lax.erf,
+            rsqrt=jax.lax.rsqrt,
+            stack=jnp.stack,
+            unstack=jnp.unstack,
+        )
+    else:
+        import torch
+        from torch.nn import functional
+
+        xp = SimpleNamespace(
+            sin=torch.sin,
+            silu=functional.silu,
+            softmax=lambda x: torch.softmax(x, -1),
+            add_norm=lambda x, r, w, b: functional.layer_norm(x + r, w.shape, w, b),
+            pad_time=lambda x, n: functional.pad(x, (0, 0, n, 0)),
+            erf=torch.erf,
+            rsqrt=torch.rsqrt,
+            stack=torch.stack,
+            unstack=lambda x: x.contiguous().unbind(),
+        )
+    tables = {2**n: product_table((1,) * n) for n in (2, 3)}
+    xp.product = lambda x, y, weight: _weighted_product(xp, tables[len(x)], x, y, weight)
+    return xp
+
+
+def _weighted_product(xp: Any, table: Any, x: Any, y: Any, weight: Any) -> Any:
+    """Component by component, which is several times faster than an einsum with the table."""
+
+    def gelu(multivector: Any) -> list[Any]:
+        parts = xp.unstack(multivector)
+        gate = 0.5 + 0.5 * xp.erf(parts[0] * math.sqrt(0.5))
+        return [part * gate for part in parts]
+
+    def total(terms: list[Any]) -> Any:
+        return sum(terms[1:], terms[0])
+
+    def path_sum(terms: list[Any]) -> Any:
+        (first_sign, i, j), *others = terms
+        value = left[i] * right[j]
+        for sign, i, j in others:
+            value = value + left[i] * right[j] if sign == first_sign else value - left[i] * right[j]
+        return value
+
+    left, right, weights = gelu(x), gelu(y), xp.unstack(weight.T)
+    out = [
+        total([terms[0].sign * weights[path] * path_sum(terms) for path, terms in paths.items()])
+        for paths in table.terms
+    ]
+    scales = []
+    for grade in range(table.grades[-1] + 1):
+        squares = total([c * c for c, own in zip(out, table.grades, strict=True) if own == grade])
+        scales.append(xp.rsqrt(squares.mean(-1)[..., None] + 1e-6))
+    return xp.stack([c * scales[grade] for c, grade in zip(out, table.grades, strict=True)])
+
+
+def _snake(xp: Any, x: Any, alpha: Any) -> Any:
+    return x + xp.sin(alpha * x) ** 2 / (alpha + 1e-9)
+
+
+def _dynamic_conv(xp: Any, x: Any, weights: Any) -> Any:
+    time, taps = weights.shape[1:]
+    padded = xp.pad_time(x, taps - 1)
+    terms = [padded[:, k : k + time] * weights[:, :, k : k + 1] for k in range(taps)]
+    return sum(terms[1:], terms[0])
+
+
+def _product(xp: Any, x: Any, y: Any, weight: Any) -> Any:
+    return xp.product(x, y, weight)
+
+
+WORKLOADS = {
+    "product3d": OpWorkload(
+        "Weighted product, Cl(3,0), (8, 4096, 512)", [(8, 4096, 512)] * 2 + [(512, 20)], _product
+    ),
+    "product2d": OpWorkload(
+        "Weighted product, Cl(2,0), (4, 4096, 512)", [(4, 4096, 512)] * 2 + [(512, 10)], _product
+    ),
+    "snake": OpWorkload("Snake activation, (4096, 768)", [(4096, 768), (768,)], _snake),
+    "conv": OpWorkload(
+        "Causal dynamic convolution, (16, 512, 256), 7 taps",
+        [(16, 512, 256), (16, 512, 7)],
+        _dynamic_conv,
+    ),
+    "swiglu": OpWorkload("SwiGLU, (4096, 1024)", [(4096, 1024)] * 2, lambda xp, a, b: xp.silu(a) * b),
+    "softmax": OpWorkload("Softmax, (4096, 1024)", [(4096, 1024)], lambda xp, x: xp.softmax(x)),
+    "norm": OpWorkload(
+        "Add and layer norm, (4096, 768)",
+        [(4096, 768)] * 2 + [(768,)] * 2,
+        lambda xp, *arrays: xp.add_norm(*arrays),
+    ),
+    "matmul": OpWorkload("Matmul, 1000³", [(1000, 1000)] * 2, lambda xp, a, b: a @ b, flops=6e9),
+}

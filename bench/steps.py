@@ -1,0 +1,95 @@
+"""The training workloads: whole steps, optimizer included, from the same weights and data."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+import opwright as ow
+from bench.contenders import Run
+from opwright import nn, optim
+from opwright.gpt import GPT, GPTConfig
+from opwright.train.loop import make_optimizer, make_step
+
+RATE = 1e-3
+MLP_WIDTHS = (784, 128, 64, 10)
+
+
+@dataclass(frozen=True)
+class StepWorkload:
+    title: str
+    batch: int
+    config: GPTConfig | None = None
+    """None for the MLP."""
+
+    def model(self) -> nn.Module:
+        ow.seed(0)
+        if self.config:
+            return GPT(self.config)
+        layers = [x for pair in pairwise(MLP_WIDTHS) for x in (nn.Linear(*pair), nn.ReLU())]
+        return nn.Sequential(*layers[:-1])
+
+    def data(self) -> tuple[Any, Any]:
+        random = np.random.default_rng(0)
+        if self.config:
+            inputs, targets = random.integers(65, size=(2, self.batch, self.config.context))
+            return inputs, targets
+        inputs = random.standard_normal((self.batch, MLP_WIDTHS[0]), np.float32)
+        return inputs, random.integers(10, size=self.batch)
+
+    @property
+    def flops(self) -> float:
+        if not (c := self.config):
+            # The input needs no gradient.
+            sizes = [math.prod(pair) for pair in pairwise(MLP_WIDTHS)]
+            return self.batch * (6 * sum(sizes) - 2 * sizes[0])
+        per_token = c.width * (c.layers * (12 * c.width + c.context) + c.vocab_size)
+        return 6 * self.batch * c.context * per_token
+
+    @property
+    def bytes(self) -> int:
+        """Adam reads four arrays of the parameters' size and writes three."""
+        return 4 * 7 * sum(parameter.size for parameter in self.model().parameters())
+
+    def prepare(self, contender: str) -> Run:
+        if contender == "opwright":
+            return self._ours()
+        weights = {name: value.numpy() for name, value in self.model().state_dict().items()}
+        if contender == "jax":
+            from bench.jax_models import make_run
+        else:
+            from bench.torch_models import make_run
+        return make_run(contender, self.config, weights, *self.data(), RATE)
+
+    def _ours(self) -> Run:
+        model = self.model()
+        if isinstance(model, GPT):
+            step = make_step(model, make_optimizer(model, RATE))
+        else:
+            optimizer = optim.Adam(model.parameters(), RATE)
+
+            @ow.jit
+            def step(inputs: Any, targets: Any) -> Any:
+                loss = ow.cross_entropy(model(inputs), targets)
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                return loss
+
+        inputs, targets = map(ow.tensor, self.data())
+        return lambda: [step(inputs, targets)]
+
+
+WORKLOADS = {
+    "mlp": StepWorkload("MLP step: 784-128-64-10, batch 64, Adam", 64),
+    "gpt": StepWorkload(
+        "GPT step: 4 layers, width 128, context 64, batch 12", 12, GPTConfig(vocab_size=65)
+    ),
+    "gpt6": StepWorkload(
+        "GPT step: 6 layers, width 384, context 256, batch 4",
+        4,
+        GPTConfig(vocab_size=65, context=256, layers=6, heads=6, width=384),
+    ),
+}

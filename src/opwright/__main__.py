@@ -1,0 +1,3 @@
+from opwright.cli import main
+
+main()
