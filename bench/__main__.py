@@ -6,10 +6,11 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
+from bench import limits
 from bench.contenders import PEERS, Contender
 from bench.workloads import WORKLOADS
 from opwright.targets.cpu import machine, team
@@ -37,12 +38,6 @@ def compete(workload: str, names: list[str], rounds: int) -> dict[str, Contender
     return contenders
 
 
-def _limits() -> Any:
-    from bench.limits import measure
-
-    return tuple(measure())
-
-
 def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
@@ -60,8 +55,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
 
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        bandwidth, rate, call, eager_op = pool.apply(_limits)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        bandwidth, rate, call, eager_op = pool.submit(limits.measure).result()
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "jax", "llvmlite"))
     print(f"{team.cores()} cores of {machine.host().cpu}; {versions}.")
     print(f"Limits: {bandwidth / 1e9:.0f} GB/s and {rate / 1e9:.0f} GFLOP/s.")

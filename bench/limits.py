@@ -4,8 +4,6 @@ import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
 import opwright as ow
 
 
@@ -21,6 +19,8 @@ def _best(function: Callable[[], Any], number: int) -> float:
 
 
 def measure() -> Limits:
+    import torch
+
     source, target = torch.ones(2, 1 << 26)
     a, b, product = torch.randn(3, 2000, 2000)
     small, snake = torch.randn(8), ow.primitive(lambda x, y: x + ow.sin(x * y) ** 2)

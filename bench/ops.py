@@ -177,7 +177,9 @@ WORKLOADS = {
         [(16, 512, 256), (16, 512, 7)],
         _dynamic_conv,
     ),
-    "swiglu": OpWorkload("SwiGLU, (4096, 1024)", [(4096, 1024)] * 2, lambda xp, a, b: xp.silu(a) * b),
+    "swiglu": OpWorkload(
+        "SwiGLU, (4096, 1024)", [(4096, 1024)] * 2, lambda xp, a, b: xp.silu(a) * b
+    ),
     "softmax": OpWorkload("Softmax, (4096, 1024)", [(4096, 1024)], lambda xp, x: xp.softmax(x)),
     "norm": OpWorkload(
         "Add and layer norm, (4096, 768)",

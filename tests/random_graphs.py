@@ -55,7 +55,9 @@ class RandomProgram:
 
     def with_shape(self, shape):
         found = [n for n, other in enumerate(self.shapes) if other == tuple(shape)]
-        return self.rng.choice(found) if found and self.rng.random() < 0.7 else self.new_input(shape)
+        return (
+            self.rng.choice(found) if found and self.rng.random() < 0.7 else self.new_input(shape)
+        )
 
     def add(self, name, ours, theirs, *operands):
         theirs = theirs or ours
@@ -68,7 +70,9 @@ class RandomProgram:
         values = []
         for step in self.steps:
             is_input = step[0] == "input"
-            values.append(inputs[step[1]] if is_input else step[side](*(values[n] for n in step[3])))
+            values.append(
+                inputs[step[1]] if is_input else step[side](*(values[n] for n in step[3]))
+            )
         return tuple(values[n] for n in self.outputs)
 
     def ours(self, *inputs):
@@ -140,7 +144,9 @@ def normalise(p, x, shape):
         return
     axes = some_axes(p, shape)
     if p.rng.random() < 0.5:
-        p.add(f"softmax{axes[0]}", lambda v: ow.softmax(v, axes[0]), lambda v: v.softmax(axes[0]), x)
+        p.add(
+            f"softmax{axes[0]}", lambda v: ow.softmax(v, axes[0]), lambda v: v.softmax(axes[0]), x
+        )
     else:
         p.add(f"norm{axes}", lambda v: v / (1 + (v * v).mean(axes, True)) ** 0.5, None, x)
 
@@ -180,7 +186,12 @@ def index(p, x, shape):
     part = slice(*ends, p.rng.choice((1, 1, 1, 2, 3, -1, -2)))
     kept = torch.tensor(range(length)[part], dtype=torch.long)
     if len(kept) or p.rng.random() < 0.2:
-        p.add(f"slice{axis, part}", lambda v: v[(*lead, part)], lambda v: v.index_select(axis, kept), x)
+        p.add(
+            f"slice{axis, part}",
+            lambda v: v[(*lead, part)],
+            lambda v: v.index_select(axis, kept),
+            x,
+        )
 
 
 def pad(p, x, shape):

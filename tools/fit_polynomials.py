@@ -20,12 +20,16 @@ def fit(function, weight, low, high, count, dtype):
     weights, residuals = [weight(x) for x in points], [function(x) for x in points]
     coefficients = []
     for first in range(count):
-        rows = [[w * x**n for n in range(first, count)] for x, w in zip(points, weights, strict=True)]
+        rows = [
+            [w * x**n for n in range(first, count)] for x, w in zip(points, weights, strict=True)
+        ]
         design = mp.matrix(rows)
         wanted = mp.matrix([w * y for y, w in zip(residuals, weights, strict=True)])
         solved = mp.lu_solve(design.T * design, design.T * wanted)
         coefficients.append(float(np.dtype(dtype).type(float(solved[0]))))
-        residuals = [y - coefficients[-1] * x**first for x, y in zip(points, residuals, strict=True)]
+        residuals = [
+            y - coefficients[-1] * x**first for x, y in zip(points, residuals, strict=True)
+        ]
     return coefficients
 
 
@@ -43,7 +47,13 @@ def polynomials(dtype):
             3 if single else 7,
         ),
         "sin": (lambda z: (mp.sin(root(z)) / root(z) - 1) / z, abs, 0, 2.55, 4 if single else 8),
-        "erf": (lambda z: mp.erf(root(z)) / root(z) - 1, lambda z: 1, 0, split**2, 6 if single else 12),
+        "erf": (
+            lambda z: mp.erf(root(z)) / root(z) - 1,
+            lambda z: 1,
+            0,
+            split**2,
+            6 if single else 12,
+        ),
         "log_erfc": (
             lambda t: mp.log(mp.erfc(t + split)),
             lambda t: mp.erfc(t + split) + (1e-5 if single else 1e-13),

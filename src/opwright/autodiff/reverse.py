@@ -38,7 +38,9 @@ def vjp(
         set_origin(total, node.origin)
         if node.op in NO_GRADIENT or active.isdisjoint(node.inputs):
             continue
-        for source, term in zip(node.inputs, RULES[node.op](node, total, *node.inputs), strict=True):
+        for source, term in zip(
+            node.inputs, RULES[node.op](node, total, *node.inputs), strict=True
+        ):
             if term is not None and source in active:
                 set_origin(term, node.origin)
                 terms[first_equal.get(source, source)].append(term)

@@ -9,14 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from opwright.ir import build, ops
-from opwright.ir.node import Node, Operand, apply, cast, where
+from opwright.ir.node import Node, apply, cast, where
 from opwright.ir.ops import Op
 
 Cotangents: TypeAlias = Sequence[Node | None]
 
 
-def chain(g: Node, slope: Operand) -> Node:
+def chain(g: Node, slope: Node) -> Node:
     """The chain rule's product: 0 when either side is, so 0 x inf never poisons a gradient."""
+    if slope.is_const(1) or slope.is_const(-1):
+        return g if slope.is_const(1) else -g
     return apply(ops.MUL0, g, slope)
 
 

@@ -29,7 +29,12 @@ def _gelu_sgp_norm(
     x: ow.Tensor, y: ow.Tensor, weight: ow.Tensor, *, metric: tuple[int, ...], normalize: bool
 ) -> Any:
     grades, paths, terms = product_table(metric)
-    if x.ndim != 3 or len(x) != len(grades) or y.shape != x.shape or weight.shape != (x.shape[2], len(paths)):
+    if (
+        x.ndim != 3
+        or len(x) != len(grades)
+        or y.shape != x.shape
+        or weight.shape != (x.shape[2], len(paths))
+    ):
         raise ow.ShapeError(
             f"The {len(metric)}D product needs x and y of shape ({len(grades)}, batch, features) "
             f"and weight (features, {len(paths)}), but got {x.shape}, {y.shape} and {weight.shape}."

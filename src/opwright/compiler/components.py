@@ -38,7 +38,7 @@ def _short_reduced_axes(reduction: Node) -> list[int]:
     axes = reduction.attr[1]
     spread = [axis for axis, length in enumerate(x.shape) if length != 1]
     runs: list[list[int]] = []
-    for before, axis in pairwise([None, *spread]):
+    for before, axis in pairwise([-1, *spread]):
         if axis in axes:
             if before not in axes:
                 runs.append([])
@@ -108,7 +108,9 @@ def slice_of_concat(node: Node) -> Node | None:
         low = max(0, -((start - first) // step))
         high = min(node.shape[axis] - 1, (last - start) // step)
         if low <= high:
-            kept.append(build.slice_axis(piece, axis, start + low * step - at, high - low + 1, step))
+            kept.append(
+                build.slice_axis(piece, axis, start + low * step - at, high - low + 1, step)
+            )
     return build.concat(kept, axis)
 
 
@@ -145,7 +147,8 @@ def concat_sinks(node: Node) -> Node | None:
     if node.op is ops.REDUCE and axis in node.attr[1]:
         return _combine(node, axis, cuts)
     after = _axis_after(node, axis)
-    if after is None or (node.op is ops.BROADCAST and length > SHORT_AXIS):
+    # Long pieces are better joined once and then viewed, as for a matmul and its transpose.
+    if after is None or (length > SHORT_AXIS and node.op in ops.VIEWS - {ops.SLICE}):
         return None
     return build.concat([_on_part(node, axis, a, b - a) for a, b in pairwise(cuts)], after)
 

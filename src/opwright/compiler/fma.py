@@ -24,11 +24,11 @@ def place_fmas(graph: Graph) -> Graph:
     new: dict[Node, Node] = {}
     for node in nodes:
         fresh = node.with_inputs([new[source] for source in node.inputs]) if node.inputs else node
-        if node.op in _FUSED and node in shared:
-            fresh.attr = ROUNDED
-        elif node.op in (ops.ADD, ops.SUB) and node.is_float:
+        if node.op in (ops.ADD, ops.SUB) and node.is_float:
             fresh = _fuse(fresh)
             set_origin(fresh, node.origin)
+        elif node in shared and (product := _product(fresh)):
+            product.attr = ROUNDED
         new[node] = fresh
     return graph.with_results([new[node] for node in graph.results])
 
@@ -52,17 +52,25 @@ def _shared_values(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
     return {node for node in nodes if uses[value[node]] > 1}
 
 
+def _product(node: Node) -> Node | None:
+    """The product that `node` is, or is the negation of, if it may still be fused."""
+    inner = node.inputs[0] if node.op is ops.NEG else node
+    return inner if inner.op in _FUSED and inner.attr is None else None
+
+
 def _fuse(node: Node) -> Node:
     left, right = node.inputs
     subtract = node.op is ops.SUB
-    left_fuses, right_fuses = (x.op in _FUSED and x.attr is None for x in node.inputs)
-    if left_fuses and right_fuses and subtract:
+    left_product, right_product = _product(left), _product(right)
+    left_negated, right_negated = left.op is ops.NEG, subtract != (right.op is ops.NEG)
+    if left_product and right_product and left_negated != right_negated:
         # Equal products must cancel exactly, as in a cross product or a variance.
-        left.attr = right.attr = ROUNDED
-        return node
-    if right_fuses:
-        a, b = right.inputs
-        return apply(_FUSED[right.op], -a if subtract else a, b, left)
-    if left_fuses:
-        return apply(_FUSED[left.op], *left.inputs, -right if subtract else right)
+        left_product.attr = right_product.attr = ROUNDED
+    elif right_product:
+        a, b = right_product.inputs
+        return apply(_FUSED[right_product.op], -a if right_negated else a, b, left)
+    elif left_product:
+        a, b = left_product.inputs
+        addend = -right if subtract else right
+        return apply(_FUSED[left_product.op], -a if left_negated else a, b, addend)
     return node

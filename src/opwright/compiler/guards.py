@@ -40,11 +40,13 @@ def optimistic(kernel: Kernel) -> Kernel:
     if kernel.overwrites:
         return guarded(kernel)
     suspect: set[Node] = set()
-    effects = []
+    original, effects = set(kernel.effects), []
     for node in kernel.nodes:
         tainted = [source for source in node.inputs if source in suspect]
-        if node in kernel.effects:
+        if node in original:
             effects.append(node)
+            # A sum keeps any NaN that it meets, so one look at the end is enough.
+            tainted = [node] if tainted and node.op is k.FOLD_COLUMN else tainted
         elif node.op in _PLAIN or (tainted and node.is_float):
             suspect.add(node)
             continue

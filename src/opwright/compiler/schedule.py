@@ -123,7 +123,9 @@ class _KernelWriter:
         if statement.data_offset:
             op, offset = k.ADD_TO, offset + self._translate(statement.data_offset, steps)
         elif statement.fold and statement.kind is Kind.COLUMN_FOLD:
-            offset = self._outer_offset(index, rows=False) + _leaf(k.CHUNK) * self._param(self.width)
+            offset = self._outer_offset(index, rows=False) + _leaf(k.CHUNK) * self._param(
+                self.width
+            )
             op, attr = k.FOLD_COLUMN, (slot, statement.fold.combine)  # type: ignore[assignment]
             self._touched[statement.target, True] = {index: statement.target.size}
         self.effects.append(Node(op, (offset, stride, value), (), value.dtype, attr))
@@ -155,7 +157,7 @@ class _KernelWriter:
             literal = node.op in _WANT_LITERAL and not node.is_float
             inputs = [operand(source, literal and n == 1) for n, source in enumerate(node.inputs)]
             if node.op is READ:
-                new[node] = self._load(node.attr.buffer, node.attr.index.per_row(steps), *inputs)
+                new[node] = self._load(node.attr.buffer, node.attr.at.per_row(steps), *inputs)
             elif node.op is POSITION:
                 new[node] = self._position(node.attr.per_row(steps))
             elif node.op is ops.CHECK_INDEX:
@@ -184,7 +186,9 @@ class _KernelWriter:
         self.checks.append(bounds)
         size = self._param(bounds.size)
         bad = (index < (-size if bounds.low else 0)) | (index >= size)
-        self.effects.append(Node(k.FAULT, (bad, self._param(len(self.checks)), index), (), bad.dtype))
+        self.effects.append(
+            Node(k.FAULT, (bad, self._param(len(self.checks)), index), (), bad.dtype)
+        )
         return where(bad, 0, where(index < 0, index + size, index))
 
     def _address(self, buffer: Buffer, index: Index, *, writes: bool) -> tuple[int, Node, Node]:

@@ -36,7 +36,7 @@ class View(NamedTuple):
 
 class Read(NamedTuple):
     buffer: Buffer
-    index: Index | None
+    at: Index | None
     """None where it depends on data, or on a matmul's inner loop."""
 
 

@@ -83,7 +83,7 @@ def value_and_grad(
     """A function that gives `fn`'s value, a single number, and its gradient for `argnums`."""
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
 
-    def on_tensors(*args: Any, **kwargs: Any) -> tuple[Array, Any]:
+    def on_tensors(*args: Any, **kwargs: Any) -> Any:
         if not all(-len(args) <= n < len(args) for n in positions):
             raise ArgumentError(f"grad was asked for argument {argnums} of only {len(args)}.")
         chosen = {n % len(args): map_leaves(_variable, args[n]) for n in positions}
@@ -99,19 +99,16 @@ def value_and_grad(
         return value, picked[0] if isinstance(argnums, int) else picked
 
     @functools.wraps(fn, updated=())
-    def on_any_arrays(*args: Any, **kwargs: Any) -> tuple[Array, Any]:
+    def on_any_arrays(*args: Any, **kwargs: Any) -> Any:
         hosts = [host for leaf in leaves((args, kwargs)) if (host := host_of(leaf))]
         host = TENSORS if current.trace else common_host("grad", hosts, TENSORS)
         if host is TENSORS:
             return on_tensors(*args, **kwargs)
-        result: tuple[Array, Any]
-        if host.yields:
-            args, kwargs = map_leaves(_as_tensor, (args, kwargs))
-            result = map_leaves(lambda x: host.from_numpy(memory_of(x)), on_tensors(*args, **kwargs))
-        else:
+        if not host.yields:
             # As one primitive, it takes part in the other library's autodiff.
-            result = primitive(on_tensors)(*args, **kwargs)
-        return result
+            return primitive(on_tensors)(*args, **kwargs)
+        args, kwargs = map_leaves(_as_tensor, (args, kwargs))
+        return map_leaves(lambda x: host.from_numpy(memory_of(x)), on_tensors(*args, **kwargs))
 
     return on_any_arrays
 

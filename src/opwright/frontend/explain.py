@@ -53,7 +53,9 @@ class Report:
         notes = []
         for n, kernel in enumerate(self.kernels):
             counts = (_rounded(kernel.bytes, "B"), _rounded(kernel.flops, ""))
-            rows.append((str(n), kernel.phase, kernel.kind, *counts, _brief(kernel._launch.origins)))
+            rows.append(
+                (str(n), kernel.phase, kernel.kind, *counts, _brief(kernel._launch.origins))
+            )
             notes += [f"Kernel {n} is {reason}." for reason in kernel.reasons]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -90,7 +92,9 @@ def explain(
         given += [(state, TENSORS) for state in tensors[len(given) :]]
         wanted = [bool(host and host.requires_grad(value)) for value, host in given]
         if not any(wanted):
-            wanted = [bool(host) and x.is_float for (_, host), x in zip(given, inputs, strict=False)]
+            wanted = [
+                bool(host) and x.is_float for (_, host), x in zip(given, inputs, strict=False)
+            ]
         plans = _both_ways(operation, (*wanted, *[False] * (len(inputs) - len(wanted))), strides)
 
     kernels: list[KernelReport] = []
@@ -112,7 +116,9 @@ def _both_ways(operation: Operation, wanted: Flags, strides: list[Strides]) -> d
 
 
 def _report(phase: str, launch: Launch, first: int) -> KernelReport:
-    reasons = [f"apart from {first + n} because {why}" for n, why in sorted(launch.obstacles.items())]
+    reasons = [
+        f"apart from {first + n} because {why}" for n, why in sorted(launch.obstacles.items())
+    ]
     lines = [str(origin) for origin in launch.origins]
     return KernelReport(phase, _kind(launch), launch.bytes, launch.flops, lines, reasons, launch)
 

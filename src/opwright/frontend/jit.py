@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import numpy as np
-
 from opwright.autodiff.reverse import varying
 from opwright.errors import GradientError, TraceError
 from opwright.frontend import generator, tape
@@ -34,7 +32,9 @@ class Variant:
     def __init__(self, trace: StatefulTrace, result: Result, pinned: dict[int, Tensor]) -> None:
         self.name, self.result, self.pinned, self.draws = trace.name, result, pinned, trace.draws
         owners = {n: trace.slots[n].stand_in for n in sorted(trace.grads_set)}
-        grads = {n: trace.read(owner._grad) for n, owner in owners.items() if owner._grad is not None}
+        grads = {
+            n: trace.read(owner._grad) for n, owner in owners.items() if owner._grad is not None
+        }
         self.grads_set, self.grads_cleared = list(grads), [n for n in owners if n not in grads]
 
         self.guards = list(trace.guards.values())
@@ -64,19 +64,17 @@ class Variant:
         return tensors if list(map(_facts, tensors)) == self.facts else None
 
     def overlapping(self, tensors: Sequence[Tensor], candidates: range) -> set[int]:
-        """The candidates that share memory with another input, where either one is written."""
-        if not self.written:
-            return set()
-        arrays = [memory_of(tensor) for tensor in tensors]
-        return {
-            n
-            for n in candidates
-            if n not in self.pinned
-            for other in (range(len(arrays)) if n in self.written else self.written)
-            if other != n
-            and other not in self.pinned
-            and np.may_share_memory(arrays[n], arrays[other])
-        }
+        """The candidates that overlap one another or a later input, where either is written."""
+        first = candidates.start
+        found = set()
+        for n in candidates:
+            start, end = tensors[n]._span
+            for other in range(first, len(tensors)) if n in self.written else self.written:
+                other_start, other_end = tensors[other]._span
+                touches = start < other_end and other_start < end and other != n and other >= first
+                if touches and n not in self.pinned and other not in self.pinned:
+                    found.add(n)
+        return found
 
     def run(self, tensors: list[Tensor]) -> list[Tensor]:
         if not all(memory_of(tensors[n]).flags.writeable for n in self.written):
@@ -125,6 +123,8 @@ class Jitted:
                 f"{self.signature.name} has state in Opwright tensors, so it cannot take part in "
                 f"the autodiff of {host.name}. Detach its arguments, or pass the state in too."
             )
+        if not host.yields and any(n < len(arrays) for n in variant.written):
+            raise TraceError(f"{self.signature.name} cannot update a {host.name} array in place.")
         return [host.from_numpy(memory_of(output)) for output in variant.run(tensors)]
 
     def prepare(self, call: Arguments) -> tuple[Variant, list[Tensor]]:
@@ -155,9 +155,7 @@ class Jitted:
         result = trace.run(self.function, args, kwargs, current.records_gradients)
         variant = Variant(trace, result, pinned)
         tensors = [slot.first_value for slot in trace.slots]
-        state = range(len(arguments), len(tensors))
-        state_only = [*(Tensor(np.empty(0)) for _ in arguments), *tensors[state.start :]]
-        if variant.overlapping(state_only, state):
+        if variant.overlapping(tensors, range(len(arguments), len(tensors))):
             raise TraceError(
                 f"{self.signature.name} updates a tensor whose memory it also reaches through "
                 "another that is not its view. Use .clone() for one of them."

@@ -61,7 +61,9 @@ class Differentiable:
         needed = set(ordered(gradients.values(), stop=costly))
 
         returned = {without_reshapes(node): n for n, node in enumerate(graph.outputs)}
-        extra = [node for node in nodes if node in costly and node in needed and node not in returned]
+        extra = [
+            node for node in nodes if node in costly and node in needed and node not in returned
+        ]
         self._outputs = (*graph.outputs, *extra)
         self.forward = Operation(Graph(graph.inputs, self._outputs, graph.updates))
         self.tracked = tuple(node in active for node in self._outputs)

@@ -108,6 +108,8 @@ def on_one_host(call: Arguments) -> tuple[Host, list[Any]]:
 
 def converted(values: Sequence[Any], hosts: Sequence[Host | None], target: Host) -> list[Any]:
     return [
-        value if host is target else target.from_numpy(host.to_numpy(value) if host else np.array(value))
+        value
+        if host is target
+        else target.from_numpy(host.to_numpy(value) if host else np.array(value))
         for value, host in zip(values, hosts, strict=True)
     ]

@@ -50,7 +50,9 @@ class StatefulTrace(Trace):
 
     def updates(self) -> dict[int, Node]:
         pairs = enumerate(zip(self.slots, self.inputs, strict=True))
-        return {n: slot.stand_in._node for n, (slot, old) in pairs if slot.stand_in._node is not old}
+        return {
+            n: slot.stand_in._node for n, (slot, old) in pairs if slot.stand_in._node is not old
+        }
 
     def _capture(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._captured:

@@ -44,7 +44,7 @@ class _Saved(NamedTuple):
 
     array: NDArray[Any]
     version: Version
-    count: int
+    writes: int
 
 
 _serials = itertools.count()

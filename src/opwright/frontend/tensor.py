@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from opwright.errors import DTypeError, GradientError, ShapeError, TraceError
 from opwright.frontend.context import current
 from opwright.frontend.hosts import strides_of
 from opwright.ir import ops
-from opwright.ir.dtypes import DType
+from opwright.ir.dtypes import SUPPORTED, DType
 from opwright.ir.node import Node, Shape
 from opwright.ir.strides import Strides
 
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 
 Array: TypeAlias = Any
 """A `Tensor`, or an array of a library that has a bridge."""
+
+_DTYPES = frozenset(SUPPORTED)
 
 METHODS: dict[str, Callable[..., Any]] = {}
 """What a tensor's methods do. The layers that define those functions fill this in."""
@@ -41,15 +45,19 @@ def _method(name: str) -> Callable[..., Tensor]:
 def _operators(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     """The plain, the reflected and the in-place form."""
 
+    plain = _method(name)
+
     def reflected(self: Tensor, other: Any) -> Tensor:
         result: Tensor = METHODS[name](other, self)
         return result
 
     def in_place(self: Tensor, other: Any) -> Tensor:
+        if self._weak:
+            return plain(self, other)  # It stands for a Python float, which never changes.
         METHODS["update"](self, METHODS[name], other)
         return self
 
-    return _method(name), reflected, in_place
+    return plain, reflected, in_place
 
 
 class Version:
@@ -92,9 +100,19 @@ class Tensor:
     __array_priority__ = 1000
 
     def __init__(self, array: NDArray[Any]) -> None:
+        if type(array) is not np.ndarray or array.dtype not in _DTYPES or not array.flags.aligned:
+            raise DTypeError("Make a tensor with ow.tensor(data), which converts the data.")
         self.shape, self.dtype = array.shape, array.dtype
         self._array, self._address, self._strides = array, array.ctypes.data, strides_of(array)
         self._version = Version()
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A copy has memory of its own, so it must not inherit the address."""
+        return self.numpy().copy(), self.requires_grad, self._grad
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        array, self._is_leaf_with_grad, self._grad = state
+        Tensor.__init__(self, array)
 
     @property
     def ndim(self) -> int:
@@ -103,6 +121,11 @@ class Tensor:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @cached_property
+    def _span(self) -> tuple[int, int]:
+        """The range of addresses in which its elements lie."""
+        return byte_bounds(memory_of(self)) if self.size else (0, 0)
 
     @property
     def T(self) -> Tensor:  # noqa: N802
@@ -123,7 +146,9 @@ class Tensor:
         if wanted == self.requires_grad:
             return
         if wanted and self.dtype.kind != "f":
-            raise DTypeError(f"Only a float tensor can require a gradient, not one of {self.dtype}.")
+            raise DTypeError(
+                f"Only a float tensor can require a gradient, not one of {self.dtype}."
+            )
         if current.trace:
             current.trace.set_requires_grad(self, wanted)
         elif not wanted and not self._is_leaf_with_grad:

@@ -33,4 +33,4 @@ def static_key(value: Any, owner: str) -> Hashable:
         raise DTypeError(
             f"{owner} got a {type(value).__name__}, which is neither an array nor hashable."
         ) from None
-    return type(value), value
+    return type(value).__qualname__, value

@@ -77,7 +77,9 @@ def assign(target: Tensor, value: Array) -> None:
         raise GradientError(
             "Cannot update a leaf that requires a gradient in place. Do it under ow.no_grad()."
         )
-    steps = tuple((step.op, step.attr, step.shape) for step in target._steps if step.op in ops.VIEWS)
+    steps = tuple(
+        (step.op, step.attr, step.shape) for step in target._steps if step.op in ops.VIEWS
+    )
     if current.trace:
         current.trace.write(base, node_of(_written.function(base, value, steps=steps)))
         return
@@ -95,7 +97,9 @@ def update(target: Tensor, function: Callable[..., Array], other: Array) -> None
     """`target = function(target, other)`, in place."""
     # The gradient may need the old value, which is about to be overwritten.
     needs_old = not current.trace and current.records_gradients
-    needs_old = needs_old and any(isinstance(x, Tensor) and x.requires_grad for x in (target, other))
+    needs_old = needs_old and any(
+        isinstance(x, Tensor) and x.requires_grad for x in (target, other)
+    )
     old = clone(target) if needs_old else target
     result = function(old, old if other is target else other)
     if dtypes.category(result.dtype) > dtypes.category(target.dtype):
@@ -109,7 +113,9 @@ def _fit(value: Array, shape: Shape, dtype: DType) -> Node:
         node = build.reshape(node, node.shape[1:])
     trailing = zip(reversed(node.shape), reversed(shape), strict=False)
     if node.ndim > len(shape) or any(old not in (1, new) for old, new in trailing):
-        raise ShapeError(f"Cannot write a value of shape {node.shape} to a tensor of shape {shape}.")
+        raise ShapeError(
+            f"Cannot write a value of shape {node.shape} to a tensor of shape {shape}."
+        )
     return build.broadcast(node, shape)
 
 

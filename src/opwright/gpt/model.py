@@ -33,7 +33,9 @@ class GPTConfig:
 def _linear(config: GPTConfig, inputs: int, outputs: int, *, residual: bool = False) -> nn.Linear:
     layer = nn.Linear(inputs, outputs, config.bias)
     # Each layer adds twice to the residual stream, whose variance should not grow with depth.
-    nn.init.normal_(layer.weight, std=_INITIAL_SCALE / math.sqrt(2 * config.layers if residual else 1))
+    nn.init.normal_(
+        layer.weight, std=_INITIAL_SCALE / math.sqrt(2 * config.layers if residual else 1)
+    )
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
     return layer

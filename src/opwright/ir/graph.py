@@ -1,7 +1,7 @@
 """A graph with its inputs and outputs: walking, printing, hashing and verifying it."""
 
 import hashlib
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -83,22 +83,6 @@ def set_origin(root: Node, origin: Origin | None) -> None:
             pending.extend(node.inputs)
 
 
-_REBUILD: dict[ops.Op, Callable[..., Node]] = {
-    ops.RESHAPE: lambda n, x: build.reshape(x, n.shape),
-    ops.PERMUTE: lambda n, x: build.permute(x, n.attr),
-    ops.BROADCAST: lambda n, x: build.broadcast(x, n.shape),
-    ops.SLICE: lambda n, x: build.slice_axis(x, *n.attr[:2], n.shape[n.attr[0]], n.attr[2]),
-    ops.PAD: lambda n, x: build.pad(
-        x, *n.attr, n.shape[n.attr[0]] - x.shape[n.attr[0]] - n.attr[1]
-    ),
-    ops.CONCAT: lambda n, *pieces: build.concat(pieces, n.attr),
-    ops.REDUCE: lambda n, x: build.reduce(x, *n.attr),
-    ops.MATMUL: lambda n, a, b: build.matmul(a, b),
-    ops.GATHER: lambda n, *inputs: build.gather(inputs[0], inputs[1], n.attr),
-    ops.SCATTER_ADD: lambda n, base, index, new: build.scatter_add(base, index, new, n.attr),
-}
-
-
 def verify(graph: Graph) -> None:
     """Raises AssertionError at the first node that breaks its op's shape or dtype rule."""
     declared = set(graph.inputs)
@@ -111,11 +95,9 @@ def verify(graph: Graph) -> None:
 
 
 def _is_well_formed(node: Node) -> bool:
-    if node.op in _REBUILD:
-        again = _REBUILD[node.op](node, *node.inputs)
-        return (again.shape, again.dtype) == (node.shape, node.dtype)
     if not node.op.elementwise:
-        return True
+        again = _built_again(node) if node.inputs else node
+        return (again.shape, again.dtype) == (node.shape, node.dtype)
     if any(source.shape != node.shape for source in node.inputs):
         return False
     given = [source.dtype for source in node.inputs]
@@ -124,3 +106,32 @@ def _is_well_formed(node: Node) -> bool:
     if node.op is ops.WHERE:
         return given == [dtypes.boolean, node.dtype, node.dtype]
     return node.op in (ops.CAST, ops.BITCAST) or set(given) == {node.dtype}
+
+
+def _built_again(node: Node) -> Node:
+    """What the op's constructor, which holds its shape rule, makes of the same inputs."""
+    x, *others = node.inputs
+    match node.op:
+        case ops.RESHAPE:
+            return build.reshape(x, node.shape)
+        case ops.PERMUTE:
+            return build.permute(x, node.attr)
+        case ops.BROADCAST:
+            return build.broadcast(x, node.shape)
+        case ops.SLICE:
+            axis, start, step = node.attr
+            return build.slice_axis(x, axis, start, node.shape[axis], step)
+        case ops.PAD:
+            axis, before = node.attr
+            return build.pad(x, axis, before, node.shape[axis] - x.shape[axis] - before)
+        case ops.CONCAT:
+            return build.concat(node.inputs, node.attr)
+        case ops.REDUCE:
+            return build.reduce(x, *node.attr)
+        case ops.MATMUL:
+            return build.matmul(x, others[0])
+        case ops.GATHER:
+            return build.gather(x, others[0], node.attr)
+        case ops.SCATTER_ADD:
+            return build.scatter_add(x, others[0], others[1], node.attr)
+    raise AssertionError(f"{node.op} is not a core op")

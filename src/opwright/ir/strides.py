@@ -1,5 +1,6 @@
 """Where the elements of a view lie in memory. Strides count elements, not bytes."""
 
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 from opwright.ir import ops
@@ -59,7 +60,7 @@ def through_view(view: Node, source: Layout) -> Layout | None:
         return Layout(offset + start * strides[axis], stepped)
     new = [0] * view.ndim
     for olds, news in reshape_groups(old, view.shape) if view.size else ():
-        if any(strides[a] != strides[b] * old[b] for a, b in zip(olds, olds[1:], strict=False)):
+        if any(strides[a] != strides[b] * old[b] for a, b in pairwise(olds)):
             return None
         stride = strides[olds[-1]]
         for axis in reversed(news):

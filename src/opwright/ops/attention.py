@@ -34,7 +34,9 @@ def attention(
             f"{q.shape}, {k.shape} and {v.shape}."
         )
     common_shape("attention", [x.shape[:-2] for x in (q, k, v)])
-    scores = q @ k.swapaxes(-1, -2) * (1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale)
+    scores = (
+        q @ k.swapaxes(-1, -2) * (1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale)
+    )
     if mask is not None:
         scores = scores + mask if mask.dtype.kind == "f" else where(mask, scores, -math.inf)
     if causal:

@@ -82,7 +82,10 @@ def promoted(values: Sequence[Array], *, to_float: bool = False) -> tuple[list[N
     rank matters only if it is of a higher category, as when a float meets integers.
     """
     trace = active()
-    items = [x if isinstance(x, int) else trace.adopt(int(x) if isinstance(x, np.integer) else x) for x in values]
+    items = [
+        x if isinstance(x, int) else trace.adopt(int(x) if isinstance(x, np.integer) else x)
+        for x in values
+    ]
     ranks: list[DType | None] = [None, None, None]
     for item in items:
         if isinstance(item, int):
@@ -121,4 +124,6 @@ def checked_index(what: str, index: Node, size: int, *, from_end: bool) -> Node:
     """`index`, checked when the program runs. With `from_end`, -1 is the last position."""
     if size == 0 and index.size:
         raise BoundsError(f"{what} cannot point into an axis of length 0.")
-    return build.check_index(index, build.Bounds(-size if from_end else 0, size, what, source_line()))
+    return build.check_index(
+        index, build.Bounds(-size if from_end else 0, size, what, source_line())
+    )

@@ -25,7 +25,9 @@ def finished(result: Tensor, device: str, requires_grad: bool) -> Tensor:
     return result.requires_grad_() if requires_grad else result
 
 
-def tensor(data: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
+def tensor(
+    data: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
+) -> Tensor:
     """A copy of `data`. Python floats become float32, and arrays keep their dtype."""
     if isinstance(data, Tensor) and current.trace:
         own = dtypes.float32 if data._weak else data.dtype
@@ -59,11 +61,15 @@ def full(
         return finished(_filled(fill_value, lengths, as_dtype(dtype)), device, requires_grad)
     dtype = array_from_python(fill_value).dtype if dtype is None else as_dtype(dtype)
     value = dtypes.as_scalar(fill_value, dtype)
-    result = _filled(value, lengths, dtype) if current.trace else Tensor(np.full(lengths, value, dtype))
+    result = (
+        _filled(value, lengths, dtype) if current.trace else Tensor(np.full(lengths, value, dtype))
+    )
     return finished(result, device, requires_grad)
 
 
-def zeros(shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
+def zeros(
+    shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
+) -> Tensor:
     return full(as_shape("zeros", shape), 0.0, dtype, device, requires_grad)
 
 
@@ -85,7 +91,9 @@ def ones_like(x: Array, dtype: Any = None) -> Array:
 def _steps(start: float, step: float, count: int, dtype: DType) -> Tensor:
     positions = wrap(build.iota(count))
     exact = isinstance(start, int) and isinstance(step, int)
-    return (positions.astype(dtypes.int64 if exact else dtypes.float64) * step + start).astype(dtype)
+    return (positions.astype(dtypes.int64 if exact else dtypes.float64) * step + start).astype(
+        dtype
+    )
 
 
 def arange(
@@ -128,5 +136,7 @@ def triu(x: Array, k: int = 0) -> Array:
 def one_hot(indices: Array, num_classes: int) -> Array:
     """A new last axis of int64, with a 1 at each index."""
     classes = whole("one_hot", "num_classes", num_classes)
-    index = checked_index("The class", integers("one_hot", "indices", indices), classes, from_end=False)
+    index = checked_index(
+        "The class", integers("one_hot", "indices", indices), classes, from_end=False
+    )
     return (wrap(index)[..., None] == arange(classes)).astype(dtypes.int64)

@@ -143,7 +143,9 @@ def sign(x: Array) -> Array:
     """-1, 0 or 1, and NaN for NaN."""
 
     def of(node: Node) -> Node:
-        return ir.where(node > 0, 1, ir.where(node < 0, 0 - node.like(1), apply(ops.STOP_GRADIENT, node)))
+        return ir.where(
+            node > 0, 1, ir.where(node < 0, 0 - node.like(1), apply(ops.STOP_GRADIENT, node))
+        )
 
     return _compute("sign", of, x, kinds="fiu")
 
@@ -219,7 +221,9 @@ def where(condition: Array, x: Array, y: Array) -> Array:
     if weak and chooser.shape:
         branches, weak = [cast(node, dtypes.float32) for node in branches], False
     shape = common_shape("where", [node.shape for node in (chooser, *branches)])
-    return wrap(ir.where(*(build.broadcast(node, shape) for node in (chooser, *branches))), weak=weak)
+    return wrap(
+        ir.where(*(build.broadcast(node, shape) for node in (chooser, *branches))), weak=weak
+    )
 
 
 @primitive

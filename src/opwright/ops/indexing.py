@@ -44,7 +44,9 @@ def _basic(node: Node, items: list[Any]) -> Node:
             parts = (item.start, item.stop, item.step)
             if item.step == 0:
                 raise ArgumentError("A slice cannot have a step of 0.")
-            kept = range(length)[slice(*(x if x is None else whole("A slice", "a bound", x) for x in parts))]
+            kept = range(length)[
+                slice(*(x if x is None else whole("A slice", "a bound", x) for x in parts))
+            ]
             node = build.slice_axis(node, axis, kept.start, len(kept), kept.step)
             shape.append(len(kept))
         else:
@@ -63,10 +65,15 @@ def getitem(x: Tensor, index: Any) -> Array:
         return view(x, lambda node: _basic(node, items))
     # Beside an array, a whole number counts as an array too, as in NumPy.
     picks = {n: x for n, x in enumerate(items) if x is not None and not isinstance(x, slice)}
-    rest = view(x, lambda node: _basic(node, [slice(None) if n in picks else x for n, x in enumerate(items)]))
+    rest = view(
+        x,
+        lambda node: _basic(node, [slice(None) if n in picks else x for n, x in enumerate(items)]),
+    )
     # Even an ellipsis that stands for no axis separates them.
     written = index if isinstance(index, tuple) else (index,)
-    places = [n for n, x in enumerate(written) if not (x is None or x is ... or isinstance(x, slice))]
+    places = [
+        n for n, x in enumerate(written) if not (x is None or x is ... or isinstance(x, slice))
+    ]
     together = places[-1] - places[0] == len(places) - 1
     return _pick(rest, list(picks.values()), tuple(picks), min(picks) if together else 0)
 
@@ -119,10 +126,14 @@ def take_along_axis(x: Array, indices: Array, axis: int = -1) -> Array:
     op, table = "take_along_axis", node_of(x)
     axis, index = one_axis(op, axis, x.shape), integers(op, "indices", indices)
     if index.ndim != x.ndim:
-        raise ShapeError(f"{op} needs indices with {x.ndim} axes like {x.shape}, not {index.shape}.")
+        raise ShapeError(
+            f"{op} needs indices with {x.ndim} axes like {x.shape}, not {index.shape}."
+        )
     shape = common_shape(op, [build.resized(node.shape, axis, 1) for node in (table, index)])
     index = checked_index("The index", index, x.shape[axis], from_end=True)
-    table, index = (build.broadcast(n, build.resized(shape, axis, n.shape[axis])) for n in (table, index))
+    table, index = (
+        build.broadcast(n, build.resized(shape, axis, n.shape[axis])) for n in (table, index)
+    )
     return wrap(build.gather(table, index, axis))
 
 

@@ -3,7 +3,7 @@
 from opwright.errors import ShapeError
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
-from opwright.frontend.trace import wrap
+from opwright.frontend.trace import node_of, wrap
 from opwright.ops.activate import log_softmax
 from opwright.ops.checks import checked_index, integers, one_of
 from opwright.ops.create import arange
@@ -20,7 +20,7 @@ def _reduced(op: str, losses: Array, reduction: str, count: Array) -> Array:
 
 @primitive
 def mse_loss(input: Array, target: Array, *, reduction: str = "mean") -> Array:
-    """The squared difference. The shapes must be equal, as broadcasting here is nearly always a bug."""
+    """The squared difference. The shapes must be equal: broadcasting here is usually a bug."""
     if input.shape != target.shape:
         raise ShapeError(f"mse_loss needs equal shapes, but got {input.shape} and {target.shape}.")
     return _reduced("mse_loss", (input - target) ** 2, reduction, input.size)
@@ -47,8 +47,8 @@ def cross_entropy(
 
     classes, labels = logits.shape[-1], wrap(integers(op, "labels", target))
     counted = labels != ignore_index
-    labels = integers(op, "labels", where(counted, labels, 0))
-    labels = wrap(checked_index("The label", labels, classes, from_end=False))
+    used = node_of(where(counted, labels, 0))
+    labels = wrap(checked_index("The label", used, classes, from_end=False))
     shifted = logits - safe_shift(op, logits, -1)
     # Picking by comparison, not by gather, keeps the gradient in the same sweep as the softmax.
     picked = sum(where(arange(classes) == labels[..., None], shifted, 0), -1)

@@ -73,12 +73,16 @@ def _float_draw(op: str, shape: tuple[Any, ...], dtype: Any) -> tuple[Shape, DTy
     return as_shape(op, shape[0] if len(shape) == 1 else shape), dtype
 
 
-def rand(*shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
+def rand(
+    *shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
+) -> Tensor:
     """Uniform on [0, 1). The shape is a tuple, or separate lengths."""
     return finished(_uniform(*_float_draw("rand", shape, dtype)), device, requires_grad)
 
 
-def randn(*shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
+def randn(
+    *shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
+) -> Tensor:
     """Normal, with mean 0 and variance 1. The shape is a tuple, or separate lengths."""
     return finished(_normal(*_float_draw("randn", shape, dtype)), device, requires_grad)
 
@@ -87,7 +91,9 @@ def randint(
     low: int, high: int | None = None, size: Any = (), dtype: Any = None, device: str = "cpu"
 ) -> Tensor:
     """Integers from `low` up to `high`, which is left out; or from 0 up to `low`."""
-    low, high = (whole("randint", "a bound", x) for x in ((0, low) if high is None else (low, high)))
+    low, high = (
+        whole("randint", "a bound", x) for x in ((0, low) if high is None else (low, high))
+    )
     if low >= high:
         raise ArgumentError(f"randint needs low below high, but got {low} and {high}.")
     dtype = as_dtype(dtype or dtypes.int64)

@@ -23,7 +23,8 @@ def _reduce(op: str, x: Node, combine: Op, axis: Axes, keepdims: bool) -> Tensor
 
 
 def _count(op: str, x: Tensor, axis: Axes) -> int:
-    return math.prod(x.shape[n] for n in many_axes(op, axis, x.shape))
+    shape = node_of(x).shape
+    return math.prod(shape[n] for n in many_axes(op, axis, shape))
 
 
 def _extreme(op: str, x: Tensor, combine: Op, axis: Axes, keepdims: bool) -> Tensor:
@@ -37,7 +38,9 @@ def _extreme(op: str, x: Tensor, combine: Op, axis: Axes, keepdims: bool) -> Ten
 def sum(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
     """Booleans and integers are summed as int64."""
     node = node_of(x)
-    return _reduce("sum", node if node.is_float else cast(node, dtypes.int64), ops.ADD, axis, keepdims)
+    return _reduce(
+        "sum", node if node.is_float else cast(node, dtypes.int64), ops.ADD, axis, keepdims
+    )
 
 
 @method

@@ -110,7 +110,9 @@ def split(x: Array, indices_or_sections: int | Sequence[int], axis: int = 0) -> 
     cuts = list(wholes("split", "a position", indices_or_sections))
     if isinstance(indices_or_sections, int | np.integer):
         if cuts[0] < 1 or length % cuts[0]:
-            raise ShapeError(f"split cannot cut axis {axis} of {x.shape} into {cuts[0]} equal parts.")
+            raise ShapeError(
+                f"split cannot cut axis {axis} of {x.shape} into {cuts[0]} equal parts."
+            )
         cuts = [n * length // cuts[0] for n in range(1, cuts[0])]
     return [x[(slice(None),) * axis + (slice(*ends),)] for ends in pairwise([0, *cuts, length])]
 

@@ -21,7 +21,9 @@ class LambdaLR:
             raise TraceError("A schedule counts its steps in Python. Step it outside ow.jit.")
         self.last_epoch += 1
         for group in self.optimizer.param_groups:
-            group["lr"] = group.setdefault("initial_lr", group["lr"]) * self._factor(self.last_epoch)
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * self._factor(
+                self.last_epoch
+            )
 
     def get_last_lr(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups]

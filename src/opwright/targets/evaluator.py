@@ -39,7 +39,7 @@ def out_of_bounds(bounds: Bounds, index: int) -> BoundsError:
     return BoundsError(f"{bounds.what} {index} is out of range. {valid}", bounds.origin)
 
 
-def _mul0(a: Array, b: Array) -> Array:
+def _mul0(a: Array, b: Array) -> Any:
     return np.where((a == 0) | (b == 0), 0, a * b)
 
 
@@ -47,7 +47,7 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-def _slice(node: Node, x: Array) -> Array:
+def _slice(node: Node, x: Array) -> Any:
     axis, start, step = node.attr
     stop = start + step * node.shape[axis]
     return x[(slice(None),) * axis + (slice(start, stop if stop >= 0 else None, step),)]
@@ -74,7 +74,7 @@ def _check_index(node: Node, index: Array) -> Array:
 
 
 def _scatter_add(node: Node, base: Array, index: Array, updates: Array) -> Array:
-    places = list(np.indices(index.shape, sparse=True))
+    places: list[Array] = list(np.indices(index.shape, sparse=True))
     places[node.attr] = index
     result = base.copy()
     np.add.at(result, tuple(places), updates)

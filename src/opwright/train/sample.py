@@ -16,11 +16,18 @@ def sample(
     """The characters that follow `prompt`, one at a time. Temperature 0 takes the likeliest."""
     if not prompt:
         raise ArgumentError("The prompt needs at least one character.")
-    return _continue(model.eval(), alphabet, list(alphabet.encode(prompt)), length, temperature, seed)
+    return _continue(
+        model.eval(), alphabet, list(alphabet.encode(prompt)), length, temperature, seed
+    )
 
 
 def _continue(
-    model: GPT, alphabet: Alphabet, ids: list[int], length: int, temperature: float, seed: int | None
+    model: GPT,
+    alphabet: Alphabet,
+    ids: list[int],
+    length: int,
+    temperature: float,
+    seed: int | None,
 ) -> Iterator[str]:
     logits_of = ow.jit(ow.no_grad()(model.forward))
     random = np.random.default_rng(seed)

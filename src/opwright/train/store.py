@@ -41,7 +41,9 @@ def load(folder: Path) -> tuple[GPT, Alphabet]:
         with safetensors.safe_open(path, "numpy") as file:
             facts = json.loads(file.metadata()["opwright"])
             if facts["format"] != FORMAT:
-                raise ArgumentError(f"it has format {facts['format']}, and this release reads {FORMAT}")
+                raise ArgumentError(
+                    f"it has format {facts['format']}, and this release reads {FORMAT}"
+                )
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         config, alphabet = GPTConfig(**facts["config"]), Alphabet(facts["characters"])
         # Checked before the model is built, so that a damaged size cannot ask for all memory.

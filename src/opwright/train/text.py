@@ -34,9 +34,13 @@ def read_text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ArgumentError(f"{path} is not UTF-8 (see byte {error.start}). Save it as UTF-8.") from None
+        raise ArgumentError(
+            f"{path} is not UTF-8 (see byte {error.start}). Save it as UTF-8."
+        ) from None
     if "\0" in text:
-        raise ArgumentError(f"{path} holds NUL bytes, as UTF-16 and binary files do. Save it as UTF-8.")
+        raise ArgumentError(
+            f"{path} holds NUL bytes, as UTF-16 and binary files do. Save it as UTF-8."
+        )
     return text
 
 

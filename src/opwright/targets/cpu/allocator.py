@@ -19,9 +19,9 @@ _MOST_IDLE_BLOCKS = 256
 _idle: dict[int, NDArray[np.uint8]] = {}
 
 
-def aligned_bytes(size: int) -> NDArray[np.uint8]:
-    block = np.empty(size + ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % ALIGNMENT
+def aligned_bytes(size: int, alignment: int = ALIGNMENT) -> NDArray[np.uint8]:
+    block = np.empty(size + alignment, np.uint8)
+    start = -block.ctypes.data % alignment
     return block[start : start + size]
 
 
@@ -46,7 +46,12 @@ class _Lease:
     def __init__(self, block: NDArray[np.uint8], shape: Shape, dtype: DType) -> None:
         self.block = block
         data = (block.ctypes.data, False)
-        self.__array_interface__ = {"version": 3, "data": data, "shape": shape, "typestr": dtype.str}
+        self.__array_interface__ = {
+            "version": 3,
+            "data": data,
+            "shape": shape,
+            "typestr": dtype.str,
+        }
 
     def __del__(self, idle: dict[int, NDArray[np.uint8]] = _idle) -> None:
         idle[id(self.block)] = self.block

@@ -50,7 +50,7 @@ def elementwise(f: Function, node: Node, inputs: Sequence[Value]) -> Value:
     if op is ops.WHERE:
         return f.select(*inputs)
     if op is ops.CAST:
-        return _cast(f, x, node.inputs[0].dtype, node.dtype)
+        return cast(f, x, node.inputs[0].dtype, node.dtype)
     if op is ops.BITCAST:
         return f.convert("bitcast", x, element_of(node.dtype))
     if op is ops.NEG:
@@ -124,8 +124,10 @@ def _divide_integers(f: Function, op: Op, dtype: DType, a: Value, b: Value) -> V
     return f.select(by_zero, zero, f.select(by_minus_one, f.sub(zero, a), result))
 
 
-def _cast(f: Function, x: Value, source: DType, target: DType) -> Value:
+def cast(f: Function, x: Value, source: DType, target: DType) -> Value:
     element = element_of(target)
+    if source == target:
+        return x
     if target.kind == "b":
         return binary(f, ops.NE, source, x, literal(0, x.type))
     if source.kind == "f" and target.kind == "f":
@@ -135,8 +137,8 @@ def _cast(f: Function, x: Value, source: DType, target: DType) -> Value:
     if source.kind == "f":
         # Out of range the result is arbitrary, as in NumPy; `freeze` keeps it a number.
         through = "i32" if target.itemsize < 4 else element
-        whole = f.convert("fptoui" if target.kind == "u" and through == element else "fptosi", x, through)
-        whole = f.value(whole.type, f"freeze {whole}")
+        unsigned = target.kind == "u" and through == element
+        whole = f.freeze(f.convert("fptoui" if unsigned else "fptosi", x, through))
         return whole if through == element else f.convert("trunc", whole, element)
     if x.type.element == element:
         return x

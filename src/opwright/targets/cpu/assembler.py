@@ -85,7 +85,10 @@ class Function:
     def __init__(self, module: Module, name: str, parameters: Sequence[Value], exported: bool):
         self.module = module
         linkage = "" if exported else "internal "
-        self._head = f"define {linkage}void @{name}({', '.join(map(str, parameters))}) nounwind {{"
+        # Left alone, LLVM spills vectors to an unaligned stack, each across two cache lines.
+        attributes = "nounwind alignstack(64)" if exported else "nounwind"
+        listed = ", ".join(map(str, parameters))
+        self._head = f"define {linkage}void @{name}({listed}) {attributes} {{"
         self._variables: list[str] = []
         self._lines: list[str] = []
         self._count = 0
@@ -130,6 +133,9 @@ class Function:
 
     def convert(self, op: str, x: Value, element: str) -> Value:
         return self.value(x.type.of(element), f"{op} {x} to {x.type.of(element)}")
+
+    def freeze(self, x: Value) -> Value:
+        return self.value(x.type, f"freeze {x}")
 
     def call(self, result: Type, name: str, *arguments: Word) -> Value:
         values = [word(argument) for argument in arguments]

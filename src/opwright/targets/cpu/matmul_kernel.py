@@ -1,9 +1,10 @@
 """The matmul kernel: one routine for each dtype, whatever the sizes and strides.
 
 A task is a block of the result. For each slab of the inner dimension it packs the right operand
-into narrow panels, then runs a micro-kernel that holds a small tile of the result in registers.
-The left operand is only ever broadcast, so it is read where it lies. Finished rows go to the
-epilogue, an ordinary row kernel, while they are still in cache.
+into narrow panels, then goes down the left operand in bands of rows. A micro-kernel multiplies a
+strip of a band by a panel, holding its tile of the result in registers. The left operand is read
+where it lies, unless its rows are not contiguous. A finished band goes to the epilogue, an
+ordinary row kernel, while it is still in cache.
 """
 
 from typing import NamedTuple
@@ -27,7 +28,14 @@ from opwright.targets.cpu.machine import Machine
 
 SLOTS = 3
 """The left operand, the right one, and the result when there is no epilogue."""
-STRIPS_PER_EPILOGUE = 4
+BAND_ROWS = 48
+ROW_PADDING = 16
+"""Added to row strides in scratch memory. A power of two would put all rows in one cache set."""
+
+_UNROLL = 4
+_COPY_ROWS_AHEAD = 16
+_PANEL_ROWS_AHEAD = 8
+_LINE_BYTES = 64
 
 
 class Arguments(NamedTuple):
@@ -42,11 +50,16 @@ class Arguments(NamedTuple):
     result_stride: int
     """The row stride of the result, or of its place in scratch memory if there is an epilogue."""
     slab: int
+    band_start: int
+    """Scratch memory holds the panels, from here a band, and from `result_start` the result."""
+    result_start: int
     batch_offsets: int
     """The address of a table with each product's two operand offsets."""
-    panel_bytes: int
     epilogue: int
     epilogue_args: int
+
+
+_ADDRESSES = ("batch_offsets", "epilogue", "epilogue_args")
 
 
 class Tile(NamedTuple):
@@ -69,8 +82,9 @@ def register_tile(machine: Machine, dtype: DType) -> Tile:
 def write_matmul_kernel(tile: Tile, dtype: DType) -> str:
     module = Module()
     vector = Type(element_of(dtype), tile.lanes)
-    _write_blocks(module, tile, vector)
-    _write_packing(module, tile, vector)
+    _write_block(module, tile, vector.element)
+    _write_band(module, tile, vector.element)
+    _write_copy(module, vector)
     for vectors in range(1, tile.vectors + 1):
         _write_micro_kernel(module, tile, vector, vectors)
     return str(module)
@@ -80,9 +94,16 @@ def _words(*names: str) -> list[Value]:
     return [Value(I64, f"%{name}") for name in names]
 
 
-def _write_blocks(module: Module, tile: Tile, vector: Type) -> None:
+def _pointers(*names: str) -> list[Value]:
+    return [Value(PTR, f"%{name}") for name in names]
+
+
+def _per_line(element: str) -> int:
+    return _LINE_BYTES // (4 if element == "float" else 8)
+
+
+def _write_block(module: Module, tile: Tile, element: str) -> None:
     f = module.function(abi.ENTRY, *abi.PARAMETERS, exported=True)
-    element = vector.element
     given = {
         name: abi.argument(f, 2 * SLOTS + n, PTR if name in _ADDRESSES else I64)
         for n, name in enumerate(Arguments._fields)
@@ -93,42 +114,42 @@ def _write_blocks(module: Module, tile: Tile, vector: Type) -> None:
     rows, columns = f.sub(abi.END_ROW, abi.FIRST_ROW), f.sub(abi.END_COLUMN, abi.FIRST_COLUMN)
     left, right, result = _block_addresses(f, given, element)
     fused = f.compare("ne", given["epilogue"], Value(PTR, "null"))
-    result = f.select(fused, f.at(abi.SCRATCH, "i8", given["panel_bytes"]), result)
-    # With one slab, rows are finished at once, so all of them can pass through the same memory.
+    result = f.select(fused, f.at(abi.SCRATCH, element, given["result_start"]), result)
+    # With one slab, bands are finished at once, so all of them can pass through the same memory.
     recycles = f.binary("and", fused, f.compare("sge", slab, depth))
-    band = tile.rows * STRIPS_PER_EPILOGUE
+    copies = f.compare("ne", left_strides[1], 1)
+    copy, copy_stride = f.at(abi.SCRATCH, element, given["band_start"]), f.add(slab, ROW_PADDING)
 
     with f.loop(0, depth, slab) as start:
         count = f.least(slab, f.sub(depth, start))
-        slab_start = f.at(right, element, f.mul(start, right_strides[0]))
-        f.call(VOID, "pack", abi.SCRATCH, slab_start, *right_strides, count, columns)
-        left_slab = f.at(left, element, f.mul(start, left_strides[1]))
-        adds = f.compare("ne", start, 0)
-        finishes = f.binary("and", fused, f.compare("eq", f.add(start, count), depth))
-        with f.loop(0, rows, band) as first:
-            end = f.least(f.add(first, band), rows)
-            band_result = f.at(result, element, f.mul(f.select(recycles, 0, first), stride))
-            with f.loop(first, end, tile.rows) as row, f.loop(0, columns, tile.columns) as column:
-                width = f.least(f.sub(columns, column), tile.columns)
-                target = f.add(f.mul(f.sub(row, first), stride), column)
-                arguments = (
-                    *(f.at(left_slab, element, f.mul(row, left_strides[0])), *left_strides),
-                    f.at(abi.SCRATCH, element, f.mul(column, f.round_up(count, tile.lanes))),
-                    *(f.at(band_result, element, target), stride),
-                    *(count, f.sub(end, row), width, adds),
-                )
-                needed = f.round_up(width, tile.lanes)
-                for vectors in range(1, tile.vectors + 1):
-                    with f.when(f.compare("eq", needed, vectors * tile.lanes)):
-                        f.call(VOID, f"micro{vectors}", *arguments)
-            with f.when(finishes):
-                span = (f.add(abi.FIRST_ROW, first), f.add(abi.FIRST_ROW, end))
-                passed = (given["epilogue_args"], *abi.PARAMETERS[1:4], *span)
-                passed += (abi.FIRST_COLUMN, abi.END_COLUMN, band_result, stride)
+        with f.loop(0, columns, tile.columns) as column:
+            source = _element_at(f, right, element, (start, column), right_strides)
+            panel = f.at(abi.SCRATCH, element, f.mul(column, slab))
+            width = f.least(f.sub(columns, column), tile.columns)
+            f.call(VOID, "copy", panel, tile.columns, source, *right_strides, count, width)
+        with f.loop(0, rows, BAND_ROWS) as first:
+            height = f.least(f.sub(rows, first), BAND_ROWS)
+            band = _element_at(f, left, element, (first, start), left_strides)
+            with f.when(copies):
+                f.call(VOID, "copy", copy, copy_stride, band, *left_strides, height, count)
+            target = f.at(result, element, f.mul(f.select(recycles, 0, first), stride))
+            f.call(
+                *(VOID, "band", f.select(copies, copy, band)),
+                *(f.select(copies, copy_stride, left_strides[0]), abi.SCRATCH, slab, target),
+                *(stride, count, height, columns, f.compare("ne", start, 0)),
+                *(band, *left_strides),
+            )
+            with f.when(f.binary("and", fused, f.compare("eq", f.add(start, count), depth))):
+                top = f.add(abi.FIRST_ROW, first)
+                passed = [given["epilogue_args"], abi.BASES, abi.SCRATCH, abi.CHUNK, top]
+                passed += [f.add(top, height), abi.FIRST_COLUMN, abi.END_COLUMN, target, stride]
                 f.do(f"call void {given['epilogue'].name}({', '.join(map(str, passed))})")
 
 
-_ADDRESSES = ("batch_offsets", "epilogue", "epilogue_args")
+def _element_at(
+    f: Function, base: Value, element: str, place: tuple[Value, Value], strides: tuple[Value, Value]
+) -> Value:
+    return f.at(base, element, f.add(f.mul(place[0], strides[0]), f.mul(place[1], strides[1])))
 
 
 def _block_addresses(f: Function, given: dict[str, Value], element: str) -> list[Value]:
@@ -147,40 +168,77 @@ def _block_addresses(f: Function, given: dict[str, Value], element: str) -> list
     return [f.at(abi.slot_address(f, n), element, offset) for n, offset in enumerate(offsets)]
 
 
-def _write_packing(module: Module, tile: Tile, vector: Type) -> None:
-    """Copies a slab into panels of `tile.columns`, each contiguous along the inner dimension."""
-    panels, source = Value(PTR, "%panels"), Value(PTR, "%source")
-    depth_stride, column_stride, depth, columns = _words("down", "across", "depth", "columns")
-    f = module.function("pack", panels, source, depth_stride, column_stride, depth, columns)
+def _write_band(module: Module, tile: Tile, element: str) -> None:
+    """Each strip of the band stays in the first-level cache while the panels pass it."""
+    left, panels, result, source = _pointers("left", "panels", "result", "source")
+    left_stride, slab, result_stride = _words("left_stride", "slab", "result_stride")
+    depth, rows, columns, down, along = _words("depth", "rows", "columns", "down", "along")
+    adds = Value(I1, "%adds")
+    f = module.function(
+        "band",
+        *(left, left_stride, panels, slab, result, result_stride, depth, rows, columns, adds),
+        *(source, down, along),
+    )
+    in_place = f.compare("eq", along, 1)
+    calls = f.variable(0)
+    with f.loop(0, rows, tile.rows) as row, f.loop(0, columns, tile.columns) as column:
+        # Each call also prefetches a little of the left operand: a row of the next strip, or, of
+        # a band that will be copied, one cache line in every `_UNROLL` of its columns.
+        call = calls.get()
+        calls.set(f.add(call, 1))
+        in_strip = f.add(row, f.least(f.binary("udiv", column, tile.columns), tile.rows - 1))
+        line = f.least(f.binary("udiv", call, _UNROLL), BAND_ROWS // _per_line(element))
+        in_band = f.add(f.mul(line, _per_line(element)), BAND_ROWS)
+        next_row = f.select(in_place, f.add(in_strip, tile.rows), in_band)
+        place = (next_row, f.binary("urem", call, _UNROLL))
+
+        width = f.least(f.sub(columns, column), tile.columns)
+        arguments = (
+            *(f.at(left, element, f.mul(row, left_stride)), left_stride),
+            f.at(panels, element, f.mul(column, slab)),
+            *(f.at(result, element, f.add(f.mul(row, result_stride), column)), result_stride),
+            *(depth, f.sub(rows, row), width, adds),
+            *(_element_at(f, source, element, place, (down, along)), along),
+        )
+        needed = f.round_up(width, tile.lanes)
+        for vectors in range(1, tile.vectors + 1):
+            with f.when(f.compare("eq", needed, vectors * tile.lanes)):
+                f.call(VOID, f"micro{vectors}", *arguments)
+
+
+def _write_copy(module: Module, vector: Type) -> None:
+    """Copies a matrix of any strides to contiguous rows, in whole vectors and squares of them."""
+    target, source = _pointers("target", "source")
+    target_stride, down, across, rows, columns = _words(
+        "stride", "down", "across", "rows", "columns"
+    )
+    f = module.function("copy", target, target_stride, source, down, across, rows, columns)
     element, lanes = vector
-    padded_depth = f.round_up(depth, lanes)
 
-    def target(inner: Value, column: Value) -> Value:
-        within = f.binary("urem", column, tile.columns)
-        panel = f.mul(f.sub(column, within), padded_depth)
-        return f.at(panels, element, f.add(f.add(panel, within), f.mul(inner, tile.columns)))
+    def to(row: Value, column: Value) -> Value:
+        return f.at(target, element, f.add(f.mul(row, target_stride), column))
 
-    def at(inner: Value, column: Value) -> Value:
-        return f.at(source, element, f.add(f.mul(inner, depth_stride), f.mul(column, column_stride)))
+    def at(row: Value, column: Value) -> Value:
+        return _element_at(f, source, element, (row, column), (down, across))
 
-    by_rows = f.compare("eq", column_stride, 1)
-    by_columns = f.select(by_rows, literal(0, I1), f.compare("eq", depth_stride, 1))
-    with f.when(by_rows), f.loop(0, depth) as inner, f.loop(0, columns, lanes) as column:
+    by_rows = f.compare("eq", across, 1)
+    by_columns = f.select(by_rows, literal(0, I1), f.compare("eq", down, 1))
+    with f.when(by_rows), f.loop(0, rows) as row, f.loop(0, columns, lanes) as column:
+        f.prefetch(at(f.add(row, _COPY_ROWS_AHEAD), column), level=2)
         mask = f.first_lanes(f.sub(columns, column), lanes)
-        f.store(f.load(vector, at(inner, column), mask), target(inner, column))
-    with f.when(by_columns), f.loop(0, columns, lanes) as column, f.loop(0, depth, lanes) as inner:
-        mask = f.first_lanes(f.sub(depth, inner), lanes)
-        # Columns past the edge repeat the last one. Their results are never stored.
-        starts = [at(inner, f.least(f.add(column, n), f.sub(columns, 1))) for n in range(lanes)]
-        first = target(inner, column)
-        for n, row in enumerate(_transpose(f, [f.load(vector, start, mask) for start in starts])):
-            f.store(row, f.at(first, element, n * tile.columns))
+        f.store(f.load(vector, at(row, column), mask), to(row, column))
+    with f.when(by_columns), f.loop(0, columns, lanes) as column, f.loop(0, rows, lanes) as row:
+        mask = f.first_lanes(f.sub(rows, row), lanes)
+        # Columns past the edge repeat the last one. Nothing that comes of them is stored.
+        starts = [at(row, f.least(f.add(column, n), f.sub(columns, 1))) for n in range(lanes)]
+        square = _transpose(f, [f.load(vector, start, mask) for start in starts])
+        for n, line in enumerate(square):
+            f.store(line, to(f.add(row, n), column))
     neither = f.binary("xor", f.binary("or", by_rows, by_columns), 1)
-    with f.when(neither), f.loop(0, depth) as inner, f.loop(0, columns, lanes) as column:
-        spread = f.mul(vector_literal("i64", range(lanes)), f.splat(column_stride, lanes))
+    with f.when(neither), f.loop(0, rows) as row, f.loop(0, columns, lanes) as column:
+        spread = f.mul(vector_literal("i64", range(lanes)), f.splat(across, lanes))
         mask = f.first_lanes(f.sub(columns, column), lanes)
-        gathered = f.load(vector, f.at(at(inner, column), element, spread), mask)
-        f.store(gathered, target(inner, column))
+        f.store(f.load(vector, f.at(at(row, column), element, spread), mask), to(row, column))
 
 
 def _transpose(f: Function, rows: list[Value]) -> list[Value]:
@@ -195,33 +253,45 @@ def _transpose(f: Function, rows: list[Value]) -> list[Value]:
 
 
 def _write_micro_kernel(module: Module, tile: Tile, vector: Type, vectors: int) -> None:
-    left, panel, result = (Value(PTR, f"%{name}") for name in ("left", "panel", "result"))
-    row_stride, depth_stride, result_stride = _words("down", "along", "result_stride")
+    left, panel, result, upcoming = _pointers("left", "panel", "result", "upcoming")
+    left_stride, result_stride, upcoming_stride = _words("left_stride", "result_stride", "onward")
     depth, rows, columns = _words("depth", "rows", "columns")
     adds = Value(I1, "%adds")
     f = module.function(
         f"micro{vectors}",
-        *(left, row_stride, depth_stride, panel, result, result_stride),
-        *(depth, rows, columns, adds),
+        *(left, left_stride, panel, result, result_stride),
+        *(depth, rows, columns, adds, upcoming, upcoming_stride),
     )
     element, lanes = vector
     # Rows past the edge repeat the last one, and so write the same values to the same place.
     positions = [f.least(row, f.sub(rows, 1)) for row in range(tile.rows)]
-    left_rows = [f.at(left, element, f.mul(row, row_stride)) for row in positions]
+    left_rows = [f.at(left, element, f.mul(row, left_stride)) for row in positions]
     result_rows = [f.at(result, element, f.mul(row, result_stride)) for row in positions]
     targets = [f.at(row, element, n * lanes) for row in result_rows for n in range(vectors)]
-    for target in targets:
-        f.prefetch(target, level=2)
+    per_line = _per_line(element)
+    for row in result_rows:
+        for column in (*range(0, vectors * lanes, per_line), vectors * lanes - 1):
+            f.prefetch(f.at(row, element, column), level=2)
     sums = [f.variable(literal(0, vector)) for _ in targets]
 
-    with f.loop(0, depth) as inner:
+    def multiply(inner: Value) -> None:
         first = f.at(panel, element, f.mul(inner, tile.columns))
         right = [f.load(vector, f.at(first, element, n * lanes)) for n in range(vectors)]
-        along = f.mul(inner, depth_stride)
+        for column in range(0, vectors * lanes, per_line):
+            f.prefetch(f.at(first, element, _PANEL_ROWS_AHEAD * tile.columns + column))
         for row, start in enumerate(left_rows):
-            factor = f.splat(f.load(Type(element), f.at(start, element, along)), lanes)
+            factor = f.splat(f.load(Type(element), f.at(start, element, inner)), lanes)
             for total, other in zip(sums[row * vectors :], right, strict=False):
                 total.set(f.intrinsic("fma", factor, other, total.get()))
+
+    # Only the full width is hot enough to repay the time that unrolling takes to compile.
+    unrolled = f.binary("and", depth, -_UNROLL) if vectors == tile.vectors else literal(0)
+    with f.loop(0, unrolled, _UNROLL) as inner:
+        f.prefetch(f.at(upcoming, element, f.mul(inner, upcoming_stride)), level=2)
+        for n in range(_UNROLL):
+            multiply(f.add(inner, n))
+    with f.loop(unrolled, depth) as inner:
+        multiply(inner)
 
     edge = f.first_lanes(f.sub(columns, (vectors - 1) * lanes), lanes)
     masks = [*[None] * (vectors - 1), edge] * tile.rows

@@ -16,16 +16,20 @@ from opwright.targets.cpu.allocator import aligned_bytes
 from opwright.targets.cpu.steps import Step, make_step
 from opwright.targets.evaluator import out_of_bounds
 
+_HUGE_PAGE = 1 << 21
+
 
 class _Workspace(threading.local):
     """Each Python thread's status words, arena and scratch memory, shared by all programs."""
 
     def __init__(self) -> None:
-        self.size = 0
-        self.reserve(1 << 16)
+        self.reserve(0)
 
     def reserve(self, size: int) -> None:
-        self.words = aligned_bytes(size).view(np.int64)
+        # NumPy asks for huge pages for a block like this. On small ones, packed panels fall
+        # unevenly on the cache's sets, and a matmul can lose a third of its speed.
+        size = -(-size // _HUGE_PAGE) * _HUGE_PAGE + _HUGE_PAGE
+        self.words = aligned_bytes(size, _HUGE_PAGE).view(np.int64)
         self.words[: abi.FAILED_CHECK + 1] = 0
         self.size, self.address = size, self.words.ctypes.data
 
@@ -66,7 +70,9 @@ class Program:
                 self._grow(size, keep_arena=first > 0)
             base, count = workspace.address, len(table.steps)
             scratch = (base + self._scratch_start, table.scratch_bytes)
-            job = self._pack_job(table.address, first, count, *scratch, members, base, 0, *addresses)
+            job = self._pack_job(
+                table.address, first, count, *scratch, members, base, 0, *addresses
+            )
             try:
                 first = team.run(job, members, openmp)
                 if first == count:

@@ -24,7 +24,7 @@ from opwright.targets.cpu.assembler import (
 from opwright.targets.cpu.sweeps import BY_LANE, Schedule, Sweep
 
 _VECTORS_PER_BLOCK = 64
-"""A row's sum is taken in blocks of this many vectors, so that rounding errors stay small."""
+"""A row's sum is taken in blocks of this many vectors, and the blocks are added in float64."""
 
 
 def write_row_kernel(schedule: Schedule) -> str:
@@ -148,15 +148,20 @@ class _Printer:
         width = math.prod(x.attr if x.op is ops.CONST else math.inf for x in lengths)
         is_long = width > self.lanes * _VECTORS_PER_BLOCK
         sums = [fold for fold in folds if is_long and fold.is_float and fold.attr is ops.ADD]
-        blocks = {fold: f.variable(self._identity(fold, ops.ADD)) for fold in sums}
+        blocks = {fold: f.variable(literal(0, Type("double", self.lanes))) for fold in sums}
 
         def end_block() -> None:
             for fold, total in blocks.items():
-                total.set(f.binary("fadd", total.get(), self.totals[fold].get()))
+                block = arithmetic.cast(f, self.totals[fold].get(), fold.dtype, dtypes.float64)
+                total.set(f.binary("fadd", total.get(), block))
                 self.totals[fold].set(self._identity(fold, ops.ADD))
 
         def body(scope: _Scope) -> None:
-            for node in sweep.nodes:
+            # Spread among the arithmetic, so that they never wait for one another.
+            spacing = max(1, len(sweep.nodes) // (len(sweep.prefetched) or 1))
+            for n, node in enumerate(sweep.nodes):
+                if n % spacing == 0 and n // spacing < len(sweep.prefetched):
+                    self._prefetch(sweep.prefetched[n // spacing], scope)
                 if node in sweep.recalled:
                     scope.values[node] = self._read(node, self._cell(node, scope), self.lanes)
                 else:
@@ -166,7 +171,9 @@ class _Printer:
             self._report_nan(scope)
 
         self._each_vector(body, end_block if blocks else None)
-        for fold, total in (self.totals | blocks).items():
+        for fold, total in blocks.items():
+            self.totals[fold].set(arithmetic.cast(f, total.get(), dtypes.float64, fold.dtype))
+        for fold, total in self.totals.items():
             self.outer.values[fold] = arithmetic.fold_lanes(f, fold.attr, fold.dtype, total.get())
 
     def _clear_partial_sums(self, scope: _Scope) -> None:
@@ -174,11 +181,13 @@ class _Printer:
             self._write(self._identity(fold, fold.attr[1]), self._cell(fold, scope))
 
     def _flush_partial_sums(self, scope: _Scope) -> None:
+        for fold in self.schedule.column_folds:
+            scope.values[fold] = self._read(fold, self._cell(fold, scope), self.lanes)
         for node in self.schedule.flush:
             self._node(node, scope)
         for fold in self.schedule.column_folds:
-            total = self._read(fold, self._cell(fold, scope), self.lanes)
-            self._write(total, self._address(fold, fold.attr[0], scope), scope.mask)
+            self._write(scope.values[fold], self._address(fold, fold.attr[0], scope), scope.mask)
+        self._report_nan(scope)
 
     # Values
 
@@ -248,7 +257,9 @@ class _Printer:
             along = f.mul(scope.column, step)
             if self._lanes_of(offset):
                 along = f.splat(along, self.lanes)
-            scope.indices[offset, stride] = f.add(scope.values[offset], along)
+            # Frozen, the index is opaque to LLVM's loop strength reduction, which would give
+            # each array a counter of its own and take most of the compile time to do so.
+            scope.indices[offset, stride] = f.freeze(f.add(scope.values[offset], along))
         index = scope.indices[offset, stride]
         if stride.is_const(1) and not index.type.lanes:
             return f.at(self.slots[slot], element, index)
@@ -260,6 +271,10 @@ class _Printer:
             spread = spread if spread.type == index.type else f.convert("sext", spread, "i64")
             return f.at(self.slots[slot], element, f.add(index, spread))
         return f.at(f.at(self.slots[slot], element, index), element, spread)
+
+    def _prefetch(self, access: Node, scope: _Scope) -> None:
+        here = self._address(access, access.attr, scope)
+        self.f.prefetch(self.f.at(here, _stored_element(access), self.schedule.look_ahead))
 
     def _read(self, node: Node, address: Value, lanes: int, mask: Value | None = None) -> Value:
         value = self.f.load(Type(_stored_element(node), lanes), address, mask)

@@ -105,24 +105,35 @@ def _product_step(launch: Launch, product: Product, locate: Locate, guarded: boo
         launch, product, matmul_kernel.register_tile(host(), dtype), dtype.itemsize
     )
     slab = tiling.slab_depth(product)
-    panel_bytes = slab * tiles.block_columns * dtype.itemsize
+    band_start = slab * tiles.block_columns
+    result_start = band_start + matmul_kernel.BAND_ROWS * (slab + matmul_kernel.ROW_PADDING)
     offsets = np.stack([_batch_offsets(product, x) for x in (product.left, product.right)], axis=-1)
     epilogue_args = _row_arguments(launch, locate)
     if launch.stores_product_only:
         epilogue, stride, result_rows = 0, product.columns, 0
     else:
         epilogue = _compile(launch.kernel, guarded).address
-        # A stride just past a power of two spreads the rows over the cache's sets.
-        stride, result_rows = tiles.block_columns + 16, tiles.chunk_rows
+        stride, result_rows = tiles.block_columns + matmul_kernel.ROW_PADDING, tiles.chunk_rows
     pointers = [Pointer(x.buffer, x.layout.offset) for x in (product.left, product.right)]
+    left, right = product.left.layout.strides, product.right.layout.strides
     arguments = matmul_kernel.Arguments(
-        *(product.rows, product.depth),
-        *(*product.left.layout.strides[-2:], *product.right.layout.strides[-2:]),
-        *(stride, slab, offsets.ctypes.data, panel_bytes, epilogue, epilogue_args.ctypes.data),
+        rows=product.rows,
+        depth=product.depth,
+        left_row_stride=left[-2],
+        left_depth_stride=left[-1],
+        right_depth_stride=right[-2],
+        right_column_stride=right[-1],
+        result_stride=stride,
+        slab=slab,
+        band_start=band_start,
+        result_start=result_start,
+        batch_offsets=offsets.ctypes.data,
+        epilogue=epilogue,
+        epilogue_args=epilogue_args.ctypes.data,
     )
     slots = [word for pointer in (*pointers, launch.pointers[0]) for word in locate(pointer)]
     args = np.array([*slots, *arguments], np.int64)
-    scratch_bytes = aligned(panel_bytes + result_rows * stride * dtype.itemsize)
+    scratch_bytes = aligned((result_start + result_rows * stride) * dtype.itemsize)
     words = (routine[abi.ENTRY], args.ctypes.data, *tiles)
     return Step(words, scratch_bytes, tiles.shared, (args, offsets, epilogue_args))
 

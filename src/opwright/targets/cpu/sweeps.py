@@ -5,11 +5,13 @@ recomputed or kept in the thread's scratch memory, which stays in cache. Values 
 for every row are kept there too, by one sweep before the first row.
 """
 
+import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from opwright.compiler import kernel as k
 from opwright.compiler.kernel import Kernel
+from opwright.ir import ops
 from opwright.ir.graph import ordered
 from opwright.ir.node import Node
 
@@ -21,6 +23,7 @@ _WRITES = frozenset({k.STORE, k.ADD_TO})
 
 _GATHER_COST = 16
 _WORTH_KEEPING = 5
+_LOOK_AHEAD = 256
 
 
 @dataclass
@@ -31,6 +34,8 @@ class Sweep:
     """Those of them that are read back from scratch memory."""
     kept: set[Node] = field(default_factory=set)
     """Those that are written there."""
+    prefetched: list[Node] = field(default_factory=list)
+    """Loads and stores of any sweep, whose memory this one fetches `Schedule.look_ahead` early."""
 
 
 class Schedule:
@@ -53,14 +58,17 @@ class Schedule:
 
         self.columns = self._column_sweep()
         self.sweeps: list[Sweep] = []
+        at_end = [x for x in kernel.effects if x.op is k.WATCH and x.inputs[0].op is k.FOLD_COLUMN]
+        swept = [effect for effect in kernel.effects if effect not in at_end]
         for n in range(rounds):
             goals = [fold for fold in folds if self._round[fold] == n + 1]
-            goals += [x for x in kernel.effects if self._in_sweep(x) and self._round[x] == n]
+            goals += [x for x in swept if self._in_sweep(x) and self._round[x] == n]
             self.sweeps.append(self._row_sweep(goals))
+        self.look_ahead = self._plan_prefetches()
         self.column_folds = [node for node in kernel.effects if node.op is k.FOLD_COLUMN]
         offsets = (fold.inputs[0] for fold in self.column_folds)
-        self.flush = self._needed(filter(self._in_sweep, offsets), ())
-        """What it takes to address the partial sums, when they are stored after the last row."""
+        self.flush = [*self._needed(filter(self._in_sweep, offsets), ()), *at_end]
+        """What it takes to address and watch the partial sums, stored after the last row."""
         self.cells, self.cell_bytes = self._lay_out_scratch()
 
     def cost(self, node: Node) -> int:
@@ -152,6 +160,21 @@ class Schedule:
                     seen.add(source)
                     pending.append(source)
         return total >= _WORTH_KEEPING
+
+    def _plan_prefetches(self) -> int:
+        """The longest sweep fetches a later row for all of them, so memory never stands idle."""
+        streams = [
+            node
+            for node in self.kernel.nodes
+            if node.op in (k.LOAD, k.STORE)
+            and node.inputs[1].is_const(1)
+            and self.varies[node.inputs[0]] == (BY_ROW if self.kernel.row_lengths else 0)
+            and self._round[node.inputs[0]] == 0
+        ]
+        max(self.sweeps, key=lambda sweep: len(sweep.nodes)).prefetched = streams
+        *segments, last = self.kernel.column_lengths
+        width = last.attr if last.op is ops.CONST and not segments else 1
+        return int(math.ceil(_LOOK_AHEAD / width) * width)
 
     def _lay_out_scratch(self) -> tuple[dict[Node, int], int]:
         """Each vector of columns has one cell, with a place for every kept value and partial sum.

@@ -115,7 +115,9 @@ def set_num_threads(n: int) -> None:
 
 def _checked(count: object, name: str) -> int:
     if not isinstance(count, int) or not 1 <= count <= MOST_THREADS:
-        raise ArgumentError(f"{name} must be a whole number from 1 to {MOST_THREADS}, not {count!r}.")
+        raise ArgumentError(
+            f"{name} must be a whole number from 1 to {MOST_THREADS}, not {count!r}."
+        )
     return count
 
 

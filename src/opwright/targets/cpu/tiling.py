@@ -15,7 +15,7 @@ _TASKS_PER_CORE = 8
 _COLUMN_MULTIPLE = 64
 _SCRATCH_BYTES = 1 << 18
 
-_DEEPEST_SLAB = 384
+_DEEPEST_SLAB = 256
 _PANEL_BYTES = 3 << 17
 """The packed slab of the right operand, which should stay in the second-level cache."""
 _MOST_BLOCK_ROWS = 1536

@@ -1,0 +1,75 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import torch
+
+import opwright as ow
+
+
+def f32(*values):
+    return np.array(values, np.float32)
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def as_numpy(value):
+    return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
+
+
+def assert_close(found, expected, tolerance=1e-6):
+    """Equal shapes, and errors small beside the largest expected value."""
+    found, expected = as_numpy(found), as_numpy(expected)
+    assert found.shape == expected.shape
+    scale = np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=1)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * scale)
+
+
+def assert_equal(found, expected):
+    np.testing.assert_array_equal(as_numpy(found), as_numpy(expected))
+    assert as_numpy(found).shape == as_numpy(expected).shape
+
+
+def gradient(function, *arrays, argnums=0):
+    """The gradient of the sum of a function, compiled as a primitive."""
+    op = ow.primitive(function)
+    return ow.grad(lambda *args: op(*args).sum(), argnums)(*arrays)
+
+
+def derivatives(function, arrays, dtype):
+    """Values, gradients and second derivatives along fixed random directions, through autograd."""
+    leaves = [torch.tensor(array, dtype=dtype, requires_grad=True) for array in arrays]
+    results = function(*leaves)
+    orders = [list(results) if isinstance(results, tuple | list) else [results]]
+    for _ in range(2):
+        tracked = [(n, y) for n, y in enumerate(orders[-1]) if y.requires_grad]
+        total = sum((y * torch.tensor(normal(*y.shape, seed=n))).sum() for n, y in tracked)
+        found = [torch.zeros_like(leaf) for leaf in leaves]
+        if tracked:
+            found = torch.autograd.grad(total, leaves, create_graph=True, materialize_grads=True)
+        orders.append(list(found))
+    return [y for order in orders for y in order]
+
+
+def start_python(code, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    variables = os.environ | {name: str(value) for name, value in environment.items()}
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, env=variables, stdout=pipe, stderr=pipe, text=True)
+
+
+def output_of(process):
+    try:
+        out, err = process.communicate(timeout=120)
+    finally:
+        process.kill()
+    assert process.returncode == 0, err
+    return out.strip()
+
+
+def run_python(code, **environment):
+    return output_of(start_python(code, **environment))

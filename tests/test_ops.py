@@ -1,0 +1,169 @@
+"""Every row of `cases.py`, against PyTorch in float64."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from cases import CASES
+from helpers import assert_close, assert_equal, derivatives, normal
+from random_graphs import strided_array
+
+import opwright as ow
+
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+NOT_OPS = {
+    *("Error", "ShapeError", "Tensor", "bool", "float32", "float64", "int8", "int32", "int64"),
+    *("uint8", "explain", "grad", "gradcheck", "jit", "no_grad", "primitive", "seed", "stats"),
+    *("set_num_threads", "value_and_grad"),
+}
+TESTED_BELOW = {"arange", "dropout", "full", "ones", "rand", "randint", "randn", "tensor", "zeros"}
+
+
+def inputs_of(case):
+    arrays = [normal(*shape, seed=n + 1) for n, shape in enumerate(case.shapes)]
+    return [np.abs(array) + 0.5 for array in arrays] if case.positive else arrays
+
+
+def as_list(results):
+    return list(results) if isinstance(results, tuple | list) else [results]
+
+
+def test_every_public_op_has_a_row():
+    assert (
+        set(ow.__all__) - NOT_OPS - TESTED_BELOW
+        == {case.name.split()[0] for case in CASES} - NOT_OPS
+    )
+
+
+@each_case
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-12)])
+def test_values_and_two_derivatives(case, dtype, tolerance):
+    expected = derivatives(case.theirs, inputs_of(case), torch.float64)
+    found = derivatives(ow.primitive(case.ours), inputs_of(case), dtype)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.dtype == (dtype if theirs.is_floating_point() else theirs.dtype)
+        assert_close(ours, theirs, tolerance)
+
+
+@each_case
+def test_numpy_arrays_of_any_strides_and_eager_tensors(case):
+    arrays = []
+    for n, values in enumerate(inputs_of(case)):
+        arrays.append(strided_array(random.Random(2 * n), values.shape, np.float32))
+        arrays[-1][...] = values
+    expected = as_list(case.theirs(*(torch.tensor(x.copy()).double() for x in arrays)))
+    for kind, results in (
+        (np.ndarray, ow.primitive(case.ours)(*arrays)),
+        (ow.Tensor, case.ours(*map(ow.tensor, arrays))),
+    ):
+        for ours, theirs in zip(as_list(results), expected, strict=True):
+            assert type(ours) is kind
+            assert_close(ours, theirs, 1e-5)
+
+
+NUMERIC = ["uint8", "int8", "int32", "int64", "float32", "float64"]
+
+
+@pytest.mark.parametrize("first", ["bool", *NUMERIC])
+def test_promotion_and_casts_follow_pytorch(first):
+    a = np.array([0, 1, 3, 100]).astype(first)
+    others = [np.array([2, 1, 5, 3]).astype(name) for name in NUMERIC]
+    others += [np.array(2.5), np.array(2), 2, 2.5]
+    for b in others:
+        theirs = torch.tensor(b) if isinstance(b, np.ndarray) else b
+        for ours, reference in ((ow.multiply, torch.mul), (ow.divide, torch.div)):
+            found, expected = ours(a, b), reference(torch.tensor(a), theirs).numpy()
+            assert found.dtype == expected.dtype, (b, ours)
+            assert_close(found, expected)
+    for name in ("bool", *NUMERIC):
+        assert_equal(ow.tensor(a).astype(name), a.astype(name))
+
+
+@pytest.mark.parametrize("dtype", NUMERIC[:4])
+def test_integer_arithmetic(dtype):
+    a, b = np.random.default_rng(0).integers(-100, 100, (2, 9, 21)).astype(dtype)
+
+    def mixed(xp, a, b):
+        return (
+            xp.maximum(a, b) - xp.abs(b) * xp.sign(a) + (a & b) + ~a + a**2,
+            xp.max(a, 0),
+            a @ b.T,
+        )
+
+    for found, expected in zip(
+        ow.primitive(lambda a, b: mixed(ow, a, b))(a, b), mixed(np, a, b), strict=True
+    ):
+        assert found.dtype == dtype
+        assert_equal(found, expected)
+    assert_equal(ow.sum(a, 1), a.sum(1, dtype=np.int64))
+
+
+def test_creation():
+    for found, expected in [
+        (ow.tensor([1.5, 2]), np.float32([1.5, 2])),
+        (ow.tensor([[1, 2]]), np.int64([[1, 2]])),
+        (ow.tensor(0.1, ow.float64), np.float64(0.1)),
+        (ow.tensor(np.float64([0.1])), np.float64([0.1])),
+        (ow.tensor(torch.ones(2, requires_grad=True)), np.ones(2, np.float32)),
+        (ow.zeros((2, 3)), np.zeros((2, 3), np.float32)),
+        (ow.ones(2, ow.int8), np.ones(2, np.int8)),
+        (ow.full((2,), 7), np.int64([7, 7])),
+        (ow.arange(5), np.arange(5)),
+        (ow.arange(5, -3, -3), np.arange(5, -3, -3)),
+        (ow.arange(0, 1, 0.25), np.float32([0, 0.25, 0.5, 0.75])),
+        (ow.arange(0), np.arange(0)),
+    ]:
+        assert found.dtype == expected.dtype
+        assert_equal(found, expected)
+
+
+def test_creation_inside_a_primitive():
+    @ow.primitive
+    def made(x, fill):
+        return (
+            x + ow.full(3, fill) + ow.arange(3) * ow.tensor([1.0, 0, 2]) + ow.ones(3) + ow.zeros(())
+        )
+
+    assert_equal(made(np.float32([1, 2, 3]), 0.5), [2.5, 3.5, 8.5])
+
+
+@pytest.mark.parametrize("dtype", [ow.float32, ow.float64])
+def test_random_draws_have_their_distributions(dtype):
+    from scipy import stats
+
+    ow.seed(0)
+    uniform, again, gauss = (
+        draw(300, 400, dtype=dtype).numpy() for draw in (ow.rand, ow.rand, ow.randn)
+    )
+    assert uniform.dtype == gauss.dtype == dtype
+    assert stats.kstest(uniform.ravel(), "uniform").pvalue > 1e-3
+    assert stats.kstest(gauss.ravel(), "norm").pvalue > 1e-3
+    for a, b in ((uniform, again), (uniform[:, 1:], uniform[:, :-1]), (uniform[1:], uniform[:-1])):
+        assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.012
+    counts = np.bincount(ow.randint(-2, 5, (70_000,)).numpy() + 2)
+    assert len(counts) == 7 and stats.chisquare(counts).pvalue > 1e-3
+
+
+def test_a_seed_gives_the_same_draws_compiled_or_not():
+    def draws():
+        return ow.rand(40), ow.randn(3, 5), ow.randint(9, size=4)
+
+    results = []
+    for function in (draws, ow.jit(draws), ow.primitive(draws)):
+        ow.seed(3)
+        results.append([*function(), *function()])
+    for eager, *compiled in zip(*results, strict=True):
+        for other in compiled:
+            assert_close(other, eager)
+    assert not np.array_equal(results[1][0], results[1][3])
+
+
+def test_dropout():
+    ow.seed(0)
+    x = np.full(40_000, 3, np.float32)
+    y = ow.dropout(x, 0.25)
+    assert set(y) == {0, 4} and abs((y == 0).mean() - 0.25) < 0.01
+    assert ow.dropout(x, 0.25, training=False) is x
+    assert not ow.dropout(x, 1).any()

@@ -1,0 +1,150 @@
+"""The disk cache, threads and processes."""
+
+import os
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Barrier
+
+import numpy as np
+import pytest
+from helpers import assert_close, assert_equal, normal, output_of, run_python, start_python
+
+import opwright as ow
+from opwright.targets.cpu import machine, team
+
+PROGRAM = """
+    import numpy as np, opwright as ow
+    def helper(x):
+        return x * {factor}
+    @ow.primitive
+    def op(x):
+        return helper(x).sum() + (x @ x)
+    print(op(np.arange(4.0)), ow.stats().compiles > 0)
+"""
+
+
+def test_a_new_process_compiles_nothing_and_sees_changed_code(tmp_path):
+    def run(factor):
+        return run_python(PROGRAM.format(factor=factor), OPWRIGHT_CACHE_DIR=tmp_path / "cache")
+
+    assert [run(2), run(2)] == ["26.0 True", "26.0 False"]
+    assert [run(3).split()[0], run("x").split()[0]] == ["32.0", "28.0"]
+    assert (tmp_path / "cache").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_damaged_cache_is_rebuilt(tmp_path):
+    def run():
+        return run_python(PROGRAM.format(factor=2), OPWRIGHT_CACHE_DIR=tmp_path)
+
+    run()
+    for kept in (0.5, 0):
+        for path in tmp_path.iterdir():
+            os.truncate(path, int(path.stat().st_size * kept))
+        assert run() == "26.0 True"
+    assert run() == "26.0 False"
+
+
+def test_a_cache_that_cannot_be_written_only_warns(tmp_path):
+    (tmp_path / "file").touch()
+    process = start_python(PROGRAM.format(factor=2), OPWRIGHT_CACHE_DIR=tmp_path / "file" / "cache")
+    out, err = process.communicate(timeout=60)
+    assert out.strip() == "26.0 True" and err.count("cannot write its cache") == 1
+
+
+def test_processes_share_an_empty_cache(tmp_path):
+    started = [
+        start_python(PROGRAM.format(factor=2), OPWRIGHT_CACHE_DIR=tmp_path) for _ in range(4)
+    ]
+    assert [output_of(process).split()[0] for process in started] == ["26.0"] * 4
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_fork(library):
+    code = f"""
+        import os, signal, {library} as xp, opwright as ow
+        x = xp.ones((1000, 1000))
+        ow.sum(x)
+        child = os.fork()
+        signal.alarm(60)
+        right = float(ow.sum(x)) == 1e6 and float(ow.mean(x)) == 1
+        if not child:
+            os._exit(0 if right else 1)
+        print(right, os.waitpid(child, 0)[1])
+    """
+    assert run_python(code, OPWRIGHT_THREADS=2) == "True 0"
+
+
+def test_threads_make_their_first_call_together():
+    op, barrier = ow.primitive(lambda x: ow.softmax(x * 1.25) @ x.T), Barrier(4)
+
+    def work(seed):
+        x = normal(200, 300, seed=seed)
+        weights = np.exp(1.25 * x.astype(float))
+        barrier.wait()
+        for _ in range(20):
+            assert_close(op(x), weights / weights.sum(1, keepdims=True) @ x.T, 1e-5)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
+def test_results_are_bit_identical_for_any_number_of_threads(monkeypatch):
+    monkeypatch.setattr(team, "_chosen_threads", None)
+
+    @ow.primitive
+    def loss(table, w, gain, ids):
+        return (ow.layer_norm(ow.embedding(ids, table) @ w, gain) ** 3).mean()
+
+    args = normal(50, 600), normal(600, 333), normal(333), np.arange(1500) % 47
+    results = []
+    for count in (1, 2, 3, 7):
+        ow.set_num_threads(count)
+        value, gradients = ow.value_and_grad(loss, (0, 1, 2))(*args)
+        results.append([value, *gradients])
+    for first, *others in zip(*results, strict=True):
+        for other in others:
+            assert_equal(other, first)
+
+
+def test_workers_work_and_then_sleep():
+    code = """
+        import time, numpy as np, opwright as ow
+        x = np.ones((1000, 1000), np.float32)
+        ow.matmul(x, x)
+        elsewhere = lambda: time.process_time() - time.thread_time()
+        start = elsewhere()
+        for _ in range(20):
+            ow.matmul(x, x)
+        time.sleep(0.5)
+        busy = elsewhere()
+        time.sleep(0.5)
+        print(busy - start > 0.01, elsewhere() - busy < 0.01)
+    """
+    assert run_python(code, OPWRIGHT_THREADS=2, OPENBLAS_NUM_THREADS=1) == "True True"
+
+
+def test_importing_loads_no_framework():
+    code = "import sys, opwright; print({'torch', 'jax', 'typer', 'rich'} & set(sys.modules))"
+    assert run_python(code) == "set()"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs code for older x86 CPUs")
+@pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx,+avx2,+fma"), ("x86-64", "+sse2")])
+def test_other_vector_widths(cpu, features):
+    if not set(features.split(",")) <= set(machine.host().features.split(",")):
+        pytest.skip(f"this CPU cannot run code for {cpu}")
+    code = f"""
+        import sys
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        from opwright.targets.cpu import machine
+        older = machine.Machine(machine.host().triple, {cpu!r}, {features!r})
+        machine.host = lambda: older
+        for name in ("steps", "team"):
+            sys.modules["opwright.targets.cpu." + name].host = machine.host
+        import test_random_graphs
+        for seed in range(1000, 1040):
+            test_random_graphs.test_random_program(seed)
+        print(older.vector_bytes)
+    """
+    assert run_python(code) == {"haswell": "32", "x86-64": "16"}[cpu]
