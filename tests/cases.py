@@ -44,8 +44,8 @@ def operator(name, function, shapes=TWO, *, positive=False):
 
 
 ELEMENTWISE = [
-    *(same(name) for name in ["abs", "negative", "sign", "exp", "expm1", "sin", "cos", "tanh", "erf"]),
-    *(same(name) for name in ["floor", "ceil", "round", "isnan", "isfinite", "zeros_like", "ones_like"]),
+    *map(same, ["abs", "negative", "sign", "exp", "expm1", "sin", "cos", "tanh", "erf"]),
+    *map(same, ["floor", "ceil", "round", "isnan", "isfinite", "zeros_like", "ones_like"]),
     *(same(name, positive=True) for name in ["log", "log1p", "sqrt", "rsqrt"]),
     *(same(name, shapes=TWO) for name in ["add", "subtract", "multiply", "maximum", "minimum"]),
     same("divide", shapes=TWO, positive=True),

@@ -102,6 +102,9 @@ def test_halves_taps_and_groups_fuse():
     assert_one_sweep_each_way(rotate, x, forward=2, backward=3)
     assert_one_sweep_each_way(gated, x, forward=1.5, backward=2.5)
     assert_one_sweep_each_way(convolve, x, zeros(16, ROWS // 16, 3), forward=2, backward=3)
+    y = normal(3, 40)
+    a, b = np.split(y / np.sqrt((y * y).mean(1, keepdims=True)), 2, 1)
+    assert_close(rotate(y), np.hstack([0.6 * a - 0.8 * b, 0.8 * a + 0.6 * b]))
     assert len(ow.explain(group_norm, x, zeros(ROWS // 16)).kernels) == 1
 
 

@@ -14,7 +14,6 @@ import opwright as ow
 from opwright.compiler.plan import GRAPH_PASSES
 from opwright.frontend.arguments import Arguments
 from opwright.ir.graph import verify
-from opwright.ir.rewrite import rewrite
 from opwright.targets.evaluator import evaluate
 
 SEEDS = range(*map(int, os.environ.get("OPWRIGHT_TEST_SEEDS", "0:300").split(":")))
@@ -50,7 +49,8 @@ def test_random_program(seed):
     graph = graph_of(values_and_gradients, *wide)
     expected = evaluate(graph, [*wide[0], *wide[1]])
     verify(graph)
-    verify(graph.with_results(rewrite(graph.results, GRAPH_PASSES[0])))
+    for graph_pass in GRAPH_PASSES[:-1]:  # The last one leaves the core ops behind.
+        verify(graph := graph_pass(graph))
 
     # The evaluator shares the derivative rules with the compiler, so PyTorch checks those.
     leaves = [torch.tensor(array.copy(), requires_grad=True) for array in wide[0]]

@@ -81,10 +81,10 @@ def test_a_gpts_step_is_one_program_and_its_blocks_share_kernels(monkeypatch):
         model = GPT(GPTConfig(vocab_size=23, context=32, layers=layers, width=64))
         return make_step(model, make_optimizer(model, 1e-3))
 
-    shallow, deep = (
-        {k.source for k in ow.explain(step_of(n), batch, batch).kernels} for n in (3, 6)
-    )
-    assert len(deep - shallow) <= 1, "only the sum of the gradients' norms should differ"
+    shallow, deep = (ow.explain(step_of(n), batch, batch).kernels for n in (3, 6))
+    known = {kernel.source for kernel in shallow}
+    new = [kernel.kind for kernel in deep if kernel.source not in known]
+    assert len(new) <= 2 and all(kind.startswith("rows 1x") for kind in new), "the total norm"
     step, run = step_of(3), team.run
     step(batch, batch)
     monkeypatch.setattr(team, "run", lambda *args: native_calls.append(args) or run(*args))

@@ -1,5 +1,6 @@
 """The exceptions that users see, and the source lines that they point to."""
 
+import contextlib
 import linecache
 import os
 import sys
@@ -7,6 +8,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_NOT_THE_USERS = (_PACKAGE, contextlib.__file__)  # `@no_grad()` calls through contextlib.
 
 
 class Origin(NamedTuple):
@@ -17,7 +19,7 @@ class Origin(NamedTuple):
 
     @property
     def in_library(self) -> bool:
-        return self.file.startswith(_PACKAGE)
+        return self.file.startswith(_NOT_THE_USERS)
 
     def __str__(self) -> str:
         text = linecache.getline(self.file, self.line).strip()
@@ -31,7 +33,7 @@ def caller(boundary: CodeType | None = None) -> Origin:
     trace is reused by later callers, so it must not remember the line of the first one.
     """
     frame: FrameType = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         outer = frame.f_back
         if outer is None or outer.f_code is boundary:
             break

@@ -6,12 +6,14 @@ what lies between is plain arithmetic on components: 8 of a multivector, 2 halve
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import reduce
 from itertools import pairwise
 
 from opwright.ir import build, ops
+from opwright.ir.graph import Graph, ordered, set_origin
 from opwright.ir.node import Node, apply
+from opwright.ir.ops import Op
 from opwright.ir.rewrite import Rules
 
 RULES = Rules()
@@ -19,6 +21,7 @@ RULES = Rules()
 SHORT_AXIS = 16
 SHORT_REDUCTION = 8
 _MIN_COMPONENT_SIZE = 16
+_MOST_PARTS = 4
 _SEARCH_LIMIT = 64
 _MOVABLE = (
     *(op for op in ops.ALL if op.elementwise),
@@ -94,6 +97,33 @@ def _combine(reduction: Node, axis: int, cuts: Sequence[int]) -> Node:
     return build.reduce(reduce(lambda a, b: apply(combine, a, b), parts), combine, axes)
 
 
+def split_reductions(graph: Graph) -> Graph:
+    """Where a normalised row is then cut in equal parts, reduces it in those parts too.
+
+    The reduction's loop is then as long as the parts' loop, so one kernel can hold both.
+    """
+    nodes = ordered(graph.results)
+    cut_in: dict[Node, tuple[int, int]] = {}
+    for node in nodes:
+        if node.op is ops.SLICE and node.size:
+            (whole,), (axis, start, step) = node.inputs, node.attr
+            parts, rest = divmod(whole.shape[axis], node.shape[axis])
+            if step == 1 and parts <= _MOST_PARTS and not rest and start % node.shape[axis] == 0:
+                for source in _nearby_sources(whole, (ops.RESHAPE, ops.REDUCE, ops.BROADCAST)):
+                    if source.op is ops.REDUCE and source.inputs[0].shape == whole.shape:
+                        cut_in.setdefault(source, (axis, node.shape[axis]))
+    if not cut_in:
+        return graph
+    new: dict[Node, Node] = {}
+    for node in nodes:
+        new[node] = node.with_inputs([new[x] for x in node.inputs]) if node.inputs else node
+        axis, length = cut_in.get(node, (-1, 0))
+        if length and axis in node.attr[1]:
+            new[node] = _combine(new[node], axis, range(0, node.inputs[0].shape[axis] + 1, length))
+            set_origin(new[node], node.origin)
+    return graph.with_results([new[node] for node in graph.results])
+
+
 @RULES.on(ops.SLICE)
 def slice_of_concat(node: Node) -> Node | None:
     (joined,) = node.inputs
@@ -144,6 +174,8 @@ def concat_sinks(node: Node) -> Node | None:
     length = joins[0].shape[axis]
     starts = {at for join in joins if join.attr == axis for at, _ in build.placed_pieces(join)}
     cuts = [*sorted(starts), length]
+    if length <= SHORT_AXIS and len({end - start for start, end in pairwise(cuts)}) > 1:
+        cuts = list(range(length + 1))  # Only parts of one size can share a loop.
     if node.op is ops.REDUCE and axis in node.attr[1]:
         return _combine(node, axis, cuts)
     after = _axis_after(node, axis)
@@ -183,13 +215,14 @@ def broadcast_over_components(node: Node) -> Node | None:
 
 
 def _comes_from_components(x: Node, count: int) -> bool:
-    pending = [x]
-    for _ in range(_SEARCH_LIMIT):
-        if not pending:
-            break
-        node = pending.pop()
-        if node.op is ops.SLICE and node.inputs[0].shape[node.attr[0]] == count:
-            return True
-        if node.op.elementwise or node.op in (ops.RESHAPE, ops.REDUCE):
-            pending += node.inputs
-    return False
+    sources = _nearby_sources(x, (ops.RESHAPE, ops.REDUCE))
+    return any(s.op is ops.SLICE and s.inputs[0].shape[s.attr[0]] == count for s in sources)
+
+
+def _nearby_sources(x: Node, through: Container[Op]) -> list[Node]:
+    """The closest nodes behind `x`, as seen through elementwise ops and those in `through`."""
+    found = [x]
+    for node in found:
+        if len(found) < _SEARCH_LIMIT and (node.op.elementwise or node.op in through):
+            found += (s for s in node.inputs if s.op is not ops.CONST and s not in found)
+    return found

@@ -1,7 +1,7 @@
 """The compiler's passes, in order."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from opwright.compiler import components, reductions, simplify
@@ -14,12 +14,13 @@ from opwright.compiler.statements import Buffer, Kind, View
 from opwright.ir import ops
 from opwright.ir.build import Bounds
 from opwright.ir.graph import Graph
-from opwright.ir.rewrite import Rules, rewrite
+from opwright.ir.rewrite import Rules
 from opwright.ir.strides import Layout, Strides, is_contiguous
 
-GRAPH_PASSES = (
-    Rules(simplify.RULES, components.RULES),
-    Rules(simplify.RULES, reductions.RULES),
+GRAPH_PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    components.split_reductions,
+    Rules(simplify.RULES, components.RULES).apply_to,
+    Rules(simplify.RULES, reductions.RULES).apply_to,
 )
 
 
@@ -38,8 +39,8 @@ class Plan:
 
 def make_plan(graph: Graph, strides: Sequence[Strides]) -> Plan:
     """Plans `graph` for inputs with these strides. Outputs are contiguous."""
-    for rules in GRAPH_PASSES:
-        graph = graph.with_results(rewrite(graph.results, rules))
+    for graph_pass in GRAPH_PASSES:
+        graph = graph_pass(graph)
     lowered = lower(graph, strides)
     groups = fuse(lowered.statements)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
-from opwright.ir.graph import ordered
+from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Node
 from opwright.ir.ops import Op
 
@@ -27,6 +27,9 @@ class Rules:
             return rule
 
         return register
+
+    def apply_to(self, graph: Graph) -> Graph:
+        return graph.with_results(rewrite(graph.results, self))
 
     def first_match(self, node: Node) -> Node | None:
         for rule in self._by_op.get(node.op, ()):
