@@ -127,7 +127,7 @@ def reduction(p, x, shape):
         return
     axes, keep = some_axes(p, shape), p.rng.random() < 0.5
     scale = 1 / math.sqrt(max(1, math.prod(shape[a] for a in axes)))
-    p.add(f"sum{axes}", lambda v: v.sum(axes, keep) * scale, None, x)
+    p.add(f"sum{axes}", lambda v: v.sum(axes, keepdims=keep) * scale, None, x)
 
 
 def extremum(p, x, shape):
@@ -135,7 +135,12 @@ def extremum(p, x, shape):
     if shape and math.prod(shape):
         axes = some_axes(p, shape)
         source = p.new_input(shape)
-        p.add(f"max{axes}", lambda v: v.max(axes, True), lambda v: v.amax(axes, True), source)
+        p.add(
+            f"max{axes}",
+            lambda v: v.max(axes, keepdims=True),
+            lambda v: v.amax(axes, keepdims=True),
+            source,
+        )
         p.add("subtract", BINARY["subtract"], None, x, len(p.shapes) - 1)
 
 
@@ -148,7 +153,7 @@ def normalise(p, x, shape):
             f"softmax{axes[0]}", lambda v: ow.softmax(v, axes[0]), lambda v: v.softmax(axes[0]), x
         )
     else:
-        p.add(f"norm{axes}", lambda v: v / (1 + (v * v).mean(axes, True)) ** 0.5, None, x)
+        p.add(f"norm{axes}", lambda v: v / (1 + (v * v).mean(axes, keepdims=True)) ** 0.5, None, x)
 
 
 def permute(p, x, shape):

@@ -47,27 +47,27 @@ def test_layer_norm_softmax_and_snake_are_one_sweep_each_way(shape):
 
 def by_unstack(x):
     a, b, c, d = ow.unstack(x)
-    gate, scale = ow.sigmoid(a), ow.rsqrt(ow.mean(a * a + b * b + c * c + d * d, -1, True))
+    gate, scale = ow.sigmoid(a), ow.rsqrt(ow.mean(a * a + b * b + c * c + d * d, -1, keepdims=True))
     return ow.stack([part * gate * scale for part in (a, b, c, d)])
 
 
 def by_split(x):
     parts = ow.split(x, 4)
-    scale = ow.rsqrt(ow.mean(sum(part * part for part in parts), -1, True))
+    scale = ow.rsqrt(ow.mean(sum(part * part for part in parts), -1, keepdims=True))
     return ow.concat(parts) * ow.sigmoid(parts[0]) * scale
 
 
 def by_slices(x):
-    scale = ow.rsqrt(ow.mean(x[0] ** 2 + (x[1:3] ** 2).sum(0) + x[-1] ** 2, -1, True))
+    scale = ow.rsqrt(ow.mean(x[0] ** 2 + (x[1:3] ** 2).sum(0) + x[-1] ** 2, -1, keepdims=True))
     return ow.concat([x[:1] * ow.sigmoid(x[:1]), x[1:] * ow.sigmoid(x[0])]) * scale
 
 
 def by_a_small_sum(x):
-    return x * ow.sigmoid(x[:1]) * ow.rsqrt(ow.mean((x * x).sum(0), -1, True))
+    return x * ow.sigmoid(x[:1]) * ow.rsqrt(ow.mean((x * x).sum(0), -1, keepdims=True))
 
 
 def by_one_mean(x):
-    return x * ow.sigmoid(x[0]) * ow.rsqrt(4 * ow.mean(x * x, (0, 2), True))
+    return x * ow.sigmoid(x[0]) * ow.rsqrt(4 * ow.mean(x * x, (0, 2), keepdims=True))
 
 
 @pytest.mark.parametrize("spelling", [by_unstack, by_split, by_slices, by_a_small_sum, by_one_mean])

@@ -167,3 +167,14 @@ def test_dropout():
     assert set(y) == {0, 4} and abs((y == 0).mean() - 0.25) < 0.01
     assert ow.dropout(x, 0.25, training=False) is x
     assert not ow.dropout(x, 1).any()
+
+
+def test_float_functions_do_not_wrap_small_integers():
+    u, v = np.uint8([1, 200]), np.uint8([3, 0])
+    for op in (ow.sigmoid, ow.silu, ow.rms_norm, ow.softmax, lambda x: ow.gelu(x, "tanh")):
+        assert_close(op(u), op(u.astype(np.float32)))
+    assert ow.mse_loss(u, v) == 20002
+
+
+def test_lengths_may_come_as_numpy_arrays():
+    assert ow.reshape(np.ones(4), np.array([2, 2])).shape == (2, 2)

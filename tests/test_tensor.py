@@ -193,3 +193,46 @@ def test_printing_and_exchange():
     assert_equal(torch.from_dlpack(x[::-1]), [[3, 4], [1.5, 2]])
     assert isinstance(np.ones(2) * x, ow.Tensor)
     assert x.to("cpu") is x and x.to(ow.int32).dtype == ow.int32
+
+
+@both_ways
+def test_unrecorded_writes_leave_gradients_alone(compiled):
+    def loss(w):
+        y, other = w * 2.2, ow.zeros(2)
+        y.detach()[:] = ow.round(y.detach())
+        other.detach()[:] = w * 5
+        with ow.no_grad():
+            y[0] = 1.0
+        return (y * y + other).sum()
+
+    w = ow.tensor([1.0, 2], requires_grad=True)
+    total = compiled(loss)(w)
+    total.backward()
+    assert total.item() == 32
+    assert_close(w.grad, [4.4, 17.6])
+
+
+@both_ways
+def test_a_numpy_buffer_may_be_reused_before_backward(compiled):
+    w, batch = ow.ones(2, requires_grad=True), np.float32([1, 2])
+    loss = compiled(lambda batch: (w * batch).sum())(batch)
+    batch[:] = 7
+    loss.backward()
+    assert_equal(w.grad, [1, 2])
+
+
+def test_a_nested_gradient_survives_numpy_arguments():
+    def outer(w):
+        return ow.sum(ow.grad(lambda x: (x * x * w).sum())(np.ones(1, np.float32)) * w)
+
+    assert ow.grad(outer)(ow.tensor([2.0])).item() == 8
+
+
+def test_float64_is_not_rounded_on_the_way():
+    exact = np.array([0.1, 0.2])
+    assert_equal(ow.tensor([exact, exact]), [exact, exact])
+    x = ow.zeros(2, ow.float64)
+    x[:] = [0.1, 0.2]
+    assert_equal(x, exact)
+    assert (x == [0.1, 0.2]).all()
+    assert (ow.ones(2) + [0.1, 0.2]).dtype == ow.float32  # noqa: RUF005

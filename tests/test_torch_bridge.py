@@ -130,3 +130,26 @@ def test_kernels_run_on_pytorchs_threads():
         print(after_ours > before, threads() == after_ours, __import__("threading").active_count())
     """
     assert run_python(code) == "True True 1"
+
+
+@pytest.mark.parametrize("compiled", [ow.primitive, ow.jit])
+def test_random_draws_follow_pytorch_and_survive_checkpointing(compiled):
+    from torch.utils.checkpoint import checkpoint
+
+    drop, x = compiled(lambda x: ow.dropout(x)), leaf(100)
+    torch.manual_seed(1)
+    y = checkpoint(drop, x, use_reentrant=False)
+    y.sum().backward()
+    assert_close(x.grad, y / x)
+    assert not torch.equal(drop(x), y)
+    torch.manual_seed(1)
+    assert_equal(drop(x), y)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_graph_capture_is_refused():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    for capture in (torch.jit.trace, lambda f, x: make_fx(f)(x)):
+        with pytest.raises(ow.Error, match="cannot be captured"):
+            capture(lambda x: ow.exp(x) + x, torch.ones(2))

@@ -182,3 +182,75 @@ def test_a_bad_index_changes_no_state(bad):
     assert snapshot() == before
     step(good, good)
     assert snapshot() != before
+
+
+def test_a_parameter_may_be_an_argument_too():
+    w = ow.tensor([1.0, 2], requires_grad=True)
+    ow.jit(lambda a, b: (a * b).sum().backward())(w, w)
+    assert_equal(w.grad, [2, 4])
+    optimizer = optim.Adam([w], lr=0.5)
+    optimizer.zero_grad()
+
+    @ow.jit
+    def step(a):
+        (a * a).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(w)
+    assert_close(w, [0.5, 1.5])
+
+
+def test_only_what_backward_went_through_comes_back_detached():
+    w, v = (ow.tensor([3.0, 4], requires_grad=True) for _ in range(2))
+
+    @ow.jit
+    def both():
+        loss = (w * w).sum()
+        loss.backward()
+        return loss / 2, (v * v).sum()
+
+    spent, fresh = both()
+    fresh.backward()
+    assert not spent.requires_grad
+    assert_equal(v.grad, [6, 8])
+
+
+def test_replaced_tensors_and_settings_are_noticed():
+    model = nn.Linear(1, 1, bias=False)
+    model.scale = ow.tensor(1.0)
+    optimizer = optim.Adam(model.parameters(), lr=ow.tensor(0.25))
+
+    @ow.jit
+    def step():
+        (model(ow.ones(1)) * model.scale).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def change():
+        before = model.weight.item()
+        step()
+        return model.weight.item() - before
+
+    assert change() == pytest.approx(-0.25)
+    optimizer.param_groups[0]["lr"] = 0.5
+    assert change() == pytest.approx(-0.5)
+    model.scale = ow.tensor(-1.0)
+    optimizer.state[model.weight] = optim.Adam([model.weight]).state[model.weight]
+    assert change() == pytest.approx(0.5)
+
+
+def test_a_primitive_sees_eval():
+    layer = nn.Dropout(0.5)
+    op, x = ow.primitive(lambda x: layer(x)), np.ones(100)
+    assert not op(x).all()
+    layer.eval()
+    assert op(x).all()
+
+
+def test_whether_a_reshape_is_a_view_follows_each_calls_strides():
+    poke = ow.jit(lambda x: x.reshape(-1)[0].copy_(9.0))
+    transposed, plain = ow.zeros((2, 2)).T, ow.zeros((2, 2))
+    for x in (transposed, plain):
+        poke(x)
+    assert (transposed.sum().item(), plain.sum().item()) == (0, 9)

@@ -84,7 +84,9 @@ def test_a_gpts_step_is_one_program_and_its_blocks_share_kernels(monkeypatch):
     shallow, deep = (ow.explain(step_of(n), batch, batch).kernels for n in (3, 6))
     known = {kernel.source for kernel in shallow}
     new = [kernel.kind for kernel in deep if kernel.source not in known]
-    assert len(new) <= 2 and all(kind.startswith("rows 1x") for kind in new), "the total norm"
+    assert all(kind.startswith("rows 1x") and "row reductions" in kind for kind in new), (
+        "the total norm"
+    )
     step, run = step_of(3), team.run
     step(batch, batch)
     monkeypatch.setattr(team, "run", lambda *args: native_calls.append(args) or run(*args))

@@ -119,6 +119,7 @@ def _scatter_add(y: Node, g: Node, base: Node, index: Node, updates: Node) -> Co
 
 RULES: dict[Op, Callable[..., Cotangents]] = {
     ops.ALIAS: lambda y, g, x: (g,),
+    ops.OVERWRITE: lambda y, g, new, old: (None, g),
     ops.CAST: lambda y, g, x: (cast(g, x.dtype),),
     ops.ADD: lambda y, g, a, b: (g, g),
     ops.SUB: lambda y, g, a, b: (g, -g),

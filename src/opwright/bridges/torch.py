@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from opwright.errors import DTypeError
+from opwright.errors import DTypeError, TraceError
 from opwright.frontend import hosts
+from opwright.frontend.context import current
 from opwright.frontend.operation import Differentiable, Operation
 from opwright.ir import dtypes
 from opwright.ir.dtypes import DType
@@ -19,6 +20,7 @@ from opwright.targets.cpu import allocator
 from opwright.targets.cpu.team import OpenMP
 
 _TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.SUPPORTED}
+_GRAPH_CAPTURE = torch._C._TorchDispatchModeKey.PROXY
 _FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
 
 
@@ -67,6 +69,14 @@ def _run(operation: Operation, tensors: Sequence[torch.Tensor]) -> tuple[torch.T
     program = operation.program(tuple([tensor.stride() for tensor in inputs]))
     program.run([_address(tensor) for tensor in (*inputs, *outputs)], _OPENMP)
     return tuple(outputs)
+
+
+def _refuse_unbridged_modes() -> None:
+    """These cannot see a kernel run, and would go on with a lost tangent or unwritten memory."""
+    if torch.autograd.forward_ad._current_level >= 0:
+        raise TraceError("Primitives do not support PyTorch's forward-mode autodiff.")
+    if torch._C._get_tracing_state() or torch._C._get_dispatch_mode(_GRAPH_CAPTURE):
+        raise TraceError("Primitives cannot be captured by torch.jit.trace or make_fx.")
 
 
 class _Primitive(torch.autograd.Function):
@@ -118,11 +128,13 @@ class _TorchHost(hosts.Host):
         shareable = array.flags.writeable and min(array.strides, default=0) >= 0
         return torch.from_numpy(array if shareable else np.array(array, order="C"))
 
+    def take_keys(self, count: int) -> torch.Tensor:
+        """From PyTorch's generator, which `manual_seed` and activation checkpointing control."""
+        return torch.randint(2**63 - 1, (), device="cpu").view(torch.uint64)
+
     def call(self, operation: Operation, arrays: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if torch.autograd.forward_ad._current_level >= 0:
-            # Unseen, a tangent would be dropped, and the result would look like a constant.
-            raise DTypeError("Primitives do not support PyTorch's forward-mode autodiff.")
-        if torch.is_grad_enabled():
+        _refuse_unbridged_modes()
+        if torch.is_grad_enabled() and current.records_gradients:
             wanted = tuple([tensor.requires_grad for tensor in arrays])
             if any(wanted):
                 outputs = _Primitive.apply(operation.differentiable(wanted), *arrays)  # type: ignore[no-untyped-call]

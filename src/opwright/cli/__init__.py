@@ -66,13 +66,16 @@ def train(
 @app.command()
 def generate(
     folder: Annotated[Path, typer.Argument(help="A folder written by `opwright train`.")],
-    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "\n",
+    prompt: Annotated[str | None, typer.Option(help="The text to continue.")] = None,
     tokens: Annotated[int, typer.Option(min=0, help="How many to add.")] = 500,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest.")] = 0.8,
     seed: Annotated[int | None, typer.Option(min=0)] = None,
 ) -> None:
     """Continue a prompt with a trained model."""
-    stream(prompt, sample(*store.load(folder), prompt, tokens, temperature, seed))
+    model, alphabet = store.load(folder)
+    if prompt is None:
+        prompt = "\n" if "\n" in alphabet.characters else alphabet.characters[0]
+    stream(prompt, sample(model, alphabet, prompt, tokens, temperature, seed))
 
 
 def main() -> None:
@@ -80,5 +83,5 @@ def main() -> None:
         app()
     except ow.Error as error:
         sys.exit(f"opwright: {error.message}")
-    except (OSError, MemoryError) as error:
+    except (OSError, MemoryError, UnicodeEncodeError) as error:
         sys.exit(f"opwright: {error}")

@@ -40,7 +40,7 @@ def _shared_values(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
     uses: dict[Node, int] = defaultdict(int)
     for node in nodes:
         inputs = [value[source] for source in node.inputs]
-        if node.op in (ops.ALIAS, ops.STOP_GRADIENT):
+        if node.op in ops.GRADIENT_MARKERS:
             value[node] = inputs[0]
             continue
         value[node] = by_key.setdefault(node.key(inputs), node)

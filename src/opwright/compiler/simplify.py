@@ -29,7 +29,7 @@ def empty_scatter(node: Node) -> Node | None:
     return base if index.size == 0 else None
 
 
-@RULES.on(ops.ALIAS, ops.STOP_GRADIENT)
+@RULES.on(*ops.GRADIENT_MARKERS)
 def gradient_marker(node: Node) -> Node:
     return node.inputs[0]
 

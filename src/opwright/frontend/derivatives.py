@@ -1,12 +1,12 @@
 """`backward`, `grad` and `value_and_grad`: on the tape when eager, on the graph when tracing."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from opwright.autodiff.reverse import vjp
+from opwright.autodiff.reverse import varying, vjp
 from opwright.errors import ArgumentError, DTypeError, GradientError, ShapeError
 from opwright.frontend import tape
 from opwright.frontend.context import current, recording_gradients
@@ -18,6 +18,7 @@ from opwright.frontend.trace import Trace, node_of, wrap
 from opwright.frontend.trees import leaves, map_leaves
 from opwright.frontend.views import clone, detach
 from opwright.ir import dtypes, ops
+from opwright.ir.graph import ordered
 from opwright.ir.node import apply, cast
 
 
@@ -27,20 +28,25 @@ def stop_gradient(x: Array) -> Array:
     return wrap(apply(ops.STOP_GRADIENT, node_of(x)), weak=getattr(x, "_weak", False))
 
 
+def shape_of(value: Any) -> tuple[int, ...]:
+    return tuple(value.shape) if host_of(value) else np.shape(value)
+
+
 def backward(output: Tensor, gradient: Array, keep: bool | None, record: bool) -> None:
     if gradient is None and output.size != 1:
         raise ShapeError(
             f"backward needs a single number, but got shape {output.shape}. Sum it, or pass the "
             "incoming gradient."
         )
-    if gradient is not None and tuple(gradient.shape) != output.shape:
+    if gradient is not None and shape_of(gradient) != output.shape:
         raise ShapeError(
-            f"backward got a gradient of shape {tuple(gradient.shape)} for shape {output.shape}."
+            f"backward got a gradient of shape {shape_of(gradient)} for shape {output.shape}."
         )
     if not output.requires_grad:
         raise GradientError("This tensor was not computed from any that requires a gradient.")
+    keep = record if keep is None else keep
     if current.trace:
-        _backward_in_trace(current.trace, output, gradient, record)
+        _backward_in_trace(current.trace, output, gradient, keep, record)
         return
     seed = Tensor(np.ones(output.shape, output.dtype))
     with recording_gradients(record):
@@ -48,19 +54,23 @@ def backward(output: Tensor, gradient: Array, keep: bool | None, record: bool) -
             seed.copy_(gradient)
     start = tape.edge_of(output)
     assert start is not None
-    found = tape.propagate(start, seed, None, keep=record if keep is None else keep, record=record)
+    found = tape.propagate(start, seed, None, keep=keep, record=record)
     with recording_gradients(record):
         for (leaf, _), total in found.items():
             assert isinstance(leaf, Leaf)
             leaf.tensor._grad = tape.accumulate(leaf.tensor._grad, total)
 
 
-def _backward_in_trace(trace: Trace, output: Tensor, gradient: Array, record: bool) -> None:
+def _backward_in_trace(
+    trace: Trace, output: Tensor, gradient: Array, keep: bool, record: bool
+) -> None:
     with recording_gradients(True):
         node = trace.read(output)
     seed = node.like(1) if gradient is None else cast(node_of(gradient), node.dtype)
-    trace.ran_backward = True
     sources = dict(trace.leaves)
+    if not keep:
+        passed = varying(ordered([node]), sources).difference(sources)
+        trace.freed.update(x for x in passed if x.op not in ops.VIEWS)
     for leaf, total in zip(sources.values(), vjp([node], [seed], list(sources)), strict=True):
         if total is None:
             continue
@@ -75,6 +85,14 @@ def _backward_in_trace(trace: Trace, output: Tensor, gradient: Array, record: bo
 
 
 METHODS["backward"] = backward
+
+
+def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
+    for tensor in tensors:
+        if set_to_none:
+            tensor.grad = None
+        elif (gradient := tensor.grad) is not None:
+            gradient.detach().copy_(0.0)
 
 
 def value_and_grad(
@@ -108,7 +126,10 @@ def value_and_grad(
             # As one primitive, it takes part in the other library's autodiff.
             return primitive(on_tensors)(*args, **kwargs)
         args, kwargs = map_leaves(_as_tensor, (args, kwargs))
-        return map_leaves(lambda x: host.from_numpy(memory_of(x)), on_tensors(*args, **kwargs))
+        result = on_tensors(*args, **kwargs)
+        if any(x.requires_grad for x in leaves(result)):
+            return result  # It depends on a tensor from outside, whose gradient must not be cut.
+        return map_leaves(lambda x: host.from_numpy(memory_of(x)), result)
 
     return on_any_arrays
 

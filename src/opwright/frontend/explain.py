@@ -80,7 +80,7 @@ def explain(
     call = Arguments(compiled.signature, args, kwargs)
     if isinstance(compiled, Primitive):
         operation = compiled.trace(call).operation
-        tensors = converted(call.values, call.hosts, TENSORS)
+        tensors = converted(call, TENSORS)
     else:
         variant, tensors = compiled.prepare(call)
         operation = variant.operation

@@ -8,12 +8,17 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
+from opwright.errors import TraceError
+from opwright.frontend.context import current
+
 _lock = threading.Lock()
 _next_key = int.from_bytes(os.urandom(8), "little")
 
 
 def seed(n: int) -> None:
     """Makes the random draws that follow repeatable."""
+    if current.trace:
+        raise TraceError("ow.seed would only act while the function is traced. Call it outside.")
     # Hashed, so that the streams of neighbouring seeds do not overlap.
     digest = hashlib.sha256(str(operator.index(n)).encode()).digest()
     set_position(int.from_bytes(digest[:8], "little"))

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.errors import DTypeError
+from opwright.frontend import generator
 from opwright.frontend.operation import Operation
 from opwright.ir.dtypes import DType, as_dtype
 from opwright.ir.node import Shape
@@ -32,6 +33,10 @@ class Host(ABC):
 
     @abstractmethod
     def from_numpy(self, array: NDArray[Any]) -> Any: ...
+
+    def take_keys(self, count: int) -> Any:
+        """The first of `count` consecutive random keys."""
+        return self.from_numpy(generator.take_keys(count))
 
     @abstractmethod
     def call(self, operation: Operation, arrays: Sequence[Any]) -> Sequence[Any]:

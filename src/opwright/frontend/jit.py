@@ -1,7 +1,9 @@
 """`jit`: a whole function, with its state, backward pass and optimizer step, as one program."""
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from opwright.autodiff.reverse import varying
@@ -9,21 +11,41 @@ from opwright.errors import GradientError, TraceError
 from opwright.frontend import generator, tape
 from opwright.frontend.arguments import Arguments, Signature
 from opwright.frontend.context import current
-from opwright.frontend.hosts import Host
+from opwright.frontend.hosts import Host, common_host
 from opwright.frontend.operation import Operation
 from opwright.frontend.primitive import converted, on_one_host, remember
 from opwright.frontend.state import StatefulTrace, tracks_gradient
 from opwright.frontend.tape import TENSORS
 from opwright.frontend.tensor import Tensor, memory_of
-from opwright.frontend.trace import Result
+from opwright.frontend.trace import Result, hold
+from opwright.ir import ops
 from opwright.ir.graph import Graph, ordered
+from opwright.ir.node import apply
 
 _MOST_VARIANTS = 16
 
 
 def _facts(tensor: Tensor) -> Hashable:
     """What a trace assumes of an input."""
-    return tensor.shape, tensor.dtype, tensor._is_leaf_with_grad, tracks_gradient(tensor)
+    layout = (tensor.shape, tensor.dtype, tensor._strides)
+    return layout, tensor._is_leaf_with_grad, tracks_gradient(tensor)
+
+
+def _cut_spent_gradients(graph: Graph, trace: StatefulTrace) -> tuple[Graph, bool]:
+    """Detaches the outputs that a backward pass has used up, and says if any other is tracked."""
+    nodes = ordered(graph.results)
+    tracked, spent = varying(nodes, trace.leaves), varying(nodes, trace.freed)
+    for position, new in graph.updates.items():
+        while new.op is ops.OVERWRITE:
+            new = new.inputs[1]
+        was_tracked = graph.inputs[position] in tracked
+        if new not in trace.leaves and (was_tracked or (new in tracked and new not in spent)):
+            raise GradientError(
+                f"{trace.name} writes to a tensor from outside, and gradients cannot follow that "
+                "write. Do it under ow.no_grad(), or return the value."
+            )
+    outputs = [apply(ops.STOP_GRADIENT, x) if x in spent else x for x in graph.outputs]
+    return replace(graph, outputs=tuple(outputs)), not tracked.isdisjoint(outputs)
 
 
 class Variant:
@@ -37,20 +59,21 @@ class Variant:
         }
         self.grads_set, self.grads_cleared = list(grads), [n for n in owners if n not in grads]
 
-        self.guards = list(trace.guards.values())
+        self.guards = tuple(trace.guards.values())
         self.without_grad = trace.without_grad
         self.sources = [slot.source for slot in trace.slots if slot.source]
         self.facts = [_facts(slot.first_value) for slot in trace.slots]
         inputs = (*trace.inputs, *[trace.key] * (trace.draws > 0))
         graph = Graph(inputs, (*result.nodes, *grads.values()), trace.updates())
+        graph, self.differentiable = _cut_spent_gradients(graph, trace)
         self.operation = Operation(graph)
         self.written = list(graph.updates)
-        active = varying(ordered(result.nodes), trace.leaves)
-        self.differentiable = not trace.ran_backward and not active.isdisjoint(result.nodes)
+        self.exclusive = sorted({*self.written, *trace.grads_used})
+        """Inputs that must not stand for the same tensor as another."""
 
     def bind(self, arguments: list[Tensor]) -> list[Tensor] | None:
         """All the program's inputs, or None if this trace no longer holds."""
-        if any(read() != expected for read, expected in self.guards):
+        if not hold(self.guards):
             return None
         if any(arguments[n] is not tensor for n, tensor in self.pinned.items()):
             return None
@@ -63,13 +86,14 @@ class Variant:
             return None
         return tensors if list(map(_facts, tensors)) == self.facts else None
 
-    def overlapping(self, tensors: Sequence[Tensor], candidates: range) -> set[int]:
-        """The candidates that overlap one another or a later input, where either is written."""
-        first = candidates.start
-        found = set()
+    def overlapping(
+        self, tensors: Sequence[Tensor], candidates: range, exclusive: list[int]
+    ) -> set[int]:
+        """The candidates that overlap one another or a later input, where either is exclusive."""
+        first, found = candidates.start, set()
         for n in candidates:
             start, end = tensors[n]._span
-            for other in range(first, len(tensors)) if n in self.written else self.written:
+            for other in range(first, len(tensors)) if n in exclusive else exclusive:
                 other_start, other_end = tensors[other]._span
                 touches = start < other_end and other_start < end and other != n and other >= first
                 if touches and n not in self.pinned and other not in self.pinned:
@@ -107,33 +131,44 @@ class Jitted:
         if current.trace:
             return self.function(*args, **kwargs)
         call = Arguments(self.signature, args, kwargs)
-        host, arrays = on_one_host(call)
+        host = common_host(self.signature.name, [host for host in call.hosts if host], TENSORS)
         variant, tensors = self.prepare(call)
-        if host is TENSORS:
-            return variant.result.fill(variant.run(tensors))
-        if not (variant.sources or variant.draws or variant.written):
-            return variant.result.fill(host.call(variant.operation, arrays))
-        return variant.result.fill(self._run_for(host, arrays, variant, tensors))
+        if host is not TENSORS and not (variant.sources or variant.written):
+            _, arrays = on_one_host(call)
+            keys = [host.take_keys(variant.draws)] if variant.draws else []
+            return variant.result.fill(host.call(variant.operation, [*arrays, *keys]))
+        if host is not TENSORS and not host.yields:
+            self._check_foreign_call(call, variant, host)
+        if variant.differentiable:
+            for n, private in enumerate(converted(call, TENSORS, private=True)):
+                tensors[n] = tensors[n] if n in variant.written else private
+        outputs = variant.run(tensors)
+        # NumPy arguments give NumPy results, unless that would cut a gradient.
+        if host is not TENSORS and not (host.yields and variant.differentiable):
+            outputs = [host.from_numpy(memory_of(output)) for output in outputs]
+        return variant.result.fill(outputs)
 
-    def _run_for(
-        self, host: Host, arrays: list[Any], variant: Variant, tensors: list[Tensor]
-    ) -> list[Any]:
-        if any(map(host.requires_grad, arrays)):
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Jitted":
+        """A copied module's compiled method must use the copy's weights."""
+        return Jitted(copy.deepcopy(self.function, memo))
+
+    def _check_foreign_call(self, call: Arguments, variant: Variant, host: Host) -> None:
+        own = [n for n, other in enumerate(call.hosts) if other is host]
+        if any(host.requires_grad(call.values[n]) for n in own):
             raise GradientError(
                 f"{self.signature.name} has state in Opwright tensors, so it cannot take part in "
                 f"the autodiff of {host.name}. Detach its arguments, or pass the state in too."
             )
-        if not host.yields and any(n < len(arrays) for n in variant.written):
+        if any(n in variant.written for n in own):
             raise TraceError(f"{self.signature.name} cannot update a {host.name} array in place.")
-        return [host.from_numpy(memory_of(output)) for output in variant.run(tensors)]
 
     def prepare(self, call: Arguments) -> tuple[Variant, list[Tensor]]:
         """The trace for this call, and its inputs."""
-        arguments = converted(call.values, call.hosts, TENSORS)
+        arguments = converted(call, TENSORS)
         pinned: dict[int, Tensor] = {}
         while True:
             variant, tensors = self._variant(call, arguments, pinned)
-            overlapping = variant.overlapping(tensors, range(len(arguments)))
+            overlapping = variant.overlapping(tensors, range(len(arguments)), variant.exclusive)
             if not overlapping:
                 return variant, tensors
             # Traced as themselves, such arguments are seen to be views of one base.
@@ -155,7 +190,7 @@ class Jitted:
         result = trace.run(self.function, args, kwargs, current.records_gradients)
         variant = Variant(trace, result, pinned)
         tensors = [slot.first_value for slot in trace.slots]
-        if variant.overlapping(tensors, range(len(arguments), len(tensors))):
+        if variant.overlapping(tensors, range(len(arguments), len(tensors)), variant.written):
             raise TraceError(
                 f"{self.signature.name} updates a tensor whose memory it also reaches through "
                 "another that is not its view. Use .clone() for one of them."

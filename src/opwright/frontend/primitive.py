@@ -1,20 +1,19 @@
 """`primitive`: a Python function over tensors, traced once for each shape and run as kernels."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opwright.errors import TraceError
-from opwright.frontend import generator
 from opwright.frontend.arguments import Arguments, Signature
 from opwright.frontend.context import current
 from opwright.frontend.hosts import Host, common_host, host_of
 from opwright.frontend.operation import Operation
 from opwright.frontend.tape import TENSORS
 from opwright.frontend.tensor import Tensor, traced
-from opwright.frontend.trace import Result, Trace
+from opwright.frontend.trace import Guards, Result, Trace, hold
 from opwright.frontend.trees import map_leaves
 from opwright.ir import dtypes
 from opwright.ir.graph import Graph
@@ -26,6 +25,7 @@ class Traced(NamedTuple):
     operation: Operation
     result: Result
     draws: int
+    guards: Guards
 
 
 class Primitive:
@@ -45,11 +45,13 @@ class Primitive:
         if current.trace:
             return self._inline(current.trace, args, kwargs)
         call = Arguments(self.signature, args, kwargs)
-        operation, result, draws = self._traces.get(call.key) or self.trace(call)
+        found = self._traces.get(call.key)
+        if found is None or (found.guards and not hold(found.guards)):
+            found = self.trace(call)
         host, arrays = on_one_host(call)
-        if draws:
-            arrays.append(host.from_numpy(generator.take_keys(draws)))
-        return result.fill(host.call(operation, arrays))
+        if found.draws:
+            arrays.append(host.take_keys(found.draws))
+        return found.result.fill(host.call(found.operation, arrays))
 
     def _inline(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def own_copy(value: Any) -> Any:
@@ -68,7 +70,8 @@ class Primitive:
         if not result.nodes:
             raise TraceError(f"The primitive {self.signature.name} must return an array.")
         inputs = (*trace.inputs, *[trace.key] * (trace.draws > 0))
-        found = Traced(Operation(Graph(inputs, tuple(result.nodes))), result, trace.draws)
+        operation = Operation(Graph(inputs, tuple(result.nodes)))
+        found = Traced(operation, result, trace.draws, tuple(trace.guards.values()))
         remember(self._traces, call.key, found)
         self.signature.note_trace(call)
         return found
@@ -103,13 +106,17 @@ def on_one_host(call: Arguments) -> tuple[Host, list[Any]]:
     if hosts and hosts[0] and hosts.count(hosts[0]) == len(hosts):
         return hosts[0], call.values
     chosen = common_host(call.signature.name, [host for host in hosts if host], TENSORS)
-    return chosen, converted(call.values, hosts, chosen)
+    pairs = zip(call.values, hosts, strict=True)
+    tracked = any(host is chosen and chosen.requires_grad(value) for value, host in pairs)
+    return chosen, converted(call, chosen, private=tracked)
 
 
-def converted(values: Sequence[Any], hosts: Sequence[Host | None], target: Host) -> list[Any]:
-    return [
-        value
-        if host is target
-        else target.from_numpy(host.to_numpy(value) if host else np.array(value))
-        for value, host in zip(values, hosts, strict=True)
-    ]
+def converted(call: Arguments, target: Host, *, private: bool = False) -> list[Any]:
+    """A backward pass needs `private` copies, as it cannot see writes to another's arrays."""
+
+    def convert(value: Any, host: Host | None) -> Any:
+        array = host.to_numpy(value) if host else np.array(value)
+        return target.from_numpy(array.copy("K") if private else array)
+
+    pairs = zip(call.values, call.hosts, strict=True)
+    return [value if host is target else convert(value, host) for value, host in pairs]

@@ -30,11 +30,10 @@ class StatefulTrace(Trace):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.slots: list[Slot] = []
-        self.guards: dict[Hashable, tuple[Callable[[], Any], Any]] = {}
         self.without_grad: list[int] = []
         """Slots whose `.grad` was read, and was None."""
         self.grads_set: set[int] = set()
-        self._grads_known: set[int] = set()
+        self.grads_used: set[int] = set()
         self._positions: dict[int, int] = {}
         self._captured: dict[Hashable, Tensor] = {}
 
@@ -59,11 +58,8 @@ class StatefulTrace(Trace):
             self._captured[id(tensor)] = self.bind(tensor, lambda _: tensor)
         return self._captured[id(tensor)]
 
-    def guard(self, key: Hashable, read: Callable[[], Any]) -> None:
-        if key not in self.guards:
-            self.guards[key] = (read, read())
-
     def live_setting(self, key: Hashable, read: Callable[[], Any]) -> Any:
+        self.guard((key, "tensor"), lambda: isinstance(now := read(), Tensor) and id(now))
         if isinstance(value := read(), Tensor):
             return value
         if key not in self._captured:
@@ -79,8 +75,8 @@ class StatefulTrace(Trace):
             return None
         owner = self.stand_in(tensor)
         position = self._positions.get(id(owner))
-        if position is not None and position not in self._grads_known:
-            self._grads_known.add(position)
+        if position is not None and position not in self.grads_used:
+            self.grads_used.add(position)
             if (grad := self.slots[position].first_value._grad) is None:
                 self.without_grad.append(position)
             else:
@@ -90,7 +86,7 @@ class StatefulTrace(Trace):
     def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
         owner = self.stand_in(tensor)
         if (position := self._positions.get(id(owner))) is not None:
-            self._grads_known.add(position)
+            self.grads_used.add(position)
             self.grads_set.add(position)
         owner._grad = grad
 

@@ -194,6 +194,8 @@ class Tensor:
 
     def numpy(self) -> NDArray[Any]:
         """The same memory, as a NumPy array."""
+        if self._array is None and self._trace is not current.trace:
+            raise escaped_error()
         if self._array is None or (current.trace and current.trace.has_state):
             raise TraceError(
                 "A tensor has no value while it is being traced, so Python cannot read it or "
@@ -259,6 +261,11 @@ class Tensor:
         """Overwrites this tensor with `source`, broadcast and cast to fit."""
         METHODS["assign"](self, source)
         return self
+
+    def _refuse_data(self, value: Array) -> None:
+        raise DTypeError("A tensor has no .data to replace. Use .copy_() under ow.no_grad().")
+
+    data = property(fset=_refuse_data)
 
     def __setitem__(self, index: Any, value: Array) -> None:
         METHODS["setitem"](self, index, value)

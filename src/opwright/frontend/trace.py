@@ -16,6 +16,15 @@ from opwright.ir.dtypes import DType
 from opwright.ir.graph import ordered, set_origin
 from opwright.ir.node import Node, Shape, apply, cast, const, placeholder
 
+_NOT_ARRAYS = (list, tuple, int, float, str, type(None))
+_ARRAY_ATTRIBUTES = ("shape", "ndim", "dtype", "size", "reshape")
+
+Guards = tuple[tuple[Callable[[], Any], Any], ...]
+
+
+def hold(guards: Guards) -> bool:
+    return all(read() == expected for read, expected in guards)
+
 
 class Result:
     """What a traced function returned, with its tensors taken out as the graph's outputs."""
@@ -59,7 +68,9 @@ class Trace:
         """Where `.backward()` leaves gradients."""
         self.draws = 0
         self.key = placeholder((), dtypes.uint64)
-        self.ran_backward = False
+        self.freed: set[Node] = set()
+        """What a backward pass has gone through, and may not go through again."""
+        self.guards: dict[Hashable, tuple[Callable[[], Any], Any]] = {}
         self._constants: dict[int, tuple[Any, Tensor]] = {}
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any, gradients: bool) -> Result:
@@ -67,6 +78,13 @@ class Trace:
         try:
             with recording_gradients(gradients):
                 return Result(self, _enter(function, args, kwargs))
+        except AttributeError as error:
+            if isinstance(error.obj, _NOT_ARRAYS) and error.name in _ARRAY_ATTRIBUTES:
+                raise DTypeError(
+                    f"{self.name} needs an array where it got {type(error.obj).__name__}. "
+                    "Make one with ow.tensor."
+                ) from error
+            raise
         finally:
             current.trace = outer
 
@@ -86,7 +104,8 @@ class Trace:
         if isinstance(value, float | np.floating):
             return self.wrap(const(float(value), dtypes.float64), weak=True)
         if isinstance(value, int | np.integer | np.bool_ | list | tuple):
-            return self.wrap(build.array(array_from_python(value)))
+            array = array_from_python(value, dtypes.float64)
+            return self.wrap(build.array(array), weak=array.dtype.kind == "f" and _is_python(value))
         if host_of(value) is None:
             raise DTypeError(f"Expected an array or a number, but got {type(value).__name__}.")
         return self._constant(value)
@@ -120,7 +139,7 @@ class Trace:
             view._node_of_base, view._node = base, node
         return node
 
-    def write(self, base: Tensor, node: Node) -> None:
+    def write(self, base: Tensor, node: Node, recorded: bool = True) -> None:
         if base._array is not None and not self.has_state:
             raise TraceError(
                 f"The primitive {self.name} cannot change a tensor from outside. Use ow.jit."
@@ -130,6 +149,8 @@ class Trace:
         if target._is_leaf_with_grad:
             node = apply(ops.ALIAS, apply(ops.STOP_GRADIENT, node))
             self.leaves[node] = target
+        elif not recorded and node.is_float:
+            node = apply(ops.OVERWRITE, apply(ops.STOP_GRADIENT, node), target._node)
         target._node = node
 
     def random_key(self) -> Node:
@@ -176,10 +197,11 @@ class Trace:
             raise GradientError(f"The primitive {self.name} cannot set a gradient. Use ow.jit.")
         tensor._grad = grad
 
-    # What only `jit` keeps track of
+    # Python state
 
     def guard(self, key: Hashable, read: Callable[[], Any]) -> None:
-        pass
+        if key not in self.guards:
+            self.guards[key] = (read, read())
 
     def live_setting(self, key: Hashable, read: Callable[[], Any]) -> Any:
         return float(read())
@@ -194,14 +216,20 @@ def source_line() -> Origin:
     return caller(_enter.__code__)
 
 
-def array_from_python(data: Any) -> Any:
-    """Numbers or nested lists of them as an array. Python's floats become float32."""
+def _is_python(data: Any) -> bool:
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return not hasattr(data, "dtype")
+
+
+def array_from_python(data: Any, floats: DType = dtypes.float32) -> Any:
+    """Numbers or arrays, in nested lists, as one array. Python's floats become `floats`."""
     try:
         array = np.array(data)
     except ValueError as error:
         raise DTypeError(f"This data does not form an array: {error}") from None
-    is_python = not isinstance(data, np.generic) and array.dtype == dtypes.float64
-    return array.astype(dtypes.float32 if is_python else dtypes.as_dtype(array.dtype))
+    python_floats = array.dtype.kind == "f" and _is_python(data)
+    return array.astype(floats if python_floats else dtypes.as_dtype(array.dtype))
 
 
 def active() -> Trace:

@@ -81,7 +81,7 @@ def assign(target: Tensor, value: Array) -> None:
         (step.op, step.attr, step.shape) for step in target._steps if step.op in ops.VIEWS
     )
     if current.trace:
-        current.trace.write(base, node_of(_written.function(base, value, steps=steps)))
+        current.trace.write(base, node_of(_written.function(base, value, steps=steps)), recorded)
         return
     if (host := host_of(value)) and host is not TENSORS:
         value = TENSORS.from_numpy(host.to_numpy(value))

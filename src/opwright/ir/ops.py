@@ -73,6 +73,8 @@ CHECK_INDEX = _elementwise("check_index", cost=4)
 STOP_GRADIENT = _elementwise("stop_gradient", cost=0)
 # The same value under a new identity, so that it can be differentiated against on its own.
 ALIAS = _elementwise("alias", cost=0)
+# (new, old): the value `new`, whose gradient goes to `old`. A write under `no_grad` acts so.
+OVERWRITE = _elementwise("overwrite", cost=0)
 
 RESHAPE = Op("reshape", cost=0)
 PERMUTE = Op("permute", cost=0)  # for each axis of the result, the axis of the input
@@ -88,4 +90,5 @@ SCATTER_ADD = Op("scatter_add")  # axis; the transpose of GATHER, added to a bas
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Op))
 COMPARISONS = frozenset({LT, LE, EQ, NE})
+GRADIENT_MARKERS = frozenset({STOP_GRADIENT, ALIAS, OVERWRITE})
 VIEWS = frozenset({RESHAPE, PERMUTE, BROADCAST, SLICE})

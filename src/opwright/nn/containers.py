@@ -20,8 +20,13 @@ class _Numbered(Module):
     def __len__(self) -> int:
         return len(self._watched_members())
 
-    def __getitem__(self, index: int) -> Any:
-        return list(self)[index]
+    def __getitem__(self, index: int | slice) -> Any:
+        if not isinstance(index, slice):
+            return list(self)[index]
+        part = Sequential() if isinstance(self, Sequential) else ModuleList()
+        for module in list(self)[index]:
+            part.append(module)
+        return part
 
 
 class ModuleList(_Numbered):

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from opwright.errors import ArgumentError, DTypeError, ShapeError
 from opwright.frontend.context import guard, no_grad
+from opwright.frontend.derivatives import clear_gradients
 from opwright.frontend.tensor import Array, Tensor
 from opwright.ops.create import tensor
 
@@ -35,6 +36,7 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} does not define forward.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._watched_members()
         return self.forward(*args, **kwargs)
 
     def _watched_members(self) -> dict[str, Parameter | Module]:
@@ -50,6 +52,8 @@ class Module:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Parameter | Module):
+            if hasattr(type(self), name):
+                raise ArgumentError(f"'{name}' is taken by the class {type(self).__name__}.")
             vars(self).pop(name, None)
             if self._members.get(name) is not value:
                 self._members[name] = value
@@ -62,6 +66,9 @@ class Module:
                     "values, use .copy_() under ow.no_grad()."
                 )
             delattr(self, name)
+        old = vars(self).get(name)
+        if old is not value and (isinstance(old, Tensor) or isinstance(value, Tensor)):
+            self._revision += 1
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -86,12 +93,14 @@ class Module:
     def eval(self) -> Self:
         return self.train(False)
 
-    def _walk(self, prefix: str = "") -> Iterator[tuple[str, Parameter | Module]]:
+    def _walk(
+        self, prefix: str = "", above: tuple[Module, ...] = ()
+    ) -> Iterator[tuple[str, Parameter | Module]]:
         members = self._watched_members().items()
         for name, member in sorted(members, key=lambda item: isinstance(item[1], Module)):
             yield prefix + name, member
-            if isinstance(member, Module):
-                yield from member._walk(f"{prefix}{name}.")
+            if isinstance(member, Module) and member not in (self, *above):
+                yield from member._walk(f"{prefix}{name}.", (self, *above))
 
     def modules(self) -> Iterator[Module]:
         """This module and all those below it, each once."""
@@ -109,9 +118,8 @@ class Module:
     def parameters(self) -> Iterator[Parameter]:
         return (parameter for _, parameter in self.named_parameters())
 
-    def zero_grad(self) -> None:
-        for parameter in self.parameters():
-            parameter.grad = None
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        clear_gradients(self.parameters(), set_to_none)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Every parameter under every name. The tensors share the parameters' memory."""

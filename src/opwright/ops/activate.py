@@ -5,7 +5,7 @@ import math
 from opwright.errors import ArgumentError
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
-from opwright.ops.checks import one_of
+from opwright.ops.checks import floats, one_of
 from opwright.ops.elementwise import erf, exp, log, tanh, where
 from opwright.ops.random import rand
 from opwright.ops.reduce import safe_shift, sum
@@ -18,6 +18,7 @@ def relu(x: Array) -> Array:
 
 @primitive
 def sigmoid(x: Array) -> Array:
+    x = floats(x)
     positive = x > 0
     decay = exp(where(positive, -x, x))
     return where(positive, 1, decay) / (1 + decay)
@@ -37,6 +38,7 @@ def normal_cdf(x: Array) -> Array:
 def gelu(x: Array, approximate: str = "none") -> Array:
     """`x` times the normal distribution function of `x`, or its "tanh" approximation."""
     one_of("gelu", "approximate", approximate, ("none", "tanh"))
+    x = floats(x)
     if approximate == "none":
         return x * normal_cdf(x)
     return x * (0.5 + 0.5 * tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
@@ -45,13 +47,13 @@ def gelu(x: Array, approximate: str = "none") -> Array:
 @primitive
 def softmax(x: Array, axis: int = -1) -> Array:
     weights = exp(x - safe_shift("softmax", x, axis))
-    return weights * (1 / sum(weights, axis, True))
+    return weights * (1 / sum(weights, axis, keepdims=True))
 
 
 @primitive
 def log_softmax(x: Array, axis: int = -1) -> Array:
     shifted = x - safe_shift("log_softmax", x, axis)
-    return shifted - log(sum(exp(shifted), axis, True))
+    return shifted - log(sum(exp(shifted), axis, keepdims=True))
 
 
 @primitive

@@ -42,5 +42,5 @@ def attention(
     if causal:
         scores = where(arange(k.shape[-2]) <= arange(q.shape[-2])[:, None], scores, -math.inf)
     weights = exp(scores - safe_shift("attention", scores, -1))
-    total = sum(weights, -1, True)
+    total = sum(weights, -1, keepdims=True)
     return activate.dropout(weights * (1 / where(total == 0, 1, total)), dropout) @ v

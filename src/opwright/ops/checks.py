@@ -108,9 +108,10 @@ def _cast(node: Node, dtype: DType) -> Node:
     return const(node.attr, dtype, node.shape) if is_number else cast(node, dtype)
 
 
-def as_float(x: Array) -> Node:
-    node = node_of(x)
-    return node if node.is_float else cast(node, dtypes.float32)
+def floats(x: Array) -> Array:
+    """`x`, converted first if it holds integers, whose arithmetic would wrap around."""
+    x = active().adopt(x)
+    return x if x.dtype.kind == "f" else x.astype(dtypes.float32)
 
 
 def integers(op: str, what: str, values: Array) -> Node:

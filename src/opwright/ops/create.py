@@ -59,6 +59,8 @@ def full(
     if isinstance(fill_value, Tensor):
         dtype = dtype or (dtypes.float32 if fill_value._weak else fill_value.dtype)
         return finished(_filled(fill_value, lengths, as_dtype(dtype)), device, requires_grad)
+    if np.ndim(fill_value):
+        raise DTypeError("full needs a single number to fill with. See ow.broadcast_to.")
     dtype = array_from_python(fill_value).dtype if dtype is None else as_dtype(dtype)
     value = dtypes.as_scalar(fill_value, dtype)
     result = (
@@ -102,7 +104,9 @@ def arange(
     """Evenly spaced values from `start` up to `stop`, which is left out."""
     if stop is None:
         start, stop = 0, start
-    start, stop, step = (x.item() if isinstance(x, np.generic) else x for x in (start, stop, step))
+    start, stop, step = (
+        x.item() if isinstance(x, np.generic | Tensor) else x for x in (start, stop, step)
+    )
     assert stop is not None
     if step == 0:
         raise ArgumentError("arange needs a step other than 0.")
@@ -136,6 +140,8 @@ def triu(x: Array, k: int = 0) -> Array:
 def one_hot(indices: Array, num_classes: int) -> Array:
     """A new last axis of int64, with a 1 at each index."""
     classes = whole("one_hot", "num_classes", num_classes)
+    if classes < 0:
+        raise ArgumentError(f"one_hot needs the number of classes, not {classes}.")
     index = checked_index(
         "The class", integers("one_hot", "indices", indices), classes, from_end=False
     )

@@ -5,7 +5,7 @@ from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
 from opwright.frontend.trace import node_of, wrap
 from opwright.ops.activate import log_softmax
-from opwright.ops.checks import checked_index, integers, one_of
+from opwright.ops.checks import checked_index, floats, integers, one_of
 from opwright.ops.create import arange
 from opwright.ops.elementwise import exp, log, maximum, where
 from opwright.ops.reduce import safe_shift, sum
@@ -23,7 +23,7 @@ def mse_loss(input: Array, target: Array, *, reduction: str = "mean") -> Array:
     """The squared difference. The shapes must be equal: broadcasting here is usually a bug."""
     if input.shape != target.shape:
         raise ShapeError(f"mse_loss needs equal shapes, but got {input.shape} and {target.shape}.")
-    return _reduced("mse_loss", (input - target) ** 2, reduction, input.size)
+    return _reduced("mse_loss", (floats(input) - target) ** 2, reduction, input.size)
 
 
 @primitive

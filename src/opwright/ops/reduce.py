@@ -10,7 +10,7 @@ from opwright.frontend.trace import node_of, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, cast
 from opwright.ir.ops import Op
-from opwright.ops.checks import Axes, as_float, many_axes, method, one_axis
+from opwright.ops.checks import Axes, floats, many_axes, method, one_axis
 from opwright.ops.create import arange
 from opwright.ops.elementwise import exp, isfinite, isnan, log, sqrt, where
 
@@ -35,7 +35,7 @@ def _extreme(op: str, x: Tensor, combine: Op, axis: Axes, keepdims: bool) -> Ten
 
 @method
 @primitive
-def sum(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+def sum(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Booleans and integers are summed as int64."""
     node = node_of(x)
     return _reduce(
@@ -45,47 +45,47 @@ def sum(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
 
 @method
 @primitive
-def mean(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
-    return _reduce("mean", as_float(x), ops.ADD, axis, keepdims) / _count("mean", x, axis)
+def mean(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return _reduce("mean", node_of(floats(x)), ops.ADD, axis, keepdims) / _count("mean", x, axis)
 
 
 @method
 @primitive
-def var(x: Array, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
+def var(x: Array, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Array:
     degrees = _count("var", x, axis) - ddof
-    centred = x - mean(x, axis, True)
-    return sum(centred * centred, axis, keepdims) / (degrees if degrees > 0 else 0)
+    centred = x - mean(x, axis, keepdims=True)
+    return sum(centred * centred, axis, keepdims=keepdims) / (degrees if degrees > 0 else 0)
 
 
 @method
 @primitive
-def std(x: Array, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
-    return sqrt(var(x, axis, keepdims, ddof=ddof))
+def std(x: Array, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Array:
+    return sqrt(var(x, axis, keepdims=keepdims, ddof=ddof))
 
 
 @method
 @primitive
-def max(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+def max(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """NaN if any element is. Tied elements share the gradient equally."""
     return _extreme("max", x, ops.MAX, axis, keepdims)
 
 
 @method
 @primitive
-def min(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+def min(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """NaN if any element is. Tied elements share the gradient equally."""
     return _extreme("min", x, ops.MIN, axis, keepdims)
 
 
 @method
 @primitive
-def any(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+def any(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     return _reduce("any", cast(node_of(x), dtypes.boolean), ops.MAX, axis, keepdims)
 
 
 @method
 @primitive
-def all(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+def all(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     return _reduce("all", cast(node_of(x), dtypes.boolean), ops.MIN, axis, keepdims)
 
 
@@ -96,32 +96,32 @@ def _first_extreme(op: str, x: Tensor, combine: Op, axis: int | None, keepdims: 
     length = x.shape[axis]
     positions = arange(length).reshape(length, *[1] * (x.ndim - 1 - axis))
     found = (x == _extreme(op, x, combine, axis, True)) | isnan(x)
-    return min(where(found, positions, length), axis, keepdims)
+    return min(where(found, positions, length), axis, keepdims=keepdims)
 
 
 @method
 @primitive
-def argmax(x: Array, axis: int | None = None, keepdims: bool = False) -> Array:
+def argmax(x: Array, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The first position of the greatest value, or of a NaN."""
     return _first_extreme("argmax", x, ops.MAX, axis, keepdims)
 
 
 @method
 @primitive
-def argmin(x: Array, axis: int | None = None, keepdims: bool = False) -> Array:
+def argmin(x: Array, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The first position of the least value, or of a NaN."""
     return _first_extreme("argmin", x, ops.MIN, axis, keepdims)
 
 
 def safe_shift(op: str, x: Tensor, axis: Axes) -> Array:
     """What to subtract from `x` so that its exponential cannot overflow."""
-    peak = stop_gradient(_reduce(op, as_float(x), ops.MAX, axis, True))
+    peak = stop_gradient(_reduce(op, node_of(floats(x)), ops.MAX, axis, True))
     return where(isfinite(peak), peak, 0)
 
 
 @method
 @primitive
-def logsumexp(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+def logsumexp(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     shift = safe_shift("logsumexp", x, axis)
-    total = log(sum(exp(x - shift), axis, keepdims))
+    total = log(sum(exp(x - shift), axis, keepdims=keepdims))
     return total + shift.reshape(total.shape)

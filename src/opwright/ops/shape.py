@@ -12,11 +12,16 @@ from opwright.errors import ShapeError
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import node_of, wrap
+from opwright.frontend.trees import map_leaves
 from opwright.frontend.views import view
 from opwright.ir import build, dtypes
 from opwright.ir.node import Node, cast, const
 from opwright.ops.checks import Axes, as_shape, many_axes, method, one_axis, promoted, whole, wholes
 from opwright.ops.elementwise import where
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def viewing(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,6 +30,8 @@ def viewing(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(x: Array, *args: Any, **kwargs: Any) -> Any:
+        # Lengths and axes are fixed at compile time, even if they come as a NumPy array.
+        args, kwargs = map_leaves(_listed, (args, kwargs))
         return (function if isinstance(x, Tensor) else compiled)(x, *args, **kwargs)
 
     return call

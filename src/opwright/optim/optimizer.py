@@ -6,6 +6,7 @@ from typing import Any
 
 from opwright.errors import ArgumentError, DTypeError
 from opwright.frontend.context import guard, live_setting, no_grad
+from opwright.frontend.derivatives import clear_gradients
 from opwright.frontend.tensor import Tensor
 
 
@@ -36,6 +37,8 @@ class Optimizer(ABC):
         """Changes the parameter and its state in place."""
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        if "params" not in param_group:
+            raise ArgumentError("A parameter group needs its tensors under 'params'.")
         members = param_group["params"]
         parameters = [members] if isinstance(members, Tensor) else list(members)
         group = {**self.defaults, **param_group, "params": parameters}
@@ -44,16 +47,17 @@ class Optimizer(ABC):
                 raise ArgumentError(f"{name} must be 0 or more, not {group[name]}.")
         if not all(isinstance(parameter, Tensor) for parameter in parameters):
             raise DTypeError("An optimizer's parameters must be Opwright tensors.")
+        if any(x.requires_grad and not x._is_leaf_with_grad for x in parameters):
+            raise ArgumentError("An optimizer cannot train a tensor that was computed from others.")
         if len({*self.state, *parameters}) < len(self.state) + len(parameters):
             raise ArgumentError("A parameter appears twice in the optimizer.")
         # Made now, because a traced step can update state but not create it.
         self.state.update((parameter, self._initial_state(parameter)) for parameter in parameters)
         self.param_groups.append(group)
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self._watched_groups():
-            for parameter in group["params"]:
-                parameter.grad = None
+            clear_gradients(group["params"], set_to_none)
 
     @no_grad()
     def step(self) -> None:
@@ -65,8 +69,13 @@ class Optimizer(ABC):
                     self._update(parameter, grad, settings)
 
     def _watched_groups(self) -> list[dict[str, Any]]:
-        guard(id(self), lambda: [(id(group), len(group["params"])) for group in self.param_groups])
+        guard(id(self), self._identities)
         return self.param_groups
+
+    def _identities(self) -> list[int]:
+        """What a traced step holds on to. It must be traced again if any of it is replaced."""
+        held: list[Any] = [x for group in self.param_groups for x in (group, *group["params"])]
+        return [*map(id, held), *(id(x) for state in self.state.values() for x in state.values())]
 
 
 def _live(group: dict[str, Any], name: str) -> Any:

@@ -118,6 +118,7 @@ ELEMENTWISE: dict[Op, Any] = {
     ops.WHERE: np.where,
     ops.STOP_GRADIENT: np.asarray,
     ops.ALIAS: np.asarray,
+    ops.OVERWRITE: lambda new, old: new,
 }
 
 OTHERS: dict[Op, Callable[..., Any]] = {
