@@ -55,6 +55,7 @@ def test_a_model_of_format_1_still_opens(opwright):
 
 def test_files_as_people_save_them_train_alike(train, tmp_path):
     forms = [TEXT.encode(), TEXT.replace("\n", "\r\n").encode("utf-8-sig")]
+    forms.append(TEXT.replace("ñ", "n\N{COMBINING TILDE}").encode())
     for n, content in enumerate(forms):
         train(content, out=f"model {n}")
     assert len({path.read_bytes() for path in tmp_path.glob("model */*")}) == 1

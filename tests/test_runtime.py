@@ -125,7 +125,7 @@ def test_workers_work_and_then_sleep():
 
 
 def test_importing_loads_no_framework():
-    code = "import sys, opwright; print({'torch', 'jax', 'typer', 'rich'} & set(sys.modules))"
+    code = "import sys, opwright; print({'torch', 'typer', 'rich', 'llvmlite'} & set(sys.modules))"
     assert run_python(code) == "set()"
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import opwright as ow
 from opwright.errors import ArgumentError
 from opwright.gpt import GPT
-from opwright.train.text import Alphabet
+from opwright.train.text import Alphabet, composed
 
 
 def sample(
@@ -17,7 +17,7 @@ def sample(
     if not prompt:
         raise ArgumentError("The prompt needs at least one character.")
     return _continue(
-        model.eval(), alphabet, list(alphabet.encode(prompt)), length, temperature, seed
+        model.eval(), alphabet, list(alphabet.encode(composed(prompt))), length, temperature, seed
     )
 
 

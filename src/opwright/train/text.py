@@ -1,5 +1,6 @@
 """Text as token ids, one for each character."""
 
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,11 @@ class Alphabet:
             raise ArgumentError(f"The character {unknown} was not in the training text.") from None
 
 
+def composed(text: str) -> str:
+    """An accented letter is one character, however it was typed."""
+    return unicodedata.normalize("NFC", text)
+
+
 def read_text(path: Path) -> str:
     """UTF-8, with or without a byte-order mark. Every kind of line ending becomes a newline."""
     if path.stat().st_size > MOST_BYTES:
@@ -41,7 +47,7 @@ def read_text(path: Path) -> str:
         raise ArgumentError(
             f"{path} holds NUL bytes, as UTF-16 and binary files do. Save it as UTF-8."
         )
-    return text
+    return composed(text)
 
 
 def split(ids: Ids, context: int) -> tuple[Ids, Ids]:

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import llvmlite.binding as llvm
-
 RECIPE = 1
 """Part of every cache key. Raise it when the passes or the options below change."""
 
@@ -32,20 +30,29 @@ class Machine:
 
 
 @cache
+def _llvm() -> Any:
+    """Loaded on first use, to keep `import opwright` quick."""
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+@cache
 def host() -> Machine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+    llvm = _llvm()
     features = llvm.get_host_cpu_features().flatten()
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 def llvm_version() -> str:
-    return ".".join(map(str, llvm.llvm_version_info))
+    return ".".join(map(str, _llvm().llvm_version_info))
 
 
 @cache
 def _target(machine: Machine) -> Any:
-    target = llvm.Target.from_triple(machine.triple)
+    target = _llvm().Target.from_triple(machine.triple)
     return target.create_target_machine(
         machine.cpu, machine.features, opt=2, reloc="pic", codemodel="small"
     )
@@ -53,6 +60,7 @@ def _target(machine: Machine) -> Any:
 
 def _prepare(text: str, machine: Machine) -> Any:
     """Our IR is already vectorised and hoisted. It only needs its variables put in registers."""
+    llvm = _llvm()
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple = machine.triple
     module.data_layout = str(_target(machine).target_data)
@@ -69,14 +77,9 @@ def object_code(text: str, machine: Machine) -> bytes:
     return bytes(_target(machine).emit_object(_prepare(text, machine)))
 
 
-def assembly(text: str, machine: Machine) -> str:
-    return str(_target(machine).emit_assembly(_prepare(text, machine)))
-
-
 @cache
 def _linker() -> Any:
-    host()
-    return llvm.create_lljit_compiler()
+    return _llvm().create_lljit_compiler()
 
 
 _library_numbers = itertools.count()
@@ -84,7 +87,7 @@ _library_numbers = itertools.count()
 
 def load(code: bytes, symbols: tuple[str, ...]) -> Any:
     """Links object code into this process. The result maps each symbol to its address."""
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
     for symbol in symbols:
         builder.export_symbol(symbol)
     return builder.link(_linker(), f"opwright{next(_library_numbers)}")

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable
 from functools import cache
-from importlib import resources
+from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple
 
@@ -39,7 +39,7 @@ class _Runtime(NamedTuple):
 
 
 def runtime_source(is_x86: bool) -> str:
-    text = resources.files(__package__).joinpath("runtime.ll").read_text(encoding="utf-8")
+    text = Path(__file__).with_name("runtime.ll").read_text(encoding="utf-8")
     pause = "call void @llvm.x86.sse2.pause()" if is_x86 else ""
     return Template(text).substitute(pause=pause)
 
