@@ -1,5 +1,7 @@
 """What `primitive` and `jit` treat as fixed, as run-time values and as state."""
 
+import copy
+
 import numpy as np
 import pytest
 from helpers import assert_close, assert_equal, f32, normal
@@ -254,3 +256,29 @@ def test_whether_a_reshape_is_a_view_follows_each_calls_strides():
     for x in (transposed, plain):
         poke(x)
     assert (transposed.sum().item(), plain.sum().item()) == (0, 9)
+
+
+def test_endless_retracing_warns():
+    layer = nn.Linear(1, 1)
+    run = ow.jit(layer.forward)
+    with pytest.warns(RuntimeWarning, match="keeps being traced again"):
+        for _ in range(20):
+            layer.bias = nn.Parameter([0.0])
+            run(ow.ones(1))
+
+
+def test_a_copied_module_compiles_against_its_own_weights():
+    class Model(nn.Module):
+        def __init__(self):
+            self.layer = nn.Linear(1, 1, bias=False)
+            self.attribute = ow.jit(self.layer.forward)
+
+        @ow.jit
+        def method(self, x):
+            return self.layer(x)
+
+    model, x = Model(), ow.ones(1)
+    before = model.attribute(x).item()
+    twin = copy.deepcopy(model)
+    twin.load_state_dict({"layer.weight": [[5.0]]})
+    assert [f(x).item() for f in (twin.attribute, twin.method, model.method)] == [5, 5, before]

@@ -118,7 +118,7 @@ def split_reductions(graph: Graph) -> Graph:
     for node in nodes:
         new[node] = node.with_inputs([new[x] for x in node.inputs]) if node.inputs else node
         axis, length = cut_in.get(node, (-1, 0))
-        if length and axis in node.attr[1]:
+        if length and axis in node.attr[1] and not is_unrolled(node):
             new[node] = _combine(new[node], axis, range(0, node.inputs[0].shape[axis] + 1, length))
             set_origin(new[node], node.origin)
     return graph.with_results([new[node] for node in graph.results])

@@ -76,11 +76,10 @@ def obstacle(a: Group, b: Group) -> str | None:
         return "it needs that result whole, or in another order"
     small, large = sorted((a, b), key=lambda group: group.size)
     widths = _widths(small, large)
-    if a.product or b.product:
-        columns = (a.product or b.product).columns  # type: ignore[union-attr]
+    if product := a.product or b.product:
         if (a.product and b.product) or widths or a.size != b.size:
             return "only elementwise work can follow a matmul inside its kernel"
-        if any(1 < place < columns for place in a.places | b.places):
+        if any(1 < place < product.columns for place in a.places | b.places):
             return "it splits the matmul's rows"
     if large.size % small.size or len(widths) > 1 or (small.size < large.size and small.width):
         return "their rows differ"

@@ -117,7 +117,8 @@ class _KernelWriter:
         if not stored:
             return
         slot, offset, stride = self._address(statement.target, index, writes=True)
-        op, attr = k.STORE, slot
+        op = k.STORE
+        attr: Hashable = slot
         if self.group.product and not self.columns:
             stride = const(1, dtypes.int64)
         if statement.data_offset:
@@ -126,7 +127,7 @@ class _KernelWriter:
             offset = self._outer_offset(index, rows=False) + _leaf(k.CHUNK) * self._param(
                 self.width
             )
-            op, attr = k.FOLD_COLUMN, (slot, statement.fold.combine)  # type: ignore[assignment]
+            op, attr = k.FOLD_COLUMN, (slot, statement.fold.combine)
             self._touched[statement.target, True] = {index: statement.target.size}
         self.effects.append(Node(op, (offset, stride, value), (), value.dtype, attr))
 

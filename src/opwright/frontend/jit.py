@@ -1,19 +1,18 @@
 """`jit`: a whole function, with its state, backward pass and optimizer step, as one program."""
 
-import copy
-import functools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from opwright.autodiff.reverse import varying
-from opwright.errors import GradientError, TraceError
+from opwright.errors import GradientError, TraceError, caller
 from opwright.frontend import generator, tape
-from opwright.frontend.arguments import Arguments, Signature
+from opwright.frontend.arguments import Arguments
 from opwright.frontend.context import current
 from opwright.frontend.hosts import Host, common_host
 from opwright.frontend.operation import Operation
-from opwright.frontend.primitive import converted, on_one_host, remember
+from opwright.frontend.primitive import Compiled, converted, on_one_host
 from opwright.frontend.state import StatefulTrace, tracks_gradient
 from opwright.frontend.tape import TENSORS
 from opwright.frontend.tensor import Tensor, memory_of
@@ -114,19 +113,7 @@ class Variant:
         return outputs[:count]
 
 
-class Jitted:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self.signature = Signature(function)
-        self._variants: dict[Hashable, list[Variant]] = {}
-        functools.update_wrapper(self, function, updated=())
-
-    def __repr__(self) -> str:
-        return f"<jit {self.signature.name}>"
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
-
+class Jitted(Compiled):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.trace:
             return self.function(*args, **kwargs)
@@ -147,10 +134,6 @@ class Jitted:
         if host is not TENSORS and not (host.yields and variant.differentiable):
             outputs = [host.from_numpy(memory_of(output)) for output in outputs]
         return variant.result.fill(outputs)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Jitted":
-        """A copied module's compiled method must use the copy's weights."""
-        return Jitted(copy.deepcopy(self.function, memo))
 
     def _check_foreign_call(self, call: Arguments, variant: Variant, host: Host) -> None:
         own = [n for n, other in enumerate(call.hosts) if other is host]
@@ -178,7 +161,7 @@ class Jitted:
         self, call: Arguments, arguments: list[Tensor], pinned: dict[int, Tensor]
     ) -> tuple[Variant, list[Tensor]]:
         key = (call.key, current.records_gradients, *sorted(pinned))
-        variants = self._variants.get(key, [])
+        variants: list[Variant] = self._traces.get(key, [])
         for variant in variants:
             if (tensors := variant.bind(arguments)) is not None:
                 return variant, tensors
@@ -195,8 +178,14 @@ class Jitted:
                 f"{self.signature.name} updates a tensor whose memory it also reaches through "
                 "another that is not its view. Use .clone() for one of them."
             )
-        remember(self._variants, key, [variant, *variants[: _MOST_VARIANTS - 1]])
-        self.signature.note_trace(call)
+        if len(variants) == _MOST_VARIANTS:
+            warnings.warn_explicit(
+                f"{self.signature.name} keeps being traced again, because a tensor or module that "
+                "it uses is replaced between calls. Update tensors in place with .copy_().",
+                RuntimeWarning,
+                *caller(),
+            )
+        self._remember(key, [variant, *variants[: _MOST_VARIANTS - 1]], call)
         return variant, tensors
 
 

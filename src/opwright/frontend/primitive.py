@@ -1,8 +1,11 @@
 """`primitive`: a Python function over tensors, traced once for each shape and run as kernels."""
 
+import copy
 import functools
+import types
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -18,7 +21,7 @@ from opwright.frontend.trees import map_leaves
 from opwright.ir import dtypes
 from opwright.ir.graph import Graph
 
-MOST_TRACES = 512
+_MOST_TRACES = 512
 
 
 class Traced(NamedTuple):
@@ -28,19 +31,37 @@ class Traced(NamedTuple):
     guards: Guards
 
 
-class Primitive:
+class Compiled(ABC):
+    """Stands in for a Python function, also as a method."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.signature = Signature(function)
-        self._traces: dict[Hashable, Traced] = {}
+        self._traces: dict[Hashable, Any] = {}
         functools.update_wrapper(self, function, updated=())
 
+    @abstractmethod
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
     def __repr__(self) -> str:
-        return f"<primitive {self.signature.name}>"
+        return f"<{type(self).__name__} {self.signature.name}>"
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None else types.MethodType(self, instance)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copied module's compiled method must use the copy's weights."""
+        return type(self)(copy.deepcopy(self.function, memo))
+
+    def _remember(self, key: Hashable, traced: Any, call: Arguments) -> None:
+        """The oldest trace makes way, so that ever new shapes do not use ever more memory."""
+        if len(self._traces) >= _MOST_TRACES:
+            self._traces.pop(next(iter(self._traces)), None)
+        self._traces[key] = traced
+        self.signature.note_trace(call)
+
+
+class Primitive(Compiled):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.trace:
             return self._inline(current.trace, args, kwargs)
@@ -72,8 +93,7 @@ class Primitive:
         inputs = (*trace.inputs, *[trace.key] * (trace.draws > 0))
         operation = Operation(Graph(inputs, tuple(result.nodes)))
         found = Traced(operation, result, trace.draws, tuple(trace.guards.values()))
-        remember(self._traces, call.key, found)
-        self.signature.note_trace(call)
+        self._remember(call.key, found, call)
         return found
 
 
@@ -84,13 +104,6 @@ def primitive(function: Callable[..., Any]) -> Primitive:
     ordinary parameters are run-time values. All other Python values are fixed when it is traced.
     """
     return Primitive(function)
-
-
-def remember(traces: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    """The oldest trace makes way, so that ever new shapes do not use ever more memory."""
-    if len(traces) >= MOST_TRACES:
-        traces.pop(next(iter(traces)), None)
-    traces[key] = value
 
 
 def stand_ins(trace: Trace, call: Arguments) -> list[Tensor]:

@@ -124,9 +124,16 @@ def _fitted(value: Array, shape: Shape, dtype: DType) -> Array:
     return wrap(_fit(value, shape, dtype))
 
 
+def _put_back(view: Node, values: Node) -> Node:
+    """`values` where the view's elements came from, and zeros elsewhere: its derivative rule."""
+    (placed,) = RULES[view.op](view, values, *view.inputs)
+    assert placed is not None
+    return placed
+
+
 @primitive
 def _written(base: Tensor, value: Array, *, steps: tuple[Any, ...]) -> Tensor:
-    """The new value of `base`. A view's derivative rule is just what puts elements back."""
+    """The new value of `base`, once `value` is written to its view through `steps`."""
     chain = [node_of(base)]
     for op, attr, shape in steps:
         chain.append(Node(op, (chain[-1],), shape, base.dtype, attr))
@@ -134,7 +141,7 @@ def _written(base: Tensor, value: Array, *, steps: tuple[Any, ...]) -> Tensor:
     covers_all = new.size == base.size
     touched = const(True, dtypes.boolean, new.shape)
     for step in reversed(chain[1:]):
-        new, touched = (RULES[step.op](step, x, *step.inputs)[0] for x in (new, touched))  # type: ignore[assignment]
+        new, touched = _put_back(step, new), _put_back(step, touched)
     return active().wrap(new if covers_all else where(touched, new, chain[0]))
 
 

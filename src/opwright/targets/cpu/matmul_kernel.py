@@ -133,12 +133,10 @@ def _write_block(module: Module, tile: Tile, element: str) -> None:
             with f.when(copies):
                 f.call(VOID, "copy", copy, copy_stride, band, *left_strides, height, count)
             target = f.at(result, element, f.mul(f.select(recycles, 0, first), stride))
-            f.call(
-                *(VOID, "band", f.select(copies, copy, band)),
-                *(f.select(copies, copy_stride, left_strides[0]), abi.SCRATCH, slab, target),
-                *(stride, count, height, columns, f.compare("ne", start, 0)),
-                *(band, *left_strides),
-            )
+            strips = f.select(copies, copy, band), f.select(copies, copy_stride, left_strides[0])
+            operands = (*strips, abi.SCRATCH, slab, target, stride)
+            adds = f.compare("ne", start, 0)
+            f.call(VOID, "band", *operands, count, height, columns, adds, band, *left_strides)
             with f.when(f.binary("and", fused, f.compare("eq", f.add(start, count), depth))):
                 top = f.add(abi.FIRST_ROW, first)
                 passed = [given["epilogue_args"], abi.BASES, abi.SCRATCH, abi.CHUNK, top]
@@ -174,11 +172,8 @@ def _write_band(module: Module, tile: Tile, element: str) -> None:
     left_stride, slab, result_stride = _words("left_stride", "slab", "result_stride")
     depth, rows, columns, down, along = _words("depth", "rows", "columns", "down", "along")
     adds = Value(I1, "%adds")
-    f = module.function(
-        "band",
-        *(left, left_stride, panels, slab, result, result_stride, depth, rows, columns, adds),
-        *(source, down, along),
-    )
+    operands = (left, left_stride, panels, slab, result, result_stride)
+    f = module.function("band", *operands, depth, rows, columns, adds, source, down, along)
     in_place = f.compare("eq", along, 1)
     calls = f.variable(0)
     with f.loop(0, rows, tile.rows) as row, f.loop(0, columns, tile.columns) as column:
@@ -193,13 +188,12 @@ def _write_band(module: Module, tile: Tile, element: str) -> None:
         place = (next_row, f.binary("urem", call, _UNROLL))
 
         width = f.least(f.sub(columns, column), tile.columns)
-        arguments = (
-            *(f.at(left, element, f.mul(row, left_stride)), left_stride),
-            f.at(panels, element, f.mul(column, slab)),
-            *(f.at(result, element, f.add(f.mul(row, result_stride), column)), result_stride),
-            *(depth, f.sub(rows, row), width, adds),
-            *(_element_at(f, source, element, place, (down, along)), along),
-        )
+        strip = f.at(left, element, f.mul(row, left_stride))
+        panel = f.at(panels, element, f.mul(column, slab))
+        target = f.at(result, element, f.add(f.mul(row, result_stride), column))
+        upcoming = _element_at(f, source, element, place, (down, along))
+        tiles = (strip, left_stride, panel, target, result_stride)
+        arguments = (*tiles, depth, f.sub(rows, row), width, adds, upcoming, along)
         needed = f.round_up(width, tile.lanes)
         for vectors in range(1, tile.vectors + 1):
             with f.when(f.compare("eq", needed, vectors * tile.lanes)):
@@ -257,11 +251,9 @@ def _write_micro_kernel(module: Module, tile: Tile, vector: Type, vectors: int) 
     left_stride, result_stride, upcoming_stride = _words("left_stride", "result_stride", "onward")
     depth, rows, columns = _words("depth", "rows", "columns")
     adds = Value(I1, "%adds")
-    f = module.function(
-        f"micro{vectors}",
-        *(left, left_stride, panel, result, result_stride),
-        *(depth, rows, columns, adds, upcoming, upcoming_stride),
-    )
+    tiles = (left, left_stride, panel, result, result_stride)
+    sizes = (depth, rows, columns)
+    f = module.function(f"micro{vectors}", *tiles, *sizes, adds, upcoming, upcoming_stride)
     element, lanes = vector
     # Rows past the edge repeat the last one, and so write the same values to the same place.
     positions = [f.least(row, f.sub(rows, 1)) for row in range(tile.rows)]
