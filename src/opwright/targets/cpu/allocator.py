@@ -1,5 +1,6 @@
 """Memory for results. Large blocks are reused, because fresh pages cost more than a kernel."""
 
+import itertools
 import math
 from typing import Any
 
@@ -13,6 +14,11 @@ from opwright.ir.node import Shape
 POOLED_FROM = 1 << 16
 _MOST_IDLE_BYTES = 1 << 30
 _MOST_IDLE_BLOCKS = 256
+
+# Arrays that start at the same place in a page compete for the same cache sets, and make loads
+# wait for unrelated stores. So each new block starts a little further along.
+_PAGE = 4096
+_shifts = itertools.cycle(range(9 * ALIGNMENT, _PAGE, 9 * ALIGNMENT))
 
 # Oldest first. Only single dictionary operations touch it, so it needs no lock; one could
 # deadlock, as a block may come back from the garbage collector at any moment.
@@ -37,7 +43,8 @@ def _take(size: int) -> NDArray[np.uint8]:
     for key, block in reversed(idle):
         if block.size == size and (taken := _idle.pop(key, None)) is not None:
             return taken
-    return aligned_bytes(size)
+    shift = next(_shifts)
+    return aligned_bytes(shift + size, _PAGE)[shift:]
 
 
 class _Lease:

@@ -274,7 +274,8 @@ class _Printer:
 
     def _prefetch(self, access: Node, scope: _Scope) -> None:
         here = self._address(access, access.attr, scope)
-        self.f.prefetch(self.f.at(here, _stored_element(access), self.schedule.look_ahead))
+        later = self.f.at(here, _stored_element(access), self.schedule.look_ahead)
+        self.f.prefetch(later, level=2)
 
     def _read(self, node: Node, address: Value, lanes: int, mask: Value | None = None) -> Value:
         value = self.f.load(Type(_stored_element(node), lanes), address, mask)

@@ -22,7 +22,7 @@ _STRIDED = frozenset({k.LOAD, k.STORE, k.ADD_TO, k.FOLD_COLUMN})
 _WRITES = frozenset({k.STORE, k.ADD_TO})
 
 _GATHER_COST = 16
-_WORTH_KEEPING = 5
+_WORTH_KEEPING = 3
 _LOOK_AHEAD = 256
 
 
@@ -162,7 +162,7 @@ class Schedule:
         return total >= _WORTH_KEEPING
 
     def _plan_prefetches(self) -> int:
-        """The longest sweep fetches a later row for all of them, so memory never stands idle."""
+        """The sweeps share the fetching of a later row by their length, so memory never idles."""
         streams = [
             node
             for node in self.kernel.nodes
@@ -171,7 +171,9 @@ class Schedule:
             and self.varies[node.inputs[0]] == (BY_ROW if self.kernel.row_lengths else 0)
             and self._round[node.inputs[0]] == 0
         ]
-        max(self.sweeps, key=lambda sweep: len(sweep.nodes)).prefetched = streams
+        timeline = [sweep for sweep in self.sweeps for _ in sweep.nodes]
+        for n, stream in enumerate(streams):
+            timeline[int((n + 0.5) / len(streams) * len(timeline))].prefetched.append(stream)
         *segments, last = self.kernel.column_lengths
         width = last.attr if last.op is ops.CONST and not segments else 1
         return int(math.ceil(_LOOK_AHEAD / width) * width)
