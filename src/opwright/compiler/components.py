@@ -11,7 +11,7 @@ from functools import reduce
 from itertools import pairwise
 
 from opwright.ir import build, ops
-from opwright.ir.graph import Graph, ordered, set_origin
+from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Node, apply
 from opwright.ir.ops import Op
 from opwright.ir.rewrite import Rules
@@ -102,9 +102,8 @@ def split_reductions(graph: Graph) -> Graph:
 
     The reduction's loop is then as long as the parts' loop, so one kernel can hold both.
     """
-    nodes = ordered(graph.results)
     cut_in: dict[Node, tuple[int, int]] = {}
-    for node in nodes:
+    for node in ordered(graph.results):
         if node.op is ops.SLICE and node.size:
             (whole,), (axis, start, step) = node.inputs, node.attr
             parts, rest = divmod(whole.shape[axis], node.shape[axis])
@@ -112,16 +111,14 @@ def split_reductions(graph: Graph) -> Graph:
                 for source in _nearby_sources(whole, (ops.RESHAPE, ops.REDUCE, ops.BROADCAST)):
                     if source.op is ops.REDUCE and source.inputs[0].shape == whole.shape:
                         cut_in.setdefault(source, (axis, node.shape[axis]))
-    if not cut_in:
-        return graph
-    new: dict[Node, Node] = {}
-    for node in nodes:
-        new[node] = node.with_inputs([new[x] for x in node.inputs]) if node.inputs else node
+
+    def split(node: Node, copy: Node) -> Node:
         axis, length = cut_in.get(node, (-1, 0))
         if length and axis in node.attr[1] and not is_unrolled(node):
-            new[node] = _combine(new[node], axis, range(0, node.inputs[0].shape[axis] + 1, length))
-            set_origin(new[node], node.origin)
-    return graph.with_results([new[node] for node in graph.results])
+            return _combine(copy, axis, range(0, node.inputs[0].shape[axis] + 1, length))
+        return copy
+
+    return graph.rebuilt(split) if cut_in else graph
 
 
 @RULES.on(ops.SLICE)

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from opwright.ir import ops
-from opwright.ir.graph import Graph, ordered, set_origin
+from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Node, apply
 
 ROUNDED = "rounded"
@@ -19,18 +19,16 @@ _FUSED = {ops.MUL: ops.FMA, ops.MUL0: ops.FMA0}
 
 
 def place_fmas(graph: Graph) -> Graph:
-    nodes = ordered(graph.results)
-    shared = _shared_values(nodes, graph.results)
-    new: dict[Node, Node] = {}
-    for node in nodes:
-        fresh = node.with_inputs([new[source] for source in node.inputs]) if node.inputs else node
+    shared = _shared_values(ordered(graph.results), graph.results)
+
+    def place(node: Node, copy: Node) -> Node:
         if node.op in (ops.ADD, ops.SUB) and node.is_float:
-            fresh = _fuse(fresh)
-            set_origin(fresh, node.origin)
-        elif node in shared and (product := _product(fresh)):
+            return _fuse(copy)
+        if node in shared and (product := _product(copy)):
             product.attr = ROUNDED
-        new[node] = fresh
-    return graph.with_results([new[node] for node in graph.results])
+        return copy
+
+    return graph.rebuilt(place)
 
 
 def _shared_values(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:

@@ -28,20 +28,14 @@ def stop_gradient(x: Array) -> Array:
     return wrap(apply(ops.STOP_GRADIENT, node_of(x)), weak=getattr(x, "_weak", False))
 
 
-def shape_of(value: Any) -> tuple[int, ...]:
-    return tuple(value.shape) if host_of(value) else np.shape(value)
-
-
 def backward(output: Tensor, gradient: Array, keep: bool | None, record: bool) -> None:
     if gradient is None and output.size != 1:
         raise ShapeError(
             f"backward needs a single number, but got shape {output.shape}. Sum it, or pass the "
             "incoming gradient."
         )
-    if gradient is not None and shape_of(gradient) != output.shape:
-        raise ShapeError(
-            f"backward got a gradient of shape {shape_of(gradient)} for shape {output.shape}."
-        )
+    if gradient is not None and (given := tuple(np.shape(gradient))) != output.shape:
+        raise ShapeError(f"backward got a gradient of shape {given} for shape {output.shape}.")
     if not output.requires_grad:
         raise GradientError("This tensor was not computed from any that requires a gradient.")
     keep = record if keep is None else keep

@@ -62,8 +62,7 @@ class Variant:
         self.without_grad = trace.without_grad
         self.sources = [slot.source for slot in trace.slots if slot.source]
         self.facts = [_facts(slot.first_value) for slot in trace.slots]
-        inputs = (*trace.inputs, *[trace.key] * (trace.draws > 0))
-        graph = Graph(inputs, (*result.nodes, *grads.values()), trace.updates())
+        graph = Graph(trace.graph_inputs, (*result.nodes, *grads.values()), trace.updates())
         graph, self.differentiable = _cut_spent_gradients(graph, trace)
         self.operation = Operation(graph)
         self.written = list(graph.updates)

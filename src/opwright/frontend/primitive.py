@@ -90,8 +90,7 @@ class Primitive(Compiled):
         result = trace.run(self.function, args, kwargs, gradients=True)
         if not result.nodes:
             raise TraceError(f"The primitive {self.signature.name} must return an array.")
-        inputs = (*trace.inputs, *[trace.key] * (trace.draws > 0))
-        operation = Operation(Graph(inputs, tuple(result.nodes)))
+        operation = Operation(Graph(trace.graph_inputs, tuple(result.nodes)))
         found = Traced(operation, result, trace.draws, tuple(trace.guards.values()))
         self._remember(call.key, found, call)
         return found

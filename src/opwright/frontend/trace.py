@@ -92,6 +92,11 @@ class Trace:
         self.inputs.append(placeholder(shape, dtype))
         return traced(self, self.inputs[-1], weak=weak)
 
+    @property
+    def graph_inputs(self) -> tuple[Node, ...]:
+        """The inputs, and then the random key if anything was drawn."""
+        return (*self.inputs, self.key) if self.draws else tuple(self.inputs)
+
     def wrap(self, node: Node, *, weak: bool = False) -> Tensor:
         if node.origin is None:
             set_origin(node, source_line())

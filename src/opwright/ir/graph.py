@@ -1,7 +1,7 @@
 """A graph with its inputs and outputs: walking, printing, hashing and verifying it."""
 
 import hashlib
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -25,6 +25,16 @@ class Graph:
         count = len(self.outputs)
         updates = dict(zip(self.updates, results[count:], strict=True))
         return Graph(self.inputs, tuple(results[:count]), updates)
+
+    def rebuilt(self, change: Callable[[Node, Node], Node]) -> "Graph":
+        """Each node replaced by `change(node, copy)`, where the copy has the new inputs."""
+        new: dict[Node, Node] = {}
+        for node in ordered(self.results):
+            copy = node.with_inputs([new[x] for x in node.inputs]) if node.inputs else node
+            new[node] = change(node, copy)
+            if new[node] is not copy:
+                set_origin(new[node], node.origin)
+        return self.with_results([new[node] for node in self.results])
 
     def __str__(self) -> str:
         names = {node: f"%{n}" for n, node in enumerate(ordered([*self.inputs, *self.results]))}
