@@ -40,14 +40,18 @@ def gradient(function, *arrays, argnums=0):
     return ow.grad(lambda *args: op(*args).sum(), argnums)(*arrays)
 
 
-def derivatives(function, arrays, dtype):
+def derivatives(function, arrays, dtype, order=2):
     """Values, gradients and second derivatives along fixed random directions, through autograd."""
     leaves = [torch.tensor(array, dtype=dtype, requires_grad=True) for array in arrays]
     results = function(*leaves)
     orders = [list(results) if isinstance(results, tuple | list) else [results]]
-    for _ in range(2):
+    for _ in range(order):
         tracked = [(n, y) for n, y in enumerate(orders[-1]) if y.requires_grad]
-        total = sum((y * torch.tensor(normal(*y.shape, seed=n))).sum() for n, y in tracked)
+        # Directions that every float dtype holds exactly.
+        total = sum(
+            (y * torch.tensor(normal(*y.shape, seed=n)).mul(8).round()).sum() / 8
+            for n, y in tracked
+        )
         found = [torch.zeros_like(leaf) for leaf in leaves]
         if tracked:
             found = torch.autograd.grad(total, leaves, create_graph=True, materialize_grads=True)

@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 
+from opwright.autodiff.reverse import BUNDLE_RULES
 from opwright.autodiff.rules import NO_GRADIENT, RULES
 from opwright.compiler import components, simplify
 from opwright.compiler.indexing import Index, coordinates, flatten
@@ -20,8 +21,12 @@ EMPTY = build.slice_axis(X, 1, 0, 0)
 
 
 def test_every_core_op_has_a_derivative_and_an_evaluation():
-    assert set(ops.ALL) == set(RULES) | NO_GRADIENT
-    assert set(ops.ALL) - {ops.INPUT} == set(evaluator.ELEMENTWISE) | set(evaluator.OTHERS)
+    assert set(ops.ALL) == {*RULES, *BUNDLE_RULES, *NO_GRADIENT, ops.RESULT}
+    assert set(ops.ALL) - {ops.INPUT} == {
+        *evaluator.ELEMENTWISE,
+        *evaluator.OTHERS,
+        *evaluator.BUNDLES,
+    }
 
 
 def test_the_printer_and_the_hash_depend_on_content_alone():

@@ -1,11 +1,11 @@
-"""Every row of `cases.py`, against PyTorch in float64."""
+"""Every row of the tables in `cases/`, against PyTorch in float64."""
 
 import random
 
 import numpy as np
 import pytest
 import torch
-from cases import CASES
+from cases import CASES, fourier
 from helpers import assert_close, assert_equal, derivatives, normal
 from random_graphs import strided_array
 
@@ -14,11 +14,10 @@ import opwright as ow
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 NOT_OPS = {
-    *("Error", "ShapeError", "Tensor", "bool", "float32", "float64", "int8", "int32", "int64"),
-    *("uint8", "explain", "grad", "gradcheck", "jit", "no_grad", "primitive", "seed", "stats"),
-    *("set_num_threads", "value_and_grad"),
+    *("Error", "ShapeError", "Tensor", "telemetry", "compare", "debug", "explain", "gradcheck"),
+    *("grad", "value_and_grad", "jacobian", "hessian", "jvp", "vjp", "no_grad"),
+    *("jit", "lazy", "primitive", "seed", "stats", "set_num_threads"),
 }
-TESTED_BELOW = {"arange", "dropout", "full", "ones", "rand", "randint", "randn", "tensor", "zeros"}
 
 
 def inputs_of(case):
@@ -31,10 +30,8 @@ def as_list(results):
 
 
 def test_every_public_op_has_a_row():
-    assert (
-        set(ow.__all__) - NOT_OPS - TESTED_BELOW
-        == {case.name.split()[0] for case in CASES} - NOT_OPS
-    )
+    public = {name for name in ow.__all__ if not isinstance(getattr(ow, name), np.dtype)}
+    assert public - NOT_OPS == {case.name.split()[0] for case in CASES}
 
 
 @each_case
@@ -61,6 +58,31 @@ def test_numpy_arrays_of_any_strides_and_eager_tensors(case):
         for ours, theirs in zip(as_list(results), expected, strict=True):
             assert type(ours) is kind
             assert_close(ours, theirs, 1e-5)
+
+
+@each_case
+def test_sixteen_bit_floats_are_computed_in_float32(case):
+    """Values and gradients are off by little more than their own rounding."""
+    # The conversions differ and the arithmetic does not, so the rows take turns.
+    dtype = (torch.bfloat16, torch.float16)[len(case.name) % 2]
+    inputs = [torch.tensor(x).to(dtype).double().numpy() for x in inputs_of(case)]
+    expected = derivatives(case.theirs, inputs, torch.float64, order=1)
+    found = derivatives(ow.primitive(case.ours), inputs, dtype, order=1)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.dtype in (dtype, theirs.dtype) or case in fourier.CASES
+        assert_close(ours.double(), theirs, torch.finfo(dtype).eps)
+
+
+REJECTED = [(case, arguments) for case in CASES for arguments in case.rejects]
+
+
+@pytest.mark.parametrize(("case", "arguments"), REJECTED, ids=[case.name for case, _ in REJECTED])
+def test_bad_arguments_are_refused_at_the_callers_line(case, arguments):
+    arguments = [np.ones(x, np.float32) if isinstance(x, tuple) else x for x in arguments]
+    with pytest.raises(ow.Error) as caught:
+        case.op(*arguments)
+    assert isinstance(caught.value, ValueError | TypeError | IndexError)
+    assert "case.op(*arguments)" in str(caught.value)
 
 
 NUMERIC = ["uint8", "int8", "int32", "int64", "float32", "float64"]

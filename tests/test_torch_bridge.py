@@ -96,7 +96,7 @@ def test_grad_and_jit_take_part_in_autograd():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: torch.ones(2, dtype=torch.float16), "float16 is not supported"),
+        (lambda: torch.ones(2, dtype=torch.uint16), "uint16 is not supported"),
         (lambda: torch.ones(2, device="meta"), "on the CPU"),
         (lambda: torch.ones(2).to_sparse(), "dense"),
         (lambda: ow.ones(2), "both Opwright and PyTorch"),

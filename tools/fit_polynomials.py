@@ -47,6 +47,7 @@ def polynomials(dtype):
             3 if single else 7,
         ),
         "sin": (lambda z: (mp.sin(root(z)) / root(z) - 1) / z, abs, 0, 2.55, 4 if single else 8),
+        "atan": (lambda z: (mp.atan(root(z)) / root(z) - 1) / z, abs, 0, 1, 9 if single else 21),
         "erf": (
             lambda z: mp.erf(root(z)) / root(z) - 1,
             lambda z: 1,

@@ -1,23 +1,52 @@
 """Opwright: write an op once, and get its shapes, its derivatives and its fused kernels."""
 
 from opwright import bridges as _bridges  # noqa: F401
+from opwright import telemetry
 from opwright.errors import Error, ShapeError
+from opwright.frontend.compare import compare
 from opwright.frontend.context import no_grad
-from opwright.frontend.derivatives import grad, stop_gradient, value_and_grad
+from opwright.frontend.debug import debug
+from opwright.frontend.derivatives import stop_gradient
 from opwright.frontend.explain import explain
 from opwright.frontend.generator import seed
 from opwright.frontend.gradcheck import gradcheck
 from opwright.frontend.jit import jit
+from opwright.frontend.lazy import lazy
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Tensor
+from opwright.frontend.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
+from opwright.ir.dtypes import (
+    bfloat16,
+    complex64,
+    complex128,
+    float16,
+    float32,
+    float64,
+    int8,
+    int32,
+    int64,
+    uint8,
+)
 from opwright.ir.dtypes import boolean as bool
-from opwright.ir.dtypes import float32, float64, int8, int32, int64, uint8
-from opwright.ops.activate import dropout, gelu, log_softmax, relu, sigmoid, silu, softmax
-from opwright.ops.attention import attention
-from opwright.ops.contract import embedding, linear, matmul
+from opwright.ops.activate import (
+    dropout,
+    gelu,
+    leaky_relu,
+    log_softmax,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+)
+from opwright.ops.attention import attention, rotary_pos_embedding
+from opwright.ops.contract import cross, dot, embedding, linear, low_rank_matmul, matmul, outer
+from opwright.ops.convolve import avg_pool2d, conv1d, conv2d, dynamic_conv, max_pool2d
 from opwright.ops.create import (
     arange,
+    eye,
     full,
+    linspace,
     one_hot,
     ones,
     ones_like,
@@ -27,15 +56,22 @@ from opwright.ops.create import (
     zeros,
     zeros_like,
 )
+from opwright.ops.einsum import einsum
 from opwright.ops.elementwise import (
     abs,
     add,
+    arccos,
+    arcsin,
+    arctan,
+    arctan2,
     ceil,
     clip,
     cos,
+    cosh,
     divide,
     erf,
     exp,
+    exp2,
     expm1,
     floor,
     floor_divide,
@@ -43,6 +79,7 @@ from opwright.ops.elementwise import (
     isnan,
     log,
     log1p,
+    log2,
     maximum,
     minimum,
     multiply,
@@ -53,24 +90,57 @@ from opwright.ops.elementwise import (
     rsqrt,
     sign,
     sin,
+    sinh,
     sqrt,
     subtract,
+    tan,
     tanh,
     where,
 )
+from opwright.ops.fourier import fft, ifft, irfft, rfft
 from opwright.ops.indexing import scatter_add, take, take_along_axis
-from opwright.ops.loss import cross_entropy, mse_loss
-from opwright.ops.normalise import fused_add_norm, layer_norm, rms_norm
+from opwright.ops.loss import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    contrastive_loss,
+    cross_entropy,
+    focal_loss,
+    hinge_loss,
+    l1_loss,
+    mse_loss,
+)
+from opwright.ops.normalise import batch_norm, fused_add_norm, group_norm, layer_norm, rms_norm
 from opwright.ops.random import rand, randint, randn
-from opwright.ops.reduce import all, any, argmax, argmin, logsumexp, max, mean, min, std, sum, var
+from opwright.ops.recompute import checkpoint, chunked
+from opwright.ops.recurrent import cumprod, cumsum, stateful_update
+from opwright.ops.reduce import (
+    all,
+    any,
+    argmax,
+    argmin,
+    logsumexp,
+    max,
+    mean,
+    min,
+    norm,
+    prod,
+    std,
+    sum,
+    var,
+)
+from opwright.ops.scan import scan
 from opwright.ops.shape import (
+    broadcast_arrays,
+    broadcast_shapes,
     broadcast_to,
     concat,
     expand_dims,
     flip,
     pad,
     permute,
+    repeat,
     reshape,
+    roll,
     split,
     squeeze,
     stack,
@@ -78,8 +148,11 @@ from opwright.ops.shape import (
     transpose,
     unstack,
 )
+from opwright.ops.sort import argsort, searchsorted, sort, top_k
+from opwright.ops.sparse import sparse
 from opwright.targets.cpu.cache import stats
 from opwright.targets.cpu.team import set_num_threads
+from opwright.telemetry import gate_by_metric, telemetry_probe
 
 __all__ = [
     "Error",
@@ -90,48 +163,96 @@ __all__ = [
     "all",
     "any",
     "arange",
+    "arccos",
+    "arcsin",
+    "arctan",
+    "arctan2",
     "argmax",
     "argmin",
+    "argsort",
     "attention",
+    "avg_pool2d",
+    "batch_norm",
+    "bfloat16",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
     "bool",
+    "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
     "ceil",
+    "checkpoint",
+    "chunked",
     "clip",
+    "compare",
+    "complex64",
+    "complex128",
     "concat",
+    "contrastive_loss",
+    "conv1d",
+    "conv2d",
     "cos",
+    "cosh",
+    "cross",
     "cross_entropy",
+    "cumprod",
+    "cumsum",
+    "debug",
     "divide",
+    "dot",
     "dropout",
+    "dynamic_conv",
+    "einsum",
     "embedding",
     "erf",
     "exp",
+    "exp2",
     "expand_dims",
     "explain",
     "expm1",
+    "eye",
+    "fft",
     "flip",
+    "float16",
     "float32",
     "float64",
     "floor",
     "floor_divide",
+    "focal_loss",
     "full",
     "fused_add_norm",
+    "gate_by_metric",
     "gelu",
     "grad",
     "gradcheck",
+    "group_norm",
+    "hessian",
+    "hinge_loss",
+    "ifft",
     "int8",
     "int32",
     "int64",
+    "irfft",
     "isfinite",
     "isnan",
+    "jacobian",
     "jit",
+    "jvp",
+    "l1_loss",
     "layer_norm",
+    "lazy",
+    "leaky_relu",
     "linear",
+    "linspace",
     "log",
     "log1p",
+    "log2",
     "log_softmax",
     "logsumexp",
+    "low_rank_matmul",
     "matmul",
     "max",
+    "max_pool2d",
     "maximum",
     "mean",
     "min",
@@ -140,34 +261,48 @@ __all__ = [
     "multiply",
     "negative",
     "no_grad",
+    "norm",
     "one_hot",
     "ones",
     "ones_like",
+    "outer",
     "pad",
     "permute",
     "power",
     "primitive",
+    "prod",
     "rand",
     "randint",
     "randn",
     "relu",
     "remainder",
+    "repeat",
     "reshape",
+    "rfft",
     "rms_norm",
+    "roll",
+    "rotary_pos_embedding",
     "round",
     "rsqrt",
+    "scan",
     "scatter_add",
+    "searchsorted",
     "seed",
     "set_num_threads",
     "sigmoid",
     "sign",
     "silu",
     "sin",
+    "sinh",
     "softmax",
+    "softplus",
+    "sort",
+    "sparse",
     "split",
     "sqrt",
     "squeeze",
     "stack",
+    "stateful_update",
     "stats",
     "std",
     "stop_gradient",
@@ -176,8 +311,12 @@ __all__ = [
     "swapaxes",
     "take",
     "take_along_axis",
+    "tan",
     "tanh",
+    "telemetry",
+    "telemetry_probe",
     "tensor",
+    "top_k",
     "transpose",
     "tril",
     "triu",
@@ -185,6 +324,7 @@ __all__ = [
     "unstack",
     "value_and_grad",
     "var",
+    "vjp",
     "where",
     "zeros",
     "zeros_like",

@@ -75,3 +75,7 @@ class TraceError(Error, RuntimeError):
 
 class GradientError(Error, RuntimeError):
     """A derivative that cannot be computed, or that would be wrong."""
+
+
+class NonFiniteError(Error, FloatingPointError):
+    """A NaN or an infinity that `debug` found."""

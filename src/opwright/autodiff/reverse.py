@@ -1,23 +1,38 @@
 """The backward sweep over a graph."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from functools import reduce
 from operator import add
 
-from opwright.autodiff.rules import NO_GRADIENT, RULES
-from opwright.ir import build, ops
+from opwright.autodiff.rules import NO_GRADIENT, RULES, Cotangents
+from opwright.ir import build, loops, ops
 from opwright.ir.graph import ordered, set_origin
-from opwright.ir.node import Node
+from opwright.ir.loops import Carry, Loop
+from opwright.ir.node import Bundle, Node, placeholder
+from opwright.ir.ops import Op
 
 
 def varying(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
     """`sources`, and those of the ordered `nodes` whose gradient can flow back to one."""
     found = set(sources)
     for node in nodes:
-        if node.is_float and node.op not in NO_GRADIENT and not found.isdisjoint(node.inputs):
+        if not node.is_inexact or node.op in NO_GRADIENT or found.isdisjoint(node.inputs):
+            continue
+        if node.op is not ops.RESULT:
             found.add(node)
+        if isinstance(node, Bundle):
+            found.update(_varying_results(node, found))
     return found
+
+
+def _varying_results(node: Bundle, active: Container[Node]) -> list[Node]:
+    if node.op is ops.CUSTOM:
+        return [result for result in node.results if result.is_inexact]
+    spec: Loop = node.attr
+    inside = _varying_inside(node, active)
+    deciding = (*spec.body.inputs[: spec.carried], *spec.body.outputs[spec.carried :])
+    return [result for result, x in zip(node.results, deciding, strict=True) if x in inside]
 
 
 def vjp(
@@ -32,19 +47,93 @@ def vjp(
         terms[output].append(cotangent)
     totals: dict[Node, Node] = {}
     for node in reversed(nodes):
-        if node not in terms or node not in active:
+        if node not in active:
             continue
-        total = totals[node] = _add_up(terms.pop(node))
-        set_origin(total, node.origin)
-        if node.op in NO_GRADIENT or active.isdisjoint(node.inputs):
+        if isinstance(node, Bundle):
+            given = [totals.get(result) for result in node.results]
+            if not any(given):
+                continue
+            found = BUNDLE_RULES[node.op](node, given, active)
+        elif node in terms:
+            total = totals[node] = _add_up(terms.pop(node))
+            set_origin(total, node.origin)
+            if node.op in NO_GRADIENT or node.op is ops.RESULT or active.isdisjoint(node.inputs):
+                continue
+            found = RULES[node.op](node, total, *node.inputs)
+        else:
             continue
-        for source, term in zip(
-            node.inputs, RULES[node.op](node, total, *node.inputs), strict=True
-        ):
+        for source, term in zip(node.inputs, found, strict=True):
             if term is not None and source in active:
                 set_origin(term, node.origin)
                 terms[first_equal.get(source, source)].append(term)
     return [totals.get(source) for source in sources]
+
+
+def _custom(node: Bundle, given: Cotangents, active: Container[Node]) -> Cotangents:
+    cotangents = [g or y.like(0) for g, y in zip(given, node.results, strict=True)]
+    return [*[None] * len(given), *node.attr(cotangents, node.results, node.inputs[len(given) :])]
+
+
+def _loop(node: Bundle, given: Cotangents, active: Container[Node]) -> Cotangents:
+    """A loop in the other direction, which recomputes each iteration from the values it got."""
+    spec: Loop = node.attr
+    body, count = spec.body, spec.carried
+    inside = _varying_inside(node, active)
+    operands = list(zip(body.inputs, node.inputs, strict=True))
+    # A loop that can be differentiated also stacks its carried values as they go in.
+    sliced = {x: node.results[body.outputs.index(x, count)] for x in body.inputs[:count]}
+    sliced |= operands[count : count + spec.sliced]
+    fixed = dict(operands[count + spec.sliced :])
+
+    seeds: dict[int, Node] = {}
+    for n, (y, g) in enumerate(zip(body.outputs, given, strict=True)):
+        if body.inputs[n] in inside if n < count else g and y in inside:
+            seeds[n] = placeholder(y.shape, y.dtype)
+            if g and n >= count:
+                sliced[seeds[n]] = g
+    sources = [x for x in body.inputs if x in inside]
+    slopes = vjp([body.outputs[n] for n in seeds], list(seeds.values()), sources)
+    found = {x: slope for x, slope in zip(sources, slopes, strict=True) if slope}
+
+    carries, stacked = {}, {}
+    for n, x in enumerate(body.inputs):
+        if n < count and x in inside:
+            carries[n] = Carry(seeds[n], given[n] or x.like(0), found.get(x) or x.like(0))
+        elif x in found and x in fixed:
+            total = placeholder(x.shape, x.dtype)
+            carries[n] = Carry(total, x.like(0), _accumulated(total, found[x]))
+        elif x in found:
+            stacked[n] = found[x]
+    history = [carry.variable for carry in carries.values()]
+    outputs, reverse = [*stacked.values(), *history], not spec.reverse
+    back = loops.loop(spec.counts, list(carries.values()), sliced, fixed, outputs, reverse=reverse)
+    by_operand = dict(zip([*carries, *stacked], back.results, strict=False))
+    return [by_operand.get(n) for n in range(len(node.inputs))]
+
+
+def _varying_inside(node: Bundle, active: Container[Node]) -> set[Node]:
+    """A carried value varies if it starts so, or if any iteration makes it so."""
+    spec: Loop = node.attr
+    wanted = {x for x, outer in zip(spec.body.inputs, node.inputs, strict=True) if outer in active}
+    nodes = ordered(spec.body.outputs)
+    while True:
+        inside = varying(nodes, wanted)
+        pairs = zip(spec.body.inputs[: spec.carried], spec.body.outputs, strict=False)
+        if not (more := {x for x, following in pairs if following in inside} - wanted):
+            return inside
+        wanted = wanted | more
+
+
+def _accumulated(total: Node, term: Node) -> Node:
+    if term.op is ops.SCATTER_ADD and term.inputs[0].is_const(0):
+        return term.with_inputs([total, *term.inputs[1:]])
+    return total + term
+
+
+BUNDLE_RULES: dict[Op, Callable[[Bundle, Cotangents, Container[Node]], Cotangents]] = {
+    ops.CUSTOM: _custom,
+    ops.LOOP: _loop,
+}
 
 
 def _equal_views(nodes: Sequence[Node], sources: set[Node]) -> dict[Node, Node]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from opwright.ir import build, ops
-from opwright.ir.node import Node, apply, cast, where
+from opwright.ir.node import Node, apply, cast, make_complex, parts, where
 from opwright.ir.ops import Op
 
 Cotangents: TypeAlias = Sequence[Node | None]
@@ -39,6 +39,11 @@ def _power(y: Node, g: Node, base: Node, exponent: Node) -> Cotangents:
     by_base = chain(exponent, apply(ops.POW, base, exponent - 1))
     log_base = where(base.equals(0) & (exponent >= 0), 0, apply(ops.LOG, base))
     return chain(g, by_base), chain(g, chain(y, log_base))
+
+
+def _arctangent(angle: Node, g: Node, y: Node, x: Node) -> Cotangents:
+    scaled = chain(g, 1 / (x * x + y * y))
+    return chain(scaled, x), -chain(scaled, y)
 
 
 def _extremum(y: Node, g: Node, a: Node, b: Node) -> Cotangents:
@@ -143,6 +148,17 @@ RULES: dict[Op, Callable[..., Cotangents]] = {
     ops.COS: lambda y, g, x: (-chain(g, apply(ops.SIN, x)),),
     ops.TANH: lambda y, g, x: (chain(g, 1 - y * y),),
     ops.ERF: lambda y, g, x: (chain(g, apply(ops.EXP, -(x * x)) * (2 / math.sqrt(math.pi))),),
+    ops.EXP2: lambda y, g, x: (chain(g, y * math.log(2)),),
+    ops.LOG2: lambda y, g, x: (chain(g, (1 / math.log(2)) / x),),
+    ops.SINH: lambda y, g, x: (chain(g, apply(ops.COSH, x)),),
+    ops.COSH: lambda y, g, x: (chain(g, apply(ops.SINH, x)),),
+    ops.ATAN2: _arctangent,
+    # As in PyTorch, a complex value's cotangent holds those of its two parts.
+    ops.COMPLEX: lambda y, g, real, imag: parts(g),
+    ops.REAL: lambda y, g, z: (make_complex(g, g.like(0)),),
+    ops.IMAG: lambda y, g, z: (make_complex(g.like(0), g),),
+    ops.FFT: lambda y, g, z: (build.fft(g, y.attr[0], not y.attr[1]),),
+    ops.RECORD: lambda y, g, x, *values: (g, *(None for _ in values)),
     ops.WHERE: lambda y, g, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
     ops.RESHAPE: lambda y, g, x: (build.reshape(g, x.shape),),
     ops.PERMUTE: _permute,
@@ -159,5 +175,6 @@ RULES: dict[Op, Callable[..., Cotangents]] = {
 NO_GRADIENT = frozenset(
     {ops.INPUT, ops.CONST, ops.ARRAY, ops.IOTA, ops.STOP_GRADIENT, ops.FLOOR, ops.ROUND}
     | {ops.AND, ops.OR, ops.XOR, ops.SHL, ops.SHR, ops.BITCAST, ops.CHECK_INDEX}
+    | {ops.LIVE, ops.ARGSORT}
     | ops.COMPARISONS
 )

@@ -2,16 +2,16 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from opwright.errors import DTypeError, TraceError
+from opwright.errors import DTypeError, Origin, TraceError, caller
 from opwright.frontend import hosts
-from opwright.frontend.context import current
+from opwright.frontend.context import current, setting
 from opwright.frontend.operation import Differentiable, Operation
 from opwright.ir import dtypes
 from opwright.ir.dtypes import DType
@@ -42,12 +42,20 @@ _OPENMP = _find_openmp()
 def _empty(shape: Shape, dtype: DType) -> torch.Tensor:
     if math.prod(shape) * dtype.itemsize < allocator.POOLED_FROM:
         return torch.empty(shape, dtype=_TO_TORCH[dtype], device="cpu")
-    return torch.from_numpy(allocator.empty(shape, dtype))
+    return _from_numpy(allocator.empty(shape, dtype))
+
+
+def _from_numpy(array: NDArray[Any]) -> torch.Tensor:
+    """PyTorch does not know NumPy's bfloat16, so that crosses as its bits."""
+    if array.dtype == dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).detach()
+    return torch.from_numpy(array)
 
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:
-    """Some tensors carry a pending negation, or stand for zeros that have no memory."""
-    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+    """Some tensors carry a pending negation or conjugation, or are zeros with no memory."""
+    pending = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return tensor.clone() if pending else tensor
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -81,7 +89,10 @@ def _refuse_unbridged_modes() -> None:
 
 class _Primitive(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, split: Differentiable, *tensors: torch.Tensor) -> Any:
+    def forward(
+        ctx: Any, call: tuple[Differentiable, Origin | None], *tensors: torch.Tensor
+    ) -> Any:
+        split, ctx.line = call
         outputs = _run(split.forward, tensors)
         values = (*tensors, *outputs)
         ctx.split = split
@@ -97,7 +108,8 @@ class _Primitive(torch.autograd.Function):
         operation, reaches = ctx.split.backward(tuple([x is not None for x in given]))
         cotangents = [x for x in given if x is not None]
         # The backward half is called like any other operation, so it is differentiable too.
-        results = _HOST.call(operation, [*ctx.saved_tensors, *cotangents])
+        with setting("forward_line", ctx.line):
+            results = _HOST.call(operation, [*ctx.saved_tensors, *cotangents])
         for position, result in zip(reaches, results, strict=True):
             gradients[1 + position] = result
         return tuple(gradients)
@@ -121,12 +133,24 @@ class _TorchHost(hosts.Host):
 
     def to_numpy(self, array: torch.Tensor) -> NDArray[Any]:
         self.describe(array)
-        return _readable(array).detach().numpy()
+        tensor = _readable(array).detach()
+        if tensor.dtype is torch.bfloat16:
+            return tensor.view(torch.int16).numpy().view(dtypes.bfloat16)
+        return tensor.numpy()
 
     def from_numpy(self, array: NDArray[Any]) -> torch.Tensor:
         array = hosts.addressable(array)
         shareable = array.flags.writeable and min(array.strides, default=0) >= 0
-        return torch.from_numpy(array if shareable else np.array(array, order="C"))
+        return _from_numpy(array if shareable else np.array(array, order="C"))
+
+    def gradient(self, function: Callable[[list[Any]], Any], point: list[Any]) -> list[Any]:
+        nested = any(x.requires_grad for x in point)
+        point = [x if x.requires_grad else x.detach().requires_grad_() for x in point]
+        with torch.enable_grad():
+            total = function(point)
+        if not getattr(total, "requires_grad", False):
+            return [torch.zeros_like(x) for x in point]
+        return list(torch.autograd.grad(total, point, create_graph=nested, materialize_grads=True))
 
     def take_keys(self, count: int) -> torch.Tensor:
         """From PyTorch's generator, which `manual_seed` and activation checkpointing control."""
@@ -137,7 +161,8 @@ class _TorchHost(hosts.Host):
         if torch.is_grad_enabled() and current.records_gradients:
             wanted = tuple([tensor.requires_grad for tensor in arrays])
             if any(wanted):
-                outputs = _Primitive.apply(operation.differentiable(wanted), *arrays)  # type: ignore[no-untyped-call]
+                call = operation.differentiable(wanted), caller() if current.debugging else None
+                outputs = _Primitive.apply(call, *arrays)  # type: ignore[no-untyped-call]
                 return outputs[: len(operation.outputs)]  # type: ignore[no-any-return]
         return _run(operation, arrays)
 

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Sequence
 
 from opwright.ir import ops
 from opwright.ir.graph import Graph, ordered
+from opwright.ir.loops import with_body
 from opwright.ir.node import Node, apply
 
 ROUNDED = "rounded"
@@ -24,6 +25,8 @@ def place_fmas(graph: Graph) -> Graph:
     def place(node: Node, copy: Node) -> Node:
         if node.op in (ops.ADD, ops.SUB) and node.is_float:
             return _fuse(copy)
+        if node.op is ops.LOOP:
+            return with_body(node, place_fmas, copy.inputs)
         if node in shared and (product := _product(copy)):
             product.attr = ROUNDED
         return copy

@@ -26,6 +26,7 @@ class Group:
         self.places = statement.places | {1, statement.size}
         self.product = statement.product
         self.scatters = statement.kind is Kind.SCATTER
+        self.call = statement.call
         self.nodes = len(statement.covered) + 1
         # For each later group, how many of its steps share one value read; None if not in step.
         self.readers: dict[Group, set[int | None]] = {}
@@ -59,7 +60,7 @@ def fuse(statements: Sequence[Statement]) -> list[Group]:
     for relation in (_shared_buffers, _shared_sweeps):
         related: dict[Hashable, list[Group]] = defaultdict(list)
         for statement, group in zip(statements, groups, strict=True):
-            if not group.current().product:
+            if not (group.current().product or group.call):
                 for key in relation(statement, group.current()):
                     related[key].append(group)
         for siblings in related.values():
@@ -71,6 +72,8 @@ def obstacle(a: Group, b: Group) -> str | None:
     """Why two groups cannot be one kernel."""
     if a.scatters or b.scatters:
         return "a scatter runs alone"
+    if call := a.call or b.call:
+        return f"the {call.node.op} runs alone"
     steps = a.readers.get(b, set()) | b.readers.get(a, set())
     if None in steps:
         return "it needs that result whole, or in another order"
@@ -120,7 +123,8 @@ def _link(statements: Sequence[Statement], groups: Sequence[Group]) -> None:
                 steps = _steps_per_value(writer, statement, index) if alone else None
                 source.readers.setdefault(group, set()).add(steps)
                 group.writers[source] = None
-        writers[statement.target].append((statement, group))
+        for target in statement.targets:
+            writers[target].append((statement, group))
     for group in reversed(groups):
         for reader in group.readers:
             group.descendants |= reader.bit | reader.descendants
@@ -129,7 +133,7 @@ def _link(statements: Sequence[Statement], groups: Sequence[Group]) -> None:
 def _steps_per_value(writer: Statement, reader: Statement, index: Index | None) -> int | None:
     """1 if `reader` takes each value as it is made, n if once for each row of n, else None."""
     steps, leftover = divmod(reader.size, writer.result_size)
-    if leftover or writer.kind in (Kind.COLUMN_FOLD, Kind.SCATTER):
+    if leftover or writer.kind in (Kind.COLUMN_FOLD, Kind.SCATTER, Kind.CALL):
         return None
     return steps if index == writer.index.per_row(steps) else None
 

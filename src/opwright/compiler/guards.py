@@ -8,6 +8,7 @@ The guard acts only where the plain product is NaN, so the two agree bit for bit
 from opwright.compiler import kernel as k
 from opwright.compiler.kernel import Kernel
 from opwright.ir import ops
+from opwright.ir.dtypes import HALVES
 from opwright.ir.node import Node, apply, where
 from opwright.ir.rewrite import Rules, rewrite
 
@@ -47,7 +48,7 @@ def optimistic(kernel: Kernel) -> Kernel:
             effects.append(node)
             # A sum keeps any NaN that it meets, so one look at the end is enough.
             tainted = [node] if tainted and node.op is k.FOLD_COLUMN else tainted
-        elif node.op in _PLAIN or (tainted and node.is_float):
+        elif node.op in _PLAIN or (tainted and node.is_float and node.dtype not in HALVES):
             suspect.add(node)
             continue
         effects += [Node(k.WATCH, (value,), (), value.dtype) for value in tainted]

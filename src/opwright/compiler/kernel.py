@@ -8,6 +8,7 @@ Sizes that grow with the batch, outer strides and users' constants are `PARAM`s,
 numbered slots. They belong to a `Launch`, so one compiled kernel serves many.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -74,8 +75,23 @@ class Pointer(NamedTuple):
     offset: int
 
 
+@dataclass(kw_only=True)
+class Action(ABC):
+    """One step of a plan, and what `explain` says of it."""
+
+    bytes: int = 0
+    flops: int = 0
+    origins: list[Origin] = field(default_factory=list)
+    obstacles: dict[int, str] = field(default_factory=dict)
+    """For earlier actions that this one reads, by position: why the two are separate."""
+
+    @property
+    @abstractmethod
+    def buffers(self) -> list[Buffer]: ...
+
+
 @dataclass
-class Launch:
+class Launch(Action):
     """A kernel with its arguments. With a `product`, the kernel is that matmul's epilogue."""
 
     kernel: Kernel
@@ -91,11 +107,6 @@ class Launch:
     product: Product | None
     stores_product_only: bool = False
     """Whether the epilogue is a plain store to the first slot, which the matmul can do itself."""
-    bytes: int = 0
-    flops: int = 0
-    origins: list[Origin] = field(default_factory=list)
-    obstacles: dict[int, str] = field(default_factory=dict)
-    """For earlier launches that this one reads, by position: why the two are separate."""
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 from opwright.compiler import indexing
 from opwright.compiler.indexing import Index, Term
 from opwright.compiler.reductions import COLUMN_FOLD, ROW_FOLD
-from opwright.compiler.roots import GIVEN, choose_roots, without_reshapes
+from opwright.compiler.roots import CALLS, choose_roots, without_reshapes
 from opwright.compiler.statements import (
     POSITION,
     READ,
     Buffer,
+    Call,
     Kind,
     Product,
     Read,
@@ -19,8 +20,16 @@ from opwright.compiler.statements import (
 )
 from opwright.ir import build, dtypes, ops
 from opwright.ir.graph import Graph, ordered
-from opwright.ir.node import Node, const, where
-from opwright.ir.strides import Layout, Strides, contiguous, reshape_groups, through_view
+from opwright.ir.node import Bundle, Node, const, where
+from opwright.ir.ops import GIVEN
+from opwright.ir.strides import (
+    Layout,
+    Strides,
+    contiguous,
+    is_contiguous,
+    reshape_groups,
+    through_view,
+)
 
 Indices = tuple[Index, ...]
 
@@ -41,7 +50,7 @@ def lower(graph: Graph, strides: Sequence[Strides]) -> Lowered:
     for node, given in zip(graph.inputs, strides, strict=True):
         lowering.stored[node] = View(Buffer(node.size, node.dtype), Layout(0, given))
     for node in nodes:
-        if node.op is ops.ARRAY:
+        if node.op in (ops.ARRAY, ops.LIVE):
             lowering.store(node).buffer.constant = node.attr.array
 
     # Users go first, because lowering one may find that an earlier value has to be stored.
@@ -108,8 +117,10 @@ class _Lowering:
 
     def define(self, root: Node) -> list[Statement]:
         target = self.stored[root]
-        if root.size == 0:
+        if root.size == 0 or root.op is ops.RESULT:
             return []
+        if root.op in CALLS:
+            return self._loop(root) if isinstance(root, Bundle) else self._routine(root, target)
         if root.op is ops.MATMUL:
             return [self._matmul(root, target.buffer)]
         if root.op in (ROW_FOLD, COLUMN_FOLD):
@@ -195,6 +206,23 @@ class _Lowering:
         statement.covered.append(root)
         return statement
 
+    def _loop(self, root: Bundle) -> list[Statement]:
+        """The carried values start in their results' buffers, and are updated there."""
+        results = [self.stored.get(result) or self.store(result) for result in root.results]
+        carried = results[: root.attr.carried]
+        starts = [s for x, to in zip(root.inputs, carried, strict=False) for s in self.write(x, to)]
+        operands = [*carried, *map(self.in_memory, root.inputs[len(carried) :])]
+        return [*starts, _call(Call(root, operands, [view.buffer for view in results]))]
+
+    def _routine(self, root: Node, target: View) -> list[Statement]:
+        """A library's operand is contiguous."""
+        (source,) = root.inputs
+        operand, copies = self.view(source), []
+        if operand is None or not is_contiguous(source.shape, operand.layout.strides):
+            operand = View(Buffer(source.size, source.dtype), Layout(0, contiguous(source.shape)))
+            copies = self.write(source, operand)
+        return [*copies, _call(Call(root, [operand], [target.buffer]))]
+
     def _matmul(self, root: Node, target: Buffer) -> Statement:
         left, right = map(self.in_memory, root.inputs)
         *batch, rows, columns = root.shape
@@ -204,6 +232,12 @@ class _Lowering:
         return Statement(
             Kind.MATMUL, root.size, target, index, unused, reads, {columns}, [root], product=product
         )
+
+
+def _call(call: Call) -> Statement:
+    reads = [Read(operand.buffer, None) for operand in call.operands]
+    target, covered = call.targets[0], [call.node]
+    return Statement(Kind.CALL, 1, target, Index(), _NO_OFFSET, reads, set(), covered, call=call)
 
 
 def _is_permutation(index: Index) -> bool:

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Container, Sequence
 
-from opwright.compiler.kernel import Launch
+from opwright.compiler.kernel import Action
 from opwright.compiler.statements import Buffer
 
 ALIGNMENT = 64
@@ -14,15 +14,15 @@ def aligned(size: int) -> int:
 
 
 def place_temporaries(
-    launches: Sequence[Launch], elsewhere: Container[Buffer]
+    actions: Sequence[Action], elsewhere: Container[Buffer]
 ) -> tuple[dict[Buffer, int], int]:
     """The offset of each temporary, and the size of the arena."""
-    last_use = {buffer: n for n, launch in enumerate(launches) for buffer in launch.buffers}
+    last_use = {buffer: n for n, action in enumerate(actions) for buffer in action.buffers}
     offsets: dict[Buffer, int] = {}
     occupied: list[tuple[int, int]] = []
     arena_bytes = 0
-    for n, launch in enumerate(launches):
-        temporaries = [x for x in dict.fromkeys(launch.buffers) if x not in elsewhere]
+    for n, action in enumerate(actions):
+        temporaries = [x for x in dict.fromkeys(action.buffers) if x not in elsewhere]
         for buffer in temporaries:
             if buffer not in offsets:
                 start = offsets[buffer] = _first_gap(occupied, aligned(buffer.bytes))

@@ -2,43 +2,95 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from opwright.compiler import components, reductions, simplify
+from opwright.compiler import complex_parts, components, halves, records, reductions, simplify
 from opwright.compiler.fusion import Group, fuse, obstacle
-from opwright.compiler.kernel import Launch
+from opwright.compiler.kernel import Action
 from opwright.compiler.lowering import Lowered, copy, lower
 from opwright.compiler.memory import place_temporaries
+from opwright.compiler.pruning import prune_loops
+from opwright.compiler.records import Record
 from opwright.compiler.schedule import schedule
-from opwright.compiler.statements import Buffer, Kind, View
-from opwright.ir import ops
+from opwright.compiler.statements import Buffer, Call, Kind, View
+from opwright.compiler.tiles import tile_wide_products
+from opwright.ir import dtypes, ops
 from opwright.ir.build import Bounds
 from opwright.ir.graph import Graph
+from opwright.ir.loops import Loop, all_nodes
+from opwright.ir.node import Node
 from opwright.ir.rewrite import Rules
 from opwright.ir.strides import Layout, Strides, is_contiguous
 
-GRAPH_PASSES: tuple[Callable[[Graph], Graph], ...] = (
+Pass = Callable[[Graph], Graph]
+
+# These change what goes in and out of a loop, and so deal with its body too.
+PROGRAM_PASSES: tuple[Pass, ...] = (prune_loops, complex_parts.as_real, halves.widen)
+# These run for the program, and again for the body of each loop.
+GRAPH_PASSES: tuple[Pass, ...] = (
+    tile_wide_products,
     components.split_reductions,
     Rules(simplify.RULES, components.RULES).apply_to,
     Rules(simplify.RULES, reductions.RULES).apply_to,
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
-    launches: list[Launch]
+    actions: list[Action]
     arguments: dict[Buffer, int]
-    """Buffers that the caller supplies, by position: the inputs, then the outputs."""
-    constants: list[Buffer]
+    """Buffers that the caller supplies, by position: the inputs, the outputs, then the records."""
     temporaries: dict[Buffer, int]
     """Offsets in the arena."""
     arena_bytes: int
     checks: list[Bounds]
-    """The index checks, which `FAULT` numbers from 1."""
+    """The index checks of the whole program, which `FAULT` numbers from 1."""
+    records: list[Record] = field(default_factory=list)
+
+
+@dataclass
+class Routine(Action):
+    """A call to the target's library."""
+
+    call: Call
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [*(operand.buffer for operand in self.call.operands), *self.call.targets]
+
+
+@dataclass
+class Repeat(Action):
+    """A loop. Its body's inputs are the operands, and its outputs are the stacked results."""
+
+    call: Call
+    body: Plan
+    frame: Buffer
+    """The body's arena."""
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [*(operand.buffer for operand in self.call.operands), *self.call.targets, self.frame]
 
 
 def make_plan(graph: Graph, strides: Sequence[Strides]) -> Plan:
     """Plans `graph` for inputs with these strides. Outputs are contiguous."""
+    graph, strides, recorded = prepared(graph, strides)
+    plan = _plan(graph, strides, [])
+    plan.records = recorded
+    return plan
+
+
+def prepared(graph: Graph, strides: Sequence[Strides]) -> tuple[Graph, list[Strides], list[Record]]:
+    """The same program over the same memory, with only real arithmetic in 32 or 64 bits."""
+    strides = list(map(complex_parts.real_strides, graph.inputs, strides))
+    graph, recorded = records.as_outputs(graph)
+    for program_pass in PROGRAM_PASSES:
+        graph = program_pass(graph)
+    return graph, strides, recorded
+
+
+def _plan(graph: Graph, strides: Sequence[Strides], checks: list[Bounds]) -> Plan:
     for graph_pass in GRAPH_PASSES:
         graph = graph_pass(graph)
     lowered = lower(graph, strides)
@@ -54,20 +106,45 @@ def make_plan(graph: Graph, strides: Sequence[Strides]) -> Plan:
     for group in groups:
         made_here = {statement.target for statement in group.statements.values()}
         read = {buffer for x in group.statements.values() for buffer, _ in x.reads}
-        needed |= read if group.scatters else read - made_here
-    checks: list[Bounds] = []
+        needed |= read if group.scatters or group.call else read - made_here
     positions = {group: n for n, group in enumerate(groups)}
-    launches = []
+    actions = []
     for group in groups:
         overwrites = any(x.target in in_place for x in group.statements.values())
-        launch = schedule(group, needed, checks, overwrites=overwrites)
-        launch.obstacles = {positions[x]: obstacle(x, group) or "" for x in group.writers}
-        launches.append(launch)
+        if group.call:
+            action = _call(group.call, checks)
+        else:
+            action = schedule(group, needed, checks, overwrites=overwrites)
+        action.obstacles = {positions[x]: obstacle(x, group) or "" for x in group.writers}
+        actions.append(action)
 
-    used = dict.fromkeys(buffer for launch in launches for buffer in launch.buffers)
-    constants = [buffer for buffer in used if buffer.constant is not None]
-    temporaries, arena_bytes = place_temporaries(launches, {*arguments, *constants})
-    return Plan(launches, arguments, constants, temporaries, arena_bytes, checks)
+    constants = {x for action in actions for x in action.buffers if x.constant is not None}
+    temporaries, arena_bytes = place_temporaries(actions, {*arguments, *constants})
+    return Plan(actions, arguments, temporaries, arena_bytes, checks)
+
+
+def _call(call: Call, checks: list[Bounds]) -> Action:
+    origins = [call.node.origin] if call.node.origin else []
+    if call.node.op is not ops.LOOP:
+        moved = call.node.size * (call.node.dtype.itemsize + call.node.inputs[0].dtype.itemsize)
+        return Routine(call, bytes=moved, origins=origins)
+    spec: Loop = call.node.attr
+    following, stacked = spec.body.outputs[: spec.carried], spec.body.outputs[spec.carried :]
+    strides = [
+        operand.layout.strides[len(spec.counts) * spec.is_sliced(n) :]
+        for n, operand in enumerate(call.operands)
+    ]
+    body = _plan(Graph(spec.body.inputs, stacked, dict(enumerate(following))), strides, checks)
+    moved = spec.iterations * sum(action.bytes for action in body.actions)
+    flops = spec.iterations * sum(action.flops for action in body.actions)
+    frame = Buffer(body.arena_bytes, dtypes.uint8)
+    return Repeat(call, body, frame, bytes=moved, flops=flops, origins=origins)
+
+
+def _checks_indices(node: Node) -> bool:
+    if node.op is ops.LOOP:
+        return any(inner.op is ops.CHECK_INDEX for inner in all_nodes(node.attr.body))
+    return node.op is ops.CHECK_INDEX
 
 
 def _route_updates(
@@ -82,9 +159,10 @@ def _route_updates(
     last_check = -1
     for n, group in enumerate(groups):
         for statement in group.statements.values():
-            writers[statement.target].add(n)
+            for target in statement.targets:
+                writers[target].add(n)
             last_read.update((buffer, n) for buffer, _ in statement.reads)
-            if any(node.op is ops.CHECK_INDEX for node in statement.covered):
+            if any(map(_checks_indices, statement.covered)):
                 last_check = n
 
     in_place, copies = {}, []
@@ -104,7 +182,7 @@ def _route_updates(
 
 def _reads_only_what_it_replaces(group: Group, old: Buffer, new: Buffer) -> bool:
     statements = group.statements.values()
-    written = [x for x in statements if x.target is new]
+    written = [x for x in statements if new in x.targets]
     if group.width or len(written) > 1 or written[0].kind is not Kind.MAP:
         return False
     read = {index for x in statements for buffer, index in x.reads if buffer is old}

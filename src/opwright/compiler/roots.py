@@ -11,10 +11,11 @@ from typing import NamedTuple
 from opwright.compiler.reductions import COLUMN_FOLD, ROW_FOLD
 from opwright.ir import ops
 from opwright.ir.node import Node
+from opwright.ir.ops import GIVEN
 from opwright.ir.strides import Layout, contiguous, through_view
 
-GIVEN = frozenset({ops.INPUT, ops.ARRAY})
-_ALWAYS = frozenset({ROW_FOLD, COLUMN_FOLD, ops.MATMUL, ops.SCATTER_ADD, ops.CHECK_INDEX})
+CALLS = frozenset({ops.LOOP, ops.ARGSORT, ops.FFT})
+_ALWAYS = CALLS | {ROW_FOLD, COLUMN_FOLD, ops.MATMUL, ops.SCATTER_ADD, ops.CHECK_INDEX, ops.RESULT}
 
 # Recomputing a shared value must cost less than a trip through memory would.
 _CHEAP_INSTRUCTIONS = 48
@@ -93,6 +94,8 @@ def _required(nodes: Sequence[Node], results: Sequence[Node], uses: Counter[Node
             roots.add(node)
         if node.op is ops.MATMUL:
             roots.update(map(_storage_behind, node.inputs))
+        elif node.op is ops.LOOP:
+            roots.update(map(_storage_behind, node.inputs[node.attr.carried :]))
         elif node.op is ops.GATHER:
             roots.add(_storage_behind(node.inputs[0]))
     return {node for node in roots if node.op not in GIVEN}

@@ -2,7 +2,7 @@
 
 import math
 
-from opwright.ir import build, ops
+from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, apply, const
 from opwright.ir.rewrite import Rules
 
@@ -32,6 +32,16 @@ def empty_scatter(node: Node) -> Node | None:
 @RULES.on(*ops.GRADIENT_MARKERS)
 def gradient_marker(node: Node) -> Node:
     return node.inputs[0]
+
+
+@RULES.on(ops.RESULT)
+def result_is_an_operand(node: Node) -> Node | None:
+    """So it is for a custom gradient's values, and for what an empty loop carries."""
+    (bundle,) = node.inputs
+    if bundle.op is ops.CUSTOM or bundle.attr.iterations == 0:
+        operand: Node = bundle.inputs[node.attr]
+        return operand
+    return None
 
 
 @RULES.on(ops.MUL, ops.MUL0)
@@ -91,7 +101,8 @@ def negate(node: Node) -> Node | None:
 @RULES.on(ops.CAST)
 def cast_constant(node: Node) -> Node | None:
     (x,) = node.inputs
-    return node.like(x.attr) if x.op is ops.CONST and node.is_float else None
+    exact = node.is_float and node.dtype not in dtypes.HALVES
+    return node.like(x.attr) if x.op is ops.CONST and exact else None
 
 
 @RULES.on(ops.WHERE)

@@ -51,12 +51,22 @@ class Product(NamedTuple):
     columns: int
 
 
+class Call(NamedTuple):
+    """Work that is no kernel: a loop, or a routine of the target's library."""
+
+    node: Node
+    operands: list[View]
+    targets: list[Buffer]
+    """What a loop carries is an operand and a target at once."""
+
+
 class Kind(Enum):
     MAP = auto()
     ROW_FOLD = auto()
     COLUMN_FOLD = auto()
     MATMUL = auto()
     SCATTER = auto()
+    CALL = auto()
 
 
 @dataclass(eq=False)
@@ -77,6 +87,11 @@ class Statement:
     product: Product | None = None
     data_offset: Node | None = None
     """What a scatter adds to `index`."""
+    call: Call | None = None
+
+    @property
+    def targets(self) -> list[Buffer]:
+        return self.call.targets if self.call else [self.target]
 
     @property
     def result_size(self) -> int:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opwright.compiler.kernel import LIBRARY, Kernel
+from opwright.compiler.kernel import LIBRARY
 from opwright.compiler.polynomials import ERF_SPLIT, LN2, PI, POLYNOMIALS
 from opwright.ir import dtypes, ops
 from opwright.ir.node import Node, Operand, apply, bitcast, cast, const, where
-from opwright.ir.rewrite import Rules, rewrite
+from opwright.ir.rewrite import Rules
 
 RULES = Rules()
 
@@ -40,10 +40,6 @@ _FORMATS = {
     dtypes.float32: _Format("float32", dtypes.int32, 1e5),
     dtypes.float64: _Format("float64", dtypes.int64, 1e9),
 }
-
-
-def expand(kernel: Kernel) -> Kernel:
-    return kernel.with_effects(rewrite(kernel.effects, RULES))
 
 
 def _fma(a: Operand, b: Operand, c: Operand) -> Node:
@@ -85,8 +81,23 @@ def _split_exponential(x: Node) -> tuple[Node, Node]:
     form = _FORMATS[x.dtype]
     shifted = _fma(x, 1 / math.log(2), form.rounder)
     r = _minus_multiple(x, shifted - form.rounder, form.ln2)
-    rounder_bits = int(np.array(form.rounder, x.dtype).view(form.integer))
-    return bitcast(shifted, form.integer) - rounder_bits, _fma(r * r, _polynomial(r, "exp"), r)
+    return _rounded_integer(shifted), _small_expm1(r)
+
+
+def _rounded_integer(shifted: Node) -> Node:
+    form = _FORMATS[shifted.dtype]
+    rounder_bits = int(np.array(form.rounder, shifted.dtype).view(form.integer))
+    return bitcast(shifted, form.integer) - rounder_bits
+
+
+def _small_expm1(r: Node) -> Node:
+    return _fma(r * r, _polynomial(r, "exp"), r)
+
+
+def _scaled(n: Node, p: Node) -> Node:
+    """2**n * (1 + p). Two factors reach the subnormal and the largest numbers; one could not."""
+    half = _power_of_two(n >> 1, p.dtype)
+    return _fma(p, half, half) * _power_of_two(n - (n >> 1), p.dtype)
 
 
 @RULES.on(ops.EXP)
@@ -96,9 +107,32 @@ def exp(node: Node) -> Node:
     # Underflowing to zero by arithmetic is very slow on some CPUs, and masks make it common.
     vanishes = x < form.underflow
     n, p = _split_exponential(where(vanishes, 0, _at_most(x, form.overflow)))
-    # Two factors reach the subnormal and the largest numbers, which one could not.
-    half = _power_of_two(n >> 1, x.dtype)
-    return where(vanishes, 0, _fma(p, half, half) * _power_of_two(n - (n >> 1), x.dtype))
+    return where(vanishes, 0, _scaled(n, p))
+
+
+@RULES.on(ops.EXP2)
+def exp2(node: Node) -> Node:
+    (x,) = node.inputs
+    form = _FORMATS[x.dtype]
+    vanishes = x < -form.bias - form.fraction_bits
+    x = where(vanishes, 0, _at_most(x, form.bias + 2))
+    shifted = x + form.rounder
+    r = (x - (shifted - form.rounder)) * math.log(2)
+    return where(vanishes, 0, _scaled(_rounded_integer(shifted), _small_expm1(r)))
+
+
+@RULES.on(ops.SINH, ops.COSH)
+def hyperbolic(node: Node) -> Node:
+    """From half of exp(|x|), which is still finite where the whole is not."""
+    (x,) = node.inputs
+    n, p = _split_exponential(_at_most(abs(x), _FORMATS[x.dtype].overflow + 1))
+    half = _scaled(n - 1, p)
+    if node.op is ops.COSH:
+        return half + 0.25 / half
+    scale = _power_of_two(n & 1, x.dtype)
+    grown = _fma(p, scale, scale - 1)
+    near_zero = _fma(grown * grown / (grown + 1), -0.5, grown)
+    return _with_sign_of(where(abs(x) < 1, near_zero, half - 0.25 / half), x)
 
 
 @RULES.on(ops.EXPM1)
@@ -118,7 +152,7 @@ def tanh(node: Node) -> Node:
     return _with_sign_of(grown / (grown + 2), x)
 
 
-@RULES.on(ops.LOG)
+@RULES.on(ops.LOG, ops.LOG2)
 def log(node: Node) -> Node:
     (x,) = node.inputs
     form = _FORMATS[x.dtype]
@@ -132,7 +166,10 @@ def log(node: Node) -> Node:
     exponent = where(subnormal, exponent - form.bits, exponent)
     s = f / (f + 2)
     near_one = _fma(s, _fma(s * s, _polynomial(s * s, "log"), -f), f)
-    ordinary = _fma(exponent, form.ln2[0], _fma(exponent, form.ln2[1], near_one))
+    if node.op is ops.LOG2:
+        ordinary = _fma(near_one, 1 / math.log(2), exponent)
+    else:
+        ordinary = _fma(exponent, form.ln2[0], _fma(exponent, form.ln2[1], near_one))
     special = where(x < 0, math.nan, where(x.equals(0), -math.inf, x))
     return where((x > 0) & (x < math.inf), ordinary, special)
 
@@ -162,6 +199,20 @@ def sine(node: Node) -> Node:
     value = bitcast(bitcast(value, form.integer) ^ flip, x.dtype)
     # A huge angle needs hundreds of digits of pi, which the C library has.
     return Node(LIBRARY, (abs(x) > form.largest_angle, value, x), (), x.dtype, node.op.name)
+
+
+@RULES.on(ops.ATAN2)
+def arctangent(node: Node) -> Node:
+    """The angle within the first eighth of a turn, then reflected to where the point is."""
+    y, x = node.inputs
+    form = _FORMATS[x.dtype]
+    steep = abs(y) > abs(x)
+    low, high = where(steep, abs(x), abs(y)), where(steep, abs(y), abs(x))
+    slope = where(low.equals(high), cast(low > 0, x.dtype), low / high)
+    angle = _fma(slope * slope * slope, _polynomial(slope * slope, "atan"), slope)
+    angle = where(steep, form.pi[0] / 2 - angle + form.pi[1] / 2, angle)
+    angle = where(bitcast(x, form.integer) < 0, form.pi[0] - angle + form.pi[1], angle)
+    return _with_sign_of(angle, y)
 
 
 @RULES.on(ops.ERF)

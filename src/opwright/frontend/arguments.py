@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import Origin, caller
+from opwright.frontend.generator import Key
 from opwright.frontend.hosts import Host, host_of
-from opwright.frontend.trees import map_leaves, static_key
+from opwright.frontend.trees import Composite, map_leaves, static_key
 
 _TOLERATED_VALUES = 8
 _FLOAT = "float"
 
 
 class Arguments:
-    """One call. `values` are its arrays and run-time floats; a float's host is None."""
+    """One call. `values` are its arrays, and its run-time floats and key, whose host is None."""
 
     __slots__ = ("args", "hosts", "key", "kwargs", "signature", "values")
 
@@ -39,6 +40,12 @@ class Arguments:
             self.values.append(float(value))
             self.hosts.append(None)
             return _FLOAT
+        if type(value) is Key:
+            self.values.append(value.array)
+            self.hosts.append(None)
+            return Key
+        if isinstance(value, Composite):
+            return type(value).__qualname__, self._sort(value._parts(), False)
         if isinstance(value, tuple | list):
             return type(value), *[self._sort(item, False) for item in value]
         if isinstance(value, dict):
@@ -49,7 +56,7 @@ class Arguments:
         """The arguments, with the next of `stand_ins` in the place of each run-time value."""
 
         def swap(value: Any, may_vary: bool) -> Any:
-            if may_vary and isinstance(value, float | np.floating):
+            if type(value) is Key or (may_vary and isinstance(value, float | np.floating)):
                 return next(stand_ins)
             return map_leaves(lambda leaf: next(stand_ins) if host_of(leaf) else leaf, value)
 
@@ -63,9 +70,11 @@ class Signature:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = getattr(function, "__name__", type(function).__name__)
-        parameters = inspect.signature(function).parameters.values()
+        self.python = inspect.signature(function)
+        parameters = self.python.parameters.values()
+        self.owns_key = any(p.name == "key" or p.kind is p.VAR_KEYWORD for p in parameters)
         self.keyword_only = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
-        self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         code = getattr(inspect.unwrap(function), "__code__", None)
         self._is_ours = code is not None and Origin(code.co_filename, 0).in_library
         self._seen: dict[str, set[Hashable]] = defaultdict(set)
@@ -73,7 +82,7 @@ class Signature:
     def note_trace(self, call: Arguments) -> None:
         if self._is_ours:
             return
-        names = [*self._positional, *["*args"] * len(call.args)][: len(call.args)]
+        names = [*self.positional, *["*args"] * len(call.args)][: len(call.args)]
         given = zip([*names, *call.kwargs], [*call.args, *call.kwargs.values()], strict=True)
         for (name, value), key in zip(given, call.key, strict=True):
             seen = self._seen[name]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
+
+from opwright.errors import Origin
 
 if TYPE_CHECKING:
     from opwright.frontend.trace import Trace
@@ -14,18 +16,26 @@ if TYPE_CHECKING:
 class _Context(threading.local):
     trace: Trace | None = None
     records_gradients = True
+    debugging = False
+    forward_line: Origin | None = None
+    """While debugging a backward pass: the line whose gradient is being computed."""
 
 
 current = _Context()
 
 
 @contextmanager
-def recording_gradients(enabled: bool) -> Iterator[None]:
-    before, current.records_gradients = current.records_gradients, enabled
+def setting(name: str, value: Any) -> Iterator[None]:
+    before = getattr(current, name)
+    setattr(current, name, value)
     try:
         yield
     finally:
-        current.records_gradients = before
+        setattr(current, name, before)
+
+
+def recording_gradients(enabled: bool) -> AbstractContextManager[None]:
+    return setting("records_gradients", enabled)
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from opwright.compiler import kernel as k
-from opwright.compiler.kernel import Launch
-from opwright.compiler.plan import Plan, make_plan
+from opwright.compiler.kernel import Action, Launch
+from opwright.compiler.plan import Plan, Repeat, Routine, make_plan
 from opwright.errors import ArgumentError, Origin
 from opwright.frontend.arguments import Arguments
 from opwright.frontend.jit import Jitted
@@ -33,12 +33,16 @@ class KernelReport:
     """The source lines that it computes, as "file:line: text"."""
     reasons: list[str]
     """Why it is not fused with the kernels whose results it reads."""
-    _launch: Launch = field(repr=False)
+    repeats: int
+    """How often the loops around it run it. `bytes` and `flops` count every run."""
+    _action: Action = field(repr=False)
 
     @cached_property
     def source(self) -> str:
-        """Its LLVM IR."""
-        return steps.source(self._launch, machine.host())
+        """Its LLVM IR. A sort or an FFT has none: NumPy does those."""
+        return (
+            steps.source(self._action, machine.host()) if isinstance(self._action, Launch) else ""
+        )
 
 
 @dataclass
@@ -53,9 +57,8 @@ class Report:
         notes = []
         for n, kernel in enumerate(self.kernels):
             counts = (_rounded(kernel.bytes, "B"), _rounded(kernel.flops, ""))
-            rows.append(
-                (str(n), kernel.phase, kernel.kind, *counts, _brief(kernel._launch.origins))
-            )
+            kind = f"{kernel.repeats} times " * (kernel.repeats > 1) + kernel.kind
+            rows.append((str(n), kernel.phase, kind, *counts, _brief(kernel._action.origins)))
             notes += [f"Kernel {n} is {reason}." for reason in kernel.reasons]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -93,13 +96,13 @@ def explain(
         wanted = [bool(host and host.requires_grad(value)) for value, host in given]
         if not any(wanted):
             wanted = [
-                bool(host) and x.is_float for (_, host), x in zip(given, inputs, strict=False)
+                bool(host) and x.is_inexact for (_, host), x in zip(given, inputs, strict=False)
             ]
         plans = _both_ways(operation, (*wanted, *[False] * (len(inputs) - len(wanted))), strides)
 
     kernels: list[KernelReport] = []
     for phase, plan in plans.items():
-        kernels += [_report(phase, launch, len(kernels)) for launch in plan.launches]
+        _report(phase, plan, 1, kernels)
     return Report(compiled.signature.name, kernels, max(x.arena_bytes for x in plans.values()))
 
 
@@ -115,15 +118,27 @@ def _both_ways(operation: Operation, wanted: Flags, strides: list[Strides]) -> d
     }
 
 
-def _report(phase: str, launch: Launch, first: int) -> KernelReport:
-    reasons = [
-        f"apart from {first + n} because {why}" for n, why in sorted(launch.obstacles.items())
-    ]
-    lines = [str(origin) for origin in launch.origins]
-    return KernelReport(phase, _kind(launch), launch.bytes, launch.flops, lines, reasons, launch)
+def _report(phase: str, plan: Plan, repeats: int, kernels: list[KernelReport]) -> None:
+    """Appends the plan's kernels, with those of a loop in the loop's place."""
+    numbers: list[int] = []
+    for action in plan.actions:
+        if isinstance(action, Repeat):
+            _report(phase, action.body, repeats * action.call.node.attr.iterations, kernels)
+        else:
+            obstacles = sorted(action.obstacles.items())
+            reasons = [f"apart from {numbers[n]} because {why}" for n, why in obstacles]
+            lines = [str(origin) for origin in action.origins]
+            counts = (action.bytes * repeats, action.flops * repeats)
+            kernels.append(
+                KernelReport(phase, _kind(action), *counts, lines, reasons, repeats, action)
+            )
+        numbers.append(len(kernels) - 1)
 
 
-def _kind(launch: Launch) -> str:
+def _kind(launch: Action) -> str:
+    if isinstance(launch, Routine):
+        return str(launch.call.node.op)
+    assert isinstance(launch, Launch)
     if product := launch.product:
         sizes = "x".join(map(str, (*product.batch, product.rows, product.depth, product.columns)))
         return f"matmul {sizes}" + " + epilogue" * (not launch.stores_product_only)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from opwright.errors import TraceError
 from opwright.frontend.context import current
+from opwright.ir.node import Node
 
 _lock = threading.Lock()
 _next_key = int.from_bytes(os.urandom(8), "little")
@@ -31,6 +32,20 @@ def position() -> int:
 def set_position(key: int) -> None:
     global _next_key
     _next_key = key % 2**64
+
+
+class Key:
+    """A whole number given as `key=`. Unlike other ints it is a run-time value."""
+
+    def __init__(self, number: int) -> None:
+        self.array = np.array(number % 2**64, np.uint64)
+
+
+def scrambled(x: Node) -> Node:
+    """The finaliser of SplitMix64."""
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
 
 
 def take_keys(count: int) -> NDArray[np.uint64]:

@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opwright.errors import ArgumentError, GradientError
 from opwright.frontend import generator
 from opwright.frontend.context import no_grad, recording_gradients
-from opwright.frontend.derivatives import grad
 from opwright.frontend.hosts import host_of
 from opwright.frontend.tensor import Tensor
+from opwright.frontend.transforms import grad
 from opwright.frontend.trees import leaves, map_leaves
+from opwright.ir import dtypes
 
 _STEP = 1e-6
 _TOLERANCE = 1e-6
@@ -57,14 +59,23 @@ def gradcheck(fn: Callable[..., Any], *args: Any, order: int = 1) -> bool:
 
 
 def _is_float(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype.kind == "f"
+    return isinstance(value, Tensor) and dtypes.is_inexact(value.dtype)
 
 
 def _in_float64(value: Any) -> Any:
     if (host := host_of(value)) is None:
         return value
-    array = host.to_numpy(value)
-    return Tensor(np.array(array, np.float64 if array.dtype.kind == "f" else None))
+    return Tensor(in_full_precision(host.to_numpy(value)))
+
+
+def in_full_precision(array: NDArray[Any]) -> NDArray[Any]:
+    is_inexact = dtypes.is_inexact(array.dtype)
+    return np.array(array, dtypes.promote(array.dtype, dtypes.float64) if is_inexact else None)
+
+
+def random_like(array: Any, random: np.random.Generator) -> NDArray[Any]:
+    draws = random.standard_normal((2, *array.shape))
+    return np.asarray(draws[0] + 1j * draws[1] if array.dtype.kind == "c" else draws[0])
 
 
 def _check(
@@ -76,12 +87,12 @@ def _check(
 ) -> Function:
     """Checks the gradient of a random mix of the outputs, and returns it as the next function."""
     with no_grad():
-        weights = [Tensor(np.asarray(random.standard_normal(y.shape))) for y in function(point)]
+        weights = [Tensor(random_like(y, random)) for y in function(point)]
     if not weights:
         raise ArgumentError("gradcheck needs a function that returns a float array.")
 
     def terms(values: Sequence[Tensor]) -> list[Tensor]:
-        return [y * weight for y, weight in zip(function(values), weights, strict=True)]
+        return [(y * weight).real for y, weight in zip(function(values), weights, strict=True)]
 
     def flat_terms(n: int, shift: Any) -> Any:
         moved = [*point[:n], Tensor(np.asarray(point[n].numpy() + shift)), *point[n + 1 :]]
@@ -90,9 +101,10 @@ def _check(
     gradient = grad(lambda values: sum(term.sum() for term in terms(values)))
     for n, derived in enumerate(gradient(point)):
         for _ in range(_DIRECTIONS):
-            direction = random.standard_normal(derived.shape)
+            direction = random_like(derived, random)
             above, below = (flat_terms(n, sign * _STEP * direction) for sign in (1, -1))
-            measured, claimed = (above - below).sum() / (2 * _STEP), derived.numpy() * direction
+            measured = (above - below).sum() / (2 * _STEP)
+            claimed = (derived.numpy().conj() * direction).real
             allowed = _TOLERANCE * np.linalg.norm(claimed) + _ROUNDING * np.linalg.norm(above)
             if not abs(claimed.sum() - measured) <= allowed + _ROUNDING:
                 raise GradientError(

@@ -2,7 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ class Host(ABC):
     name: str
     yields: bool = False
     """Whether its arrays serve as constants beside another library's."""
+    defers: bool = False
+    """Whether its arrays are promises, which take in those of any other library."""
 
     @abstractmethod
     def describe(self, array: Any) -> tuple[Shape, DType]: ...
@@ -34,6 +36,14 @@ class Host(ABC):
     @abstractmethod
     def from_numpy(self, array: NDArray[Any]) -> Any: ...
 
+    def settled(self, array: Any) -> Any:
+        """The array that a promise stands for."""
+        return array
+
+    def gradient(self, function: Callable[[list[Any]], Any], point: list[Any]) -> list[Any] | None:
+        """By the library's own autodiff, in a way that nests. None if it has none."""
+        return None
+
     def take_keys(self, count: int) -> Any:
         """The first of `count` consecutive random keys."""
         return self.from_numpy(generator.take_keys(count))
@@ -43,14 +53,14 @@ class Host(ABC):
         """Runs `operation`, as a part of the library's own autodiff."""
 
 
-_by_class: dict[type, Host] = {}
+_by_class: dict[type, Host | None] = {}
 _by_type: dict[type, Host | None] = {}
 
 BRIDGES: dict[str, str] = {}
 """For a library's top-level package, the module to import when one of its objects turns up."""
 
 
-def register(array_class: type, host: Host) -> None:
+def register(array_class: type, host: Host | None) -> None:
     _by_class[array_class] = host
     _by_type.clear()
 
@@ -66,6 +76,10 @@ def host_of(value: object) -> Host | None:
         host = next((_by_class[base] for base in kind.__mro__ if base in _by_class), None)
         _by_type[kind] = host
         return host
+
+
+def settled(value: Any) -> Any:
+    return host.settled(value) if (host := host_of(value)) else value
 
 
 def common_host(name: str, hosts: Sequence[Host], default: Host) -> Host:

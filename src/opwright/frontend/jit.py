@@ -10,13 +10,14 @@ from opwright.errors import GradientError, TraceError, caller
 from opwright.frontend import generator, tape
 from opwright.frontend.arguments import Arguments
 from opwright.frontend.context import current
-from opwright.frontend.hosts import Host, common_host
+from opwright.frontend.hosts import Host, common_host, settled
 from opwright.frontend.operation import Operation
 from opwright.frontend.primitive import Compiled, converted, on_one_host
 from opwright.frontend.state import StatefulTrace, tracks_gradient
 from opwright.frontend.tape import TENSORS
 from opwright.frontend.tensor import Tensor, memory_of
 from opwright.frontend.trace import Result, hold
+from opwright.frontend.trees import map_leaves
 from opwright.ir import ops
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import apply
@@ -50,7 +51,13 @@ def _cut_spent_gradients(graph: Graph, trace: StatefulTrace) -> tuple[Graph, boo
 class Variant:
     """One trace of a `jit` function, and the conditions under which it holds."""
 
-    def __init__(self, trace: StatefulTrace, result: Result, pinned: dict[int, Tensor]) -> None:
+    def __init__(
+        self,
+        trace: StatefulTrace,
+        result: Result,
+        pinned: dict[int, Tensor],
+        operation_for: Callable[[Graph], Operation] = Operation,
+    ) -> None:
         self.name, self.result, self.pinned, self.draws = trace.name, result, pinned, trace.draws
         owners = {n: trace.slots[n].stand_in for n in sorted(trace.grads_set)}
         grads = {
@@ -62,9 +69,9 @@ class Variant:
         self.without_grad = trace.without_grad
         self.sources = [slot.source for slot in trace.slots if slot.source]
         self.facts = [_facts(slot.first_value) for slot in trace.slots]
-        graph = Graph(trace.graph_inputs, (*result.nodes, *grads.values()), trace.updates())
+        graph = trace.graph([*result.nodes, *grads.values()])
         graph, self.differentiable = _cut_spent_gradients(graph, trace)
-        self.operation = Operation(graph)
+        self.operation = operation_for(graph)
         self.written = list(graph.updates)
         self.exclusive = sorted({*self.written, *trace.grads_used})
         """Inputs that must not stand for the same tensor as another."""
@@ -117,6 +124,8 @@ class Jitted(Compiled):
         if current.trace:
             return self.function(*args, **kwargs)
         call = Arguments(self.signature, args, kwargs)
+        if any(host and host.defers for host in call.hosts):
+            return self(*map_leaves(settled, args), **map_leaves(settled, kwargs))
         host = common_host(self.signature.name, [host for host in call.hosts if host], TENSORS)
         variant, tensors = self.prepare(call)
         if host is not TENSORS and not (variant.sources or variant.written):

@@ -1,16 +1,20 @@
 """A traced graph, with the programs and the derivatives that have been made from it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from opwright.autodiff.reverse import varying, vjp
 from opwright.compiler.components import is_unrolled
 from opwright.compiler.fma import place_fmas
 from opwright.compiler.plan import make_plan
+from opwright.compiler.regions import find_regions
 from opwright.compiler.roots import without_reshapes
-from opwright.ir import build, ops
+from opwright.frontend.context import current
+from opwright.frontend.debug import CheckedProgram
+from opwright.ir import build, dtypes, ops
 from opwright.ir.graph import Graph, ordered, substitute
-from opwright.ir.node import Node, placeholder
+from opwright.ir.node import Bundle, Node, cast, placeholder
 from opwright.ir.strides import Strides
 from opwright.targets.cpu.program import Program
 
@@ -24,7 +28,9 @@ class Operation:
         self._programs: dict[tuple[Strides, ...], Program] = {}
         self._differentiable: dict[Flags, Differentiable] = {}
 
-    def program(self, strides: tuple[Strides, ...]) -> Program:
+    def program(self, strides: tuple[Strides, ...]) -> Program | CheckedProgram:
+        if current.debugging:
+            return CheckedProgram(self.graph, strides)
         if strides not in self._programs:
             self._programs[strides] = Program(make_plan(self.graph, strides))
         return self._programs[strides]
@@ -46,9 +52,9 @@ class Backward(NamedTuple):
 class Differentiable:
     """An operation split into a forward and a backward half.
 
-    The backward half recomputes elementwise values, but is handed the results of reductions and
-    matmuls. The forward half returns those as extra outputs. They are differentiable like any
-    other output, which is all that higher derivatives need.
+    The backward half recomputes elementwise values, but is handed the results of reductions,
+    matmuls and loops. The forward half returns those as extra outputs. They are differentiable like
+    any other output, which is all that higher derivatives need.
     """
 
     def __init__(self, graph: Graph, wanted: Flags) -> None:
@@ -56,22 +62,25 @@ class Differentiable:
         self._graph = graph
         nodes = ordered(graph.outputs)
         active = varying(nodes, (graph.inputs[n] for n in self._wanted))
-        costly = {node for node in nodes if _is_costly(node)}
+        # A loop's history is among its results, though nothing but its gradient uses that.
+        nodes = ordered([*nodes, *(y for x in nodes if isinstance(x, Bundle) for y in x.results)])
+        too_wide = {x for region in find_regions(nodes, graph.outputs) for x in region.cut}
+        costly = {node for node in nodes if _is_costly(node)} - too_wide
         _, gradients = self._gradients([node for node in graph.outputs if node in active])
         needed = set(ordered(gradients.values(), stop=costly))
 
-        returned = {without_reshapes(node): n for n, node in enumerate(graph.outputs)}
-        extra = [
-            node for node in nodes if node in costly and node in needed and node not in returned
-        ]
-        self._outputs = (*graph.outputs, *extra)
-        self.forward = Operation(Graph(graph.inputs, self._outputs, graph.updates))
-        self.tracked = tuple(node in active for node in self._outputs)
+        # A 16-bit value is saved as it was computed. A sum of squares would not even fit.
+        outputs = enumerate(graph.outputs, len(graph.inputs))
+        places = {without_reshapes(y): n for n, y in outputs if y.dtype not in dtypes.HALVES}
+        extra = [x for x in nodes if x in costly and x in needed and x not in places]
+        self._outputs = (*graph.outputs, *(cast(x, dtypes.widened(x.dtype)) for x in extra))
+        self.forward = Operation(replace(graph, outputs=self._outputs))
+        self.tracked = tuple(node in active for node in (*graph.outputs, *extra))
         """Which outputs of `forward` carry a gradient."""
 
-        available = [*graph.inputs, *map(without_reshapes, self._outputs)]
-        keepable = costly.union(graph.inputs) & needed
-        self._saved = {node: n for n, node in enumerate(available) if node in keepable}
+        places |= {x: n for n, x in enumerate(extra, len(graph.inputs) + len(graph.outputs))}
+        self._saved = {x: n for n, x in enumerate(graph.inputs) if x in needed}
+        self._saved |= {x: n for x, n in places.items() if x in costly and x in needed}
         self.saved = tuple(self._saved.values())
         """What `backward` needs, by position among the inputs and then the outputs of `forward`."""
         self._backward: dict[Flags, Backward] = {}
@@ -84,7 +93,7 @@ class Differentiable:
             given = [*self._graph.inputs, *self._outputs]
             saved = [placeholder(given[n].shape, given[n].dtype) for n in self.saved]
             standing_in = zip(self._saved, saved, strict=True)
-            replacements = {node: build.reshape(value, node.shape) for node, value in standing_in}
+            replacements = {x: cast(build.reshape(y, x.shape), x.dtype) for x, y in standing_in}
             results = substitute(list(gradients.values()), replacements)
             graph = Graph((*saved, *cotangents), tuple(results))
             self._backward[present] = Backward(Operation(graph), tuple(gradients))
@@ -99,4 +108,7 @@ class Differentiable:
 def _is_costly(node: Node) -> bool:
     if node.op is ops.REDUCE:
         return not is_unrolled(node)
-    return node.op in (ops.MATMUL, ops.SCATTER_ADD)
+    if node.op is ops.RESULT:
+        return node.inputs[0].op is ops.LOOP
+    # A live value is cheap, but may have changed by the time of the backward pass.
+    return node.op in (ops.MATMUL, ops.SCATTER_ADD, ops.ARGSORT, ops.FFT, ops.LIVE)

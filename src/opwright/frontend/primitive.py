@@ -4,24 +4,30 @@ import copy
 import functools
 import types
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self, TypeVar, overload
 
 import numpy as np
 
-from opwright.errors import TraceError
+from opwright.errors import DTypeError, TraceError
 from opwright.frontend.arguments import Arguments, Signature
 from opwright.frontend.context import current
+from opwright.frontend.custom import CustomGradient
+from opwright.frontend.generator import Key, scrambled
 from opwright.frontend.hosts import Host, common_host, host_of
 from opwright.frontend.operation import Operation
+from opwright.frontend.shapes import Shapes
 from opwright.frontend.tape import TENSORS
 from opwright.frontend.tensor import Tensor, traced
-from opwright.frontend.trace import Guards, Result, Trace, hold
-from opwright.frontend.trees import map_leaves
-from opwright.ir import dtypes
-from opwright.ir.graph import Graph
+from opwright.frontend.trace import Guards, Result, Stream, Trace, active, hold, node_of
+from opwright.frontend.trees import leaves, map_leaves
+from opwright.ir import build, dtypes
+from opwright.ir.node import cast, const
 
 _MOST_TRACES = 512
+_KEY_SALT = 0x9E3779B97F4A7C15
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Traced(NamedTuple):
@@ -62,9 +68,17 @@ class Compiled(ABC):
 
 
 class Primitive(Compiled):
+    def __init__(self, function: Callable[..., Any], shapes: str | None = None) -> None:
+        super().__init__(function)
+        name, parameters = self.signature.name, self.signature.positional
+        self.shapes = None if shapes is None else Shapes(shapes, name, parameters)
+        self._gradient: Callable[..., Any] | None = None
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.trace:
             return self._inline(current.trace, args, kwargs)
+        if isinstance(kwargs.get("key"), int | np.integer) and not self.signature.owns_key:
+            kwargs["key"] = Key(int(kwargs["key"]))
         call = Arguments(self.signature, args, kwargs)
         found = self._traces.get(call.key)
         if found is None or (found.guards and not hold(found.guards)):
@@ -74,6 +88,20 @@ class Primitive(Compiled):
             arrays.append(host.take_keys(found.draws))
         return found.result.fill(host.call(found.operation, arrays))
 
+    def defvjp(self, rule: _Function) -> _Function:
+        """Replaces the derived gradient by `rule(grad, output, *args, **kwargs)`.
+
+        It returns a gradient, or None, for each array among the positional arguments.
+        """
+        self._gradient = rule
+        self._traces.clear()
+        return rule
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = super().__deepcopy__(memo)
+        twin.shapes, twin._gradient = self.shapes, copy.deepcopy(self._gradient, memo)
+        return twin
+
     def _inline(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def own_copy(value: Any) -> Any:
             """The body may update it in place, and the caller must not see that."""
@@ -82,34 +110,74 @@ class Primitive(Compiled):
             tensor = trace.adopt(value)
             return traced(trace, trace.read(tensor), weak=tensor._weak)
 
-        return self.function(*map_leaves(own_copy, args), **map_leaves(own_copy, kwargs))
+        return self._body(*map_leaves(own_copy, args), **map_leaves(own_copy, kwargs))
+
+    def _body(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "key" in kwargs and not self.signature.owns_key:
+            with keyed(kwargs.pop("key")):
+                return self._body(*args, **kwargs)
+        if not (self.shapes or self._gradient):
+            return self.function(*args, **kwargs)
+        call = self.signature.python.bind(*args, **kwargs)
+        sizes = self.shapes and self.shapes.check_arguments(call.arguments)
+        custom = self._gradient and CustomGradient(self.signature.name, self._gradient, call)
+        result = self.function(*args, **kwargs)
+        if self.shapes and sizes:
+            self.shapes.check_results(sizes, [x for x in leaves(result) if host_of(x)])
+        return custom.attach(result) if custom else result
 
     def trace(self, call: Arguments) -> Traced:
         trace = Trace(self.signature.name)
         args, kwargs = call.replaced(iter(stand_ins(trace, call)))
-        result = trace.run(self.function, args, kwargs, gradients=True)
+        result = trace.run(self._body, args, kwargs, gradients=True)
         if not result.nodes:
             raise TraceError(f"The primitive {self.signature.name} must return an array.")
-        operation = Operation(Graph(trace.graph_inputs, tuple(result.nodes)))
+        operation = Operation(trace.graph(result.nodes))
         found = Traced(operation, result, trace.draws, tuple(trace.guards.values()))
         self._remember(call.key, found, call)
         return found
 
 
-def primitive(function: Callable[..., Any]) -> Primitive:
+@overload
+def primitive(function: Callable[..., Any], *, shapes: str | None = None) -> Primitive: ...
+@overload
+def primitive(*, shapes: str | None = None) -> Callable[[Callable[..., Any]], Primitive]: ...
+def primitive(function: Callable[..., Any] | None = None, *, shapes: str | None = None) -> Any:
     """Makes a function over tensors into an op with fused kernels and derivatives of any order.
 
     The op takes Opwright, NumPy or PyTorch arrays and returns the same kind. Floats passed to
     ordinary parameters are run-time values. All other Python values are fixed when it is traced.
+    `shapes` is a signature to check, such as "... d, d -> ... d".
     """
-    return Primitive(function)
+    return Primitive(function, shapes) if function else functools.partial(Primitive, shapes=shapes)
+
+
+@contextmanager
+def keyed(key: Any) -> Iterator[None]:
+    """Inside a trace, makes the draws depend on `key` alone. None leaves them as they are."""
+    if key is None:
+        yield
+        return
+    trace = active()
+    words = node_of(Key(int(key)).array if isinstance(key, int | np.integer) else key)
+    if words.dtype.kind not in "iu" or not 1 <= words.size <= 2:
+        raise DTypeError(f"A key must be one or two integers, not {words.dtype} {words.shape}.")
+    words = build.reshape(cast(words, dtypes.uint64), (words.size,))
+    first = const(0, dtypes.uint64)
+    for n in range(words.size):
+        # Scrambled, so that the streams of neighbouring keys do not overlap.
+        first = scrambled(first + build.reshape(build.slice_axis(words, 0, n, 1), ()) + _KEY_SALT)
+    with trace.drawing_from(Stream(first)):
+        yield
 
 
 def stand_ins(trace: Trace, call: Arguments) -> list[Tensor]:
-    return [
-        trace.input(*host.describe(value)) if host else trace.input((), dtypes.float64, weak=True)
-        for value, host in zip(call.values, call.hosts, strict=True)
-    ]
+    def stand_in(value: Any, host: Host | None) -> Tensor:
+        if host:
+            return trace.input(*host.describe(value))
+        return trace.input((), np.asarray(value).dtype, weak=isinstance(value, float))
+
+    return list(map(stand_in, call.values, call.hosts))
 
 
 def on_one_host(call: Arguments) -> tuple[Host, list[Any]]:
@@ -117,6 +185,10 @@ def on_one_host(call: Arguments) -> tuple[Host, list[Any]]:
     hosts = call.hosts
     if hosts and hosts[0] and hosts.count(hosts[0]) == len(hosts):
         return hosts[0], call.values
+    if deferring := next((host for host in hosts if host and host.defers), None):
+        return deferring, [
+            x if host else np.array(x) for x, host in zip(call.values, hosts, strict=True)
+        ]
     chosen = common_host(call.signature.name, [host for host in hosts if host], TENSORS)
     pairs = zip(call.values, hosts, strict=True)
     tracked = any(host is chosen and chosen.requires_grad(value) for value, host in pairs)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from opwright.errors import GradientError
+from opwright.errors import GradientError, caller
 from opwright.frontend import hosts
-from opwright.frontend.context import current, recording_gradients
+from opwright.frontend.context import current, recording_gradients, setting
 from opwright.frontend.operation import Differentiable, Operation
 from opwright.frontend.tensor import Tensor, Version, memory_of
 from opwright.ir.dtypes import DType, as_dtype
@@ -53,6 +53,7 @@ _serials = itertools.count()
 class Entry:
     def __init__(self, split: Differentiable, edges: list[Edge | None], values: Sequence[Tensor]):
         self.split, self.edges, self.serial = split, edges, next(_serials)
+        self.line = caller() if current.debugging else None
         self.saved: list[_Saved] | None = [
             _Saved(memory_of(values[n]), values[n]._version, values[n]._version.count)
             for n in split.saved
@@ -135,10 +136,10 @@ def accumulate(total: Tensor | None, term: Tensor) -> Tensor:
     return term if total is None else call(_addition(term.shape, term.dtype), [total, term])[0]
 
 
-def reachable(start: Edge, stop: Sequence[Edge] = ()) -> set[Entry | Leaf]:
-    """Everything behind `start` on the tape, as far back as `stop`."""
-    seen: set[Entry | Leaf] = {start.entry}
-    pending, ends = [start.entry], {edge.entry for edge in stop}
+def reachable(starts: Iterable[Edge], stop: Sequence[Edge] = ()) -> set[Entry | Leaf]:
+    """Everything behind `starts` on the tape, as far back as `stop`."""
+    seen = {start.entry for start in starts}
+    pending, ends = list(seen), {edge.entry for edge in stop}
     while pending:
         entry = pending.pop()
         if isinstance(entry, Entry) and entry not in ends:
@@ -149,10 +150,10 @@ def reachable(start: Edge, stop: Sequence[Edge] = ()) -> set[Entry | Leaf]:
 
 
 def propagate(
-    start: Edge, seed: Tensor, targets: Sequence[Edge] | None, *, keep: bool, record: bool
+    seeds: dict[Edge, Tensor], targets: Sequence[Edge] | None, *, keep: bool, record: bool
 ) -> dict[Edge, Tensor]:
     """The gradient at each of `targets`, or at every leaf if there are none."""
-    found = reachable(start, targets or ())
+    found = reachable(seeds, targets or ())
     entries = sorted((x for x in found if isinstance(x, Entry)), key=lambda entry: entry.serial)
     if targets is not None:
         ends = {edge.entry for edge in targets}
@@ -162,14 +163,15 @@ def propagate(
                 useful.add(entry)
         entries = [entry for entry in entries if entry in useful and entry not in ends]
 
-    gradients = {start: seed}
-    with recording_gradients(record):
+    gradients = dict(seeds)
+    with recording_gradients(record), setting("forward_line", None):
         for entry in reversed(entries):
             given = [gradients.pop(Edge(entry, n), None) for n in range(len(entry.split.tracked))]
             cotangents = [tensor for tensor in given if tensor is not None]
             if not cotangents:
                 continue
             operation, reaches = entry.split.backward(tuple([x is not None for x in given]))
+            current.forward_line = entry.line
             results = call(operation, [*entry.restore(), *cotangents])
             if not keep and entry.saved:
                 entry.saved = None

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -14,50 +12,32 @@ from numpy.typing import NDArray
 
 from opwright.errors import DTypeError, GradientError, ShapeError, TraceError
 from opwright.frontend.context import current
-from opwright.frontend.hosts import strides_of
+from opwright.frontend.hosts import register, strides_of
+from opwright.frontend.methods import METHODS, Methods, method
 from opwright.ir import ops
-from opwright.ir.dtypes import SUPPORTED, DType
-from opwright.ir.node import Node, Shape
+from opwright.ir.dtypes import SUPPORTED, is_inexact
+from opwright.ir.node import Node
 from opwright.ir.strides import Strides
 
 if TYPE_CHECKING:
     from opwright.frontend.tape import Edge
-    from opwright.frontend.trace import Trace
+    from opwright.frontend.trace import Scope, Trace
 
 Array: TypeAlias = Any
 """A `Tensor`, or an array of a library that has a bridge."""
 
 _DTYPES = frozenset(SUPPORTED)
 
-METHODS: dict[str, Callable[..., Any]] = {}
-"""What a tensor's methods do. The layers that define those functions fill this in."""
 
-
-def _method(name: str) -> Callable[..., Tensor]:
-    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        result: Tensor = METHODS[name](self, *args, **kwargs)
-        return result
-
-    method.__name__, method.__doc__ = name, f"See `opwright.{name}`."
-    return method
-
-
-def _operators(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
-    """The plain, the reflected and the in-place form."""
-
-    plain = _method(name)
-
-    def reflected(self: Tensor, other: Any) -> Tensor:
-        result: Tensor = METHODS[name](other, self)
-        return result
-
+def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
     def in_place(self: Tensor, other: Any) -> Tensor:
-        if self._weak:
-            return plain(self, other)  # It stands for a Python float, which never changes.
+        if self._weak:  # It stands for a Python float, which never changes.
+            result: Tensor = METHODS[name](self, other)
+            return result
         METHODS["update"](self, METHODS[name], other)
         return self
 
-    return plain, reflected, in_place
+    return in_place
 
 
 class Version:
@@ -69,12 +49,8 @@ class Version:
         self.count = 0
 
 
-class Tensor:
+class Tensor(Methods):
     """An n-dimensional array that can record its gradient. Make one with `opwright.tensor`."""
-
-    shape: Shape
-    dtype: DType
-    device = "cpu"
 
     # A tensor in memory.
     _array: NDArray[Any] | None = None
@@ -85,6 +61,8 @@ class Tensor:
 
     # A tensor in a trace.
     _trace: Trace | None = None
+    _scope: Scope | None = None
+    """The body of the loop in which it was made."""
     _node: Node
     _node_of_base: Node | None = None
     _weak = False
@@ -96,8 +74,6 @@ class Tensor:
 
     _is_leaf_with_grad = False
     _grad: Tensor | None = None
-
-    __array_priority__ = 1000
 
     def __init__(self, array: NDArray[Any]) -> None:
         if type(array) is not np.ndarray or array.dtype not in _DTYPES or not array.flags.aligned:
@@ -114,22 +90,10 @@ class Tensor:
         array, self._is_leaf_with_grad, self._grad = state
         Tensor.__init__(self, array)
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
     @cached_property
     def _span(self) -> tuple[int, int]:
         """The range of addresses in which its elements lie."""
         return byte_bounds(memory_of(self)) if self.size else (0, 0)
-
-    @property
-    def T(self) -> Tensor:  # noqa: N802
-        return self.transpose()
 
     # Gradients
 
@@ -145,7 +109,7 @@ class Tensor:
     def requires_grad(self, wanted: bool) -> None:
         if wanted == self.requires_grad:
             return
-        if wanted and self.dtype.kind != "f":
+        if wanted and not is_inexact(self.dtype):
             raise DTypeError(
                 f"Only a float tensor can require a gradient, not one of {self.dtype}."
             )
@@ -188,7 +152,7 @@ class Tensor:
         """Adds this tensor's gradient to the `.grad` of every leaf that it was computed from."""
         METHODS["backward"](self, gradient, retain_graph, create_graph)
 
-    detach = _method("detach")
+    detach = method("detach")
 
     # Reading
 
@@ -203,17 +167,9 @@ class Tensor:
             )
         return self._array.view()
 
-    def item(self) -> Any:
-        array = self.numpy()
-        if array.size != 1:
-            raise ShapeError(f"A tensor of shape {self.shape} is not a single number.")
-        return array.item()
-
-    def tolist(self) -> Any:
-        return self.numpy().tolist()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array(self.numpy(), dtype, copy=copy)
+    def eval(self) -> Tensor:
+        """Itself, so that code written for `lazy` tensors takes any."""
+        return self
 
     def __dlpack__(self, **options: Any) -> Any:
         array = self.numpy()
@@ -223,31 +179,8 @@ class Tensor:
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.numpy().__dlpack_device__()
 
-    def __bool__(self) -> bool:
-        return bool(self.item())
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __index__(self) -> int:
-        return operator.index(self.item())
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise DTypeError("A tensor with no axes has no length.")
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return (self[n] for n in range(len(self)))
-
     def __str__(self) -> str:
         return repr(self) if self._array is None else str(self._array)
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else str(self)
 
     def __repr__(self) -> str:
         if self._array is None:
@@ -270,72 +203,43 @@ class Tensor:
     def __setitem__(self, index: Any, value: Array) -> None:
         METHODS["setitem"](self, index, value)
 
-    # Computing
-
-    __add__, __radd__, __iadd__ = _operators("add")
-    __sub__, __rsub__, __isub__ = _operators("subtract")
-    __mul__, __rmul__, __imul__ = _operators("multiply")
-    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
-    __mod__, __rmod__, __imod__ = _operators("remainder")
-    __pow__, __rpow__, __ipow__ = _operators("power")
-    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
-    __and__, __rand__, __iand__ = _operators("bitwise_and")
-    __or__, __ror__, __ior__ = _operators("bitwise_or")
-    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
-    __lt__, __gt__, _ = _operators("less")
-    __le__, __ge__, _ = _operators("less_equal")
-    del _
-    __eq__ = _method("equal")  # type: ignore[assignment]
-    __ne__ = _method("not_equal")  # type: ignore[assignment]
-    __hash__ = object.__hash__
-    __neg__ = _method("negative")
-    __abs__ = _method("abs")
-    __invert__ = _method("invert")
-    __getitem__ = _method("getitem")
-
-    def __pos__(self) -> Tensor:
-        return self
-
-    astype = _method("astype")
-    to = _method("to")
-    clone = _method("clone")
-    sum = _method("sum")
-    mean = _method("mean")
-    max = _method("max")
-    min = _method("min")
-    var = _method("var")
-    std = _method("std")
-    any = _method("any")
-    all = _method("all")
-    argmax = _method("argmax")
-    argmin = _method("argmin")
-    logsumexp = _method("logsumexp")
-    swapaxes = _method("swapaxes")
-    squeeze = _method("squeeze")
-    expand_dims = _method("expand_dims")
-    broadcast_to = _method("broadcast_to")
-    flip = _method("flip")
-
-    def reshape(self, *shape: Any) -> Tensor:
-        return _method("reshape")(self, _unpacked(shape))
-
-    def permute(self, *axes: Any) -> Tensor:
-        return _method("permute")(self, _unpacked(axes))
-
-    def transpose(self, *axes: Any) -> Tensor:
-        return _method("transpose")(self, _unpacked(axes) if axes else None)
+    __iadd__ = _in_place("add")
+    __isub__ = _in_place("subtract")
+    __imul__ = _in_place("multiply")
+    __itruediv__ = _in_place("divide")
+    __ifloordiv__ = _in_place("floor_divide")
+    __imod__ = _in_place("remainder")
+    __ipow__ = _in_place("power")
+    __imatmul__ = _in_place("matmul")
+    __iand__ = _in_place("bitwise_and")
+    __ior__ = _in_place("bitwise_or")
+    __ixor__ = _in_place("bitwise_xor")
 
 
-def _unpacked(values: tuple[Any, ...]) -> Any:
-    """Both `reshape(2, 3)` and `reshape((2, 3))`."""
-    return values[0] if len(values) == 1 else values
+class Cell:
+    """Memory that a program reads where it lies, afresh on each run."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.array = array
+
+
+class Live(Tensor):
+    """A tensor that the library keeps up to date. Captured or passed, it is never a constant."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        super().__init__(array)
+        self._cell = Cell(array)
+
+
+# With no host it is passed by identity, and so goes with the arrays of any library.
+register(Live, None)
 
 
 def traced(trace: Trace, node: Node, *, weak: bool = False) -> Tensor:
     tensor = Tensor.__new__(Tensor)
     tensor.shape, tensor.dtype = node.shape, node.dtype
     tensor._trace, tensor._node, tensor._weak = trace, node, weak
+    tensor._scope = trace.scope
     return tensor
 
 

@@ -1,6 +1,8 @@
 """Running a Python function on stand-in tensors, to record its graph."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,13 +10,13 @@ import numpy as np
 from opwright.autodiff.reverse import varying
 from opwright.errors import DTypeError, GradientError, Origin, TraceError, caller
 from opwright.frontend.context import current, recording_gradients
-from opwright.frontend.hosts import host_of
-from opwright.frontend.tensor import Array, Tensor, escaped_error, memory_of, traced
+from opwright.frontend.hosts import host_of, settled
+from opwright.frontend.tensor import Array, Live, Tensor, escaped_error, memory_of, traced
 from opwright.frontend.trees import map_leaves
 from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType
-from opwright.ir.graph import ordered, set_origin
-from opwright.ir.node import Node, Shape, apply, cast, const, placeholder
+from opwright.ir.graph import Graph, ordered, set_origin
+from opwright.ir.node import Node, Shape, apply, cast, const, placeholder, rounded
 
 _NOT_ARRAYS = (list, tuple, int, float, str, type(None))
 _ARRAY_ATTRIBUTES = ("shape", "ndim", "dtype", "size", "reshape")
@@ -37,7 +39,7 @@ class Result:
                 return leaf
             tensor = trace.adopt(leaf)
             node = trace.read(tensor)
-            self.nodes.append(cast(node, dtypes.float32) if tensor._weak else node)
+            self.nodes.append(cast(node, default_dtype(node.dtype)) if tensor._weak else node)
             return _Placeholder(len(self.nodes) - 1)
 
         self._template = map_leaves(take, returned)
@@ -56,6 +58,23 @@ class _Placeholder:
         self.position = position
 
 
+@dataclass
+class Stream:
+    """Draw n gets the key `first + n`."""
+
+    first: Node
+    draws: int = 0
+
+
+@dataclass
+class Scope:
+    """The body of a loop, while it is being traced."""
+
+    is_closed: bool = False
+    written: dict[int, tuple[Tensor, Node]] = field(default_factory=dict)
+    """The tensors from outside that it changed, each with its value from before."""
+
+
 class Trace:
     """The trace of a primitive, to which everything outside is constant. `jit` adds state."""
 
@@ -66,8 +85,9 @@ class Trace:
         self.inputs: list[Node] = []
         self.leaves: dict[Node, Tensor] = {}
         """Where `.backward()` leaves gradients."""
-        self.draws = 0
-        self.key = placeholder((), dtypes.uint64)
+        self.effects: list[Node] = []
+        self.scope: Scope | None = None
+        self._stream = self._own_stream = Stream(placeholder((), dtypes.uint64))
         self.freed: set[Node] = set()
         """What a backward pass has gone through, and may not go through again."""
         self.guards: dict[Hashable, tuple[Callable[[], Any], Any]] = {}
@@ -90,12 +110,25 @@ class Trace:
 
     def input(self, shape: Shape, dtype: DType, *, weak: bool = False) -> Tensor:
         self.inputs.append(placeholder(shape, dtype))
-        return traced(self, self.inputs[-1], weak=weak)
+        return self._from_outside(self.inputs[-1], weak=weak)
+
+    def _from_outside(self, node: Node, *, weak: bool = False) -> Tensor:
+        """It belongs to the whole trace, even if the body of a loop met it first."""
+        tensor = traced(self, node, weak=weak)
+        tensor._scope = None
+        return tensor
 
     @property
-    def graph_inputs(self) -> tuple[Node, ...]:
-        """The inputs, and then the random key if anything was drawn."""
-        return (*self.inputs, self.key) if self.draws else tuple(self.inputs)
+    def draws(self) -> int:
+        return self._own_stream.draws
+
+    def graph(self, outputs: Sequence[Node]) -> Graph:
+        """Its inputs end with the random key, if anything was drawn."""
+        inputs = (*self.inputs, self._own_stream.first) if self.draws else tuple(self.inputs)
+        return Graph(inputs, tuple(outputs), self.updates(), tuple(self.effects))
+
+    def updates(self) -> dict[int, Node]:
+        return {}
 
     def wrap(self, node: Node, *, weak: bool = False) -> Tensor:
         if node.origin is None:
@@ -108,29 +141,33 @@ class Trace:
             return value
         if isinstance(value, float | np.floating):
             return self.wrap(const(float(value), dtypes.float64), weak=True)
-        if isinstance(value, int | np.integer | np.bool_ | list | tuple):
-            array = array_from_python(value, dtypes.float64)
-            return self.wrap(build.array(array), weak=array.dtype.kind == "f" and _is_python(value))
-        if host_of(value) is None:
+        if isinstance(value, int | complex | np.generic | list | tuple):
+            array = array_from_python(value, wide=True)
+            return self.wrap(
+                build.array(array), weak=array.dtype.kind in "fc" and _is_python(value)
+            )
+        if (host := host_of(value)) is None:
             raise DTypeError(f"Expected an array or a number, but got {type(value).__name__}.")
-        return self._constant(value)
+        return self.adopt(settled(value)) if host.defers else self._constant(value)
 
     def stand_in(self, base: Tensor) -> Tensor:
         """The traced tensor that holds the present value of one that is not a view."""
+        if isinstance(base, Live):
+            return self.wrap(Node(ops.LIVE, (), base.shape, base.dtype, base._cell))
         if base._array is not None:
             return self._capture(base)
-        if base._trace is not self:
+        if base._trace is not self or (base._scope and base._scope.is_closed):
             raise escaped_error()
         return base
 
     def read(self, tensor: Tensor) -> Node:
         if tensor._base is None:
             node = self.stand_in(tensor)._node
-        elif tensor._array is not None and not self.has_state:
+        elif tensor._array is not None and not (self.has_state or isinstance(tensor._base, Live)):
             node = self._constant(tensor)._node
         else:
             node = self._read_view(tensor, self.stand_in(tensor._base)._node)
-        if node.is_float and not current.records_gradients:
+        if node.is_inexact and not current.records_gradients:
             return apply(ops.STOP_GRADIENT, node)
         return node
 
@@ -150,17 +187,31 @@ class Trace:
                 f"The primitive {self.name} cannot change a tensor from outside. Use ow.jit."
             )
         target = self.stand_in(base)
+        node = rounded(node, node.dtype)
         set_origin(node, source_line())
         if target._is_leaf_with_grad:
             node = apply(ops.ALIAS, apply(ops.STOP_GRADIENT, node))
             self.leaves[node] = target
-        elif not recorded and node.is_float:
+        elif not recorded and node.is_inexact:
             node = apply(ops.OVERWRITE, apply(ops.STOP_GRADIENT, node), target._node)
+        self.rebind(target, node)
+
+    def rebind(self, target: Tensor, node: Node) -> None:
+        if self.scope and target._scope is not self.scope:
+            self.scope.written.setdefault(id(target), (target, target._node))
         target._node = node
 
     def random_key(self) -> Node:
-        self.draws += 1
-        return self.key + (self.draws - 1)
+        self._stream.draws += 1
+        return self._stream.first + (self._stream.draws - 1)
+
+    @contextmanager
+    def drawing_from(self, stream: Stream) -> Iterator[None]:
+        outer, self._stream = self._stream, stream
+        try:
+            yield
+        finally:
+            self._stream = outer
 
     def _capture(self, tensor: Tensor) -> Tensor:
         return self._constant(tensor)
@@ -176,7 +227,7 @@ class Trace:
                 )
             values = memory_of(array) if isinstance(array, Tensor) else host.to_numpy(array)
             node = build.array(np.asarray(values, dtypes.as_dtype(values.dtype)))
-            self._constants[id(array)] = (array, self.wrap(node))
+            self._constants[id(array)] = (array, self._from_outside(node))
         return self._constants[id(array)][1]
 
     # Gradients
@@ -227,14 +278,19 @@ def _is_python(data: Any) -> bool:
     return not hasattr(data, "dtype")
 
 
-def array_from_python(data: Any, floats: DType = dtypes.float32) -> Any:
-    """Numbers or arrays, in nested lists, as one array. Python's floats become `floats`."""
+def default_dtype(dtype: DType) -> DType:
+    """What Python's floats and complex numbers become when no array decides it."""
+    return dtypes.complex64 if dtype.kind == "c" else dtypes.float32
+
+
+def array_from_python(data: Any, *, wide: bool = False) -> Any:
+    """Numbers or arrays, in nested lists, as one array. Floats are float32 unless `wide`."""
     try:
         array = np.array(data)
     except ValueError as error:
         raise DTypeError(f"This data does not form an array: {error}") from None
-    python_floats = array.dtype.kind == "f" and _is_python(data)
-    return array.astype(floats if python_floats else dtypes.as_dtype(array.dtype))
+    narrows = array.dtype.kind in "fc" and _is_python(data) and not wide
+    return array.astype(default_dtype(array.dtype) if narrows else dtypes.as_dtype(array.dtype))
 
 
 def active() -> Trace:

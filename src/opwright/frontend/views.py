@@ -9,11 +9,12 @@ import numpy as np
 from opwright.autodiff.rules import RULES
 from opwright.errors import DTypeError, GradientError, ShapeError
 from opwright.frontend.context import current
-from opwright.frontend.hosts import host_of
+from opwright.frontend.hosts import host_of, settled
+from opwright.frontend.methods import METHODS
 from opwright.frontend.primitive import primitive
 from opwright.frontend.state import tracks_gradient
 from opwright.frontend.tape import TENSORS
-from opwright.frontend.tensor import METHODS, Array, Tensor, memory_of, traced
+from opwright.frontend.tensor import Array, Tensor, memory_of, traced
 from opwright.frontend.trace import active, node_of, source_line, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType
@@ -33,7 +34,7 @@ def view(x: Tensor, make: Callable[[Node], Node]) -> Tensor:
     """`x` seen through the view ops that `make` builds. A reshape copies where it must."""
     result = make(placeholder(x.shape, x.dtype))
     steps = ordered([result])[1:]
-    if not current.records_gradients and result.is_float:
+    if not current.records_gradients and result.is_inexact:
         steps.append(apply(ops.STOP_GRADIENT, result))
     base = x if x._base is None else x._base
     if _layout(base, (*x._steps, *steps)) is None:
@@ -69,7 +70,7 @@ def detach(x: Tensor) -> Tensor:
 
 def assign(target: Tensor, value: Array) -> None:
     """Overwrites `target`, and so its base and that base's other views."""
-    base = target if target._base is None else target._base
+    base, value = target if target._base is None else target._base, settled(value)
     if any(step.op is ops.BROADCAST for step in target._steps):
         raise ShapeError("Cannot write to a broadcast tensor, whose elements share memory.")
     recorded = current.records_gradients and not target._is_detached
@@ -89,7 +90,8 @@ def assign(target: Tensor, value: Array) -> None:
         value = _fitted(value, target.shape, target.dtype)
     if recorded and (base._edge or tracks_gradient(value)):
         base._edge = _written(base, value, steps=steps)._edge
-    np.copyto(memory_of(target), memory_of(value), casting="unsafe")
+    source = memory_of(value)
+    np.copyto(memory_of(target), source if target.dtype.kind == "c" else source.real, "unsafe")
     target._version.count += 1
 
 
@@ -107,7 +109,7 @@ def update(target: Tensor, function: Callable[..., Array], other: Array) -> None
     assign(target, result)
 
 
-def _fit(value: Array, shape: Shape, dtype: DType) -> Node:
+def fit(value: Array, shape: Shape, dtype: DType) -> Node:
     node = const(value, dtype) if isinstance(value, int) else cast(node_of(value), dtype)
     while node.ndim > len(shape) and node.shape[0] == 1:
         node = build.reshape(node, node.shape[1:])
@@ -121,7 +123,7 @@ def _fit(value: Array, shape: Shape, dtype: DType) -> Node:
 
 @primitive
 def _fitted(value: Array, shape: Shape, dtype: DType) -> Array:
-    return wrap(_fit(value, shape, dtype))
+    return wrap(fit(value, shape, dtype))
 
 
 def _put_back(view: Node, values: Node) -> Node:
@@ -137,7 +139,7 @@ def _written(base: Tensor, value: Array, *, steps: tuple[Any, ...]) -> Tensor:
     chain = [node_of(base)]
     for op, attr, shape in steps:
         chain.append(Node(op, (chain[-1],), shape, base.dtype, attr))
-    new = _fit(value, chain[-1].shape, base.dtype)
+    new = fit(value, chain[-1].shape, base.dtype)
     covers_all = new.size == base.size
     touched = const(True, dtypes.boolean, new.shape)
     for step in reversed(chain[1:]):

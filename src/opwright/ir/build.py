@@ -6,7 +6,7 @@ arrive here, so the assertions guard our own code.
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from opwright.errors import Origin
 from opwright.ir import dtypes, ops
-from opwright.ir.dtypes import DType, Scalar
-from opwright.ir.node import Node, Shape, const
+from opwright.ir.dtypes import DType
+from opwright.ir.node import Bundle, Node, Shape, const
 from opwright.ir.ops import Op
 
 
@@ -25,7 +25,7 @@ class Frozen:
     def __init__(self, array: NDArray[Any]) -> None:
         self.array = np.array(array, order="C")
         self.array.flags.writeable = False
-        self.digest = hashlib.sha256(self.array.data).hexdigest()
+        self.digest = hashlib.sha256(self.array.reshape(-1).view(np.uint8).data).hexdigest()
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -131,13 +131,13 @@ def reduce(x: Node, combine: Op, axes: Sequence[int]) -> Node:
     return Node(ops.REDUCE, (x,), shape, x.dtype, (combine, axes))
 
 
-def identity(combine: Op, dtype: DType) -> Scalar:
+def identity(combine: Op, dtype: DType) -> float:
     """The value that leaves a reduction unchanged."""
     if combine is ops.ADD:
         return 0
     if dtype.kind == "b":
         return combine is ops.MIN
-    if dtype.kind == "f":
+    if dtypes.is_inexact(dtype):
         return math.inf if combine is ops.MIN else -math.inf
     return np.iinfo(dtype).max if combine is ops.MIN else np.iinfo(dtype).min
 
@@ -163,3 +163,26 @@ def scatter_add(base: Node, index: Node, updates: Node, axis: int) -> Node:
     assert index.shape == updates.shape and base.dtype == updates.dtype
     assert resized(base.shape, axis, 0) == resized(index.shape, axis, 0)
     return Node(ops.SCATTER_ADD, (base, index, updates), base.shape, base.dtype, axis)
+
+
+def argsort(x: Node, axis: int) -> Node:
+    assert not x.is_complex
+    return Node(ops.ARGSORT, (x,), x.shape, dtypes.int64, axis)
+
+
+def fft(x: Node, axis: int, inverse: bool) -> Node:
+    assert x.is_complex
+    return Node(ops.FFT, (x,), x.shape, x.dtype, (axis, inverse))
+
+
+def custom(
+    values: Sequence[Node], arguments: Sequence[Node], rule: Callable[..., Sequence[Node | None]]
+) -> tuple[Node, ...]:
+    """`rule(cotangents, results, arguments)` gives each argument's cotangent, or None."""
+    forms = [(value.shape, value.dtype) for value in values]
+    stopped = [Node(ops.STOP_GRADIENT, (x,), x.shape, x.dtype) for x in values]
+    return Bundle(ops.CUSTOM, (*stopped, *arguments), forms, rule).results
+
+
+def record(x: Node, values: Sequence[Node], sink: Callable[..., None]) -> Node:
+    return Node(ops.RECORD, (x, *values), x.shape, x.dtype, sink)

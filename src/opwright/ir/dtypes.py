@@ -2,12 +2,13 @@
 
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from opwright.errors import DTypeError
 
 DType: TypeAlias = np.dtype[Any]
-Scalar: TypeAlias = bool | int | float
+Scalar: TypeAlias = bool | int | float | complex
 
 boolean: DType = np.dtype("bool")
 uint8: DType = np.dtype("uint8")
@@ -17,11 +18,20 @@ int8: DType = np.dtype("int8")
 int16: DType = np.dtype("int16")
 int32: DType = np.dtype("int32")
 int64: DType = np.dtype("int64")
+float16: DType = np.dtype("float16")
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
+complex64: DType = np.dtype("complex64")
+complex128: DType = np.dtype("complex128")
 
-SUPPORTED = (boolean, uint8, uint32, uint64, int8, int16, int32, int64, float32, float64)
-_CATEGORIES = {"b": 0, "u": 1, "i": 1, "f": 2}
+SUPPORTED = (
+    *(float32, float64, int64, boolean, uint8, uint32, uint64, int8, int16, int32),
+    *(float16, bfloat16, complex64, complex128),
+)
+HALVES = frozenset({float16, bfloat16})
+"""These are only stored. Their arithmetic is done in float32."""
+_CATEGORIES = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
 def as_dtype(spec: Any) -> DType:
@@ -31,18 +41,45 @@ def as_dtype(spec: Any) -> DType:
     except TypeError:
         raise DTypeError(f"{spec!r} is not a dtype.") from None
     if dtype not in SUPPORTED:
-        names = ", ".join(known.name for known in SUPPORTED)
+        names = ", ".join(sorted(known.name for known in SUPPORTED))
         raise DTypeError(f"The dtype {dtype} is not supported. Convert to one of: {names}.")
     return SUPPORTED[SUPPORTED.index(dtype)]
 
 
+def kind(dtype: DType) -> str:
+    """NumPy's letter for the family, except that NumPy does not know bfloat16 for a float."""
+    return "f" if dtype.kind == "V" else dtype.kind
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Floats and complex numbers: the dtypes that carry gradients."""
+    return dtype.kind in "fVc"
+
+
 def category(dtype: DType) -> int:
-    """Booleans rank below integers, and integers below floats."""
-    return _CATEGORIES[dtype.kind]
+    """Booleans rank below integers, integers below floats, and floats below complex numbers."""
+    return _CATEGORIES[kind(dtype)]
+
+
+def widened(dtype: DType) -> DType:
+    """The dtype in which arithmetic on `dtype` is done."""
+    return float32 if dtype in HALVES else dtype
+
+
+def complex_of(dtype: DType) -> DType:
+    return complex128 if dtype in (float64, complex128) else complex64
+
+
+def real_of(dtype: DType) -> DType:
+    return {complex64: float32, complex128: float64}.get(dtype, dtype)
 
 
 def promote(a: DType, b: DType) -> DType:
     """The higher category wins outright, so int64 with float32 is float32."""
+    if a == b:
+        return a
+    if is_inexact(a) and is_inexact(b):
+        return np.promote_types(widened(a), widened(b))
     if category(a) != category(b):
         return max(a, b, key=category)
     common: DType = np.promote_types(a, b)
@@ -51,11 +88,13 @@ def promote(a: DType, b: DType) -> DType:
     return common
 
 
-def as_scalar(value: Scalar, dtype: DType) -> Scalar:
-    """`value` as an element of `dtype` would hold it."""
-    if dtype.kind == "f":
+def as_scalar(value: Any, dtype: DType) -> Any:
+    """`value` as arithmetic on `dtype` would see it."""
+    if isinstance(value, complex) and dtype.kind not in "cb":
+        raise DTypeError(f"The number {value} does not fit in {dtype}.")
+    if is_inexact(dtype):
         with np.errstate(over="ignore"):
-            return float(dtype.type(value))
+            return widened(dtype).type(value).item()
     if dtype.kind == "b":
         return bool(value)
     limits = np.iinfo(dtype)

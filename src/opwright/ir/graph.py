@@ -16,15 +16,17 @@ class Graph:
     outputs: tuple[Node, ...]
     updates: Mapping[int, Node] = field(default_factory=dict)
     """State outputs: the value that the input at each position holds after a run."""
+    effects: tuple[Node, ...] = ()
+    """Records, and loops with records inside, which count even if no output needs them."""
 
     @property
     def results(self) -> tuple[Node, ...]:
-        return (*self.outputs, *self.updates.values())
+        return (*self.outputs, *self.updates.values(), *self.effects)
 
     def with_results(self, results: Sequence[Node]) -> "Graph":
-        count = len(self.outputs)
-        updates = dict(zip(self.updates, results[count:], strict=True))
-        return Graph(self.inputs, tuple(results[:count]), updates)
+        count, end = len(self.outputs), len(self.outputs) + len(self.updates)
+        updates = dict(zip(self.updates, results[count:end], strict=True))
+        return Graph(self.inputs, tuple(results[:count]), updates, tuple(results[end:]))
 
     def rebuilt(self, change: Callable[[Node, Node], Node]) -> "Graph":
         """Each node replaced by `change(node, copy)`, where the copy has the new inputs."""
@@ -69,7 +71,8 @@ def describe(names: Mapping[Node, str]) -> list[str]:
     for node, name in names.items():
         attr = "" if node.attr is None else f"[{node.attr!r}]"
         inputs = " ".join([names[source] for source in node.inputs])
-        kind = f"{node.dtype.kind}{node.dtype.itemsize * 8}{list(node.shape) or ''}"
+        family = "bf" if node.dtype.kind == "V" else node.dtype.kind
+        kind = f"{family}{node.dtype.itemsize * 8}{list(node.shape) or ''}"
         lines.append(f"{name}: {kind} = {node.op.name}{attr} {inputs}".rstrip())
     return lines
 
@@ -105,6 +108,11 @@ def verify(graph: Graph) -> None:
 
 
 def _is_well_formed(node: Node) -> bool:
+    if node.op is ops.LOOP:
+        verify(node.attr.body)
+        return bool(node.attr.operand_forms == [(x.shape, x.dtype) for x in node.inputs])
+    if node.op is ops.CUSTOM:
+        return True
     if not node.op.elementwise:
         again = _built_again(node) if node.inputs else node
         return (again.shape, again.dtype) == (node.shape, node.dtype)
@@ -115,6 +123,8 @@ def _is_well_formed(node: Node) -> bool:
         return given[0] == given[1] and node.dtype == dtypes.boolean
     if node.op is ops.WHERE:
         return given == [dtypes.boolean, node.dtype, node.dtype]
+    if node.op in (ops.COMPLEX, ops.REAL, ops.IMAG):
+        return {dtypes.real_of(dtype) for dtype in given} == {dtypes.real_of(node.dtype)}
     return node.op in (ops.CAST, ops.BITCAST) or set(given) == {node.dtype}
 
 
@@ -144,4 +154,12 @@ def _built_again(node: Node) -> Node:
             return build.gather(x, others[0], node.attr)
         case ops.SCATTER_ADD:
             return build.scatter_add(x, others[0], others[1], node.attr)
+        case ops.ARGSORT:
+            return build.argsort(x, node.attr)
+        case ops.FFT:
+            return build.fft(x, *node.attr)
+        case ops.RECORD:
+            return x
+        case ops.RESULT:
+            return node.with_inputs([x])
     raise AssertionError(f"{node.op} is not a core op")

@@ -49,7 +49,15 @@ class Node:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.kind == "f"
+        return dtypes.kind(self.dtype) == "f"
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype.kind == "c"
+
+    @property
+    def is_inexact(self) -> bool:
+        return dtypes.is_inexact(self.dtype)
 
     def is_const(self, value: Scalar) -> bool:
         return self.op is ops.CONST and self.attr == value
@@ -141,6 +149,44 @@ class Node:
 Operand: TypeAlias = Node | Scalar
 
 
+class Bundle(Node):
+    """An op with several results. It has no value of its own, and only its `results` use it."""
+
+    __slots__ = ("results",)
+
+    def __init__(
+        self,
+        op: Op,
+        inputs: Sequence[Node],
+        forms: Sequence[tuple[Shape, DType]],
+        attr: Any,
+        origin: Origin | None = None,
+    ) -> None:
+        super().__init__(op, tuple(inputs), (), dtypes.float32, attr, origin)
+        self.results: tuple[Node, ...] = tuple(
+            _Result(ops.RESULT, (self,), shape, dtype, n, origin)
+            for n, (shape, dtype) in enumerate(forms)
+        )
+
+    def with_inputs(self, inputs: Sequence[Node]) -> Bundle:
+        forms = [(result.shape, result.dtype) for result in self.results]
+        return Bundle(self.op, inputs, forms, self.attr, self.origin)
+
+
+class _Result(Node):
+    __slots__ = ()
+
+    def with_inputs(self, inputs: Sequence[Node]) -> Node:
+        (bundle,) = inputs
+        assert isinstance(bundle, Bundle)
+        return bundle.results[int(self.attr)]
+
+
+def next_serial() -> int:
+    """Greater than that of every node made so far."""
+    return next(_serials)
+
+
 def placeholder(shape: Shape, dtype: DType) -> Node:
     return Node(ops.INPUT, (), shape, dtype)
 
@@ -164,7 +210,40 @@ def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
 
 
 def cast(x: Node, dtype: DType) -> Node:
-    return x if x.dtype == dtype else Node(ops.CAST, (x,), x.shape, dtype)
+    """A cast to a 16-bit float only renames the value, until that is stored. See `rounded`."""
+    if x.dtype == dtype:
+        return x
+    if dtype.kind == "c":
+        real, imag = (cast(part, dtypes.real_of(dtype)) for part in parts(x))
+        return make_complex(real, imag if x.is_complex else real.like(0))
+    if x.is_complex:
+        real, imag = parts(x)
+        return real.differs(0) | imag.differs(0) if dtype.kind == "b" else cast(real, dtype)
+    return Node(ops.CAST, (x,), x.shape, dtype)
+
+
+def rounded(x: Node, dtype: DType) -> Node:
+    """A cast whose value is exactly what memory of that dtype would hold."""
+    if dtype not in dtypes.HALVES:
+        return cast(x, dtype)
+    return Node(ops.CAST, (parts(x)[0],), x.shape, dtype, True)
+
+
+def make_complex(real: Node, imag: Node) -> Node:
+    assert real.dtype == imag.dtype == dtypes.real_of(dtypes.complex_of(real.dtype))
+    return Node(ops.COMPLEX, (real, imag), real.shape, dtypes.complex_of(real.dtype))
+
+
+def parts(x: Node) -> tuple[Node, Node]:
+    """The real and the imaginary part of any value."""
+    if not x.is_complex:
+        return x, x.like(0)
+    if x.op is ops.COMPLEX:
+        return x.inputs[0], x.inputs[1]
+    dtype = dtypes.real_of(x.dtype)
+    if x.op is ops.CONST:
+        return const(x.attr.real, dtype, x.shape), const(x.attr.imag, dtype, x.shape)
+    return Node(ops.REAL, (x,), x.shape, dtype), Node(ops.IMAG, (x,), x.shape, dtype)
 
 
 def bitcast(x: Node, dtype: DType) -> Node:

@@ -26,6 +26,7 @@ def _elementwise(name: str, *, commutative: bool = False, cost: int = 1) -> Op:
 INPUT = Op("input", cost=0)
 CONST = Op("const", cost=0)  # the value of every element
 ARRAY = Op("array", cost=0)  # a `Frozen` array
+LIVE = Op("live", cost=0)  # an object whose `.array` is read afresh by each run
 IOTA = Op("iota")  # 0, 1, 2, ... along the only axis
 
 ADD = _elementwise("add", commutative=True)
@@ -55,6 +56,12 @@ SIN = _elementwise("sin", cost=16)
 COS = _elementwise("cos", cost=16)
 TANH = _elementwise("tanh", cost=28)
 ERF = _elementwise("erf", cost=30)
+# Composed from the others, these five or their derivatives would lose digits.
+EXP2 = _elementwise("exp2", cost=18)
+LOG2 = _elementwise("log2", cost=26)
+SINH = _elementwise("sinh", cost=36)
+COSH = _elementwise("cosh", cost=30)
+ATAN2 = _elementwise("atan2", cost=40)
 
 LT = _elementwise("lt")
 LE = _elementwise("le")
@@ -66,8 +73,12 @@ XOR = _elementwise("xor", commutative=True)
 SHL = _elementwise("shl")
 SHR = _elementwise("shr")
 WHERE = _elementwise("where")
-CAST = _elementwise("cast")
+CAST = _elementwise("cast")  # True if it must round to a 16-bit float even inside a kernel
 BITCAST = _elementwise("bitcast", cost=0)
+# Complex values are only moved, added and negated. All other arithmetic is on their parts.
+COMPLEX = _elementwise("complex", cost=0)
+REAL = _elementwise("real", cost=0)
+IMAG = _elementwise("imag", cost=0)
 # `Bounds`. Reports an index outside them and gives one inside, counted from the start.
 CHECK_INDEX = _elementwise("check_index", cost=4)
 STOP_GRADIENT = _elementwise("stop_gradient", cost=0)
@@ -88,7 +99,22 @@ MATMUL = Op("matmul")  # both operands have the same batch axes
 GATHER = Op("gather")  # axis; as numpy.take_along_axis
 SCATTER_ADD = Op("scatter_add")  # axis; the transpose of GATHER, added to a base
 
+# The target's library does these two.
+ARGSORT = Op("argsort")  # axis; stable and ascending, with NaN last
+FFT = Op("fft")  # (axis, whether it is the inverse); complex to complex, and never scaled
+
+# These two are `Bundle`s, and RESULT picks one of their values.
+LOOP = Op("loop")  # a `Loop`
+# (*values, *arguments): the values, whose gradients go to the arguments by the function `attr`.
+CUSTOM = Op("custom", cost=0)
+RESULT = Op("result", cost=0)  # which one
+
+# (x, *values): `x`. After the run, the function `attr` is called with the arrays of `values`.
+RECORD = Op("record", cost=0)
+
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Op))
 COMPARISONS = frozenset({LT, LE, EQ, NE})
 GRADIENT_MARKERS = frozenset({STOP_GRADIENT, ALIAS, OVERWRITE})
+GIVEN = frozenset({INPUT, ARRAY, LIVE})
+"""Values that are in memory before a program starts."""
 VIEWS = frozenset({RESHAPE, PERMUTE, BROADCAST, SLICE})

@@ -1,6 +1,6 @@
 """The one rewriting mechanism: small rules, applied until none fires, equal nodes merged."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from opwright.ir.graph import Graph, ordered
@@ -38,8 +38,13 @@ class Rules:
         return None
 
 
-def rewrite(roots: Sequence[Node], rules: Rules) -> list[Node]:
-    """Rewrites the graph behind `roots`. It keeps its own stack, so depth is no limit."""
+def rewrite(
+    roots: Sequence[Node], rules: Rules, exchanged: Mapping[Node, Node] | None = None
+) -> list[Node]:
+    """Rewrites the graph behind `roots`. It keeps its own stack, so depth is no limit.
+
+    Nodes in `exchanged` give way to others, which are rewritten in their turn.
+    """
     done: dict[Node, Node] = {}
     by_key: dict[Hashable, Node] = {}
     waiting: dict[Node, tuple[Hashable, Node]] = {}
@@ -51,6 +56,9 @@ def rewrite(roots: Sequence[Node], rules: Rules) -> list[Node]:
         elif node in waiting:
             key, replacement = waiting.pop(node)
             done[node] = by_key[key] = done[replacement]
+        elif exchanged and node in exchanged:
+            waiting[node] = (node, exchanged[node])
+            stack.append(exchanged[node])
         elif unseen := [source for source in node.inputs if source not in done]:
             for source in unseen:
                 source.origin = source.origin or node.origin

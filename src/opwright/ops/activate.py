@@ -1,12 +1,13 @@
 """Activation functions."""
 
 import math
+from typing import Any
 
 from opwright.errors import ArgumentError
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
 from opwright.ops.checks import floats, one_of
-from opwright.ops.elementwise import erf, exp, log, tanh, where
+from opwright.ops.elementwise import erf, exp, log, log1p, tanh, where
 from opwright.ops.random import rand
 from opwright.ops.reduce import safe_shift, sum
 
@@ -17,8 +18,25 @@ def relu(x: Array) -> Array:
 
 
 @primitive
+def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
+    return where(x > 0, x, x * negative_slope)
+
+
+@primitive
+def softplus(x: Array, beta: float = 1.0, threshold: float = 20.0) -> Array:
+    """`log(1 + exp(beta * x)) / beta`, or just `x` where `beta * x` is above `threshold`."""
+    z = floats("softplus", x) * beta
+    return where(z > threshold, x, -log_sigmoid(-z) / beta)
+
+
+def log_sigmoid(x: Array) -> Array:
+    positive = x > 0
+    return where(positive, 0, x) - log1p(exp(where(positive, -x, x)))
+
+
+@primitive
 def sigmoid(x: Array) -> Array:
-    x = floats(x)
+    x = floats("sigmoid", x)
     positive = x > 0
     decay = exp(where(positive, -x, x))
     return where(positive, 1, decay) / (1 + decay)
@@ -38,7 +56,7 @@ def normal_cdf(x: Array) -> Array:
 def gelu(x: Array, approximate: str = "none") -> Array:
     """`x` times the normal distribution function of `x`, or its "tanh" approximation."""
     one_of("gelu", "approximate", approximate, ("none", "tanh"))
-    x = floats(x)
+    x = floats("gelu", x)
     if approximate == "none":
         return x * normal_cdf(x)
     return x * (0.5 + 0.5 * tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
@@ -61,11 +79,11 @@ def _drop(x: Array, p: float) -> Array:
     return where(rand(x.shape) >= p, x * where(p < 1, 1 / where(p < 1, 1 - p, 1), 0), 0)
 
 
-def dropout(x: Array, p: float = 0.5, training: bool = True) -> Array:
+def dropout(x: Array, p: float = 0.5, training: bool = True, *, key: Any = None) -> Array:
     """Zeroes each element with probability `p`, and scales the rest by `1 / (1 - p)`."""
     is_number = isinstance(p, int | float)
     if is_number and not 0 <= p <= 1:
         raise ArgumentError(f"dropout needs a probability from 0 to 1, not {p}.")
     if not training or (is_number and p == 0):
         return x
-    return _drop(x, float(p) if is_number else p)
+    return _drop(x, float(p) if is_number else p, key=key)

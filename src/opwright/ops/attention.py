@@ -1,15 +1,28 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention, and rotary positions.
+
+Attention is written as if it held all its scores. `compiler/tiles.py` sees to it that it does not.
+"""
 
 import math
+from itertools import pairwise
 
-from opwright.errors import ShapeError
+from opwright.errors import DTypeError, ShapeError
 from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.trace import active, node_of, wrap
+from opwright.ir import dtypes
+from opwright.ir.node import cast
 from opwright.ops import activate
-from opwright.ops.checks import common_shape
+from opwright.ops.checks import common_shape, floats
 from opwright.ops.create import arange
-from opwright.ops.elementwise import exp, where
+from opwright.ops.elementwise import cos, exp, sin, where
 from opwright.ops.reduce import safe_shift, sum
+from opwright.ops.shape import concat, split, stack, unstack
+
+# Causal queries go in bands, and each band meets only the keys up to its end. More bands would
+# skip a little more, but each one has kernels of its own to compile.
+_MOST_BANDS = 4
+_SMALLEST_BAND = 128
 
 
 @primitive
@@ -25,6 +38,7 @@ def attention(
 ) -> Array:
     """`softmax(q @ k.T * scale) @ v`, on arrays of shape (..., heads, T, d).
 
+    `k` and `v` may have fewer heads, each of which serves that many neighbouring heads of `q`.
     A boolean mask keeps the scores where it is true, and a float one is added to them. With
     `causal`, query i sees keys 0 to i. A query that sees no key gives zeros.
     """
@@ -33,14 +47,99 @@ def attention(
             "attention needs q (..., T, d), k (..., S, d) and v (..., S, e), but got "
             f"{q.shape}, {k.shape} and {v.shape}."
         )
-    common_shape("attention", [x.shape[:-2] for x in (q, k, v)])
-    scores = (
-        q @ k.swapaxes(-1, -2) * (1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale)
-    )
+    (queries, width), keys = q.shape[-2:], k.shape[-2]
+    batch, shared = _batch_shape(q, k, v, mask)
+    q, k, v = (_grouped(floats("attention", x), batch, shared) for x in (q, k, v))
     if mask is not None:
-        scores = scores + mask if mask.dtype.kind == "f" else where(mask, scores, -math.inf)
-    if causal:
-        scores = where(arange(k.shape[-2]) <= arange(q.shape[-2])[:, None], scores, -math.inf)
-    weights = exp(scores - safe_shift("attention", scores, -1))
-    total = sum(weights, -1, keepdims=True)
-    return activate.dropout(weights * (1 / where(total == 0, 1, total)), dropout) @ v
+        mask = _grouped(mask.broadcast_to((*mask.shape[:-2], queries, keys)), batch, shared)
+    scale = 1 / math.sqrt(max(width, 1)) if scale is None else scale
+
+    def attend(start: int, end: int) -> Array:
+        seen = min(end, keys) if causal else keys
+        scores = q[..., start:end, :] @ k[..., :seen, :].swapaxes(-1, -2) * scale
+        if mask is not None:
+            part = mask[..., start:end, :seen]
+            is_added = dtypes.is_inexact(part.dtype)
+            scores = scores + part if is_added else where(part, scores, -math.inf)
+        if causal:
+            scores = where(arange(seen) <= arange(start, end)[:, None], scores, -math.inf)
+        weights = exp(scores - safe_shift("attention", scores, -1))
+        total = sum(weights, -1, keepdims=True)
+        # Dividing last spares the backward pass a sum over each row of scores.
+        return (
+            activate.dropout(weights, dropout)
+            @ v[..., :seen, :]
+            * (1 / where(total == 0, 1, total))
+        )
+
+    bands = max(1, min(_MOST_BANDS, queries // _SMALLEST_BAND)) if causal else 1
+    edges = [queries * n // bands for n in range(bands + 1)]
+    return concat([attend(*band) for band in pairwise(edges)], -2).reshape(
+        *batch, queries, v.shape[-1]
+    )
+
+
+def _batch_shape(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+) -> tuple[tuple[int, ...], int]:
+    """The result's leading axes, and the number of groups of heads."""
+    ours, theirs = q.shape[:-2], common_shape("attention", [k.shape[:-2], v.shape[:-2]])
+    shared = theirs[-1] if ours and theirs and ours[-1] > theirs[-1] > 1 else 1
+    if shared > 1:
+        if ours[-1] % shared:
+            raise ShapeError(
+                f"attention cannot share {shared} key heads among {ours[-1]} query heads."
+            )
+        theirs = (*theirs[:-1], 1)
+    batch = common_shape("attention", [ours, theirs])
+    if mask is None:
+        return batch, shared
+    if mask.dtype.kind == "c":
+        raise DTypeError(f"attention needs a boolean or a float mask, not one of {mask.dtype}.")
+    scores = (*batch, q.shape[-2], k.shape[-2])
+    if (shape := common_shape("attention", [mask.shape, scores]))[-2:] != scores[-2:]:
+        raise ShapeError(f"attention got a mask of shape {mask.shape} for scores of {scores}.")
+    return shape[:-2], shared
+
+
+def _grouped(x: Tensor, batch: tuple[int, ...], groups: int) -> Tensor:
+    """As (..., groups, heads in a group, rows, columns), and broadcast over the whole batch."""
+    *outer, heads = batch or (1,)
+    if x.ndim > 2 and x.shape[-3] == groups:
+        x = x[..., None, :, :]
+    else:
+        x = x.broadcast_to((*outer, heads, *x.shape[-2:])).reshape(
+            *outer, groups, heads // groups, *x.shape[-2:]
+        )
+    return x.broadcast_to((*outer, groups, heads // groups, *x.shape[-2:]))
+
+
+@primitive
+def rotary_pos_embedding(
+    x: Array, positions: Array, *, base: float = 10000.0, interleaved: bool = False
+) -> Array:
+    """Turns pair i of each vector in `x` (..., T, d) by `position * base ** (-2 * i / d)` radians.
+
+    The pairs are (i, i + d / 2), or (2 * i, 2 * i + 1) if `interleaved`. `positions` is (T,), or
+    has the first axes of `x` too, as (batch, T) does for (batch, heads, T, d).
+    """
+    op = "rotary_pos_embedding"
+    x, positions = floats(op, x), active().adopt(positions)
+    given, spare = positions.shape, x.ndim - 1 - positions.ndim
+    if positions.ndim > 1:
+        positions = positions.reshape(*given[:-1], *[1] * spare, given[-1])
+    lengths = zip(positions.shape[::-1], x.shape[-2::-1], strict=False)
+    if x.ndim < 2 or x.shape[-1] % 2 or spare < 0 or any(n not in (1, m) for n, m in lengths):
+        raise ShapeError(
+            f"{op} needs x (..., T, d) with an even d, and T positions, but got {x.shape} and "
+            f"{given}."
+        )
+    half = x.shape[-1] // 2
+    # In float32, the angle at position 100,000 would be off by a hundredth of a radian.
+    angles = positions.astype(dtypes.float64)[..., None] * base ** (
+        arange(half, dtype=dtypes.float64) / -half
+    )
+    c, s = (wrap(cast(node_of(f(angles)), x.dtype)) for f in (cos, sin))
+    a, b = unstack(x.reshape(*x.shape[:-1], half, 2), -1) if interleaved else split(x, 2, -1)
+    turned = [a * c - b * s, a * s + b * c]
+    return stack(turned, -1).reshape(x.shape) if interleaved else concat(turned, -1)

@@ -6,8 +6,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError
-from opwright.frontend.tensor import METHODS, Array
+from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError, TraceError
+from opwright.frontend.methods import METHODS
+from opwright.frontend.tensor import Array
 from opwright.frontend.trace import active, node_of, source_line
 from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType
@@ -28,6 +29,9 @@ def whole(op: str, what: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise DTypeError(f"{op} needs a whole number as {what}, not {value!r}.") from None
+    except TraceError:
+        got = "a float" if value._weak else "an array, whose value is not known while tracing"
+        raise DTypeError(f"{op} needs a Python int as {what}, not {got}.") from None
 
 
 def wholes(op: str, what: str, values: Any) -> tuple[int, ...]:
@@ -96,22 +100,42 @@ def promoted(values: Sequence[Array], *, to_float: bool = False) -> tuple[list[N
         ranks[rank] = own if earlier is None else dtypes.promote(earlier, own)
     only_numbers = ranks[0] is None and ranks[1] is None
     dtype = max((found for found in ranks if found is not None), key=dtypes.category)
-    arrays_are_float = any(found is not None and found.kind == "f" for found in ranks[:2])
-    if (to_float or dtype.kind == "f") and not arrays_are_float:
-        dtype = dtypes.float64 if only_numbers else dtypes.float32
+    # Only an array of floats decides the precision. Python's numbers have none of their own.
+    precision = next((x for x in ranks[:2] if x is not None and dtypes.is_inexact(x)), None)
+    if to_float or dtypes.is_inexact(dtype):
+        default = dtypes.float64 if only_numbers else dtypes.float32
+        precision = default if precision is None else precision
+        dtype = dtypes.complex_of(precision) if dtype.kind == "c" else precision
     nodes = [const(x, dtype) if isinstance(x, int) else _cast(trace.read(x), dtype) for x in items]
-    return nodes, only_numbers and dtype.kind == "f"
+    return nodes, only_numbers and dtypes.is_inexact(dtype)
 
 
 def _cast(node: Node, dtype: DType) -> Node:
-    is_number = node.op is ops.CONST and dtype.kind == "f"
+    is_number = node.op is ops.CONST and dtypes.is_inexact(dtype)
     return const(node.attr, dtype, node.shape) if is_number else cast(node, dtype)
 
 
-def floats(x: Array) -> Array:
+def inexact(x: Array) -> Array:
     """`x`, converted first if it holds integers, whose arithmetic would wrap around."""
     x = active().adopt(x)
-    return x if x.dtype.kind == "f" else x.astype(dtypes.float32)
+    return x if dtypes.is_inexact(x.dtype) else x.astype(dtypes.float32)
+
+
+def floats(op: str, x: Array) -> Array:
+    return inexact(real_numbers(op, x))
+
+
+def real_numbers(op: str, x: Array) -> Array:
+    x = active().adopt(x)
+    if x.dtype.kind == "c":
+        raise DTypeError(f"{op} does not take {x.dtype} arrays. Use their .real, .imag or abs().")
+    return x
+
+
+def at_least(op: str, what: str, value: Any, least: int) -> int:
+    if (number := whole(op, what, value)) < least:
+        raise ArgumentError(f"{op} needs {what} to be {least} or more, not {number}.")
+    return number
 
 
 def integers(op: str, what: str, values: Array) -> Node:

@@ -5,11 +5,13 @@ import math
 from opwright.errors import ShapeError
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
-from opwright.frontend.trace import node_of, wrap
-from opwright.ir import build, ops
-from opwright.ir.node import Node
-from opwright.ops.checks import checked_index, common_shape, integers, method, promoted
+from opwright.frontend.trace import active, node_of, wrap
+from opwright.ir import build, dtypes, ops
+from opwright.ir.node import Node, make_complex, parts
+from opwright.ops.checks import checked_index, common_shape, integers, method, one_axis, promoted
 from opwright.ops.indexing import rows_at
+from opwright.ops.shape import stack, unstack
+from opwright.ops.tables import sparse_table, sum_of_sparse_product
 
 
 @method
@@ -31,14 +33,62 @@ def matmul(x1: Array, x2: Array) -> Array:
         a = build.reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
     if b.ndim > 2:
         a, b = (build.broadcast(node, (*batch, *node.shape[-2:])) for node in (a, b))
-    return wrap(build.reshape(build.matmul(a, b) if a.is_float else _exact_matmul(a, b), shape))
+    return wrap(build.reshape(_product(a, b), shape))
 
 
-def _exact_matmul(a: Node, b: Node) -> Node:
+def _product(a: Node, b: Node) -> Node:
+    if a.is_complex:
+        (p, q), (r, s) = parts(a), parts(b)
+        if q.is_const(0) or s.is_const(0):
+            return make_complex(_product(p, r), _product(q, r) if s.is_const(0) else _product(p, s))
+        return make_complex(_product(p, r) - _product(q, s), _product(p, s) + _product(q, r))
+    is_sparse = a.ndim == 2 and (sparse_table(a) is not None or sparse_table(b) is not None)
+    return build.matmul(a, b) if a.is_float and not is_sparse else _term_by_term(a, b)
+
+
+def _term_by_term(a: Node, b: Node) -> Node:
     shape = (*a.shape, b.shape[-1])
     left = build.broadcast(build.reshape(a, (*a.shape, 1)), shape)
     right = build.broadcast(build.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:])), shape)
-    return build.reduce(left * right, ops.ADD, [len(shape) - 2])
+    terms, axes = left * right, [len(shape) - 2]
+    return sum_of_sparse_product(terms, axes) or build.reduce(terms, ops.ADD, axes)
+
+
+@primitive
+def dot(a: Array, b: Array) -> Array:
+    """As `numpy.dot`: a sum over the last axis of `a` and the last but one of `b`."""
+    a, b = map(active().adopt, (a, b))
+    if not a.ndim or not b.ndim:
+        return a * b
+    inner = max(b.ndim - 2, 0)
+    if a.shape[-1] != b.shape[inner]:
+        raise ShapeError(f"dot cannot multiply the shapes {a.shape} and {b.shape}.")
+    b = b.permute(inner, *(axis for axis in range(b.ndim) if axis != inner)) if b.ndim > 1 else b
+    if a.ndim == b.ndim == 1 and dtypes.is_inexact((terms := a * b).dtype):
+        return terms.sum()
+    return matmul(a, b.reshape(len(b), math.prod(b.shape[1:]))).reshape(a.shape[:-1] + b.shape[1:])
+
+
+@primitive
+def outer(a: Array, b: Array) -> Array:
+    """Each element of `a` times each of `b`, as a matrix."""
+    return a.reshape(a.size, 1) * b.reshape(1, b.size)
+
+
+@primitive
+def cross(a: Array, b: Array, *, axis: int = -1) -> Array:
+    """The cross product of vectors of 3 components along `axis`."""
+    if any(x.shape[one_axis("cross", axis, x.shape)] != 3 for x in (a, b)):
+        raise ShapeError(f"cross needs length 3 on axis {axis}, but got {a.shape} and {b.shape}.")
+    u, v = unstack(a, axis), unstack(b, axis)
+    common_shape("cross", [u[0].shape, v[0].shape])
+    return stack([u[n - 2] * v[n - 1] - u[n - 1] * v[n - 2] for n in range(3)], axis)
+
+
+@primitive(shapes="... d, d r, r d -> ... d")
+def low_rank_matmul(x: Array, a: Array, b: Array) -> Array:
+    """`x + x @ a @ b`, without ever forming `a @ b`."""
+    return x + x @ a @ b
 
 
 @primitive

@@ -11,12 +11,12 @@ from opwright.frontend.derivatives import stop_gradient
 from opwright.frontend.hosts import host_of
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import array_from_python, wrap
+from opwright.frontend.trace import array_from_python, default_dtype, wrap
 from opwright.ir import build, dtypes
 from opwright.ir.dtypes import DType, as_dtype
 from opwright.ir.node import Shape, const
-from opwright.ops.checks import as_shape, checked_index, integers, whole
-from opwright.ops.elementwise import check_device, where
+from opwright.ops.checks import as_shape, at_least, checked_index, integers, whole
+from opwright.ops.elementwise import check_device, floor, where
 from opwright.ops.shape import broadcast_to
 
 
@@ -30,15 +30,16 @@ def tensor(
 ) -> Tensor:
     """A copy of `data`. Python floats become float32, and arrays keep their dtype."""
     if isinstance(data, Tensor) and current.trace:
-        own = dtypes.float32 if data._weak else data.dtype
+        own = default_dtype(data.dtype) if data._weak else data.dtype
         return finished(stop_gradient(data).astype(dtype or own), device, requires_grad)
     if host := host_of(data):
         data = host.to_numpy(data)
     elif dtype is None:
         data = array_from_python(data)
+    dtype = as_dtype(data.dtype if dtype is None else dtype)
     try:
-        array = np.array(data, as_dtype(data.dtype if dtype is None else dtype), order="C")
-    except (ValueError, OverflowError) as error:
+        array = np.array(data, dtype, order="C")
+    except (TypeError, ValueError, OverflowError) as error:
         raise DTypeError(f"This data does not form an array: {error}") from None
     result = wrap(build.array(array)) if current.trace else Tensor(array)
     return finished(result, device, requires_grad)
@@ -46,8 +47,8 @@ def tensor(
 
 @primitive
 def _filled(value: Array, shape: Shape, dtype: DType) -> Tensor:
-    fill = value.astype(dtype) if isinstance(value, Tensor) else wrap(const(value, dtype))
-    spread: Tensor = broadcast_to(fill, shape).clone()
+    fill = value if isinstance(value, Tensor) else wrap(const(value, dtype))
+    spread: Tensor = broadcast_to(fill.astype(dtype), shape).clone()
     return spread
 
 
@@ -114,6 +115,42 @@ def arange(
     dtype = as_dtype(dtype or (dtypes.int64 if exact else dtypes.float32))
     count = max(0, math.ceil((stop - start) / step))
     return finished(_steps(start, step, count, dtype), device, False)
+
+
+def linspace(
+    start: float,
+    stop: float,
+    num: int = 50,
+    endpoint: bool = True,
+    dtype: Any = None,
+    device: str = "cpu",
+) -> Tensor:
+    """`num` evenly spaced values from `start` to `stop`."""
+    count = at_least("linspace", "num", num, 0)
+    start, stop = (x if isinstance(x, Tensor) else float(x) for x in (start, stop))
+    return finished(
+        _spaced(start, stop, count, endpoint, as_dtype(dtype or dtypes.float32)), device, False
+    )
+
+
+@primitive
+def _spaced(start: Array, stop: Array, count: int, endpoint: bool, dtype: DType) -> Array:
+    positions, last = arange(count, dtype=dtypes.float64), max(count - endpoint, 1)
+    values = where(positions == last, stop, positions * ((stop - start) / last) + start)
+    return (values if dtypes.is_inexact(dtype) else floor(values)).astype(dtype)
+
+
+def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, device: str = "cpu") -> Tensor:  # noqa: N803
+    """An `N` by `M` matrix of zeros, with ones on its `k`-th diagonal."""
+    shape = as_shape("eye", (N, N if M is None else M))
+    return finished(
+        _eye(shape, whole("eye", "k", k), as_dtype(dtype or dtypes.float32)), device, False
+    )
+
+
+@primitive
+def _eye(shape: Shape, k: int, dtype: DType) -> Array:
+    return (arange(shape[0])[:, None] + k == arange(shape[1])).astype(dtype)
 
 
 def _diagonals(op: str, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,12 +9,13 @@ from opwright.errors import ArgumentError, DTypeError
 from opwright.frontend.hosts import host_of
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import node_of, wrap
+from opwright.frontend.trace import default_dtype, node_of, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir import node as ir
-from opwright.ir.node import Node, apply, cast
+from opwright.ir.node import Node, Shape, apply, cast
 from opwright.ir.ops import Op
 from opwright.ops.checks import common_shape, method, promoted
+from opwright.ops.complex import exponential, magnitude, over, same, times
 
 _LARGEST_UNROLLED_POWER = 16
 
@@ -22,41 +23,45 @@ _LARGEST_UNROLLED_POWER = 16
 def _compute(
     name: str, how: Op | Callable[..., Node], *values: Array, kinds: str = "fiub"
 ) -> Tensor:
-    """Promotes and broadcasts. `kinds` are the dtype kinds taken; "f" alone converts to float."""
-    nodes, weak = promoted(values, to_float=kinds == "f")
-    if nodes[0].dtype.kind not in kinds:
+    """Promotes and broadcasts. `kinds` are the dtype kinds taken; without "i", integers convert."""
+    nodes, weak = promoted(values, to_float="i" not in kinds)
+    if dtypes.kind(nodes[0].dtype) not in kinds:
         raise DTypeError(f"{name} does not take {nodes[0].dtype} arrays.")
     shape = common_shape(name, [node.shape for node in nodes])
-    nodes = [
-        ir.const(x.attr, x.dtype, shape) if x.op is ops.CONST else build.broadcast(x, shape)
-        for x in nodes
-    ]
+    nodes = [_spread(node, shape) for node in nodes]
     result = apply(how, *nodes) if isinstance(how, Op) else how(*nodes)
-    return wrap(result, weak=weak and result.is_float)
+    return wrap(result, weak=weak and result.is_inexact)
+
+
+def _spread(x: Node, shape: Shape) -> Node:
+    """Constants stay in plain sight, such as a power's exponent or a real number's zero part."""
+    if x.op is ops.COMPLEX:
+        return ir.make_complex(*(_spread(part, shape) for part in x.inputs))
+    return ir.const(x.attr, x.dtype, shape) if x.op is ops.CONST else build.broadcast(x, shape)
 
 
 @method
 @primitive
 def add(x1: Array, x2: Array) -> Array:
-    return _compute("add", ops.ADD, x1, x2)
+    return _compute("add", ops.ADD, x1, x2, kinds="cfiub")
 
 
 @method
 @primitive
 def subtract(x1: Array, x2: Array) -> Array:
-    return _compute("subtract", ops.SUB, x1, x2, kinds="fiu")
+    return _compute("subtract", ops.SUB, x1, x2, kinds="cfiu")
 
 
 @method
 @primitive
 def multiply(x1: Array, x2: Array) -> Array:
-    return _compute("multiply", ops.MUL, x1, x2)
+    return _compute("multiply", times, x1, x2, kinds="cfiub")
 
 
 @method
 @primitive
 def divide(x1: Array, x2: Array) -> Array:
-    return _compute("divide", ops.DIV, x1, x2, kinds="f")
+    return _compute("divide", over, x1, x2, kinds="cf")
 
 
 def _overshoots(rest: Node, divisor: Node) -> Node:
@@ -96,15 +101,29 @@ def _whole_power(base: Node, exponent: int) -> Node:
     if exponent < 2:
         return base if exponent else base.like(1)
     root = _whole_power(base, exponent // 2)
-    return root * root * base if exponent % 2 else root * root
+    return times(times(root, root), base) if exponent % 2 else times(root, root)
+
+
+def _integer_power(base: Node, exponent: Node) -> Node:
+    """By squaring. A negative power rounds to 0, unless the base is 1 or -1."""
+    result, square = base.like(1), base
+    for bit in range(8 * base.dtype.itemsize):
+        result = ir.where(((exponent >> bit) & 1).differs(0), result * square, result)
+        square *= square
+    return ir.where((exponent < 0) & builtins.abs(base).differs(1), 0, result)
 
 
 def _power(base: Node, exponent: Node) -> Node:
     fixed = exponent.attr if exponent.op is ops.CONST else math.nan
+    if base.is_complex:
+        if fixed.imag or fixed.real % 1 != 0:
+            raise DTypeError("power of complex numbers needs a Python int as its exponent.")
+        factor = base if fixed.real >= 0 else over(base.like(1), base)
+        return _whole_power(factor, builtins.abs(int(fixed.real)))
     if not base.is_float:
-        if not fixed >= 0:
-            raise DTypeError("power of integers needs a fixed exponent of 0 or more. Use floats.")
-        return _whole_power(base, int(fixed))
+        if fixed < 0:
+            raise DTypeError("power of integers needs an exponent of 0 or more. Use floats.")
+        return _whole_power(base, int(fixed)) if fixed >= 0 else _integer_power(base, exponent)
     if builtins.abs(fixed) == 0.5:
         root = apply(ops.SQRT, base)
         return root if fixed > 0 else 1 / root
@@ -115,7 +134,7 @@ def _power(base: Node, exponent: Node) -> Node:
 
 @primitive
 def _raise_to(x1: Array, x2: Array = None, *, fixed: float | None = None) -> Array:
-    return _compute("power", _power, x1, x2 if fixed is None else fixed, kinds="fiu")
+    return _compute("power", _power, x1, x2 if fixed is None else fixed, kinds="cfiu")
 
 
 @method
@@ -129,13 +148,13 @@ def power(x1: Array, x2: Array) -> Array:
 @method
 @primitive
 def negative(x: Array) -> Array:
-    return _compute("negative", ops.NEG, x, kinds="fiu")
+    return _compute("negative", ops.NEG, x, kinds="cfiu")
 
 
 @method
 @primitive
 def abs(x: Array) -> Array:
-    return _compute("abs", ops.ABS, x)
+    return _compute("abs", magnitude, x, kinds="cfiub")
 
 
 @primitive
@@ -159,20 +178,59 @@ def _of_floats(op: Op, doc: str) -> Callable[[Array], Array]:
     return primitive(function)
 
 
-exp = _of_floats(ops.EXP, "e to the power of `x`.")
+exp2 = _of_floats(ops.EXP2, "2 to the power of `x`.")
 expm1 = _of_floats(ops.EXPM1, "`exp(x) - 1`, accurate near 0.")
 log = _of_floats(ops.LOG, "The natural logarithm.")
+log2 = _of_floats(ops.LOG2, "The logarithm to base 2.")
 log1p = _of_floats(ops.LOG1P, "`log(1 + x)`, accurate near 0.")
 sqrt = _of_floats(ops.SQRT, "The square root.")
 sin = _of_floats(ops.SIN, "The sine of `x` radians.")
 cos = _of_floats(ops.COS, "The cosine of `x` radians.")
+sinh = _of_floats(ops.SINH, "The hyperbolic sine.")
+cosh = _of_floats(ops.COSH, "The hyperbolic cosine.")
 tanh = _of_floats(ops.TANH, "The hyperbolic tangent.")
 erf = _of_floats(ops.ERF, "The error function.")
 
 
 @primitive
+def exp(x: Array) -> Array:
+    return _compute("exp", exponential, x, kinds="cf")
+
+
+@primitive
 def rsqrt(x: Array) -> Array:
     return 1 / sqrt(x)
+
+
+@primitive
+def tan(x: Array) -> Array:
+    return _compute("tan", lambda x: apply(ops.SIN, x) / apply(ops.COS, x), x, kinds="f")
+
+
+@primitive
+def arctan2(x1: Array, x2: Array) -> Array:
+    """The angle of the point (`x2`, `x1`), from -pi to pi."""
+    return _compute("arctan2", ops.ATAN2, x1, x2, kinds="f")
+
+
+@primitive
+def arctan(x: Array) -> Array:
+    return _compute("arctan", lambda x: apply(ops.ATAN2, x, 1), x, kinds="f")
+
+
+def _other_leg(x: Node) -> Node:
+    """Of a right triangle with a hypotenuse of 1. Rounded once, it stays accurate near 1."""
+    return apply(ops.SQRT, apply(ops.FMA, -x, x, 1))
+
+
+@primitive
+def arcsin(x: Array) -> Array:
+    return _compute("arcsin", lambda x: apply(ops.ATAN2, x, _other_leg(x)), x, kinds="f")
+
+
+@primitive
+def arccos(x: Array) -> Array:
+    return _compute("arccos", lambda x: apply(ops.ATAN2, _other_leg(x), x), x, kinds="f")
 
 
 @primitive
@@ -219,7 +277,7 @@ def where(condition: Array, x: Array, y: Array) -> Array:
     chooser = cast(node_of(condition), dtypes.boolean)
     branches, weak = promoted((x, y))
     if weak and chooser.shape:
-        branches, weak = [cast(node, dtypes.float32) for node in branches], False
+        branches, weak = [cast(node, default_dtype(node.dtype)) for node in branches], False
     shape = common_shape("where", [node.shape for node in (chooser, *branches)])
     return wrap(
         ir.where(*(build.broadcast(node, shape) for node in (chooser, *branches))), weak=weak
@@ -233,7 +291,12 @@ def isnan(x: Array) -> Array:
 
 @primitive
 def isfinite(x: Array) -> Array:
-    return less(abs(x), math.inf)
+    def of(node: Node) -> Node:
+        real, imag = ir.parts(node)
+        finite = builtins.abs(real) < math.inf
+        return finite & (builtins.abs(imag) < math.inf) if node.is_complex else finite
+
+    return _compute("isfinite", of, x, kinds="cf")
 
 
 @method
@@ -250,7 +313,8 @@ def less_equal(x1: Array, x2: Array) -> Array:
 
 @primitive
 def _equal(x1: Array, x2: Array, wanted: bool) -> Array:
-    return _compute("a comparison", ops.EQ if wanted else ops.NE, x1, x2)
+    how = same if wanted else lambda a, b: same(a, b) ^ True
+    return _compute("a comparison", how, x1, x2, kinds="cfiub")
 
 
 def _is_comparable(value: Any) -> bool:
@@ -294,7 +358,7 @@ def invert(x: Array) -> Array:
 
 @primitive
 def _cast(x: Array, dtype: dtypes.DType) -> Array:
-    return wrap(cast(node_of(x), dtype))
+    return wrap(ir.rounded(node_of(x), dtype))
 
 
 @method

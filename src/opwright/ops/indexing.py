@@ -1,18 +1,20 @@
 """Reading and writing by position. An index that is out of range raises `IndexError`."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError
+from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError, TraceError
+from opwright.frontend.context import current
 from opwright.frontend.hosts import host_of
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import node_of, wrap
-from opwright.frontend.views import assign, view
-from opwright.ir import build
-from opwright.ir.node import Node, Shape, cast
+from opwright.frontend.trees import leaves
+from opwright.frontend.views import assign, fit, view
+from opwright.ir import build, dtypes, ops
+from opwright.ir.node import Node, Shape, apply, cast, const, where
 from opwright.ops.checks import checked_index, common_shape, integers, method, one_axis, whole
 
 
@@ -20,9 +22,8 @@ def _is_array(item: Any) -> bool:
     return isinstance(item, list | tuple) or host_of(item) is not None
 
 
-def _spelled_out(index: Any, shape: Shape) -> list[Any]:
+def _spelled_out(items: tuple[Any, ...], shape: Shape) -> list[Any]:
     """One item for each axis, and None for each new one."""
-    items = list(index) if isinstance(index, tuple) else [index]
     if any(isinstance(item, bool | np.bool_) for item in items):
         raise DTypeError("A boolean is not an index. Use ow.where to choose by a condition.")
     ellipses = [n for n, item in enumerate(items) if item is ...]
@@ -58,31 +59,86 @@ def _basic(node: Node, items: list[Any]) -> Node:
     return build.reshape(node, tuple(shape))
 
 
-@method
-def getitem(x: Tensor, index: Any) -> Array:
+def _is_mask(item: Any) -> bool:
+    if host := host_of(item):
+        return (
+            item.dtype if isinstance(item, Tensor) else host.describe(item)[1]
+        ) == dtypes.boolean
+    return (
+        _is_array(item)
+        and bool(leaves(item))
+        and all(isinstance(x, bool | np.bool_) for x in leaves(item))
+    )
+
+
+def _without_masks(index: Any, shape: Shape) -> tuple[Any, ...]:
+    """A boolean mask stands for the positions at which it is true."""
+    items = index if isinstance(index, tuple) else (index,)
+    counts = [np.ndim(x) if _is_mask(x) else int(x is not None and x is not ...) for x in items]
+    found, axis = [], 0
+    for item, count in zip(items, counts, strict=True):
+        if not _is_mask(item):
+            found.append(item)
+        elif current.trace and isinstance(item, Tensor):
+            raise TraceError(
+                "A boolean mask selects a number of elements that is not known while tracing. "
+                "Use ow.where(mask, a, b), which keeps the shape."
+            )
+        else:
+            _check_mask(item, shape[axis:], shape)
+            found += np.nonzero(np.asarray(item))
+        axis += max(len(shape) - sum(counts), 0) if item is ... else count
+    return tuple(found)
+
+
+def _check_mask(mask: Any, axes: Shape, shape: Shape) -> None:
+    if not np.ndim(mask) or tuple(np.shape(mask)) != axes[: np.ndim(mask)]:
+        raise BoundsError(
+            f"A mask of shape {tuple(np.shape(mask))} does not fit its axes in {shape}."
+        )
+
+
+class _Picks(NamedTuple):
+    """The part of an index that is made of arrays."""
+
+    indices: list[Array]
+    axes: tuple[int, ...]
+    place: int
+    """Where their common shape goes in the result."""
+
+
+def _parsed(x: Tensor, index: tuple[Any, ...]) -> tuple[Tensor, _Picks | None]:
+    """The view that the slices give, and what is left to pick from it."""
     items = _spelled_out(index, x.shape)
     if not any(map(_is_array, items)):
-        return view(x, lambda node: _basic(node, items))
+        return view(x, lambda node: _basic(node, items)), None
     # Beside an array, a whole number counts as an array too, as in NumPy.
     picks = {n: x for n, x in enumerate(items) if x is not None and not isinstance(x, slice)}
-    rest = view(
-        x,
-        lambda node: _basic(node, [slice(None) if n in picks else x for n, x in enumerate(items)]),
-    )
+    slices = [slice(None) if n in picks else item for n, item in enumerate(items)]
     # Even an ellipsis that stands for no axis separates them.
-    written = index if isinstance(index, tuple) else (index,)
-    places = [
-        n for n, x in enumerate(written) if not (x is None or x is ... or isinstance(x, slice))
-    ]
-    together = places[-1] - places[0] == len(places) - 1
-    return _pick(rest, list(picks.values()), tuple(picks), min(picks) if together else 0)
+    places = [n for n, x in enumerate(index) if not (x is None or x is ... or isinstance(x, slice))]
+    place = min(picks) if places[-1] - places[0] == len(places) - 1 else 0
+    return view(x, lambda node: _basic(node, slices)), _Picks(
+        [*picks.values()], tuple(picks), place
+    )
 
 
-@primitive
-def _pick(x: Tensor, indices: list[Array], axes: tuple[int, ...], place: int) -> Tensor:
-    """Indexes `axes` with arrays that broadcast together, and puts their shape at `place`."""
-    node, flat = node_of(x), None
-    given = [integers("Indexing", "an index array", index) for index in indices]
+@method
+def getitem(x: Array, index: Any) -> Array:
+    index = _without_masks(index, x.shape)
+    if not isinstance(x, Tensor):
+        return _getitem_of_any(x, index)
+    rest, picks = _parsed(x, index)
+    return _pick(rest, picks) if picks else rest
+
+
+_getitem_of_any = primitive(getitem)
+
+
+def _as_table(x: Tensor, picks: _Picks) -> tuple[Node, Node, list[int]]:
+    """`x` with the picked axes merged into one, the index into that, and the order of its axes."""
+    indices, axes, place = picks
+    given, flat = [integers("Indexing", "an index array", index) for index in indices], None
     shape = common_shape("Indexing", [index.shape for index in given])
     for axis, index in zip(axes, given, strict=True):
         index = checked_index("The index", index, x.shape[axis], from_end=True)
@@ -90,10 +146,52 @@ def _pick(x: Tensor, indices: list[Array], axes: tuple[int, ...], place: int) ->
         flat = index if flat is None else flat * x.shape[axis] + index
     assert flat is not None
     others = [axis for axis in range(x.ndim) if axis not in axes]
-    node = build.permute(node, [*others[:place], *axes, *others[place:]])
-    merged = math.prod(x.shape[axis] for axis in axes)
-    node = build.reshape(node, (*node.shape[:place], merged, *node.shape[place + len(axes) :]))
-    return wrap(rows_at(node, flat, place))
+    order = [*others[:place], *axes, *others[place:]]
+    node, merged = build.permute(node_of(x), order), math.prod(x.shape[axis] for axis in axes)
+    return (
+        build.reshape(node, (*node.shape[:place], merged, *node.shape[place + len(axes) :])),
+        flat,
+        order,
+    )
+
+
+@primitive
+def _pick(x: Tensor, picks: _Picks) -> Tensor:
+    table, index, _ = _as_table(x, picks)
+    return wrap(rows_at(table, index, picks.place))
+
+
+@primitive
+def _put(x: Tensor, picks: _Picks, value: Array) -> Tensor:
+    """`x` with `value` at the picked places. Of several for one place, the last one stays."""
+    (table, index, order), axis = _as_table(x, picks), picks.place
+    before, length, after = table.shape[:axis], table.shape[axis], table.shape[axis + 1 :]
+    values = fit(value, (*before, *index.shape, *after), x.dtype)
+    if not index.size:
+        return x
+    winners = _last_writers(build.reshape(index, (index.size,)), length)
+    values = build.reshape(values, (*before, index.size, *after))
+    written = build.broadcast(build.reshape(winners >= 0, (length, *[1] * len(after))), table.shape)
+    table = where(written, rows_at(values, apply(ops.MAX, winners, 0), axis), table)
+    table = build.reshape(table, tuple(x.shape[n] for n in order))
+    return wrap(build.permute(table, [order.index(n) for n in range(x.ndim)]))
+
+
+def _last_writers(index: Node, length: int) -> Node:
+    """For each of `length` places, the last position in `index` that names it, or -1."""
+    order = build.argsort(index, 0)
+    places = build.gather(index, order, 0)
+    following = build.pad(build.slice_axis(places, 0, 1, index.size - 1) + 1, 0, 0, 1) - 1
+    counted_from_one = where(places.differs(following), order + 1, 0)
+    return build.scatter_add(const(-1, index.dtype, (length,)), places, counted_from_one, 0)
+
+
+@primitive
+def _put_where(x: Tensor, mask: Array, value: Array) -> Tensor:
+    chosen = node_of(mask)
+    new = build.broadcast(fit(value, x.shape[chosen.ndim :], x.dtype), x.shape)
+    chosen = build.reshape(chosen, chosen.shape + (1,) * (x.ndim - chosen.ndim))
+    return wrap(where(build.broadcast(chosen, x.shape), new, node_of(x)))
 
 
 def rows_at(table: Node, index: Node, axis: int) -> Node:
@@ -106,9 +204,13 @@ def rows_at(table: Node, index: Node, axis: int) -> Node:
 
 @method
 def setitem(x: Tensor, index: Any, value: Array) -> None:
-    if any(map(_is_array, _spelled_out(index, x.shape))):
-        raise DTypeError("Assignment takes numbers and slices as indices. See ow.scatter_add.")
-    assign(x[index], value)
+    if _is_mask(index) and math.prod(np.shape(value)[: np.ndim(index) - x.ndim or None]) == 1:
+        # One value for all that the mask selects: their number is not needed, so this traces.
+        _check_mask(index, x.shape, x.shape)
+        assign(x, _put_where(x, index, value))
+        return
+    rest, picks = _parsed(x, _without_masks(index, x.shape))
+    assign(rest, _put(rest, picks, value) if picks else value)
 
 
 @primitive
@@ -117,7 +219,7 @@ def take(x: Array, indices: Array, axis: int | None = None) -> Array:
     if axis is None:
         x, axis = x.reshape(-1), 0
     axis = one_axis("take", axis, x.shape)
-    return _pick(x, [indices], (axis,), axis)
+    return _pick(x, _Picks([indices], (axis,), axis))
 
 
 @primitive

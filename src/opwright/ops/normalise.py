@@ -1,9 +1,13 @@
-"""Normalisation over the last axis."""
+"""Normalisation: over the last axis, or of channels on axis 1 as in PyTorch."""
 
-from opwright.errors import ShapeError
+import math
+from collections.abc import Sequence
+
+from opwright.errors import ArgumentError, ShapeError
+from opwright.frontend.context import no_grad
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
-from opwright.ops.checks import floats
+from opwright.ops.checks import at_least, floats
 from opwright.ops.elementwise import rsqrt
 from opwright.ops.reduce import mean
 
@@ -25,8 +29,18 @@ def _normalised_axes(op: str, x: Array, **parameters: Array) -> tuple[int, ...]:
 def layer_norm(x: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5) -> Array:
     """Mean 0 and variance 1 over the last axis, or over the axes that `weight` covers."""
     axes = _normalised_axes("layer_norm", x, weight=weight, bias=bias)
-    centred = x - mean(x, axes, keepdims=True)
-    y = centred * rsqrt(mean(centred * centred, axes, keepdims=True) + eps)
+    return _scaled(_standardised(floats("layer_norm", x), axes, eps)[0], weight, bias)
+
+
+def _standardised(x: Array, axes: Sequence[int], eps: float) -> tuple[Array, Array, Array]:
+    """Also gives the mean and the variance."""
+    centre = mean(x, axes, keepdims=True)
+    centred = x - centre
+    variance = mean(centred * centred, axes, keepdims=True)
+    return centred * rsqrt(variance + eps), centre, variance
+
+
+def _scaled(y: Array, weight: Array, bias: Array) -> Array:
     y = y if weight is None else y * weight
     return y if bias is None else y + bias
 
@@ -34,7 +48,7 @@ def layer_norm(x: Array, weight: Array = None, bias: Array = None, eps: float = 
 @primitive
 def rms_norm(x: Array, weight: Array = None, eps: float = 1e-6) -> Array:
     """A root mean square of 1 over the last axis, or over the axes that `weight` covers."""
-    x = floats(x)
+    x = floats("rms_norm", x)
     y = x * rsqrt(mean(x * x, _normalised_axes("rms_norm", x, weight=weight), keepdims=True) + eps)
     return y if weight is None else y * weight
 
@@ -44,4 +58,87 @@ def fused_add_norm(
     x: Array, residual: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5
 ) -> Array:
     """`layer_norm(x + residual)`."""
-    return layer_norm(floats(x) + residual, weight, bias, eps)
+    return layer_norm(floats("fused_add_norm", x) + residual, weight, bias, eps)
+
+
+def _by_channel(op: str, x: Array, **parameters: Array) -> list[Array]:
+    """Each parameter in a shape that broadcasts along axis 1 of `x`."""
+    if x.ndim < 2:
+        raise ShapeError(f"{op} needs an input of shape (batch, channels, ...), not {x.shape}.")
+    for name, value in parameters.items():
+        if value is not None and value.shape != x.shape[1:2]:
+            raise ShapeError(
+                f"{op} needs a {name} of shape {x.shape[1:2]} for an input of shape {x.shape}, "
+                f"not {value.shape}."
+            )
+    shape = (x.shape[1], *[1] * (x.ndim - 2))
+    return [None if value is None else value.reshape(shape) for value in parameters.values()]
+
+
+@primitive
+def group_norm(
+    x: Array, num_groups: int, weight: Array = None, bias: Array = None, eps: float = 1e-5
+) -> Array:
+    """Mean 0 and variance 1 within each sample's groups of channels."""
+    op = "group_norm"
+    weight, bias = _by_channel(op, x, weight=weight, bias=bias)
+    if x.shape[1] % at_least(op, "num_groups", num_groups, 1):
+        raise ShapeError(f"{op} cannot cut the channels of {x.shape} into {num_groups} groups.")
+    groups = floats(op, x).reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
+    return _scaled(_standardised(groups, [2], eps)[0].reshape(x.shape), weight, bias)
+
+
+def batch_norm(
+    x: Array,
+    running_mean: Array = None,
+    running_var: Array = None,
+    weight: Array = None,
+    bias: Array = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Array:
+    """Normalises each channel by the running statistics or, in `training`, by the batch's own.
+
+    In training, it also moves the running statistics toward the batch's, in place.
+    """
+    y, *updated = _batch_norm(x, (running_mean, running_var), weight, bias, training, momentum, eps)
+    with no_grad():
+        for statistic, value in zip((running_mean, running_var), updated, strict=False):
+            statistic[...] = value
+    return y
+
+
+@primitive
+def _batch_norm(
+    x: Array,
+    running: tuple[Array, Array],
+    weight: Array,
+    bias: Array,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Array, ...]:
+    op, (running_mean, running_var) = "batch_norm", running
+    x = floats(op, x)
+    weight, bias, centre, variance = _by_channel(
+        op, x, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var
+    )
+    if (centre is None) != (variance is None) or (centre is None and not training):
+        raise ArgumentError(f"{op} needs both running statistics, or neither and training=True.")
+    if not training:
+        return (_scaled((x - centre) * rsqrt(variance + eps), weight, bias),)
+    count = math.prod(x.shape[:1] + x.shape[2:])
+    if count < 2:
+        raise ShapeError(
+            f"{op} needs two or more values for each channel to train, not shape {x.shape}."
+        )
+    y, centre, variance = _standardised(x, [0, *range(2, x.ndim)], eps)
+    with no_grad():
+        news = (centre.reshape(-1), variance.reshape(-1) * (count / (count - 1)))
+        moved = [
+            old + momentum * (new - old)
+            for old, new in zip(running, news, strict=True)
+            if old is not None
+        ]
+    return _scaled(y, weight, bias), *moved

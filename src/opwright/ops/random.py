@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 from opwright.errors import ArgumentError, DTypeError
+from opwright.frontend.generator import scrambled
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import active, wrap
@@ -18,12 +19,7 @@ from opwright.ops.checks import as_shape, whole
 from opwright.ops.create import finished
 from opwright.ops.elementwise import cos, log1p, sqrt
 
-
-def _mix64(x: Node) -> Node:
-    """The finaliser of SplitMix64."""
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
-    return x ^ (x >> 31)
+_DIGITS = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24, dtypes.float64: 53}
 
 
 def _mix32(x: Node) -> Node:
@@ -34,7 +30,7 @@ def _mix32(x: Node) -> Node:
 
 
 def _bits32(shape: Shape) -> Node:
-    key = _mix64(active().random_key())
+    key = scrambled(active().random_key())
     low, high = (build.broadcast(cast(half, dtypes.uint32), shape) for half in (key, key >> 32))
     position = build.reshape(build.iota(math.prod(shape)), shape)
     if position.size > 2**32:
@@ -48,15 +44,18 @@ def _bits64(shape: Shape) -> Node:
 
 @primitive
 def _uniform(shape: Shape, dtype: DType) -> Tensor:
-    if dtype == dtypes.float32:
-        return wrap(cast(cast(_bits32(shape) >> 8, dtypes.int32), dtype) * 2.0**-24)
-    return wrap(cast(cast(_bits64(shape) >> 11, dtypes.int64), dtype) * 2.0**-53)
+    """As many random bits as the dtype has digits, so that no draw rounds up to 1."""
+    digits = _DIGITS[dtype]
+    if dtype == dtypes.float64:
+        return wrap(cast(cast(_bits64(shape) >> 64 - digits, dtypes.int64), dtype) * 2.0**-digits)
+    return wrap(cast(cast(_bits32(shape) >> 32 - digits, dtypes.int32), dtype) * 2.0**-digits)
 
 
 @primitive
 def _normal(shape: Shape, dtype: DType) -> Any:
     """The Box-Muller transform."""
-    return sqrt(-2 * log1p(-_uniform(shape, dtype))) * cos(2 * math.pi * _uniform(shape, dtype))
+    u, v = (_uniform(shape, dtypes.widened(dtype)) for _ in range(2))
+    return (sqrt(-2 * log1p(-u)) * cos(2 * math.pi * v)).astype(dtype)
 
 
 @primitive
@@ -68,27 +67,41 @@ def _integers(low: int, high: int, shape: Shape, dtype: DType) -> Tensor:
 
 def _float_draw(op: str, shape: tuple[Any, ...], dtype: Any) -> tuple[Shape, DType]:
     dtype = as_dtype(dtype or dtypes.float32)
-    if dtype.kind != "f":
+    if dtypes.kind(dtype) != "f":
         raise DTypeError(f"{op} draws floats, not {dtype}.")
     return as_shape(op, shape[0] if len(shape) == 1 else shape), dtype
 
 
 def rand(
-    *shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
+    *shape: Any,
+    dtype: Any = None,
+    device: str = "cpu",
+    requires_grad: bool = False,
+    key: Any = None,
 ) -> Tensor:
     """Uniform on [0, 1). The shape is a tuple, or separate lengths."""
-    return finished(_uniform(*_float_draw("rand", shape, dtype)), device, requires_grad)
+    return finished(_uniform(*_float_draw("rand", shape, dtype), key=key), device, requires_grad)
 
 
 def randn(
-    *shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
+    *shape: Any,
+    dtype: Any = None,
+    device: str = "cpu",
+    requires_grad: bool = False,
+    key: Any = None,
 ) -> Tensor:
     """Normal, with mean 0 and variance 1. The shape is a tuple, or separate lengths."""
-    return finished(_normal(*_float_draw("randn", shape, dtype)), device, requires_grad)
+    return finished(_normal(*_float_draw("randn", shape, dtype), key=key), device, requires_grad)
 
 
 def randint(
-    low: int, high: int | None = None, size: Any = (), dtype: Any = None, device: str = "cpu"
+    low: int,
+    high: int | None = None,
+    size: Any = (),
+    dtype: Any = None,
+    device: str = "cpu",
+    *,
+    key: Any = None,
 ) -> Tensor:
     """Integers from `low` up to `high`, which is left out; or from 0 up to `low`."""
     low, high = (
@@ -99,4 +112,4 @@ def randint(
     dtype = as_dtype(dtype or dtypes.int64)
     for bound in (low, high - 1):
         dtypes.as_scalar(bound, dtype)
-    return finished(_integers(low, high, as_shape("randint", size), dtype), device, False)
+    return finished(_integers(low, high, as_shape("randint", size), dtype, key=key), device, False)

@@ -1,8 +1,11 @@
 """Reductions. `axis` is one axis, several, or None for all."""
 
+import builtins
+import functools
 import math
+from typing import Any
 
-from opwright.errors import ShapeError
+from opwright.errors import ArgumentError, ShapeError
 from opwright.frontend.derivatives import stop_gradient
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
@@ -10,14 +13,21 @@ from opwright.frontend.trace import node_of, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, cast
 from opwright.ir.ops import Op
-from opwright.ops.checks import Axes, floats, many_axes, method, one_axis
+from opwright.ops.checks import Axes, floats, inexact, many_axes, method, one_axis, real_numbers
 from opwright.ops.create import arange
-from opwright.ops.elementwise import exp, isfinite, isnan, log, sqrt, where
+from opwright.ops.elementwise import exp, isfinite, isnan, log, multiply, sqrt, where
+from opwright.ops.shape import pad, split
+from opwright.ops.tables import sum_of_sparse_product
+
+_FACTORS_AT_ONCE = 8
 
 
 def _reduce(op: str, x: Node, combine: Op, axis: Axes, keepdims: bool) -> Tensor:
     axes = many_axes(op, axis, x.shape)
-    node = build.reduce(x, combine, axes)
+    if combine is ops.ADD:
+        node = sum_of_sparse_product(x, axes) or build.reduce(x, combine, axes)
+    else:
+        node = build.reduce(node_of(real_numbers(op, wrap(x))), combine, axes)
     kept = tuple(length for n, length in enumerate(x.shape) if n not in axes)
     return wrap(node if keepdims else build.reshape(node, kept))
 
@@ -39,14 +49,58 @@ def sum(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Booleans and integers are summed as int64."""
     node = node_of(x)
     return _reduce(
-        "sum", node if node.is_float else cast(node, dtypes.int64), ops.ADD, axis, keepdims
+        "sum", node if node.is_inexact else cast(node, dtypes.int64), ops.ADD, axis, keepdims
     )
 
 
 @method
 @primitive
 def mean(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    return _reduce("mean", node_of(floats(x)), ops.ADD, axis, keepdims) / _count("mean", x, axis)
+    return _reduce("mean", node_of(inexact(x)), ops.ADD, axis, keepdims) / _count("mean", x, axis)
+
+
+def _squared_size(x: Tensor) -> Array:
+    return x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x
+
+
+@method
+@primitive
+def prod(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Booleans and integers are multiplied as int64. The gradient is right at zeros too."""
+    axes = many_axes("prod", axis, x.shape)
+    x = x if dtypes.is_inexact(x.dtype) else x.astype(dtypes.int64)
+    kept = [length for n, length in enumerate(x.shape) if n not in axes]
+    for n in axes:
+        while (length := x.shape[n]) != 1:
+            factors = builtins.min(length, _FACTORS_AT_ONCE) or 1
+            widths = [(0, (-length % factors if length else 1) * (m == n)) for m in range(x.ndim)]
+            x = functools.reduce(multiply, split(pad(x, widths, constant_values=1), factors, n))
+    return x if keepdims else x.reshape(kept)
+
+
+@method
+def norm(x: Array, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Array:
+    """As `numpy.linalg.norm`, without the norms of singular values. At 0 its gradient is 0."""
+    return _norm(x, ord=ord, axis=axis, keepdims=keepdims)
+
+
+@primitive
+def _norm(x: Array, *, ord: Any, axis: Axes, keepdims: bool) -> Array:
+    x, axes = inexact(x), many_axes("norm", axis, x.shape)
+    if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
+        return sqrt(sum(_squared_size(x), axes, keepdims=keepdims))
+    if len(axes) == 2 and ord in (1, math.inf):
+        return max(sum(abs(x), axes[ord != 1], keepdims=True), axes, keepdims=keepdims)
+    if len(axes) != 1 or isinstance(ord, str) or not ord >= 0:
+        raise ArgumentError(
+            f"norm has no ord={ord!r} over {len(axes)} axes. Over one axis it takes 0 or more, and "
+            "over two 'fro', 1 or inf. To choose the axes, write axis=."
+        )
+    if ord == math.inf:
+        return max(abs(x), axes, keepdims=keepdims)
+    if ord == 0:
+        return sum((x != 0).astype(dtypes.real_of(x.dtype)), axes, keepdims=keepdims)
+    return sum(abs(x) ** ord, axes, keepdims=keepdims) ** (1 / ord)
 
 
 @method
@@ -54,7 +108,7 @@ def mean(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
 def var(x: Array, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Array:
     degrees = _count("var", x, axis) - ddof
     centred = x - mean(x, axis, keepdims=True)
-    return sum(centred * centred, axis, keepdims=keepdims) / (degrees if degrees > 0 else 0)
+    return sum(_squared_size(centred), axis, keepdims=keepdims) / (degrees if degrees > 0 else 0)
 
 
 @method
@@ -115,7 +169,7 @@ def argmin(x: Array, axis: int | None = None, *, keepdims: bool = False) -> Arra
 
 def safe_shift(op: str, x: Tensor, axis: Axes) -> Array:
     """What to subtract from `x` so that its exponential cannot overflow."""
-    peak = stop_gradient(_reduce(op, node_of(floats(x)), ops.MAX, axis, True))
+    peak = stop_gradient(_reduce(op, node_of(floats(op, x)), ops.MAX, axis, True))
     return where(isfinite(peak), peak, 0)
 
 

@@ -11,13 +11,26 @@ import numpy as np
 from opwright.errors import ShapeError
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import node_of, wrap
+from opwright.frontend.trace import default_dtype, node_of, wrap
 from opwright.frontend.trees import map_leaves
 from opwright.frontend.views import view
 from opwright.ir import build, dtypes
 from opwright.ir.node import Node, cast, const
-from opwright.ops.checks import Axes, as_shape, many_axes, method, one_axis, promoted, whole, wholes
+from opwright.ops.checks import (
+    Axes,
+    as_shape,
+    at_least,
+    common_shape,
+    many_axes,
+    method,
+    one_axis,
+    one_of,
+    promoted,
+    whole,
+    wholes,
+)
 from opwright.ops.elementwise import where
+from opwright.ops.indexing import rows_at
 
 
 def _listed(value: Any) -> Any:
@@ -102,6 +115,16 @@ def broadcast_to(x: Array, shape: Any) -> Array:
     return view(x, lambda node: build.broadcast(node, new))
 
 
+def broadcast_shapes(*shapes: Any) -> tuple[int, ...]:
+    """The shape that arrays of all these shapes broadcast to."""
+    return common_shape("broadcast_shapes", [as_shape("broadcast_shapes", x) for x in shapes])
+
+
+def broadcast_arrays(*arrays: Array) -> tuple[Array, ...]:
+    shape = common_shape("broadcast_arrays", [tuple(np.shape(x)) for x in arrays])
+    return tuple(broadcast_to(x, shape) for x in arrays)
+
+
 @method
 @viewing
 def flip(x: Array, axis: Axes = None) -> Array:
@@ -134,9 +157,10 @@ def _joinable(op: str, arrays: Sequence[Array]) -> list[Node]:
     if not len(arrays):
         raise ShapeError(f"{op} needs at least one array.")
     nodes, weak = promoted(list(arrays))
-    return [cast(node, dtypes.float32) for node in nodes] if weak else nodes
+    return [cast(node, default_dtype(node.dtype)) for node in nodes] if weak else nodes
 
 
+@method
 @primitive
 def concat(arrays: Sequence[Array], axis: int = 0) -> Array:
     nodes = _joinable("concat", arrays)
@@ -160,8 +184,9 @@ def stack(arrays: Sequence[Array], axis: int = 0) -> Array:
 
 
 @primitive
-def pad(x: Array, pad_width: Any, *, constant_values: float = 0) -> Array:
-    """Adds a constant around `x`. `pad_width` is (before, after) for each axis, as in NumPy."""
+def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: float = 0) -> Array:
+    """Widens `x`. `pad_width` is (before, after) for each axis, and `mode` is as in NumPy."""
+    one_of("pad", "mode", mode, ("constant", "edge", "reflect", "symmetric", "wrap"))
     try:
         widths = np.broadcast_to(pad_width, (x.ndim, 2))
     except ValueError:
@@ -171,7 +196,46 @@ def pad(x: Array, pad_width: Any, *, constant_values: float = 0) -> Array:
     padded, inside = node_of(x), const(True, dtypes.boolean, x.shape)
     for axis, pair in enumerate(widths):
         before, after = (whole("pad", "a width", width) for width in pair)
-        padded, inside = (build.pad(node, axis, before, after) for node in (padded, inside))
-    if constant_values == 0:
+        if mode == "constant":
+            padded, inside = (build.pad(node, axis, before, after) for node in (padded, inside))
+        elif before or after:
+            if not x.shape[axis]:
+                raise ShapeError(f"pad cannot extend an empty axis of {x.shape} in mode {mode!r}.")
+            positions = np.pad(np.arange(x.shape[axis]), (before, after), mode)  # type: ignore[call-overload]
+            padded = rows_at(padded, build.array(positions), axis)
+    if constant_values == 0 or mode != "constant":
         return wrap(padded)
     return where(wrap(inside), wrap(padded), wrap(const(constant_values, x.dtype)))
+
+
+def repeat(x: Array, repeats: int | Sequence[int], axis: int | None = None) -> Array:
+    """Each element `repeats` times, or as often as its own entry there says."""
+    return _repeat(x, _listed(np.asarray(repeats)), axis)
+
+
+@primitive
+def _repeat(x: Array, repeats: Any, axis: int | None) -> Array:
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, one_axis("repeat", axis, x.shape))
+    counts = [at_least("repeat", "a count", n, 0) for n in wholes("repeat", "a count", repeats)]
+    if len(counts) == 1:
+        spread = broadcast_to(
+            expand_dims(x, axis + 1), (*x.shape[: axis + 1], *counts, *x.shape[axis + 1 :])
+        )
+        return spread.reshape(build.resized(x.shape, axis, x.shape[axis] * counts[0]))
+    if len(counts) != x.shape[axis]:
+        raise ShapeError(f"repeat got {len(counts)} counts for axis {axis} of shape {x.shape}.")
+    return wrap(rows_at(node_of(x), build.array(np.arange(len(counts)).repeat(counts)), axis))
+
+
+@primitive
+def roll(x: Array, shift: int | Sequence[int], axis: Axes = None) -> Array:
+    """Moves the elements along `axis`. Those that leave at one end come in at the other."""
+    if axis is None:
+        return roll(x.reshape(-1), shift, 0).reshape(x.shape)
+    shifts, axes = wholes("roll", "a shift", shift), wholes("roll", "an axis", axis)
+    if len({len(shifts), len(axes)} - {1}) > 1:
+        raise ShapeError(f"roll needs one shift for each axis, but got {shift} for {axis}.")
+    for steps, n in np.broadcast(shifts, axes):
+        n = one_axis("roll", n, x.shape)
+        x = concat(split(x, [-steps % max(x.shape[n], 1)], n)[::-1], n)
+    return x

@@ -1,30 +1,55 @@
 """The plain evaluator: one NumPy call for each node. Compiled kernels are tested against it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from opwright.errors import BoundsError
-from opwright.ir import ops
+from opwright.ir import dtypes, ops
 from opwright.ir.build import Bounds
 from opwright.ir.graph import Graph, ordered
-from opwright.ir.node import Node
+from opwright.ir.loops import Loop
+from opwright.ir.node import Bundle, Node
 from opwright.ir.ops import Op
 
 Array: TypeAlias = NDArray[Any]
+Inspector: TypeAlias = Callable[[Graph, Mapping[Node, Any]], None]
 
 
-def evaluate(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
-    """The graph's outputs, followed by the new values of its state."""
-    values = dict(zip(graph.inputs, arrays, strict=True))
+def evaluate(
+    graph: Graph, arrays: Sequence[Array], inspect: Inspector | None = None
+) -> list[Array]:
+    """The graph's outputs, followed by the new values of its state.
+
+    `inspect` sees the value of every node, for the graph and for each iteration of its loops.
+    """
+    values: dict[Node, Any] = dict(zip(graph.inputs, arrays, strict=True))
     with np.errstate(all="ignore"):
         for node in ordered(graph.results):
-            if node.op is not ops.INPUT:
-                values[node] = evaluate_node(node, *(values[source] for source in node.inputs))
-    return [values[node] for node in graph.results]
+            inputs = [values[source] for source in node.inputs]
+            if node.op in BUNDLES:
+                values[node] = BUNDLES[node.op](node, inputs, inspect)
+            elif node.op is not ops.INPUT:
+                values[node] = evaluate_node(node, *inputs)
+        if inspect:
+            inspect(graph, values)
+    return [values[node] for node in (*graph.outputs, *graph.updates.values())]
+
+
+def _loop(node: Bundle, operands: list[Array], inspect: Inspector | None) -> list[Array]:
+    spec: Loop = node.attr
+    carried = operands[: spec.carried]
+    stacked = [np.empty(y.shape, y.dtype) for y in node.results[spec.carried :]]
+    for index in list(np.ndindex(spec.counts))[:: -1 if spec.reverse else 1]:
+        given = [x[(*index, ...)] if spec.is_sliced(n) else x for n, x in enumerate(operands)]
+        results = evaluate(spec.body, [*carried, *given[spec.carried :]], inspect)
+        carried = results[: spec.carried]
+        for whole, part in zip(stacked, results[spec.carried :], strict=True):
+            whole[index] = part
+    return [*carried, *stacked]
 
 
 def evaluate_node(node: Node, *inputs: Array) -> Array:
@@ -44,7 +69,7 @@ def _mul0(a: Array, b: Array) -> Any:
 
 
 def _divide(a: Array, b: Array) -> Any:
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    return a / b if dtypes.is_inexact(a.dtype) else (a - np.fmod(a, b)) // b
 
 
 def _slice(node: Node, x: Array) -> Any:
@@ -81,6 +106,20 @@ def _scatter_add(node: Node, base: Array, index: Array, updates: Array) -> Array
     return result
 
 
+def _complex(real: Array, imag: Array) -> Array:
+    return np.stack([real, imag], -1).view(dtypes.complex_of(real.dtype))[..., 0]
+
+
+def _fft(node: Node, x: Array) -> Any:
+    axis, inverse = node.attr
+    return np.fft.ifft(x, axis=axis, norm="forward") if inverse else np.fft.fft(x, axis=axis)
+
+
+def _record(node: Node, x: Array, *values: Array) -> Array:
+    node.attr([values])
+    return x
+
+
 ELEMENTWISE: dict[Op, Any] = {
     ops.ADD: np.add,
     ops.SUB: np.subtract,
@@ -106,6 +145,14 @@ ELEMENTWISE: dict[Op, Any] = {
     ops.COS: np.cos,
     ops.TANH: np.tanh,
     ops.ERF: np.vectorize(math.erf, otypes=[float]),
+    ops.EXP2: np.exp2,
+    ops.LOG2: np.log2,
+    ops.SINH: np.sinh,
+    ops.COSH: np.cosh,
+    ops.ATAN2: np.arctan2,
+    ops.COMPLEX: _complex,
+    ops.REAL: np.real,
+    ops.IMAG: np.imag,
     ops.LT: np.less,
     ops.LE: np.less_equal,
     ops.EQ: np.equal,
@@ -124,6 +171,7 @@ ELEMENTWISE: dict[Op, Any] = {
 OTHERS: dict[Op, Callable[..., Any]] = {
     ops.CONST: lambda node: np.full(node.shape, node.attr, node.dtype),
     ops.ARRAY: lambda node: node.attr.array,
+    ops.LIVE: lambda node: node.attr.array.copy(),
     ops.IOTA: lambda node: np.arange(node.size),
     ops.CAST: lambda node, x: x.astype(node.dtype),
     ops.BITCAST: lambda node, x: x.view(node.dtype),
@@ -138,4 +186,13 @@ OTHERS: dict[Op, Callable[..., Any]] = {
     ops.MATMUL: lambda node, a, b: a @ b,
     ops.GATHER: lambda node, table, index: np.take_along_axis(table, index, node.attr),
     ops.SCATTER_ADD: _scatter_add,
+    ops.ARGSORT: lambda node, x: np.argsort(x, node.attr, kind="stable"),
+    ops.FFT: _fft,
+    ops.RECORD: _record,
+    ops.RESULT: lambda node, results: results[node.attr],
+}
+
+BUNDLES: dict[Op, Callable[..., list[Array]]] = {
+    ops.LOOP: _loop,
+    ops.CUSTOM: lambda node, inputs, inspect: inputs,
 }

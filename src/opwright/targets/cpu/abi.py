@@ -22,12 +22,14 @@ PARAMETERS = (
     *(FIRST_ROW, END_ROW, FIRST_COLUMN, END_COLUMN, PRODUCT, PRODUCT_STRIDE),
 )
 
-# Bases: the calling thread's workspace, zero for absolute addresses, then the caller's arrays.
-WORKSPACE_BASE, ABSOLUTE_BASE, FIRST_ARGUMENT_BASE = 0, 1, 2
+# Bases: the status words, zero for absolute addresses, the arena, then the caller's arrays.
+STATUS_BASE, ABSOLUTE_BASE, ARENA_BASE, FIRST_ARGUMENT_BASE = 0, 1, 2, 3
 
-# The first words of the workspace. The driver stops after a kernel that sets either of the first
-# two. Index check n leaves the value that it refused in word FAILED_CHECK + n.
+# The driver stops after a kernel that sets either of the first two status words. Index check n
+# leaves the value that it refused in word FAILED_CHECK + n.
 SAW_NAN, FAILED_CHECK = 0, 1
+FAILED_ROUTINE = -1
+"""In place of a check's number."""
 
 
 def argument(f: Function, position: int, kind: Type = I64) -> Value:

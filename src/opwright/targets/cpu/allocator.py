@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from opwright.compiler.memory import ALIGNMENT
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Shape
+from opwright.ir.strides import Strides
 
 POOLED_FROM = 1 << 16
 _MOST_IDLE_BYTES = 1 << 30
@@ -35,7 +37,23 @@ def empty(shape: Shape, dtype: DType) -> NDArray[Any]:
     size = math.prod(shape) * dtype.itemsize
     if size < POOLED_FROM:
         return np.empty(shape, dtype)
-    return np.asarray(_Lease(_take(size), shape, dtype))
+    return np.asarray(_Lease(_take(size), shape, dtype)).view(dtype)
+
+
+def array_at(
+    address: int, shape: Shape, dtype: DType, strides: Strides | None = None
+) -> NDArray[Any]:
+    """Memory that someone else keeps alive, as an array."""
+    if not math.prod(shape):
+        return np.empty(shape, dtype)
+    interface = _interface(address, shape, dtype)
+    interface["strides"] = tuple(step * dtype.itemsize for step in strides) if strides else None
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
+
+
+def _interface(address: int, shape: Shape, dtype: DType) -> dict[str, Any]:
+    """NumPy has no code for bfloat16, so the array must then be viewed as its dtype."""
+    return {"version": 3, "data": (address, False), "shape": shape, "typestr": dtype.str}
 
 
 def _take(size: int) -> NDArray[np.uint8]:
@@ -52,13 +70,7 @@ class _Lease:
 
     def __init__(self, block: NDArray[np.uint8], shape: Shape, dtype: DType) -> None:
         self.block = block
-        data = (block.ctypes.data, False)
-        self.__array_interface__ = {
-            "version": 3,
-            "data": data,
-            "shape": shape,
-            "typestr": dtype.str,
-        }
+        self.__array_interface__ = _interface(block.ctypes.data, shape, dtype)
 
     def __del__(self, idle: dict[int, NDArray[np.uint8]] = _idle) -> None:
         idle[id(self.block)] = self.block

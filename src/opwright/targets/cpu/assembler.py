@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from opwright.ir.dtypes import DType, Scalar
+from opwright.ir.dtypes import DType
 
 
 class Type(NamedTuple):
@@ -42,12 +42,13 @@ Word = Value | int
 
 
 def element_of(dtype: DType) -> str:
-    if dtype.kind == "f":
+    """A 16-bit float is only loaded and stored, so it counts as its bits."""
+    if dtype.kind == "f" and dtype.itemsize > 2:
         return "float" if dtype.itemsize == 4 else "double"
     return "i1" if dtype.kind == "b" else f"i{dtype.itemsize * 8}"
 
 
-def literal(value: Scalar, kind: Type = I64) -> Value:
+def literal(value: float, kind: Type = I64) -> Value:
     if kind.element in ("float", "double"):
         text = "0x" + struct.pack(">d", value).hex()
     else:

@@ -3,17 +3,15 @@
 import struct
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from opwright.compiler.kernel import Pointer
 from opwright.compiler.memory import aligned
 from opwright.compiler.plan import Plan
-from opwright.targets.cpu import abi, team
+from opwright.compiler.records import collected
+from opwright.targets.cpu import abi, routines, team
 from opwright.targets.cpu.allocator import aligned_bytes
-from opwright.targets.cpu.steps import Step, make_step
+from opwright.targets.cpu.tables import can_run_twice, make_step, table_of
 from opwright.targets.evaluator import out_of_bounds
 
 _HUGE_PAGE = 1 << 21
@@ -37,31 +35,25 @@ class _Workspace(threading.local):
 _workspace = _Workspace()
 
 
-class _Table(NamedTuple):
-    steps: Sequence[Step]
-    words: NDArray[np.int64]
-    address: int
-    scratch_bytes: int
-    shared: bool
-
-
-def _table(steps: Sequence[Step]) -> _Table:
-    words = np.array([step.words for step in steps], np.int64)
-    scratch_bytes = max((step.scratch_bytes for step in steps), default=0)
-    return _Table(steps, words, words.ctypes.data, scratch_bytes, any(x.shared for x in steps))
-
-
 class Program:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._arena_start = aligned(8 * (abi.FAILED_CHECK + 1 + len(plan.checks)))
         self._scratch_start = self._arena_start + plan.arena_bytes
-        self._table = _table([make_step(x, self._locate, guarded=False) for x in plan.launches])
+        steps = [make_step(plan, x, not can_run_twice(x), team.cores()) for x in plan.actions]
+        self._table = table_of(steps)
         bases = abi.FIRST_ARGUMENT_BASE + len(set(plan.arguments.values()))
         self._pack_job = struct.Struct(f"{6 + bases}Q").pack
 
     def run(self, addresses: Sequence[int], openmp: team.OpenMP | None = None) -> None:
         """`addresses` are those of the inputs and then of the outputs."""
+        if self.plan.records:
+            with collected(self.plan.records) as extra:
+                self._run([*addresses, *extra], openmp)
+        else:
+            self._run(addresses, openmp)
+
+    def _run(self, addresses: Sequence[int], openmp: team.OpenMP | None) -> None:
         workspace, first = _workspace, 0
         while True:
             table = self._table
@@ -70,9 +62,8 @@ class Program:
                 self._grow(size, keep_arena=first > 0)
             base, count = workspace.address, len(table.steps)
             scratch = (base + self._scratch_start, table.scratch_bytes)
-            job = self._pack_job(
-                table.address, first, count, *scratch, members, base, 0, *addresses
-            )
+            bases = (base, 0, base + self._arena_start, *addresses)
+            job = self._pack_job(table.address, first, count, *scratch, members, *bases)
             try:
                 first = team.run(job, members, openmp)
                 if first == count:
@@ -94,17 +85,10 @@ class Program:
         words = _workspace.words
         saw_nan, check = int(words[abi.SAW_NAN]), int(words[abi.FAILED_CHECK])
         words[: abi.FAILED_CHECK + 1] = 0
+        if check == abi.FAILED_ROUTINE:
+            raise routines.failures.pop() if routines.failures else KeyboardInterrupt
         if not saw_nan:
             raise out_of_bounds(self.plan.checks[check - 1], int(words[abi.FAILED_CHECK + check]))
         steps = list(self._table.steps)
-        steps[stopped] = make_step(self.plan.launches[stopped], self._locate, guarded=True)
-        self._table = _table(steps)
-
-    def _locate(self, pointer: Pointer) -> tuple[int, int]:
-        buffer = pointer.buffer
-        offset = pointer.offset * buffer.dtype.itemsize
-        if buffer in self.plan.arguments:
-            return abi.FIRST_ARGUMENT_BASE + self.plan.arguments[buffer], offset
-        if buffer.constant is not None:
-            return abi.ABSOLUTE_BASE, buffer.constant.ctypes.data + offset
-        return abi.WORKSPACE_BASE, self._arena_start + self.plan.temporaries[buffer] + offset
+        steps[stopped] = make_step(self.plan, self.plan.actions[stopped], True, team.cores())
+        self._table = table_of(steps)

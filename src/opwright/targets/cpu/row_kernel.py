@@ -353,8 +353,8 @@ class _Printer:
             scope.saw_nan = None
 
     def _status(self, position: Word) -> Value:
-        workspace = self.f.load(PTR, self.f.at(abi.BASES, "ptr", abi.WORKSPACE_BASE))
-        return self.f.at(workspace, "i64", position)
+        words = self.f.load(PTR, self.f.at(abi.BASES, "ptr", abi.STATUS_BASE))
+        return self.f.at(words, "i64", position)
 
 
 def _stored_element(node: Node) -> str:

@@ -5,8 +5,8 @@
 ; left. No step waits for a member that never arrived. `team.py` and `program.py` fill these in.
 
 %Step = type {
-  ptr,  ; 0 kernel
-  ptr,  ; 1 its arguments
+  ptr,  ; 0 kernel, or null for a loop, whose iterations are the rows
+  ptr,  ; 1 its arguments, or the %Loop
   i64,  ; 2 tasks
   i64,  ; 3 rows in a group; no task spans two groups
   i64,  ; 4 rows in a chunk
@@ -15,6 +15,16 @@
   i64,  ; 7 columns in a block
   i64,  ; 8 columns
   i64   ; 9 whether the step is worth sharing
+}
+
+%Loop = type {
+  ptr,  ; 0 the body's steps
+  i64,  ; 1 how many there are
+  i64,  ; 2 the body's bases
+  ptr,  ; 3 for each, the number of an outer base and an offset from it
+  i64,  ; 4 axes
+  ptr,  ; 5 for each, last first: its length, then how far each base moves along it
+  i64   ; 6 where the body's arena lies in scratch memory, or -1 if its base is given
 }
 
 %Job = type {
@@ -38,8 +48,9 @@
   i64,        ; 5 the last ticket
   i64,        ; 6 the step at which the job stopped
   ptr,        ; 7 omp_get_thread_num
-  [3 x i64],
-  [0 x %Line] ; 9 for each member's share, the next task
+  ptr,        ; 8 the open step's bases
+  [2 x i64],
+  [0 x %Line] ; 10 for each member's share, the next task
 }
 
 declare i32 @sched_yield()
@@ -57,7 +68,15 @@ done:
   ret void
 }
 
-define internal void @run_task(ptr %job, ptr %step, i64 %member, i64 %task) nounwind {
+define internal i1 @healthy(ptr %bases) nounwind {
+  %status = load ptr, ptr %bases
+  %both_words = load volatile i128, ptr %status, align 8
+  %healthy = icmp eq i128 %both_words, 0
+  ret i1 %healthy
+}
+
+; `team` is null unless the caller is the leader, and the others are free to help.
+define internal void @run_task(ptr %team, ptr %bases, ptr %scratch, ptr %step, i64 %task) nounwind {
   %s = load %Step, ptr %step
   %kernel = extractvalue %Step %s, 0
   %args = extractvalue %Step %s, 1
@@ -82,14 +101,116 @@ define internal void @run_task(ptr %job, ptr %step, i64 %member, i64 %task) noun
   %block_end = add i64 %first_column, %block_columns
   %end_column = call i64 @llvm.umin.i64(i64 %block_end, i64 %columns)
 
-  %j = load %Job, ptr %job
-  %all_scratch = extractvalue %Job %j, 3
-  %scratch_bytes = extractvalue %Job %j, 4
-  %scratch_offset = mul i64 %member, %scratch_bytes
-  %scratch = getelementptr i8, ptr %all_scratch, i64 %scratch_offset
-  %bases = getelementptr %Job, ptr %job, i64 0, i32 6
+  %is_loop = icmp eq ptr %kernel, null
+  br i1 %is_loop, label %loop, label %tile
+loop:
+  call void @run_loop(ptr %team, ptr %bases, ptr %scratch, ptr %args, i64 %first_row, i64 %end_row)
+  ret void
+tile:
   call void %kernel(ptr %args, ptr %bases, ptr %scratch, i64 %chunk, i64 %first_row, i64 %end_row,
                     i64 %first_column, i64 %end_column, ptr null, i64 0)
+  ret void
+}
+
+; Points a body's bases at iteration `index`.
+define internal void @locate(ptr %loop, ptr %outer, ptr %bases, i64 %index) nounwind {
+entry:
+  %l = load %Loop, ptr %loop
+  %count = extractvalue %Loop %l, 2
+  %origins = extractvalue %Loop %l, 3
+  %axes = extractvalue %Loop %l, 4
+  %first_axis = extractvalue %Loop %l, 5
+  br label %start
+start:
+  %n = phi i64 [0, %entry], [%n.next, %start]
+  %origin.at = getelementptr {i64, i64}, ptr %origins, i64 %n
+  %origin = load {i64, i64}, ptr %origin.at
+  %number = extractvalue {i64, i64} %origin, 0
+  %offset = extractvalue {i64, i64} %origin, 1
+  %outer.at = getelementptr ptr, ptr %outer, i64 %number
+  %base = load ptr, ptr %outer.at
+  %address = getelementptr i8, ptr %base, i64 %offset
+  %address.at = getelementptr ptr, ptr %bases, i64 %n
+  store ptr %address, ptr %address.at
+  %n.next = add i64 %n, 1
+  %more = icmp ult i64 %n.next, %count
+  br i1 %more, label %start, label %axis
+axis:
+  %left = phi i64 [%axes, %start], [%left.next, %advance]
+  %words = phi ptr [%first_axis, %start], [%words.next, %advance]
+  %rest = phi i64 [%index, %start], [%rest.next, %advance]
+  %finished = icmp eq i64 %left, 0
+  br i1 %finished, label %done, label %divide
+divide:
+  %length = load i64, ptr %words
+  %digit = urem i64 %rest, %length
+  %rest.next = udiv i64 %rest, %length
+  %left.next = sub i64 %left, 1
+  %strides = getelementptr i64, ptr %words, i64 1
+  %words.next = getelementptr i64, ptr %strides, i64 %count
+  br label %advance
+advance:
+  %m = phi i64 [0, %divide], [%m.next, %advance]
+  %stride.at = getelementptr i64, ptr %strides, i64 %m
+  %stride = load i64, ptr %stride.at
+  %distance = mul i64 %stride, %digit
+  %moved.at = getelementptr ptr, ptr %bases, i64 %m
+  %old = load ptr, ptr %moved.at
+  %moved = getelementptr i8, ptr %old, i64 %distance
+  store ptr %moved, ptr %moved.at
+  %m.next = add i64 %m, 1
+  %others = icmp ult i64 %m.next, %count
+  br i1 %others, label %advance, label %axis
+done:
+  ret void
+}
+
+define internal void @run_loop(ptr %team, ptr %outer, ptr %scratch, ptr %loop, i64 %first,
+                               i64 %end) nounwind {
+entry:
+  %l = load %Loop, ptr %loop
+  %steps = extractvalue %Loop %l, 0
+  %count = extractvalue %Loop %l, 1
+  %base_count = extractvalue %Loop %l, 2
+  %arena_offset = extractvalue %Loop %l, 6
+  %bases = alloca ptr, i64 %base_count
+  %arena.at = getelementptr ptr, ptr %bases, i64 2
+  %own_arena = getelementptr i8, ptr %scratch, i64 %arena_offset
+  %is_given = icmp slt i64 %arena_offset, 0
+  br label %iterate
+iterate:
+  %index = phi i64 [%first, %entry], [%index.next, %iterate]
+  call void @locate(ptr %loop, ptr %outer, ptr %bases, i64 %index)
+  %given_arena = load ptr, ptr %arena.at
+  %arena = select i1 %is_given, ptr %given_arena, ptr %own_arena
+  store ptr %arena, ptr %arena.at
+  %stopped = call i64 @run_steps(ptr %team, ptr %bases, ptr %scratch, ptr %steps, i64 0, i64 %count)
+  %index.next = add i64 %index, 1
+  %more = icmp ult i64 %index.next, %end
+  %healthy = icmp eq i64 %stopped, %count
+  %onward = and i1 %more, %healthy
+  br i1 %onward, label %iterate, label %done
+done:
+  ret void
+}
+
+; The kernel of a library routine. Its argument is a Python function, which says when it is done:
+; an interrupt can end that function before its first line.
+define void @call_back(ptr %args, ptr %bases, ptr %scratch, i64 %chunk, i64 %first_row, i64 %end_row,
+                       i64 %first_column, i64 %end_column, ptr %product, i64 %stride) nounwind {
+  %done.at = alloca i64
+  store i64 0, ptr %done.at
+  %function = load ptr, ptr %args
+  call void %function(ptr %bases, i64 %first_row, i64 %end_row, ptr %done.at)
+  %done = load i64, ptr %done.at
+  %failed = icmp eq i64 %done, 0
+  br i1 %failed, label %report, label %leave
+report:
+  %status = load ptr, ptr %bases
+  %failed_check.at = getelementptr i64, ptr %status, i64 1
+  store i64 -1, ptr %failed_check.at
+  br label %leave
+leave:
   ret void
 }
 
@@ -106,8 +227,14 @@ entry:
   %job = load ptr, ptr %job.at
   %step.at = getelementptr %Team, ptr %team, i64 0, i32 4
   %step = load ptr, ptr %step.at
-  %members.at = getelementptr %Job, ptr %job, i64 0, i32 5
-  %members = load i64, ptr %members.at
+  %bases.at = getelementptr %Team, ptr %team, i64 0, i32 8
+  %bases = load ptr, ptr %bases.at
+  %j = load %Job, ptr %job
+  %all_scratch = extractvalue %Job %j, 3
+  %scratch_bytes = extractvalue %Job %j, 4
+  %members = extractvalue %Job %j, 5
+  %scratch_offset = mul i64 %member, %scratch_bytes
+  %scratch = getelementptr i8, ptr %all_scratch, i64 %scratch_offset
   %tasks.at = getelementptr %Step, ptr %step, i64 0, i32 2
   %tasks = load i64, ptr %tasks.at
   %belongs = icmp ult i64 %member, %members
@@ -118,14 +245,14 @@ share:
   %owner = urem i64 %unwrapped, %members
   %neighbour = add i64 %owner, 1
   %end = call i64 @share_start(i64 %tasks, i64 %members, i64 %neighbour)
-  %counter = getelementptr %Team, ptr %team, i64 0, i32 9, i64 %owner
+  %counter = getelementptr %Team, ptr %team, i64 0, i32 10, i64 %owner
   br label %claim
 claim:
   %task = atomicrmw add ptr %counter, i64 1 monotonic
   %claimed = icmp ult i64 %task, %end
   br i1 %claimed, label %run, label %exhausted
 run:
-  call void @run_task(ptr %job, ptr %step, i64 %member, i64 %task)
+  call void @run_task(ptr null, ptr %bases, ptr %scratch, ptr %step, i64 %task)
   br label %claim
 exhausted:
   %visited.next = add i64 %visited, 1
@@ -135,13 +262,17 @@ done:
   ret void
 }
 
-define internal void @run_together(ptr %team, ptr %step, i64 %tasks, i64 %members) nounwind {
+define internal void @run_together(ptr %team, ptr %bases, ptr %step, i64 %tasks) nounwind {
 entry:
+  %job.at = getelementptr %Team, ptr %team, i64 0, i32 3
+  %job = load ptr, ptr %job.at
+  %members.at = getelementptr %Job, ptr %job, i64 0, i32 5
+  %members = load i64, ptr %members.at
   br label %deal
 deal:
   %owner = phi i64 [0, %entry], [%owner.next, %deal]
   %start = call i64 @share_start(i64 %tasks, i64 %members, i64 %owner)
-  %counter = getelementptr %Team, ptr %team, i64 0, i32 9, i64 %owner
+  %counter = getelementptr %Team, ptr %team, i64 0, i32 10, i64 %owner
   store i64 %start, ptr %counter
   %owner.next = add i64 %owner, 1
   %more = icmp ult i64 %owner.next, %members
@@ -149,6 +280,8 @@ deal:
 open:
   %step.at = getelementptr %Team, ptr %team, i64 0, i32 4
   store ptr %step, ptr %step.at
+  %bases.at = getelementptr %Team, ptr %team, i64 0, i32 8
+  store ptr %bases, ptr %bases.at
   %ticket.at = getelementptr %Team, ptr %team, i64 0, i32 5
   %last_ticket = load i64, ptr %ticket.at
   %ticket = add i64 %last_ticket, 1
@@ -171,19 +304,11 @@ done:
   ret void
 }
 
-; Runs steps until they end or one sets a status word, and records where it stopped.
-define internal void @lead(ptr %team) nounwind {
+; Runs steps until they end or one sets a status word, and returns where it stopped.
+define internal i64 @run_steps(ptr %team, ptr %bases, ptr %scratch, ptr %steps, i64 %first,
+                               i64 %count) nounwind {
 entry:
-  %job.at = getelementptr %Team, ptr %team, i64 0, i32 3
-  %job = load ptr, ptr %job.at
-  %j = load %Job, ptr %job
-  %steps = extractvalue %Job %j, 0
-  %first = extractvalue %Job %j, 1
-  %count = extractvalue %Job %j, 2
-  %members = extractvalue %Job %j, 5
-  %alone = icmp eq i64 %members, 1
-  %bases = getelementptr %Job, ptr %job, i64 0, i32 6
-  %status = load ptr, ptr %bases
+  %alone = icmp eq ptr %team, null
   br label %next
 next:
   %n = phi i64 [%first, %entry], [%n.next, %check]
@@ -199,21 +324,37 @@ start:
   br i1 %serial, label %by_itself, label %together
 by_itself:
   %task = phi i64 [0, %start], [%task.next, %by_itself]
-  call void @run_task(ptr %job, ptr %step, i64 0, i64 %task)
+  call void @run_task(ptr %team, ptr %bases, ptr %scratch, ptr %step, i64 %task)
   %task.next = add i64 %task, 1
   %more = icmp ult i64 %task.next, %tasks
   br i1 %more, label %by_itself, label %check
 together:
-  call void @run_together(ptr %team, ptr %step, i64 %tasks, i64 %members)
+  call void @run_together(ptr %team, ptr %bases, ptr %step, i64 %tasks)
   br label %check
 check:
-  %both_words = load i128, ptr %status, align 8
-  %healthy = icmp eq i128 %both_words, 0
+  %healthy = call i1 @healthy(ptr %bases)
   %n.next = add i64 %n, 1
   br i1 %healthy, label %next, label %done
 done:
+  ret i64 %n
+}
+
+define internal void @lead(ptr %team) nounwind {
+  %job.at = getelementptr %Team, ptr %team, i64 0, i32 3
+  %job = load ptr, ptr %job.at
+  %j = load %Job, ptr %job
+  %steps = extractvalue %Job %j, 0
+  %first = extractvalue %Job %j, 1
+  %count = extractvalue %Job %j, 2
+  %scratch = extractvalue %Job %j, 3
+  %members = extractvalue %Job %j, 5
+  %alone = icmp eq i64 %members, 1
+  %helpers = select i1 %alone, ptr null, ptr %team
+  %bases = getelementptr %Job, ptr %job, i64 0, i32 6
+  %stopped = call i64 @run_steps(ptr %helpers, ptr %bases, ptr %scratch, ptr %steps, i64 %first,
+                                 i64 %count)
   %stopped.at = getelementptr %Team, ptr %team, i64 0, i32 6
-  store i64 %n, ptr %stopped.at
+  store i64 %stopped, ptr %stopped.at
   %running.at = getelementptr %Team, ptr %team, i64 0, i32 2
   store atomic i64 0, ptr %running.at seq_cst, align 8
   ret void

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.compiler import guards, vector_math
+from opwright.compiler import guards, halves, vector_math
 from opwright.compiler.kernel import Kernel, Launch, Pointer
 from opwright.compiler.memory import aligned
 from opwright.compiler.statements import Product, View
 from opwright.ir import ops
 from opwright.ir.dtypes import DType, Scalar
+from opwright.ir.rewrite import Rules, rewrite
 from opwright.targets.cpu import abi, cache, matmul_kernel, tiling
 from opwright.targets.cpu.machine import Machine, host
 from opwright.targets.cpu.row_kernel import write_row_kernel
@@ -22,6 +23,8 @@ from opwright.targets.cpu.sweeps import Schedule
 Locate = Callable[[Pointer], tuple[int, int]]
 """Gives a pointer's base number and offset in bytes."""
 
+_EXPANSIONS = Rules(vector_math.RULES, halves.RULES)
+
 
 class Step(NamedTuple):
     words: tuple[int, ...]
@@ -29,7 +32,7 @@ class Step(NamedTuple):
     scratch_bytes: int
     shared: bool
     owned: tuple[Any, ...]
-    """The arrays that the words point into."""
+    """Whatever the words point into."""
 
 
 class _Compiled(NamedTuple):
@@ -43,7 +46,7 @@ class _Compiled(NamedTuple):
 
 def schedule_for(kernel: Kernel, machine: Machine, *, guarded: bool = False) -> Schedule:
     kernel = guards.guarded(kernel) if guarded else guards.optimistic(kernel)
-    return Schedule(vector_math.expand(kernel), machine.vector_bytes)
+    return Schedule(kernel.with_effects(rewrite(kernel.effects, _EXPANSIONS)), machine.vector_bytes)
 
 
 def source(launch: Launch, machine: Machine) -> str:
@@ -56,11 +59,11 @@ def source(launch: Launch, machine: Machine) -> str:
     return f"{text}\n; The epilogue\n{write_row_kernel(schedule_for(launch.kernel, machine))}"
 
 
-def make_step(launch: Launch, locate: Locate, *, guarded: bool) -> Step:
+def kernel_step(launch: Launch, locate: Locate, guarded: bool, cores: int) -> Step:
     if launch.product:
-        return _product_step(launch, launch.product, locate, guarded)
+        return _product_step(launch, launch.product, locate, guarded, cores)
     code, args = _compile(launch.kernel, guarded), _row_arguments(launch, locate)
-    tiles = tiling.tile_rows(launch, code.lanes, code.instructions, code.cell_bytes)
+    tiles = tiling.tile_rows(launch, code.lanes, code.instructions, code.cell_bytes, cores)
     *segments, last = launch.kernel.column_lengths
     vectors = math.ceil(tiles.block_columns / code.lanes)
     if segments:
@@ -98,11 +101,13 @@ def _matmul_source(machine: Machine, dtype: DType) -> str:
     return matmul_kernel.write_matmul_kernel(matmul_kernel.register_tile(machine, dtype), dtype)
 
 
-def _product_step(launch: Launch, product: Product, locate: Locate, guarded: bool) -> Step:
+def _product_step(
+    launch: Launch, product: Product, locate: Locate, guarded: bool, cores: int
+) -> Step:
     dtype = product.left.buffer.dtype
     routine = cache.library(("matmul", dtype), lambda: _matmul_source(host(), dtype), (abi.ENTRY,))
     tiles = tiling.tile_product(
-        launch, product, matmul_kernel.register_tile(host(), dtype), dtype.itemsize
+        launch, product, matmul_kernel.register_tile(host(), dtype), dtype.itemsize, cores
     )
     slab = tiling.slab_depth(product)
     band_start = slab * tiles.block_columns

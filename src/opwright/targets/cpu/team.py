@@ -36,6 +36,7 @@ class OpenMP(NamedTuple):
 class _Runtime(NamedTuple):
     run: Any
     help: Any
+    call_back: int
 
 
 def runtime_source(is_x86: bool) -> str:
@@ -46,12 +47,18 @@ def runtime_source(is_x86: bool) -> str:
 
 @cache
 def _runtime() -> _Runtime:
-    symbols = code_cache.library("runtime", lambda: runtime_source(host().is_x86), ("run", "help"))
+    names = ("run", "help", "call_back")
+    symbols = code_cache.library("runtime", lambda: runtime_source(host().is_x86), names)
     pointer, word = ctypes.c_void_p, ctypes.c_int64
     return _Runtime(
         ctypes.CFUNCTYPE(word, pointer, ctypes.c_char_p, pointer, pointer)(symbols["run"]),
         ctypes.CFUNCTYPE(None, pointer, word, word)(symbols["help"]),
+        symbols["call_back"],
     )
+
+
+def call_back_kernel() -> int:
+    return _runtime().call_back
 
 
 class _Team:

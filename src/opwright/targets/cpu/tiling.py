@@ -7,7 +7,6 @@ from opwright.compiler.kernel import Launch
 from opwright.compiler.reductions import CHUNK_ROWS
 from opwright.compiler.statements import Product
 from opwright.targets.cpu.matmul_kernel import Tile
-from opwright.targets.cpu.team import cores
 
 # Work is counted in vector instructions. Handing a step to other threads costs about a thousand.
 _TASK_WORK = 8_000
@@ -45,13 +44,20 @@ def _part(length: int, parts: int, multiple: int = 1) -> int:
     return math.ceil(length / (parts * multiple)) * multiple
 
 
-def _tasks_wanted(work: float, per_core: int) -> int:
-    return max(1, min(int(work / _TASK_WORK), per_core * cores()))
+def _tasks_wanted(work: float, per_core: int, cores: int) -> int:
+    return max(1, min(int(work / _TASK_WORK), per_core * cores)) if cores > 1 else 1
 
 
-def tile_rows(launch: Launch, lanes: int, instructions: int, cell_bytes: int) -> Tiling:
+def tile_whole_rows(rows: int, work: float, cores: int) -> Tiling:
+    """For the iterations of a loop, or the rows that a library routine takes."""
+    chunk_rows = _part(rows, _tasks_wanted(work, _TASKS_PER_CORE, cores))
+    chunks = math.ceil(rows / chunk_rows)
+    return Tiling(chunks, rows, chunk_rows, chunks, 1, 1, 1, chunks > 1)
+
+
+def tile_rows(launch: Launch, lanes: int, instructions: int, cell_bytes: int, cores: int) -> Tiling:
     work = launch.rows * math.ceil(launch.width / lanes) * instructions + launch.bytes / 16
-    wanted = _tasks_wanted(work, _TASKS_PER_CORE)
+    wanted = _tasks_wanted(work, _TASKS_PER_CORE, cores)
     if launch.group_rows:
         group_rows, chunk_rows = launch.group_rows, CHUNK_ROWS
     else:
@@ -61,7 +67,7 @@ def tile_rows(launch: Launch, lanes: int, instructions: int, cell_bytes: int) ->
     if launch.splits_columns:
         row_tasks = launch.rows // group_rows * math.ceil(group_rows / chunk_rows)
         for_scratch = math.ceil(launch.width / lanes * cell_bytes / _SCRATCH_BYTES)
-        for_threads = wanted // row_tasks if row_tasks < 2 * cores() else 1
+        for_threads = wanted // row_tasks if row_tasks < 2 * cores else 1
         columns = _part(launch.width, max(1, for_threads, for_scratch), _COLUMN_MULTIPLE)
     return _tiling(launch, group_rows, chunk_rows, columns, wanted)
 
@@ -71,11 +77,11 @@ def slab_depth(product: Product) -> int:
     return _part(product.depth, math.ceil(product.depth / _DEEPEST_SLAB), 16)
 
 
-def tile_product(launch: Launch, product: Product, tile: Tile, itemsize: int) -> Tiling:
+def tile_product(launch: Launch, product: Product, tile: Tile, itemsize: int, cores: int) -> Tiling:
     """Every task packs its own columns, so it should have as many rows as there are to give."""
     batch = math.prod(product.batch)
     work = batch * product.rows * product.depth * math.ceil(product.columns / tile.lanes)
-    wanted = _tasks_wanted(work, 1)
+    wanted = _tasks_wanted(work, 1, cores)
     widest = max(1, _PANEL_BYTES // (slab_depth(product) * itemsize * tile.columns))
     panels = math.ceil(product.columns / tile.columns)
     blocks = math.ceil(panels / widest)

@@ -1,0 +1,56 @@
+"""Turns what a graph records into extra outputs, so that it fuses like any other work."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from opwright.ir import ops
+from opwright.ir.dtypes import DType
+from opwright.ir.graph import Graph
+from opwright.ir.loops import all_nodes, with_body
+from opwright.ir.node import Node, Shape
+
+
+class Record(NamedTuple):
+    sink: Callable[..., None]
+    """After a run it gets one list, with the arrays of each record that names it."""
+    forms: list[tuple[Shape, DType]]
+
+
+def as_outputs(graph: Graph) -> tuple[Graph, list[Record]]:
+    """The values follow the graph's own outputs. Those from a loop are stacked."""
+    if not any(node.op is ops.RECORD for node in all_nodes(graph)):
+        return graph, []
+    found: list[tuple[Callable[..., None], tuple[Node, ...]]] = []
+
+    def take(node: Node, copy: Node) -> Node:
+        if node.op is ops.RECORD:
+            found.append((node.attr, copy.inputs[1:]))
+            return copy.inputs[0]
+        if node.op is not ops.LOOP:
+            return copy
+        body, inside = as_outputs(node.attr.body)
+        bundle = with_body(node, lambda _: body, copy.inputs)
+        extra = iter(bundle.results[len(node.attr.body.outputs) :])
+        found.extend((sink, tuple(next(extra) for _ in forms)) for sink, forms in inside)
+        return bundle
+
+    graph = graph.rebuilt(take)
+    outputs = (*graph.outputs, *(value for _, values in found for value in values))
+    records = [Record(sink, [(x.shape, x.dtype) for x in values]) for sink, values in found]
+    return Graph(graph.inputs, outputs, graph.updates), records
+
+
+@contextmanager
+def collected(records: Sequence[Record]) -> Iterator[list[int]]:
+    """Gives the addresses of the extra outputs, and hands those to their sinks after the run."""
+    arrays = [[np.empty(*form) for form in forms] for _, forms in records]
+    yield [array.ctypes.data for values in arrays for array in values]
+    by_sink = defaultdict(list)
+    for (sink, _), values in zip(records, arrays, strict=True):
+        by_sink[sink].append(values)
+    for sink, recorded in by_sink.items():
+        sink(recorded)

@@ -1,0 +1,172 @@
+"""Lazy tensors: ops on them are noted, and run as one fused program when a value is needed."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opwright.errors import DTypeError, TraceError
+from opwright.frontend import hosts
+from opwright.frontend.context import current, recording_gradients, setting
+from opwright.frontend.methods import Methods
+from opwright.frontend.operation import Operation
+from opwright.frontend.tape import TENSORS
+from opwright.frontend.tensor import Array, Tensor
+from opwright.ir import ops
+from opwright.ir.dtypes import DType
+from opwright.ir.graph import Graph, substitute
+from opwright.ir.node import Node, Shape, apply, placeholder
+
+_serials = itertools.count()
+
+
+class _Call:
+    """An operation that has not run."""
+
+    def __init__(self, operation: Operation, arguments: Sequence[Array]) -> None:
+        self.operation, self.serial = operation, next(_serials)
+        self.arguments = [x if isinstance(x, Lazy) else Lazy(x) for x in arguments]
+        self.records_gradients = current.records_gradients
+
+
+class Lazy(Methods):
+    """A tensor whose value is computed when it is read. Make one with `opwright.lazy`."""
+
+    def __init__(self, value: Array = None, call: _Call | None = None, position: int = 0) -> None:
+        self._call, self._position = call, position
+        if call:
+            self.shape, self.dtype = call.operation.outputs[position]
+        else:
+            self._settle(value)
+
+    def _settle(self, value: Array) -> None:
+        self._call, self._value, self._writes = None, value, _writes_to(value)
+        self.shape, self.dtype = _host(value).describe(value)
+
+    def eval(self) -> Array:
+        """Runs what this tensor needs, once, and gives the kind of array that went in."""
+        if self._call:
+            with setting("trace", None), recording_gradients(True):
+                self._settle(_evaluate(self))
+        return self._value
+
+    def numpy(self) -> NDArray[Any]:
+        value = self.eval()
+        return _host(value).to_numpy(value)
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        self.eval().backward(*args, **kwargs)
+
+    def __str__(self) -> str:
+        return str(self.eval())
+
+    def __repr__(self) -> str:
+        if self._call:
+            return f"lazy(<not evaluated>, shape={self.shape}, dtype={self.dtype})"
+        return f"lazy({self._value!r})"
+
+
+def lazy(t: Array) -> Array:
+    """Ops on the result build a graph, which is fused and run by `.eval()` or by reading it."""
+    if current.trace:
+        return current.trace.adopt(t)  # Here everything is deferred already.
+    return t if isinstance(t, Lazy) else Lazy(t)
+
+
+def _host(value: Array) -> hosts.Host:
+    if (host := hosts.host_of(value)) is None:
+        raise DTypeError(f"lazy needs an array, not {type(value).__name__}.")
+    return host
+
+
+def _writes_to(value: Array) -> int:
+    """Opwright and PyTorch both count the writes to a tensor."""
+    return value._version.count if isinstance(value, Tensor) else getattr(value, "_version", 0)
+
+
+class _Step(NamedTuple):
+    operation: Operation
+    arguments: tuple[int, ...]
+    """By position among the program's inputs and then the results of the steps so far."""
+    records_gradients: bool
+
+
+def _evaluate(goal: Lazy) -> Array:
+    calls: set[_Call] = set()
+    sources: dict[int, Array] = {}
+    pending = [goal]
+    while pending:
+        tensor = pending.pop()
+        if tensor._call is None:
+            if _writes_to(tensor._value) != tensor._writes:
+                raise TraceError(
+                    f"A tensor of shape {tensor.shape} was changed in place before the lazy ops "
+                    "that read it had run. Call .eval() first."
+                )
+            sources[id(tensor._value)] = tensor._value
+        elif tensor._call not in calls:
+            calls.add(tensor._call)
+            pending += tensor._call.arguments
+
+    places: dict[Any, int] = {key: n for n, key in enumerate(sources)}
+
+    def place(tensor: Lazy) -> int:
+        return places[(tensor._call, tensor._position) if tensor._call else id(tensor._value)]
+
+    steps = []
+    for call in sorted(calls, key=lambda call: call.serial):
+        steps.append(
+            _Step(call.operation, tuple(map(place, call.arguments)), call.records_gradients)
+        )
+        for n in range(len(call.operation.outputs)):
+            places[call, n] = len(places)
+    arrays = list(sources.values())
+    operation = _joined(tuple(_host(x).describe(x) for x in arrays), tuple(steps), place(goal))
+    host = hosts.common_host("A lazy tensor", [_host(x) for x in arrays], TENSORS)
+    arrays = [x if _host(x) is host else host.from_numpy(np.array(x)) for x in arrays]
+    return host.call(operation, arrays)[0]
+
+
+@functools.lru_cache(maxsize=256)
+def _joined(
+    forms: tuple[tuple[Shape, DType], ...], steps: tuple[_Step, ...], goal: int
+) -> Operation:
+    values = [placeholder(*form) for form in forms]
+    effects: list[Node] = []
+    for operation, arguments, records_gradients in steps:
+        graph = operation.graph
+        given = {x: values[n] for x, n in zip(graph.inputs, arguments, strict=True)}
+        graph = graph.with_results(substitute(graph.results, given))
+        values += [y if records_gradients else apply(ops.STOP_GRADIENT, y) for y in graph.outputs]
+        effects += graph.effects
+    return Operation(Graph(tuple(values[: len(forms)]), (values[goal],), effects=tuple(effects)))
+
+
+class _LazyHost(hosts.Host):
+    name = "Opwright"
+    defers = True
+
+    def describe(self, array: Lazy) -> tuple[Shape, DType]:
+        return array.shape, array.dtype
+
+    def settled(self, array: Lazy) -> Array:
+        return array.eval()
+
+    def requires_grad(self, array: Lazy) -> bool:
+        return False
+
+    def to_numpy(self, array: Lazy) -> NDArray[Any]:
+        return array.numpy()
+
+    def from_numpy(self, array: NDArray[Any]) -> Lazy:
+        return Lazy(array)
+
+    def call(self, operation: Operation, arrays: Sequence[Array]) -> list[Lazy]:
+        call = _Call(operation, arrays)
+        return [Lazy(None, call, n) for n in range(len(operation.outputs))]
+
+
+hosts.register(Lazy, _LazyHost())

@@ -1,0 +1,118 @@
+"""Functions that are traced on every call, because each call brings a new closure.
+
+That is how `scan`, `checkpoint` and the like run outside `primitive` and `jit`. The tracing is
+repeated, but a graph that was seen before is not planned or compiled again.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+from opwright.errors import GradientError, TraceError
+from opwright.frontend.context import current
+from opwright.frontend.hosts import Host, common_host, host_of, settled
+from opwright.frontend.jit import Variant
+from opwright.frontend.operation import Operation
+from opwright.frontend.state import StatefulTrace
+from opwright.frontend.tape import TENSORS
+from opwright.frontend.tensor import Array, Tensor, memory_of
+from opwright.frontend.trees import leaves, map_leaves
+from opwright.ir.graph import Graph
+from opwright.ir.loops import all_nodes
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class _Content:
+    key: Hashable
+    graph: Graph = field(compare=False)
+
+
+@functools.lru_cache(maxsize=256)
+def _operation(content: _Content) -> Operation:
+    return Operation(content.graph)
+
+
+def operation_for(graph: Graph) -> Operation:
+    """The same object for equal graphs that come from the same lines."""
+    lines = tuple(node.origin for node in all_nodes(graph))
+    return _operation(_Content((graph.digest(), lines), graph))
+
+
+class _SingleCall(StatefulTrace):
+    """It serves one call, so even another library's arrays can be inputs and get gradients."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.foreign: dict[int, tuple[Host, Array]] = {}
+        """By position among the inputs."""
+
+    def take(self, value: Any) -> Any:
+        host = host_of(value)
+        if host is None or host is TENSORS:
+            return value
+        if id(value) not in self._captured:
+            self.foreign[len(self.slots)] = (host, value)
+            host.describe(value)
+            self._captured[id(value)] = self.bind(TENSORS.from_numpy(host.to_numpy(value)), None)
+        return self._captured[id(value)]
+
+    def _constant(self, array: Array) -> Tensor:
+        host = host_of(array)
+        return self.take(array) if host and not host.yields else super()._constant(array)
+
+
+def staged(function: _Function, name: str | None = None) -> _Function:
+    """Makes a function that needs a trace work outside one too."""
+    title = name or function.__name__
+
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if current.trace:
+            return function(*args, **kwargs)
+        given = map_leaves(settled, (args, kwargs))
+        trace = _SingleCall(title)
+        args, kwargs = map_leaves(trace.take, given)
+        result = trace.run(function, args, kwargs, current.records_gradients)
+        variant = Variant(trace, result, {}, operation_for)
+        hosts = [host for leaf in leaves(given) if (host := host_of(leaf))]
+        host = common_host(title, [*hosts, *(host for host, _ in trace.foreign.values())], TENSORS)
+        run = _on_tensors if host is TENSORS or host.yields else _on_foreign_arrays
+        return result.fill(run(trace, variant, host))
+
+    return cast(_Function, call)
+
+
+def _on_tensors(trace: _SingleCall, variant: Variant, host: Host) -> list[Array]:
+    tensors = [slot.first_value for slot in trace.slots]
+    if variant.overlapping(tensors, range(len(tensors)), variant.written):
+        raise TraceError(f"{trace.name} updates memory that it also reaches through another array.")
+    if variant.differentiable:
+        # The backward pass cannot see writes to another library's arrays.
+        for n in trace.foreign.keys() - variant.written:
+            tensors[n] = Tensor(memory_of(tensors[n]).copy("K"))
+    outputs = variant.run(tensors)
+    if host is TENSORS or variant.differentiable:
+        return outputs
+    return [host.from_numpy(memory_of(output)) for output in outputs]
+
+
+def _on_foreign_arrays(trace: _SingleCall, variant: Variant, host: Host) -> list[Array]:
+    if variant.differentiable:
+        raise GradientError(
+            f"{trace.name} uses Opwright tensors that require a gradient, so it cannot take part "
+            f"in the autodiff of {host.name}."
+        )
+    own = {n: array for n, (library, array) in trace.foreign.items() if library is host}
+    if variant.written:
+        raise TraceError(
+            f"{trace.name} cannot update an array in place when it runs on {host.name}."
+        )
+    arrays = [
+        own[n] if n in own else host.from_numpy(memory_of(slot.first_value).copy("K"))
+        for n, slot in enumerate(trace.slots)
+    ]
+    keys = [host.take_keys(variant.draws)] if variant.draws else []
+    return list(host.call(variant.operation, [*arrays, *keys]))

@@ -1,0 +1,154 @@
+"""The one op with a graph inside. Scans, checkpoints and tiled attention are all made of it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from opwright.errors import Origin
+from opwright.ir import build, ops
+from opwright.ir.dtypes import DType
+from opwright.ir.graph import Graph, ordered, substitute
+from opwright.ir.node import Bundle, Node, Shape, placeholder
+
+_FREE = frozenset({ops.CONST, ops.IOTA, ops.ARRAY})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Loop:
+    """Runs `body` for each index of the shape `counts`.
+
+    The body takes the carried values, then one slice of each sliced operand, then the fixed
+    operands. It gives the next carried values, then one slice of each stacked result. The node
+    has the same inputs and results, but with `counts` as the leading axes of whatever is sliced.
+    """
+
+    body: Graph
+    carried: int
+    sliced: int
+    counts: Shape
+    reverse: bool = False
+
+    @property
+    def iterations(self) -> int:
+        return math.prod(self.counts)
+
+    def is_sliced(self, operand: int) -> bool:
+        return self.carried <= operand < self.carried + self.sliced
+
+    @property
+    def operand_forms(self) -> list[tuple[Shape, DType]]:
+        numbered = enumerate(self.body.inputs)
+        return [(self.counts * self.is_sliced(n) + x.shape, x.dtype) for n, x in numbered]
+
+    def over(self, operands: Sequence[Node], origin: Origin | None = None) -> Bundle:
+        numbered = enumerate(self.body.outputs)
+        forms = [(self.counts * (n >= self.carried) + y.shape, y.dtype) for n, y in numbered]
+        return Bundle(ops.LOOP, operands, forms, self, origin)
+
+    def __repr__(self) -> str:
+        head = f"{self.counts} carried={self.carried} sliced={self.sliced} reverse={self.reverse}"
+        return f"{head} {self.body}".replace("\n", "\n  ")
+
+
+class Carry(NamedTuple):
+    variable: Node
+    """The body's input."""
+    first: Node
+    following: Node
+
+
+def loop(
+    counts: Shape,
+    carries: Sequence[Carry],
+    sliced: Mapping[Node, Node],
+    fixed: Mapping[Node, Node],
+    stacked: Sequence[Node],
+    *,
+    reverse: bool = False,
+    effects: Sequence[Node] = (),
+) -> Bundle:
+    """`sliced` and `fixed` map the body's inputs to operands. Those that it never reads go."""
+    outputs = (*(carry.following for carry in carries), *stacked)
+    used = set(ordered([*outputs, *effects]))
+    sliced, fixed = ({x: given[x] for x in given if x in used} for given in (sliced, fixed))
+    operands = {carry.variable: carry.first for carry in carries} | sliced | fixed
+    body = Graph(tuple(operands), outputs, effects=tuple(effects))
+    return Loop(body, len(carries), len(sliced), counts, reverse).over(list(operands.values()))
+
+
+def enclosed(
+    roots: Sequence[Node], is_outside: Callable[[Node], bool], oldest: int
+) -> tuple[list[Node], dict[Node, Node]]:
+    """Cuts a body loose: `roots` over new inputs, and the outside value that each stands for.
+
+    Views and constants stay inside, so that a broadcast weight's gradient has the weight's size.
+    Nodes before the serial number `oldest` are all outside, and are not searched.
+    """
+    cut: dict[Node, Node] = {}
+    seen, pending = set(roots), list(roots)
+    while pending:
+        node = pending.pop()
+        if node.op in _FREE:
+            continue
+        if node.op not in ops.VIEWS and (node.serial < oldest or is_outside(node)):
+            cut[node] = placeholder(node.shape, node.dtype)
+            continue
+        fresh = [source for source in node.inputs if source not in seen]
+        seen.update(fresh)
+        pending += fresh
+    return substitute(roots, cut), {inner: outer for outer, inner in cut.items()}
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """The graph's nodes, and those in the bodies of its loops."""
+    for node in ordered(graph.results):
+        yield node
+        if node.op is ops.LOOP:
+            yield from all_nodes(node.attr.body)
+
+
+def with_body(node: Node, change: Callable[[Graph], Graph], operands: Sequence[Node]) -> Bundle:
+    spec: Loop = node.attr
+    return replace(spec, body=change(spec.body)).over(operands, node.origin)
+
+
+def in_blocks(node: Bundle, size: int, kept: int) -> tuple[list[Node], list[Bundle]]:
+    """The first `kept` results of a loop over one axis, from a loop over blocks of `size`.
+
+    A gradient then needs what is carried into each block, and the steps of one block at a time.
+    Also gives the loops that took this one's place.
+    """
+    spec: Loop = node.attr
+    (length,), count = spec.counts, spec.carried
+    spans = [(0, length // size, size), (length - length % size, 1, length % size)]
+    carried, pieces, made = list(node.inputs[:count]), [], []
+    for start, blocks, steps in spans[:: -1 if spec.reverse else 1]:
+        if not blocks * steps:
+            continue
+        block = replace(spec, counts=(steps,))
+        inputs = [placeholder(*form) for form in block.operand_forms]
+        inner = block.over(inputs, node.origin)
+        carries = list(map(Carry, inputs, carried, inner.results))
+        operands = list(zip(inputs, node.inputs, strict=True))[count:]
+        sliced = {
+            x: build.reshape(build.slice_axis(whole, 0, start, blocks * steps), (blocks, *x.shape))
+            for x, whole in operands[: spec.sliced]
+        }
+        fixed, stacked = (
+            dict(operands[spec.sliced :]),
+            [*inner.results[count:kept], *inputs[:count]],
+        )
+        effects = [inner] if spec.body.effects else []
+        outer = loop(
+            (blocks,), carries, sliced, fixed, stacked, reverse=spec.reverse, effects=effects
+        )
+        made.append(outer)
+        carried = list(outer.results[:count])
+        pieces.append(
+            [build.reshape(y, (blocks * steps, *y.shape[2:])) for y in outer.results[count:kept]]
+        )
+    joined = [
+        build.concat(parts, 0) for parts in zip(*pieces[:: -1 if spec.reverse else 1], strict=True)
+    ]
+    return [*carried, *joined], made

@@ -1,0 +1,108 @@
+"""Trading time for memory: functions that the backward pass runs again."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opwright.errors import ArgumentError, ShapeError, TraceError
+from opwright.frontend.bodies import Body
+from opwright.frontend.hosts import host_of
+from opwright.frontend.staging import staged
+from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.trace import Result, active, node_of, wrap
+from opwright.frontend.trees import filled, leaves, map_leaves
+from opwright.ops.checks import at_least, one_axis
+from opwright.ops.scan import TracedStep, moved
+from opwright.ops.shape import concat
+
+Function = Callable[..., Any]
+
+
+def checkpoint(fn: Function) -> Function:
+    """`fn`, keeping only its inputs for the backward pass, which runs it again.
+
+    Random draws come out the same the second time, and its writes to tensors happen once.
+    """
+
+    @functools.wraps(fn, updated=())
+    def once(*args: Any, **kwargs: Any) -> Any:
+        trace = active()
+        body = Body(trace)
+        with body.tracing():
+            result = Result(trace, fn(*args, **kwargs))
+        written = list(body.scope.written.values())
+        if any(target._is_leaf_with_grad for target, _ in written):
+            raise TraceError(
+                "A checkpointed function cannot update a leaf that requires a gradient."
+            )
+        outputs = body.once([*result.nodes, *(target._node for target, _ in written)])
+        for (target, before), after in zip(written, outputs[len(result.nodes) :], strict=True):
+            target._node = before
+            trace.rebind(target, after)
+        return result.fill([wrap(y) for y in outputs[: len(result.nodes)]])
+
+    return staged(once, "checkpoint")
+
+
+def chunked(fn: Function, *, axis: int | Sequence[int | None] = 0, size: int) -> Function:
+    """`fn`, run on slices of `size` along `axis`, and run again on each in the backward pass.
+
+    Every positional array is sliced, and the results are joined. With one axis for each argument,
+    those whose axis is None go in whole, as keyword arguments do, and results join on the first.
+    """
+    size = at_least("chunked", "size", size, 1)
+
+    @functools.wraps(fn, updated=())
+    def in_chunks(*args: Any, **kwargs: Any) -> Any:
+        call = _SlicedCall(functools.partial(fn, **kwargs), args, axis)
+        count, rest = divmod(call.length, size)
+        pieces = []
+        if count:
+            blocks = [x[: count * size].reshape(count, size, *x.shape[1:]) for x in call.arrays]
+            _, ys = TracedStep("chunked", lambda _, xs: (None, call(xs)), None, blocks).repeat()
+            pieces.append(map_leaves(lambda y: y.reshape(count * size, *y.shape[2:]), ys))
+        if rest or not count:
+            pieces.append(checkpoint(call)([x[count * size :] for x in call.arrays]))
+        joined = (node_of(concat(parts)) for parts in zip(*map(leaves, pieces), strict=True))
+        return filled(pieces[0], (wrap(moved(y, 0, call.axis % y.ndim)) for y in joined))
+
+    return staged(in_chunks, "chunked")
+
+
+class _SlicedCall:
+    """A call whose sliced arguments and results have that axis moved to the front."""
+
+    def __init__(self, fn: Function, args: Sequence[Any], axis: int | Sequence[int | None]) -> None:
+        each = list(axis) if isinstance(axis, Sequence) else [axis] * len(args)
+        if len(each) != len(args):
+            raise ArgumentError(f"chunked got {len(each)} axes for {len(args)} arguments.")
+        self._fn, self._args, self._leaves = fn, args, leaves(args)
+        asked = [n for arg, n in zip(args, each, strict=True) for _ in leaves(arg)]
+        cut = {m: n for m, n in enumerate(asked) if n is not None and host_of(self._leaves[m])}
+        nodes = {m: node_of(self._leaves[m]) for m in cut}
+        self._axes = {m: one_axis("chunked", n, nodes[m].shape) for m, n in cut.items()}
+        self.arrays = [wrap(moved(nodes[m], n, 0)) for m, n in self._axes.items()]
+        if len({len(x) for x in self.arrays}) != 1:
+            raise ShapeError(
+                f"chunked needs arrays of one length on axis {axis}, but got the shapes "
+                f"{[x.shape for x in nodes.values()]}. Pass a weight by keyword, or give None as "
+                "its axis."
+            )
+        self.length, self.axis = len(self.arrays[0]), next(iter(cut.values()))
+
+    def __call__(self, parts: Sequence[Tensor]) -> Any:
+        given = list(self._leaves)
+        for (position, axis), part in zip(self._axes.items(), parts, strict=True):
+            given[position] = wrap(moved(node_of(part), 0, axis))
+        results = self._fn(*filled(self._args, given))
+        return map_leaves(lambda y: self._rows_first(y, len(parts[0])), results)
+
+    def _rows_first(self, result: Array, rows: int) -> Tensor:
+        y = node_of(result)
+        if not -y.ndim <= self.axis < y.ndim or y.shape[self.axis] != rows:
+            raise ShapeError(
+                f"chunked joins its results on axis {self.axis}, but a slice of {rows} gave the "
+                f'shape {y.shape}. Return a value for each row, as reduction="none" does, and '
+                "reduce afterwards."
+            )
+        return wrap(moved(y, self.axis % y.ndim, 0))

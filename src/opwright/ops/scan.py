@@ -1,0 +1,131 @@
+"""`scan`: a step that is traced once, and repeated by a native loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opwright.errors import DTypeError, ShapeError, TraceError
+from opwright.frontend.bodies import Body
+from opwright.frontend.generator import scrambled
+from opwright.frontend.hosts import host_of
+from opwright.frontend.staging import staged
+from opwright.frontend.tensor import Tensor
+from opwright.frontend.trace import Stream, active, default_dtype, node_of, wrap
+from opwright.frontend.trees import arranged_as, leaves, map_leaves, outline
+from opwright.ir import build, dtypes
+from opwright.ir.loops import Carry
+from opwright.ir.node import Node, cast
+from opwright.ops.checks import at_least, one_axis
+
+Step = Callable[[Any, Any], tuple[Any, Any]]
+
+
+@staged
+def scan(
+    step: Step,
+    carry: Any,
+    xs: Any,
+    *,
+    axis: int = 0,
+    reverse: bool = False,
+    checkpoint_every: int | None = None,
+) -> tuple[Any, Any]:
+    """Runs `carry, y = step(carry, x)` for each slice `x` of `xs` along `axis`, as a native loop.
+
+    Returns the last carry, and the `y`s stacked along `axis`. Each may be a tree of arrays. The
+    backward pass needs every carry; with `checkpoint_every=n` it keeps every n-th and recomputes.
+    """
+    if checkpoint_every is not None:
+        checkpoint_every = at_least("scan", "checkpoint_every", checkpoint_every, 1)
+    given = _arrays(xs)
+    sequences = [moved(_definite(x), one_axis("scan", axis, x.shape), 0) for x in given]
+    if len({x.shape[0] for x in sequences}) != 1:
+        shapes = [x.shape for x in given]
+        raise ShapeError(f"scan needs arrays of one length on axis {axis}, but got {shapes}.")
+    traced = TracedStep("scan", step, carry, _refilled(xs, sequences))
+    last, ys = traced.repeat(reverse=reverse, block=checkpoint_every)
+    return last, _refilled(
+        ys, [moved(y, 0, one_axis("scan", axis, y.shape)) for y in map(node_of, _arrays(ys))]
+    )
+
+
+def moved(x: Node, source: int, target: int) -> Node:
+    order = [axis for axis in range(x.ndim) if axis != source]
+    order.insert(target, source)
+    return build.permute(x, order)
+
+
+def _arrays(tree: Any) -> list[Tensor]:
+    return [active().adopt(leaf) for leaf in leaves(tree) if leaf is not None]
+
+
+def _refilled(tree: Any, nodes: Sequence[Node]) -> Any:
+    remaining = iter(nodes)
+    return map_leaves(lambda leaf: None if leaf is None else wrap(next(remaining)), tree)
+
+
+def _definite(x: Tensor) -> Node:
+    return cast(node_of(x), default_dtype(x.dtype)) if x._weak else node_of(x)
+
+
+class TracedStep:
+    """A step over the first axis of `xs`."""
+
+    def __init__(self, op: str, step: Step, carry: Any, xs: Any) -> None:
+        self.op, self.carry, self.length = op, carry, len(_arrays(xs)[0])
+        trace, starts = active(), _arrays(carry)
+        effects, self.firsts = list(trace.effects), list(map(_definite, starts))
+        self._trace(step, xs)
+        # A Python number takes the dtype of what it meets, which only the step can tell.
+        given = (x for x in leaves(carry) if x is not None)
+        numbers = {n for n, x in enumerate(given) if not host_of(x) or starts[n]._weak}
+        while changed := {n for n in numbers if self.following[n].dtype != self.firsts[n].dtype}:
+            for n in changed:
+                self.firsts[n] = cast(node_of(starts[n]), self.following[n].dtype)
+            numbers -= changed
+            trace.effects[:] = effects
+            self._trace(step, xs)
+        for x, y in zip(self.firsts, self.following, strict=True):
+            if (x.shape, x.dtype) != (y.shape, y.dtype):
+                raise (ShapeError if x.shape != y.shape else DTypeError)(
+                    f"The step of {op} must keep its carry's shape and dtype, but turns {x.dtype} "
+                    f"{x.shape} into {y.dtype} {y.shape}."
+                )
+
+    def _trace(self, step: Step, xs: Any) -> None:
+        trace, sequences = active(), list(map(node_of, _arrays(xs)))
+        self.body = body = Body(trace)
+        self.variables = [body.variable(x.shape, x.dtype) for x in self.firsts]
+        self.stream = Stream(body.variable((), dtypes.uint64))
+        with body.tracing(), trace.drawing_from(self.stream):
+            slices = _refilled(xs, list(map(body.slice_of, sequences)))
+            following, self.y = self._checked(step(_refilled(self.carry, self.variables), slices))
+            self.following = [
+                cast(node_of(y), x.dtype) if y._weak and x.is_inexact else _definite(y)
+                for y, x in zip(_arrays(following), self.firsts, strict=True)
+            ]
+            self.stacked = list(map(_definite, _arrays(self.y)))
+
+    def _checked(self, returned: Any) -> tuple[Any, Any]:
+        if self.body.scope.written:
+            raise TraceError(
+                f"The function that {self.op} repeats cannot change a tensor from outside. Return "
+                "the new value instead."
+            )
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise DTypeError(f"The step of {self.op} must return (carry, y), where y may be None.")
+        following = arranged_as(self.carry, returned[0])
+        if outline(following) != outline(self.carry):
+            raise ShapeError(
+                f"The step of {self.op} got a carry like {outline(self.carry)}, but returned one "
+                f"like {outline(following)}."
+            )
+        return following, returned[1]
+
+    def repeat(self, *, reverse: bool = False, block: int | None = None) -> tuple[Any, Any]:
+        if self.stream.draws:
+            base = build.broadcast(scrambled(active().random_key()), (self.length,))
+            steps = cast(build.iota(self.length), dtypes.uint64)
+            self.body.sliced[self.stream.first] = scrambled(base + steps)
+        carries = list(map(Carry, self.variables, self.firsts, self.following))
+        results = self.body.repeat(self.length, carries, self.stacked, reverse=reverse, block=block)
+        return _refilled(self.carry, results), _refilled(self.y, results[len(carries) :])

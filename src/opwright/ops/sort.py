@@ -1,0 +1,81 @@
+"""Sorting and what builds on it. Sorts are stable, and NaN counts as the greatest value."""
+
+import math
+
+from opwright.errors import ArgumentError, ShapeError
+from opwright.frontend.primitive import primitive
+from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.trace import active, node_of, wrap
+from opwright.ir import build, dtypes
+from opwright.ops.checks import floats, one_axis, one_of, real_numbers, whole
+from opwright.ops.create import arange, zeros
+from opwright.ops.elementwise import isnan, minimum, where
+from opwright.ops.indexing import rows_at
+
+
+def _order(op: str, x: Tensor, axis: int | None, descending: bool) -> tuple[Tensor, int, Tensor]:
+    x = real_numbers(op, x)
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, one_axis(op, axis, x.shape))
+    if not descending:
+        return x, axis, wrap(build.argsort(node_of(x), axis))
+    # Sorted backwards and read backwards, ties keep their order.
+    return x, axis, x.shape[axis] - 1 - wrap(build.argsort(node_of(x.flip(axis)), axis)).flip(axis)
+
+
+def _at(x: Tensor, positions: Tensor, axis: int) -> Tensor:
+    return wrap(build.gather(node_of(x), node_of(positions), axis))
+
+
+def _is_before(a: Tensor, b: Tensor) -> Array:
+    return (a < b) | (isnan(b) & ~isnan(a))
+
+
+@primitive
+def argsort(x: Array, axis: int | None = -1, *, descending: bool = False) -> Array:
+    """The positions that sort `x` along `axis`."""
+    return _order("argsort", x, axis, descending)[2]
+
+
+@primitive
+def sort(x: Array, axis: int | None = -1, *, descending: bool = False) -> Array:
+    x, axis, order = _order("sort", x, axis, descending)
+    return _at(x, order, axis)
+
+
+@primitive
+def top_k(x: Array, k: int, axis: int = -1) -> Array:
+    """`x` with all but its `k` greatest entries along `axis` set to -inf.
+
+    A tie goes to the lower index. The gradient flows to the entries that are kept.
+    """
+    x, axis, order = _order("top_k", floats("top_k", x), axis, descending=True)
+    length, k = x.shape[axis], whole("top_k", "k", k)
+    if not 0 <= k <= length:
+        raise ArgumentError(f"top_k cannot keep {k} entries of axis {axis} in shape {x.shape}.")
+    if k == 0:
+        return where(False, x, -math.inf)
+    last = order[(slice(None),) * axis + (slice(k - 1, k),)]
+    least, positions = (
+        _at(x, last, axis),
+        arange(length).reshape(length, *[1] * (x.ndim - 1 - axis)),
+    )
+    kept = _is_before(least, x) | (~_is_before(x, least) & (positions <= last))
+    return where(kept, x, -math.inf)
+
+
+@primitive
+def searchsorted(a: Array, v: Array, side: str = "left") -> Array:
+    """For each of `v`, the first or last position in the sorted vector `a` where it could go."""
+    op = "searchsorted"
+    one_of(op, "side", side, ("left", "right"))
+    a, v = real_numbers(op, a), real_numbers(op, active().adopt(v))
+    if a.ndim != 1:
+        raise ShapeError(f"{op} needs a sorted array with one axis, not shape {a.shape}.")
+    passed = zeros(v.shape, dtypes.int64)
+    for bit in reversed(range(len(a).bit_length())):
+        further = minimum(passed + (1 << bit), len(a))
+        met = wrap(rows_at(node_of(a), node_of(further - 1), 0))
+        passed = where(
+            _is_before(met, v) if side == "left" else ~_is_before(v, met), further, passed
+        )
+    return passed

@@ -1,0 +1,72 @@
+"""Sorts and Fourier transforms: steps for which the driver calls back into NumPy."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opwright.compiler.kernel import Pointer
+from opwright.compiler.statements import Call
+from opwright.ir import dtypes, ops
+from opwright.ir.node import Node
+from opwright.targets.cpu import team, tiling
+from opwright.targets.cpu.allocator import array_at
+from opwright.targets.cpu.steps import Locate, Step
+
+_WORD = ctypes.c_int64
+_CALL_BACK = ctypes.CFUNCTYPE(None, ctypes.POINTER(_WORD), _WORD, _WORD, ctypes.POINTER(_WORD))
+_WORK_PER_ELEMENT = 0.5
+"""Far less than the truth, since each task also pays for a call into Python."""
+_ELEMENTS_AT_ONCE = 1 << 16
+
+failures: list[BaseException] = []
+"""An exception cannot pass through native code, so it waits here."""
+
+
+def _argsort(node: Node, rows: NDArray[Any], out: NDArray[Any]) -> None:
+    if rows.dtype != dtypes.float32 or rows.shape[1] >= 1 << 31:
+        out[...] = np.argsort(rows, 1, kind="stable")
+        return
+    # With its position beside it each key is unique, so NumPy's vectorised sort is stable too.
+    bits = np.where(np.isnan(rows), np.float32(np.nan), rows + np.float32(0)).view(np.int32)
+    keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).astype(np.int64) << 32
+    keys |= np.arange(rows.shape[1])[:, None]
+    keys.sort(1)
+    np.bitwise_and(keys, 0xFFFFFFFF, out=out)
+
+
+def _fft(node: Node, rows: NDArray[Any], out: NDArray[Any]) -> None:
+    rows, out = (x.view(dtypes.complex_of(x.dtype)) for x in (rows, out))
+    if node.attr[1]:
+        np.fft.ifft(rows, axis=1, norm="forward", out=out)
+    else:
+        np.fft.fft(rows, axis=1, out=out)
+
+
+def routine_step(call: Call, locate: Locate, cores: int) -> Step:
+    node, (operand,), (target,) = call
+    routine: Callable[..., None] = _fft if node.op is ops.FFT else _argsort
+    axis = node.attr[0] if node.op is ops.FFT else node.attr
+    shape = (math.prod(node.shape[:axis]), node.shape[axis], math.prod(node.shape[axis + 1 :]))
+    pointers = (Pointer(operand.buffer, operand.layout.offset), Pointer(target, 0))
+    places = [(*locate(pointer), pointer.buffer.dtype) for pointer in pointers]
+    at_once = max(1, _ELEMENTS_AT_ONCE // (shape[1] * shape[2]))
+
+    def run(bases: Any, first: int, end: int, done: Any) -> None:
+        try:
+            arrays = [array_at(bases[n] + offset, shape, dtype) for n, offset, dtype in places]
+            with np.errstate(all="ignore"):
+                for start in range(first, end, at_once):
+                    routine(node, *(x[start : min(start + at_once, end)] for x in arrays))
+            done[0] = 1
+        except BaseException as error:
+            failures.append(error)
+
+    function = _CALL_BACK(run)
+    args = np.array([ctypes.cast(function, ctypes.c_void_p).value], np.int64)
+    tiles = tiling.tile_whole_rows(shape[0], node.size * _WORK_PER_ELEMENT, cores)
+    words = (team.call_back_kernel(), args.ctypes.data, *tiles)
+    return Step(words, 0, tiles.shared, (args, function))

@@ -1,0 +1,36 @@
+import numpy as np
+import torch
+
+import opwright as ow
+from cases.row import COMPLEX, MISMATCHED, ONE, TWO, Case, either, operator, same
+
+CASES = [
+    *map(same, ["abs", "negative", "sign", "exp", "expm1", "sin", "cos", "tanh", "erf"]),
+    *map(same, ["floor", "ceil", "round", "isnan", "isfinite"]),
+    *(same(name, positive=True) for name in ["log", "log1p", "sqrt", "rsqrt"]),
+    *(same(name, shapes=TWO) for name in ["add", "subtract", "multiply", "maximum", "minimum"]),
+    same("divide", shapes=TWO, positive=True),
+    same("remainder", shapes=TWO),
+    Case("floor_divide", lambda a, b: a.detach() // b.detach(), TWO),
+    Case("power", torch.pow, TWO, positive=True),
+    operator("power fixed", lambda x: x**3 + x**-2 + x**0.5 + x**-0.5 + x**0, ONE, positive=True),
+    operator("power by a float", lambda x: x**1.7 + 2**x, ONE, positive=True),
+    operator("add operators", lambda a, b: (2 - a) * b / 3 + -b - 1 / (1.5 + abs(a))),
+    operator("where comparisons", lambda a, b: (a < b) & ~(a >= 0.5) | (a == b) ^ (b != 0)),
+    Case("clip", lambda x: x.clip(-0.5, 0.7), ONE, lambda x: ow.clip(x, -0.5, 0.7)),
+    Case("clip below", torch.clamp_min, TWO, ow.clip),
+    Case(
+        "where",
+        lambda a, b: torch.where(a > b, a, b * b),
+        TWO,
+        lambda a, b: ow.where(a > b, a, b * b),
+    ),
+    Case("stop_gradient", lambda x: x * x.detach(), ONE, lambda x: x * ow.stop_gradient(x)),
+    *(same(name, rejects=[[COMPLEX]]) for name in ["exp2", "sinh", "cosh", "arctan"]),
+    same("log2", positive=True, rejects=[["text"]]),
+    same("arctan2", shapes=TWO, rejects=[MISMATCHED]),
+    either("tan", lambda xp, x: xp.tan(xp.tanh(x))),
+    either("arcsin", lambda xp, x: xp.arcsin(xp.sin(x) * 0.95)),
+    either("arccos", lambda xp, x: xp.arccos(xp.sin(x) * 0.95)),
+    Case("subtract refusals", torch.sub, TWO, rejects=[MISMATCHED, [np.ones(2, bool)] * 2]),
+]
