@@ -25,7 +25,7 @@ def assert_close(found, expected, tolerance=1e-6):
     """Equal shapes, and errors small beside the largest expected value."""
     found, expected = as_numpy(found), as_numpy(expected)
     assert found.shape == expected.shape
-    scale = np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=1)
+    scale = np.abs(expected[np.isfinite(expected)].astype(complex)).max(initial=1)
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * scale)
 
 
@@ -77,3 +77,22 @@ def output_of(process):
 
 def run_python(code, **environment):
     return output_of(start_python(code, **environment))
+
+
+def peak_growth(code, *, whole_process=False):
+    """How far `work()` in `code` raises a new process's peak bytes. Then runs `check()`."""
+    measure = """
+        def peak():
+            from pathlib import Path
+
+            return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+        ow.exp(ow.ones(1))  # Loads LLVM.
+        before = peak()
+        work()
+        print(before, peak())
+        check()
+    """
+    output = run_python(textwrap.dedent(code) + textwrap.dedent(measure), OPWRIGHT_THREADS=2)
+    before, after = map(int, output.split())
+    return after if whole_process else after - before

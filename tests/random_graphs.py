@@ -270,7 +270,88 @@ def gather(p, x, shape):
     )
 
 
+def along_an_axis(p, x, shape):
+    if not shape or not math.prod(shape):
+        return
+    axis = p.rng.randrange(len(shape))
+    scale, length = shape[axis] ** -0.5, p.rng.choice(LENGTHS)
+    name, function = p.rng.choice(
+        [
+            ("cumsum", lambda xp, v: v.cumsum(axis) * scale),
+            ("prod", lambda xp, v: (1 + xp.sin(v) / shape[axis]).prod(axis)),
+            ("roll", lambda xp, v: xp.roll(v, length, axis)),
+            ("fft", lambda xp, v: (fourier(xp).fft(v, length, axis, "ortho") * (1 - 2j)).imag),
+            (
+                "rfft",
+                lambda xp, v: fourier(xp).irfft(fourier(xp).rfft(v, None, axis), length, axis),
+            ),
+        ]
+    )
+    p.add(f"{name}{axis}", lambda v: function(ow, v), lambda v: function(torch, v), x)
+
+
+def fourier(xp):
+    return torch.fft if xp is torch else ow
+
+
+def loop(p, x, shape):
+    """Over a body of random steps, which also use a value from outside."""
+    if not shape or not math.prod(shape):
+        return
+    axis, size, reverse = (
+        p.rng.randrange(len(shape)),
+        p.rng.choice(LENGTHS[:8]),
+        p.rng.random() < 0.5,
+    )
+    unary, binary = UNARY[p.rng.choice(["sin", "tanh", "bell"])], BINARY[p.rng.choice(list(BINARY))]
+    outside = p.with_shape(shape[:axis] + shape[axis + 1 :])
+
+    def scanned(v, w):
+        def step(carry, item):
+            return unary[0](binary(item, w) + carry / 2), carry * item
+
+        last, ys = ow.scan(step, w, v, axis=axis, reverse=reverse, checkpoint_every=size)
+        return ys + last.expand_dims(axis)
+
+    def unrolled(v, w):
+        carry, ys = w, {}
+        for n in range(shape[axis])[:: -1 if reverse else 1]:
+            item = v.select(axis, n)
+            carry, ys[n] = unary[1](binary(item, w) + carry / 2), carry * item
+        return torch.stack([ys[n] for n in sorted(ys)], axis) + carry.unsqueeze(axis)
+
+    def plain(v, w):
+        return unary[1](binary(v, w.unsqueeze(axis)))
+
+    def chunked(v, w):
+        return ow.chunked(lambda v: unary[0](binary(v, w.expand_dims(axis))), axis=axis, size=size)(
+            v
+        )
+
+    name, *pair = p.rng.choice([("scan", scanned, unrolled), ("chunked", chunked, plain)])
+    p.add(f"{name}{axis, size, reverse}", *pair, x, outside)
+
+
+def convolution(p, x, shape):
+    if len(shape) not in (3, 4) or not math.prod(shape):
+        return
+    groups = p.rng.choice((1, shape[1]))
+    taps = [p.rng.randint(1, min(3, length)) for length in shape[2:]]
+    options = {"stride": p.rng.randint(1, 3), "padding": p.rng.randint(0, 2), "groups": groups}
+    weight = p.with_shape((groups * p.rng.randint(1, 2), shape[1] // groups, *taps))
+    name, scale = f"conv{len(taps)}d", (shape[1] // groups * math.prod(taps)) ** -0.5
+    ours, theirs = getattr(ow, name), getattr(torch, name)
+    p.add(
+        f"{name}{options}",
+        lambda *v: ours(*v, **options) * scale,
+        lambda *v: theirs(*v, **options) * scale,
+        x,
+        weight,
+    )
+
+
 MAKERS = (
     *(unary, unary, binary, binary, binary, binary, reduction, reduction, extremum, normalise),
     *(permute, reshape, reshape, broadcast, index, index, pad, join, components, matmul, gather),
+    *(along_an_axis, along_an_axis, loop, convolution),
 )

@@ -221,7 +221,9 @@ def test_ties():
     assert ow.argmax(x) == 0
 
 
-@pytest.mark.parametrize("compiled", [ow.primitive, ow.jit])
+@pytest.mark.parametrize(
+    "compiled", [ow.primitive, ow.jit, ow.checkpoint, lambda f: ow.jit(ow.checkpoint(f))]
+)
 def test_random_numbers_under_recomputation(compiled):
     ow.seed(0)
     op, masks = compiled(lambda x: ow.dropout(x, 0.25) ** 2), []

@@ -11,7 +11,7 @@ import torch
 from random_graphs import RandomProgram, strided_array
 
 import opwright as ow
-from opwright.compiler.plan import GRAPH_PASSES
+from opwright.compiler.plan import GRAPH_PASSES, PROGRAM_PASSES
 from opwright.frontend.arguments import Arguments
 from opwright.ir.graph import verify
 from opwright.targets.evaluator import evaluate
@@ -49,7 +49,10 @@ def test_random_program(seed):
     graph = graph_of(values_and_gradients, *wide)
     expected = evaluate(graph, [*wide[0], *wide[1]])
     verify(graph)
-    for graph_pass in GRAPH_PASSES[:-1]:  # The last one leaves the core ops behind.
+    for graph_pass in (
+        *PROGRAM_PASSES,
+        *GRAPH_PASSES[:-1],
+    ):  # The last one leaves the core ops behind.
         verify(graph := graph_pass(graph))
 
     # The evaluator shares the derivative rules with the compiler, so PyTorch checks those.

@@ -12,7 +12,16 @@ from scipy import special
 
 import opwright as ow
 
-FUNCTIONS = ["exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "power"]
+FUNCTIONS = [
+    *("exp", "exp2", "expm1", "log", "log2", "log1p", "power", "rsqrt", "erf"),
+    *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "tanh"),
+]
+WIDE = {"erf": special.erf, "rsqrt": lambda x: 1 / np.sqrt(x)}
+EXACT = {
+    "exp2": lambda x: mpmath.power(2, x),
+    "log2": lambda x: mpmath.log(x, 2),
+    "rsqrt": lambda x: 1 / mpmath.sqrt(x),
+}
 
 
 def arguments(dtype, samples, seed):
@@ -21,6 +30,7 @@ def arguments(dtype, samples, seed):
     ordinary = random.standard_normal(samples // 2) * 10 ** random.uniform(-2, 3, samples // 2)
     edges = [0, 1, 2, 3, np.inf, np.nan, info.max, info.smallest_normal, info.smallest_subnormal]
     edges += [np.log(info.max), np.log(info.smallest_subnormal), np.pi, np.pi / 2, 22765 * np.pi]
+    edges += [np.log(info.max) + 0.69, info.maxexp - 0.001, 1 - info.epsneg, 1 + info.eps]
     edges = random.permutation(np.tile([*edges, *(-edge for edge in edges)], 40))
     return np.concatenate(
         [patterns[~np.isnan(patterns)][: samples // 3], ordinary, edges], dtype=dtype
@@ -28,10 +38,10 @@ def arguments(dtype, samples, seed):
 
 
 def worst_error(name, dtype, samples):
-    inputs = [arguments(dtype, samples, seed) for seed in range(1 + (name == "power"))]
+    inputs = [arguments(dtype, samples, seed) for seed in range(1 + (name in ("power", "arctan2")))]
     found = getattr(ow, name)(*inputs)
     with np.errstate(all="ignore"):
-        wide = getattr(special if name == "erf" else np, name)(*(x.astype(float) for x in inputs))
+        wide = (WIDE.get(name) or getattr(np, name))(*(x.astype(float) for x in inputs))
         rounded = wide.astype(dtype)
         spacing = np.spacing(np.minimum(np.abs(rounded), np.finfo(dtype).max / 2)).astype(float)
     ordinary = np.isfinite(rounded) & np.isfinite(inputs).all(0) & (wide != 0)
@@ -41,13 +51,13 @@ def worst_error(name, dtype, samples):
         return np.max(np.abs(found[ordinary] - wide[ordinary]) / spacing[ordinary])
     columns = (array[ordinary].tolist() for array in (found, spacing, *inputs))
     with mpmath.workprec(120):
-        exact = getattr(mpmath, name)
+        exact = EXACT.get(name) or getattr(mpmath, name.replace("arc", "a"))
         rows = zip(*columns, strict=True)
         return np.max([float(abs(y - exact(*xs)) / unit) for y, unit, *xs in rows])
 
 
 if __name__ == "__main__":
-    print("| |", " | ".join(f"`{name}`" for name in FUNCTIONS), "|")
-    for dtype, samples in (("float32", 20_000_000), ("float64", 60_000)):
-        errors = (f"{worst_error(name, dtype, samples):.1f}" for name in FUNCTIONS)
-        print(f"| {dtype} |", " | ".join(errors), "|")
+    print("| | float32 | float64 |\n| --- | --: | --: |")
+    for name in FUNCTIONS:
+        errors = (worst_error(name, *run) for run in (("float32", 20_000_000), ("float64", 60_000)))
+        print(f"| `{name}` |", " | ".join(f"{error:.1f}" for error in errors), "|")

@@ -114,6 +114,23 @@ def _product_for(operand: Node, left: Node, right: Node) -> Node:
     return flip(build.matmul(flip(right), flip(left)))
 
 
+def _fft(y: Node, g: Node, x: Node) -> Cotangents:
+    axis, inverse, length, is_real = y.attr
+    back = y.attr._replace(inverse=not inverse)
+    if not is_real:
+        return (build.fft(g, back),)
+
+    def scaled(z: Node, factor: float) -> Node:
+        """The real inverse counts twice each frequency whose mirror image was left out."""
+        at = build.reshape(
+            build.iota(z.shape[axis]), build.resized((1,) * z.ndim, axis, z.shape[axis])
+        )
+        mirrored = build.broadcast((at > 0) & (at * 2 < length), z.shape)
+        return make_complex(*(where(mirrored, part * factor, part) for part in parts(z)))
+
+    return (scaled(build.fft(g, back), 2) if inverse else build.fft(scaled(g, 0.5), back),)
+
+
 def _gather(y: Node, g: Node, table: Node, index: Node) -> Cotangents:
     return build.scatter_add(table.like(0), index, g, y.attr), None
 
@@ -157,7 +174,7 @@ RULES: dict[Op, Callable[..., Cotangents]] = {
     ops.COMPLEX: lambda y, g, real, imag: parts(g),
     ops.REAL: lambda y, g, z: (make_complex(g, g.like(0)),),
     ops.IMAG: lambda y, g, z: (make_complex(g.like(0), g),),
-    ops.FFT: lambda y, g, z: (build.fft(g, y.attr[0], not y.attr[1]),),
+    ops.FFT: _fft,
     ops.RECORD: lambda y, g, x, *values: (g, *(None for _ in values)),
     ops.WHERE: lambda y, g, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
     ops.RESHAPE: lambda y, g, x: (build.reshape(g, x.shape),),
@@ -167,6 +184,7 @@ RULES: dict[Op, Callable[..., Cotangents]] = {
     ops.PAD: _pad,
     ops.CONCAT: _concat,
     ops.REDUCE: _reduce,
+    ops.CUMSUM: lambda y, g, x: (build.flip(build.cumsum(build.flip(g, x.ndim - 1)), x.ndim - 1),),
     ops.MATMUL: _matmul,
     ops.GATHER: _gather,
     ops.SCATTER_ADD: _scatter_add,

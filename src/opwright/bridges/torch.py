@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from opwright.targets.cpu import allocator
 from opwright.targets.cpu.team import OpenMP
 
 _TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.SUPPORTED}
+_NOTHING = nullcontext()
 _GRAPH_CAPTURE = torch._C._TorchDispatchModeKey.PROXY
 _FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
 
@@ -93,7 +95,8 @@ class _Primitive(torch.autograd.Function):
         ctx: Any, call: tuple[Differentiable, Origin | None], *tensors: torch.Tensor
     ) -> Any:
         split, ctx.line = call
-        outputs = _run(split.forward, tensors)
+        with setting("forward_line", ctx.line) if ctx.line else _NOTHING:
+            outputs = _run(split.forward, tensors)
         values = (*tensors, *outputs)
         ctx.split = split
         ctx.set_materialize_grads(False)
@@ -108,7 +111,7 @@ class _Primitive(torch.autograd.Function):
         operation, reaches = ctx.split.backward(tuple([x is not None for x in given]))
         cotangents = [x for x in given if x is not None]
         # The backward half is called like any other operation, so it is differentiable too.
-        with setting("forward_line", ctx.line):
+        with setting("forward_line", ctx.line) if ctx.line else _NOTHING:
             results = _HOST.call(operation, [*ctx.saved_tensors, *cotangents])
         for position, result in zip(reaches, results, strict=True):
             gradients[1 + position] = result

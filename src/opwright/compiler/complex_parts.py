@@ -1,5 +1,6 @@
 """Replaces each complex value by two real ones. In memory they are a last axis of length 2."""
 
+from opwright.compiler.roots import without_reshapes
 from opwright.ir import build, dtypes, ops
 from opwright.ir.graph import Graph, ordered, set_origin
 from opwright.ir.loops import all_nodes, with_body
@@ -34,6 +35,15 @@ def as_real(graph: Graph) -> Graph:
 def _packed(split: _Parts) -> Node:
     if len(split) == 1:
         return split[0]
+    real, imag = (without_reshapes(part) for part in split)
+    if real.op is imag.op is ops.SLICE and real.inputs == imag.inputs:
+        (whole,), last = real.inputs, split[0].ndim
+        if (whole.shape, real.attr, imag.attr) == (
+            (*split[0].shape, 2),
+            (last, 0, 1),
+            (last, 1, 1),
+        ):
+            return whole
     return build.concat([build.reshape(x, (*x.shape, 1)) for x in split], split[0].ndim)
 
 
@@ -54,6 +64,9 @@ def _split(node: Node, inputs: list[_Parts]) -> _Parts:
             return (inputs[0][node.op is ops.IMAG],)
         case ops.LOOP:
             return (with_body(node, as_real, [_packed(split) for split in inputs]),)
+        case ops.FFT:
+            shape = node.shape + (2,) * node.is_complex
+            return _unpacked(node, Node(ops.FFT, (_packed(inputs[0]),), shape, dtype, node.attr))
         case ops.RESULT:
             return _unpacked(node, node.with_inputs(inputs[0]))
     if not node.is_complex:
@@ -63,9 +76,6 @@ def _split(node: Node, inputs: list[_Parts]) -> _Parts:
             return parts(node)
         case ops.ARRAY:
             return build.array(node.attr.array.real), build.array(node.attr.array.imag)
-        case ops.FFT:
-            packed = _packed(inputs[0])
-            return _unpacked(node, Node(ops.FFT, (packed,), packed.shape, dtype, node.attr))
     # What is left is linear, and acts on each part alone. Indices and conditions serve both.
     return tuple(
         Node(

@@ -62,6 +62,18 @@ def _is_components(node: Node) -> bool:
     return node.shape[node.attr] <= SHORT_AXIS or len({x.shape for x in node.inputs}) == 1
 
 
+def _is_window(whole: Node, axis: int, length: int) -> bool:
+    """Whether a part looks like one of a stencil's many overlapping views of a small image.
+
+    Taken apart, each view would become a statement for every pixel.
+    """
+    spread = [n for n, size in enumerate(whole.shape) if size != 1]
+    if whole.ndim < 3 or axis not in spread[-2:] or length < 2 or 2 * length < whole.shape[axis]:
+        return False
+    other = whole.shape[spread[-2] if axis == spread[-1] and len(spread) > 1 else spread[-1]]
+    return other > 2 and (axis != spread[-1] or other <= SHORT_AXIS)
+
+
 def _axis_after(node: Node, axis: int) -> int | None:
     """Where `node` puts its input's `axis`, or None unless it leaves that axis as it is."""
     old = node.inputs[0].shape
@@ -149,6 +161,8 @@ def slice_rises(node: Node) -> Node | None:
         return build.broadcast(x.inputs[0], node.shape)
     if step != 1 or x.shape[axis] > SHORT_AXIS or x.op not in _MOVABLE:
         return None
+    if _is_window(x, axis, node.shape[axis]):
+        return None
     if x.op is ops.SLICE and _is_short_or_outer(x, axis):
         return None
     for before in range(x.inputs[0].ndim):
@@ -186,7 +200,7 @@ def concat_sinks(node: Node) -> Node | None:
 def short_pad(node: Node) -> Node | None:
     (x,) = node.inputs
     axis, before = node.attr
-    if node.shape[axis] > SHORT_AXIS:
+    if node.shape[axis] > SHORT_AXIS or _is_window(node, axis, x.shape[axis]):
         return None
     after = node.shape[axis] - x.shape[axis] - before
     pieces = [build.zeros_along(x, axis, before), x, build.zeros_along(x, axis, after)]

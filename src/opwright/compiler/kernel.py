@@ -1,8 +1,8 @@
 """Kernel IR: what a target has to turn into code.
 
 A kernel is a loop over rows, and inside it over columns, whose last axis is vectorised. Its body
-is a graph of scalar nodes: the elementwise core ops, and the ops below. Whether a value lives per
-element, per row or per column follows from the axes that it depends on.
+is a graph of scalar nodes: the elementwise core ops, `CUMSUM` along the row, and the ops below.
+Whether a value lives per element, per row or per column follows from the axes it depends on.
 
 Sizes that grow with the batch, outer strides and users' constants are `PARAM`s, and addresses are
 numbered slots. They belong to a `Launch`, so one compiled kernel serves many.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from opwright.compiler import indexing
 from opwright.compiler.indexing import Index, Term
-from opwright.compiler.reductions import COLUMN_FOLD, ROW_FOLD
+from opwright.compiler.reductions import COLUMN_FOLD, ROW_FOLD, Fold
 from opwright.compiler.roots import CALLS, choose_roots, without_reshapes
 from opwright.compiler.statements import (
     POSITION,
@@ -33,6 +33,7 @@ from opwright.ir.strides import (
 
 Indices = tuple[Index, ...]
 
+_FOLDS = {ROW_FOLD: Kind.ROW_FOLD, COLUMN_FOLD: Kind.COLUMN_FOLD, ops.CUMSUM: Kind.CUMSUM}
 _NO_OFFSET = const(0, dtypes.int64)
 _ALWAYS = const(True, dtypes.boolean)
 
@@ -123,7 +124,7 @@ class _Lowering:
             return self._loop(root) if isinstance(root, Bundle) else self._routine(root, target)
         if root.op is ops.MATMUL:
             return [self._matmul(root, target.buffer)]
-        if root.op in (ROW_FOLD, COLUMN_FOLD):
+        if root.op in _FOLDS:
             return [self._fold(root, target.buffer)]
         if root.op is ops.SCATTER_ADD:
             return [*self.write(root.inputs[0], target), self._scatter(root, target)]
@@ -184,10 +185,9 @@ class _Lowering:
 
     def _fold(self, root: Node, target: Buffer) -> Statement:
         (source,) = root.inputs
-        fold = root.attr
+        kind, fold = _FOLDS[root.op], root.attr or Fold(ops.ADD, root.shape[-1])
         body = self._body([source], indexing.coordinates(source.shape), {fold.width})
-        kind = Kind.ROW_FOLD if root.op is ROW_FOLD else Kind.COLUMN_FOLD
-        index = indexing.counter(root.size if kind is Kind.ROW_FOLD else fold.width)
+        index = indexing.counter(fold.width if kind is Kind.COLUMN_FOLD else root.size)
         statement = body.statement(kind, source.size, target, index)
         statement.fold = fold
         statement.covered.append(root)

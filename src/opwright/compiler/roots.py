@@ -15,12 +15,21 @@ from opwright.ir.ops import GIVEN
 from opwright.ir.strides import Layout, contiguous, through_view
 
 CALLS = frozenset({ops.LOOP, ops.ARGSORT, ops.FFT})
-_ALWAYS = CALLS | {ROW_FOLD, COLUMN_FOLD, ops.MATMUL, ops.SCATTER_ADD, ops.CHECK_INDEX, ops.RESULT}
+_ALWAYS = CALLS | {
+    ROW_FOLD,
+    COLUMN_FOLD,
+    ops.CUMSUM,
+    ops.MATMUL,
+    ops.SCATTER_ADD,
+    ops.CHECK_INDEX,
+    ops.RESULT,
+}
 
 # Recomputing a shared value must cost less than a trip through memory would.
 _CHEAP_INSTRUCTIONS = 48
 _CHEAP_READS_PER_ELEMENT = 1.5
 _FREE_READS = 16
+_MOST_MASKED_READS = 8
 _DEEPEST = 64
 
 
@@ -51,7 +60,12 @@ def choose_roots(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
                 if here.depth <= _DEEPEST:
                     continue
             shared = uses[node] > 1 and node.op not in ops.VIEWS
-            if here.depth <= _DEEPEST and (not shared or _is_cheap(node, here)):
+            often_masked = node.op is ops.PAD and uses[node] > _MOST_MASKED_READS
+            if (
+                here.depth <= _DEEPEST
+                and (not shared or _is_cheap(node, here))
+                and not often_masked
+            ):
                 continue
             roots.add(node)
         inlined[node] = _Inlined(0, frozenset({node}), 0)

@@ -41,7 +41,7 @@ def schedule(
         len(writer.slots),
         overwrites or group.scatters,
     )
-    folds_rows = any(statement.kind is Kind.ROW_FOLD for statement in statements)
+    folds_rows = any(statement.kind in (Kind.ROW_FOLD, Kind.CUMSUM) for statement in statements)
     collides = group.scatters and writer.lane_stride(statements[0].index) == 0
     per_row_work = any(statement.size < group.size for statement in statements)
     launch = Launch(
@@ -110,6 +110,8 @@ class _KernelWriter:
         index = statement.index.per_row(steps)
         if statement.kind is Kind.MATMUL:
             value = _leaf(k.PRODUCT, dtype=value.dtype)
+        elif statement.kind is Kind.CUMSUM:
+            value = Node(ops.CUMSUM, (value,), (), value.dtype)
         elif statement.fold and statement.kind is Kind.ROW_FOLD:
             value = Node(k.FOLD_ROW, (value,), (), value.dtype, statement.fold.combine)
             index = index.per_row(self.width)

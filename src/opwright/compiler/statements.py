@@ -64,6 +64,7 @@ class Kind(Enum):
     MAP = auto()
     ROW_FOLD = auto()
     COLUMN_FOLD = auto()
+    CUMSUM = auto()
     MATMUL = auto()
     SCATTER = auto()
     CALL = auto()
@@ -95,4 +96,8 @@ class Statement:
 
     @property
     def result_size(self) -> int:
-        return self.size // self.fold.width if self.fold else self.size
+        return (
+            self.size // self.fold.width
+            if self.fold and self.kind is not Kind.CUMSUM
+            else self.size
+        )

@@ -4,9 +4,8 @@ The exits that can be had at the same time share a loop. Later ones, such as tho
 pass, get another, which computes the wide values again from what the earlier loops left.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from opwright.compiler import simplify
@@ -18,6 +17,7 @@ from opwright.ir.loops import Carry
 from opwright.ir.node import Node, apply, placeholder
 from opwright.ir.ops import Op
 from opwright.ir.rewrite import Rules, rewrite
+from opwright.ir.strides import reshape_groups
 
 _TILE_ELEMENTS = 1 << 16
 """A few tiles of this size fit the second-level cache together."""
@@ -122,6 +122,7 @@ class _Tiling:
         """For each value that comes from outside, the input of the loop over the batch."""
         products = [x for x in (*region.cut, *exits) if x.op is ops.MATMUL]
         self._operands = {operand for product in products for operand in product.inputs}
+        self._views: dict[Hashable, Node] = {}
         pending = list(self.goals)
         while pending:
             part = pending.pop()
@@ -161,12 +162,26 @@ class _Tiling:
         if node in cut or node in self.exits:
             return [_part(x, cut.get(x, axis)) for x in node.inputs]
         is_plane = min(node.shape[-2:]) > 1 and node not in self._operands
-        if is_plane and (positions := _positions(node)):
-            return [_part(positions, axis)]
+        if is_plane and (respelled := _positions(node) or self._sunk(node)):
+            return [_part(respelled, axis)]
         is_own = self.stages.owner.get(node) == (self.region, axis) and node not in self._operands
-        if (is_plane or is_own) and _works_in_place(node):
+        if (is_plane or is_own) and (node.op.elementwise or node.op in (ops.BROADCAST, ops.CONST)):
             return [_part(x, axis) for x in node.inputs]
         return None
+
+    def _sunk(self, view: Node) -> Node | None:
+        """A view of a computed mask, as the same computation on views."""
+        if view.op not in (ops.SLICE, ops.RESHAPE):
+            return None
+        (x,) = view.inputs
+        if x.op is ops.BROADCAST:
+            return _broadcast_of_view(view, x.inputs[0])
+        if not x.op.elementwise:
+            inner = self._sunk(x)
+            return inner and self._sunk(view.with_inputs([inner]))
+        sources = (Node(view.op, (y,), view.shape, y.dtype, view.attr) for y in x.inputs)
+        shared = tuple(self._views.setdefault(y.key(y.inputs), y) for y in sources)
+        return Node(x.op, shared, view.shape, x.dtype, x.attr, x.origin)
 
     def _block(self, rows: int) -> tuple[dict[_Part, Node], list[Node]]:
         """Inputs for a block of each outside value, and what that block gives to each exit."""
@@ -235,12 +250,20 @@ class _Tiling:
         return [found[x] if x.axis is None else _joined(found[x], x.axis) for x in self.goals]
 
 
-def _works_in_place(node: Node) -> bool:
-    """Whether a block of `node` needs just the same block of its inputs."""
-    if node.op is ops.RESHAPE:
-        source = node.inputs[0]
-        return source.shape[-2:] == node.shape[-2:] and source.size == math.prod(node.shape[-2:])
-    return node.op.elementwise or node.op in (ops.BROADCAST, ops.CONST)
+def _broadcast_of_view(view: Node, small: Node) -> Node | None:
+    if view.op is ops.SLICE:
+        axis, start, step = view.attr
+        if small.shape[axis] > 1:
+            small = build.slice_axis(small, axis, start, view.shape[axis], step)
+        return build.broadcast(small, view.shape)
+    shape = [1] * view.ndim
+    for olds, news in reshape_groups(view.inputs[0].shape, view.shape):
+        stretched = {small.shape[axis] == 1 for axis in olds}
+        if len(stretched) > 1:
+            return None
+        for axis in news if False in stretched else ():
+            shape[axis] = view.shape[axis]
+    return build.broadcast(build.reshape(small, tuple(shape)), view.shape)
 
 
 def _positions(node: Node) -> Node | None:
@@ -261,8 +284,10 @@ def _on_tiles(node: Node, given: list[Node], shape: tuple[int, ...]) -> Node:
         case ops.REDUCE:
             axes = [axis - node.ndim + 2 for axis in node.attr[1] if axis >= node.ndim - 2]
             return build.reduce(given[0], node.attr[0], axes)
-        case ops.BROADCAST | ops.RESHAPE:
+        case ops.BROADCAST:
             return build.broadcast(given[0], shape)
+        case ops.RESHAPE | ops.SLICE:  # It was spelled another way.
+            return given[0]
     return Node(node.op, tuple(given), shape, node.dtype, node.attr)
 
 

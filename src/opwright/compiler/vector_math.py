@@ -208,10 +208,13 @@ def arctangent(node: Node) -> Node:
     form = _FORMATS[x.dtype]
     steep = abs(y) > abs(x)
     low, high = where(steep, abs(x), abs(y)), where(steep, abs(y), abs(x))
-    slope = where(low.equals(high), cast(low > 0, x.dtype), low / high)
+    slope = low / high
     angle = _fma(slope * slope * slope, _polynomial(slope * slope, "atan"), slope)
-    angle = where(steep, form.pi[0] / 2 - angle + form.pi[1] / 2, angle)
-    angle = where(bitcast(x, form.integer) < 0, form.pi[0] - angle + form.pi[1], angle)
+    angle = where(low.equals(high), where(low > 0, x.like(math.pi / 4), 0), angle)
+    behind = bitcast(x, form.integer) < 0
+    half_turns = where(steep, 0.5, cast(behind, x.dtype))
+    angle = _fma(half_turns, form.pi[1], where(steep ^ behind, -angle, angle))
+    angle = _fma(half_turns, form.pi[0], angle)
     return _with_sign_of(angle, y)
 
 

@@ -86,7 +86,7 @@ def _complaint(
     elif (is_nan and not with_nan) or not inherited:
         message = (
             f"The first {'NaN' if is_nan else 'infinity'} comes from this line or its gradient, "
-            f"in a {node.op} of shape {node.shape}."
+            f"in '{node.op}' on the shape {node.shape}."
         )
     else:
         return None

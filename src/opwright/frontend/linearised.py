@@ -114,9 +114,10 @@ class _OnTape(Linearised):
         super().__init__(variables, value)
         self._starts = [tape.edge_of(y) for y in self.outputs]
         self._targets = [edge for x in self.variables if (edge := tape.edge_of(x))]
-        own = {edge.entry for edge in self._targets}
+        for x in self.variables:
+            x._is_spent_variable = True
         behind = tape.reachable(filter(None, self._starts))
-        outside = any(isinstance(x, Leaf) and x not in own for x in behind)
+        outside = any(isinstance(x, Leaf) and not x.tensor._is_spent_variable for x in behind)
         self.is_tracked = current.records_gradients and outside
         if not self.is_tracked:
             self.value = filled(

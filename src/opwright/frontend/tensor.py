@@ -73,6 +73,8 @@ class Tensor(Methods):
     _steps: tuple[Node, ...] = ()
 
     _is_leaf_with_grad = False
+    _is_spent_variable = False
+    """A leaf that `grad` or the like made for a function, which has returned."""
     _grad: Tensor | None = None
 
     def __init__(self, array: NDArray[Any]) -> None:

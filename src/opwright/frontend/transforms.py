@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import ArgumentError, DTypeError, ShapeError
-from opwright.frontend.context import current, recording_gradients
+from opwright.frontend.context import current
 from opwright.frontend.hosts import Host, common_host, host_of, settled
 from opwright.frontend.linearised import Linearised, as_tensor, linearise
 from opwright.frontend.methods import METHODS
@@ -192,9 +192,7 @@ def jvp(fn: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[
             lambda some: linear.pull(_spread(some, moving)),
             [y for y, flag in zip(zeros, moving, strict=True) if flag],
         )
-        tracked = linear.is_tracked or any(x is not None and x.requires_grad for x in directions)
-        with recording_gradients(tracked and current.records_gradients):
-            found = _spread(transposed.pull(directions), moving)
+        found = _spread(transposed.pull(directions), moving)
         slopes = (
             zero if slope is None else slope for slope, zero in zip(found, zeros, strict=True)
         )

@@ -46,6 +46,19 @@ class Bounds(NamedTuple):
     origin: Origin | None
 
 
+class Transform(NamedTuple):
+    """A discrete Fourier transform, divided by its length in either direction.
+
+    NumPy does an unscaled float32 transform in float64, which takes four times as long.
+    """
+
+    axis: int
+    inverse: bool
+    length: int
+    is_real: bool
+    """It takes real values, or as the inverse gives them, and has no frequency past length // 2."""
+
+
 def resized(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
 
@@ -170,9 +183,12 @@ def argsort(x: Node, axis: int) -> Node:
     return Node(ops.ARGSORT, (x,), x.shape, dtypes.int64, axis)
 
 
-def fft(x: Node, axis: int, inverse: bool) -> Node:
-    assert x.is_complex
-    return Node(ops.FFT, (x,), x.shape, x.dtype, (axis, inverse))
+def fft(x: Node, transform: Transform) -> Node:
+    axis, inverse, length, is_real = transform
+    lengths = (length, length // 2 + 1 if is_real else length)[:: -1 if inverse else 1]
+    assert x.shape[axis] == lengths[0] and x.is_complex == (inverse or not is_real)
+    dtype = dtypes.real_of(x.dtype) if is_real and inverse else dtypes.complex_of(x.dtype)
+    return Node(ops.FFT, (x,), resized(x.shape, axis, lengths[1]), dtype, transform)
 
 
 def custom(
@@ -186,3 +202,11 @@ def custom(
 
 def record(x: Node, values: Sequence[Node], sink: Callable[..., None]) -> Node:
     return Node(ops.RECORD, (x, *values), x.shape, x.dtype, sink)
+
+
+def cumsum(x: Node) -> Node:
+    return x if x.shape[-1] <= 1 else Node(ops.CUMSUM, (x,), x.shape, x.dtype)
+
+
+def flip(x: Node, axis: int) -> Node:
+    return slice_axis(x, axis, x.shape[axis] - 1, x.shape[axis], -1)

@@ -154,10 +154,12 @@ def _built_again(node: Node) -> Node:
             return build.gather(x, others[0], node.attr)
         case ops.SCATTER_ADD:
             return build.scatter_add(x, others[0], others[1], node.attr)
+        case ops.CUMSUM:
+            return build.cumsum(x)
         case ops.ARGSORT:
             return build.argsort(x, node.attr)
         case ops.FFT:
-            return build.fft(x, *node.attr)
+            return build.fft(x, node.attr) if x.is_complex or node.is_complex else node
         case ops.RECORD:
             return x
         case ops.RESULT:

@@ -95,13 +95,14 @@ PAD = Op("pad")  # (axis, number of zeros in front)
 CONCAT = Op("concat")  # axis
 
 REDUCE = Op("reduce")  # (ADD, MAX or MIN, axes); reduced axes stay, with length 1
+CUMSUM = Op("cumsum", cost=10)  # along the last axis, where a loop could not use vectors
 MATMUL = Op("matmul")  # both operands have the same batch axes
 GATHER = Op("gather")  # axis; as numpy.take_along_axis
 SCATTER_ADD = Op("scatter_add")  # axis; the transpose of GATHER, added to a base
 
 # The target's library does these two.
 ARGSORT = Op("argsort")  # axis; stable and ascending, with NaN last
-FFT = Op("fft")  # (axis, whether it is the inverse); complex to complex, and never scaled
+FFT = Op("fft")  # a `Transform`
 
 # These two are `Bundle`s, and RESULT picks one of their values.
 LOOP = Op("loop")  # a `Loop`

@@ -5,62 +5,49 @@ from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import node_of, wrap
 from opwright.ir import build, dtypes
+from opwright.ir.node import cast
 from opwright.ops.checks import at_least, floats, inexact, one_axis, one_of
-from opwright.ops.shape import concat, pad
 
 _SCALES = {"backward": 0.0, "ortho": 0.5, "forward": 1.0}
 """The power of the length by which the forward transform is divided."""
 
 
-def _part(x: Tensor, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
-    return x[(slice(None),) * axis + (slice(start, stop, step),)]
-
-
-def _resized(x: Tensor, axis: int, length: int) -> Array:
-    """Cut short, or padded with zeros."""
-    widths = [(0, max(length - old, 0) * (n == axis)) for n, old in enumerate(x.shape)]
-    return pad(_part(x, axis, 0, length), widths)
-
-
-def _length(op: str, x: Tensor, n: int | None, default: int) -> int:
-    if n is None and default < 1:
-        raise ShapeError(f"{op} has no points to transform in shape {x.shape}.")
-    return default if n is None else at_least(op, "n", n, 1)
-
-
 def _transform(
-    op: str, x: Tensor, n: int | None, axis: int, norm: str | None, inverse: bool
+    op: str, x: Tensor, n: int | None, axis: int, norm: str | None, *, inverse: bool, is_real: bool
 ) -> Array:
     one_of(op, "norm", norm or "backward", list(_SCALES))
-    x, axis = inexact(x), one_axis(op, axis, x.shape)
-    n = _length(op, x, n, x.shape[axis])
-    z = _resized(x, axis, n).astype(dtypes.complex_of(x.dtype))
+    takes_real, gives_real = is_real and not inverse, is_real and inverse
+    x, axis = floats(op, x) if takes_real else inexact(x), one_axis(op, axis, x.shape)
+    if n is None and (n := 2 * (x.shape[axis] - 1) if gives_real else x.shape[axis]) < 1:
+        raise ShapeError(f"{op} has no points to transform in shape {x.shape}.")
+    n = at_least(op, "n", n, 1)
+    dtype = dtypes.widened(x.dtype) if takes_real else dtypes.complex_of(x.dtype)
+    needed = n // 2 + 1 if gives_real else n
+    node = build.slice_axis(cast(node_of(x), dtype), axis, 0, min(needed, x.shape[axis]))
+    node = build.pad(node, axis, 0, needed - node.shape[axis])
+    y = wrap(build.fft(node, build.Transform(axis, inverse, n, is_real)))
     power = _SCALES[norm or "backward"]
-    return wrap(build.fft(node_of(z), axis, inverse)) / n ** (1 - power if inverse else power)
+    factor = n ** (power if inverse else 1 - power)
+    return y if factor == 1 else y * factor
 
 
 @primitive
 def fft(a: Array, n: int | None = None, axis: int = -1, norm: str | None = None) -> Array:
-    return _transform("fft", a, n, axis, norm, inverse=False)
+    return _transform("fft", a, n, axis, norm, inverse=False, is_real=False)
 
 
 @primitive
 def ifft(a: Array, n: int | None = None, axis: int = -1, norm: str | None = None) -> Array:
-    return _transform("ifft", a, n, axis, norm, inverse=True)
+    return _transform("ifft", a, n, axis, norm, inverse=True, is_real=False)
 
 
 @primitive
 def rfft(a: Array, n: int | None = None, axis: int = -1, norm: str | None = None) -> Array:
     """Of real numbers: just the frequencies from 0 to n // 2, which the others mirror."""
-    whole = _transform("rfft", floats("rfft", a), n, axis, norm, inverse=False)
-    return _part(whole, axis % a.ndim, 0, whole.shape[axis] // 2 + 1)
+    return _transform("rfft", a, n, axis, norm, inverse=False, is_real=True)
 
 
 @primitive
 def irfft(a: Array, n: int | None = None, axis: int = -1, norm: str | None = None) -> Array:
     """The `n` real numbers whose `rfft` is `a`. Unless given, `n` is taken to be even."""
-    axis = one_axis("irfft", axis, a.shape)
-    n = _length("irfft", a, n, 2 * (a.shape[axis] - 1))
-    half = _resized(a, axis, n // 2 + 1)
-    whole = concat([half, _part(half, axis, (n - 1) // 2, 0, -1).conj()], axis)
-    return _transform("irfft", whole, n, axis, norm, inverse=True).real
+    return _transform("irfft", a, n, axis, norm, inverse=True, is_real=True)

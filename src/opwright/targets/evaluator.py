@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from opwright.errors import BoundsError
 from opwright.ir import dtypes, ops
-from opwright.ir.build import Bounds
+from opwright.ir.build import Bounds, Transform
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.loops import Loop
 from opwright.ir.node import Bundle, Node
@@ -110,9 +110,18 @@ def _complex(real: Array, imag: Array) -> Array:
     return np.stack([real, imag], -1).view(dtypes.complex_of(real.dtype))[..., 0]
 
 
+def fourier_transform(transform: Transform, x: Array, out: Array | None = None) -> Any:
+    axis, inverse, length, is_real = transform
+    routine: Any = ((np.fft.fft, np.fft.ifft), (np.fft.rfft, np.fft.irfft))[is_real][inverse]
+    return routine(x, length, axis, "backward" if inverse else "forward", out)
+
+
 def _fft(node: Node, x: Array) -> Any:
-    axis, inverse = node.attr
-    return np.fft.ifft(x, axis=axis, norm="forward") if inverse else np.fft.fft(x, axis=axis)
+    """Once a graph has been made real, complex values are pairs on a last axis."""
+    if x.dtype.kind != "c" and (node.attr.inverse or not node.attr.is_real):
+        x = _complex(x[..., 0], x[..., 1])
+    y = fourier_transform(node.attr, x)
+    return y if y.shape == node.shape else np.stack([y.real, y.imag], -1)
 
 
 def _record(node: Node, x: Array, *values: Array) -> Array:
@@ -183,6 +192,7 @@ OTHERS: dict[Op, Callable[..., Any]] = {
     ops.PAD: _pad,
     ops.CONCAT: lambda node, *pieces: np.concatenate(pieces, node.attr),
     ops.REDUCE: _reduce,
+    ops.CUMSUM: lambda node, x: np.cumsum(x, -1, x.dtype),
     ops.MATMUL: lambda node, a, b: a @ b,
     ops.GATHER: lambda node, table, index: np.take_along_axis(table, index, node.attr),
     ops.SCATTER_ADD: _scatter_add,

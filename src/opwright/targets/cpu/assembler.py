@@ -41,6 +41,16 @@ Word = Value | int
 """An i64."""
 
 
+class Spaced(NamedTuple):
+    """A vector whose lanes lie `stride` elements apart."""
+
+    first: Value
+    stride: int
+
+
+Address = Value | Spaced
+
+
 def element_of(dtype: DType) -> str:
     """A 16-bit float is only loaded and stored, so it counts as its bits."""
     if dtype.kind == "f" and dtype.itemsize > 2:
@@ -180,15 +190,37 @@ class Function:
         kind = Type("ptr", word(index).type.lanes)
         return self.value(kind, f"getelementptr {element}, {base}, {word(index)}")
 
-    def load(self, kind: Type, address: Value, mask: Value | None = None) -> Value:
+    def _stretch(
+        self, kind: Type, address: Spaced, mask: Value | None
+    ) -> tuple[Value, Value, list[int]]:
+        """The start of the memory that holds the lanes, a mask of them there, and their places."""
+        back = min(0, address.stride * (kind.lanes - 1))
+        places = [lane * address.stride - back for lane in range(kind.lanes)]
+        inside = self._spread(mask or literal(1, kind.of("i1")), places, abs(address.stride))
+        return self.at(address.first, kind.element, back), inside, places
+
+    def _spread(self, x: Value, places: list[int], factor: int) -> Value:
+        lanes = x.type.lanes
+        sources = [places.index(n) if n in places else lanes for n in range(lanes * factor)]
+        return self.shuffle(x, literal(0, x.type), sources)
+
+    def load(self, kind: Type, address: Address, mask: Value | None = None) -> Value:
         """Lanes outside the mask are zero."""
+        if isinstance(address, Spaced):
+            start, inside, places = self._stretch(kind, address, mask)
+            whole = self.load(inside.type.of(kind.element), start, inside)
+            return self.shuffle(whole, whole, places)
         if mask is None and not address.type.lanes:
             return self.value(kind, f"load {kind}, {address}, align 1")
         name = "gather" if address.type.lanes else "load"
         name = f"llvm.masked.{name}.{kind.suffix}.{address.type.suffix}"
         return self.call(kind, name, address, mask or literal(1, kind.of("i1")), literal(0, kind))
 
-    def store(self, x: Value, address: Value, mask: Value | None = None) -> None:
+    def store(self, x: Value, address: Address, mask: Value | None = None) -> None:
+        if isinstance(address, Spaced):
+            start, inside, places = self._stretch(x.type, address, mask)
+            self.store(self._spread(x, places, abs(address.stride)), start, inside)
+            return
         if mask is None and not address.type.lanes:
             self.do(f"store {x}, {address}, align 1")
             return

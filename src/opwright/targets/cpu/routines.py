@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from opwright.compiler.kernel import Pointer
 from opwright.compiler.statements import Call
 from opwright.ir import dtypes, ops
+from opwright.ir.build import Transform
 from opwright.ir.node import Node
 from opwright.targets.cpu import team, tiling
 from opwright.targets.cpu.allocator import array_at
 from opwright.targets.cpu.steps import Locate, Step
+from opwright.targets.evaluator import fourier_transform
 
 _WORD = ctypes.c_int64
 _CALL_BACK = ctypes.CFUNCTYPE(None, ctypes.POINTER(_WORD), _WORD, _WORD, ctypes.POINTER(_WORD))
@@ -39,25 +41,35 @@ def _argsort(node: Node, rows: NDArray[Any], out: NDArray[Any]) -> None:
 
 
 def _fft(node: Node, rows: NDArray[Any], out: NDArray[Any]) -> None:
-    rows, out = (x.view(dtypes.complex_of(x.dtype)) for x in (rows, out))
-    if node.attr[1]:
-        np.fft.ifft(rows, axis=1, norm="forward", out=out)
-    else:
-        np.fft.fft(rows, axis=1, out=out)
+    transform: Transform = node.attr
+    complex_dtype = dtypes.complex_of(node.dtype)
+    if transform.inverse or not transform.is_real:
+        rows = rows.view(complex_dtype)
+    if not (transform.inverse and transform.is_real):
+        out = out.view(complex_dtype)
+    fourier_transform(transform._replace(axis=1), rows, out)
 
 
 def routine_step(call: Call, locate: Locate, cores: int) -> Step:
     node, (operand,), (target,) = call
     routine: Callable[..., None] = _fft if node.op is ops.FFT else _argsort
     axis = node.attr[0] if node.op is ops.FFT else node.attr
-    shape = (math.prod(node.shape[:axis]), node.shape[axis], math.prod(node.shape[axis + 1 :]))
+    shapes = [
+        (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+        for x in (*node.inputs, node)
+    ]
     pointers = (Pointer(operand.buffer, operand.layout.offset), Pointer(target, 0))
-    places = [(*locate(pointer), pointer.buffer.dtype) for pointer in pointers]
-    at_once = max(1, _ELEMENTS_AT_ONCE // (shape[1] * shape[2]))
+    places = [
+        (*locate(x), shape, x.buffer.dtype) for x, shape in zip(pointers, shapes, strict=True)
+    ]
+    rows = shapes[0][0]
+    at_once = max(1, _ELEMENTS_AT_ONCE * rows // node.size)
 
     def run(bases: Any, first: int, end: int, done: Any) -> None:
         try:
-            arrays = [array_at(bases[n] + offset, shape, dtype) for n, offset, dtype in places]
+            arrays = [
+                array_at(bases[n] + offset, shape, dtype) for n, offset, shape, dtype in places
+            ]
             with np.errstate(all="ignore"):
                 for start in range(first, end, at_once):
                     routine(node, *(x[start : min(start + at_once, end)] for x in arrays))
@@ -67,6 +79,6 @@ def routine_step(call: Call, locate: Locate, cores: int) -> Step:
 
     function = _CALL_BACK(run)
     args = np.array([ctypes.cast(function, ctypes.c_void_p).value], np.int64)
-    tiles = tiling.tile_whole_rows(shape[0], node.size * _WORK_PER_ELEMENT, cores)
+    tiles = tiling.tile_whole_rows(rows, node.size * _WORK_PER_ELEMENT, cores)
     words = (team.call_back_kernel(), args.ctypes.data, *tiles)
     return Step(words, 0, tiles.shared, (args, function))

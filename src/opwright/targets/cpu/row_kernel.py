@@ -12,7 +12,9 @@ from opwright.targets.cpu import abi, arithmetic
 from opwright.targets.cpu.assembler import (
     I64,
     PTR,
+    Address,
     Module,
+    Spaced,
     Type,
     Value,
     Variable,
@@ -25,6 +27,8 @@ from opwright.targets.cpu.sweeps import BY_LANE, Schedule, Sweep
 
 _VECTORS_PER_BLOCK = 64
 """A row's sum is taken in blocks of this many vectors, and the blocks are added in float64."""
+_SHORT_STRIDE = 4
+"""Up to this, reading the whole stretch and shuffling is quicker than gathering."""
 
 
 def write_row_kernel(schedule: Schedule) -> str:
@@ -57,6 +61,7 @@ class _Printer:
         self.positions: dict[tuple[ops.Op, int], Value] = {}
         self.product_row = abi.PRODUCT
         self.totals: dict[Node, Variable] = {}
+        self.running: dict[Node, Variable] = {}
 
     def print(self) -> None:
         schedule = self.schedule
@@ -144,6 +149,8 @@ class _Printer:
         f = self.f
         folds = [node for node in sweep.nodes if node.op is k.FOLD_ROW]
         self.totals = {fold: f.variable(self._identity(fold, fold.attr)) for fold in folds}
+        running = (x for x in sweep.nodes if x.op is ops.CUMSUM and x not in sweep.recalled)
+        self.running = {node: f.variable(self._identity(node, ops.ADD)) for node in running}
         lengths = self.kernel.column_lengths
         width = math.prod(x.attr if x.op is ops.CONST else math.inf for x in lengths)
         is_long = width > self.lanes * _VECTORS_PER_BLOCK
@@ -244,8 +251,8 @@ class _Printer:
         assert scope.cell is not None
         return self.f.at(scope.cell, "i8", self.schedule.cells[node])
 
-    def _address(self, node: Node, slot: int, scope: _Scope) -> Value:
-        """One address if the lanes are neighbours in memory, else one for each lane."""
+    def _address(self, node: Node, slot: int, scope: _Scope) -> Address:
+        """One address if the lanes lie close together in memory, else one for each lane."""
         f = self.f
         offset, stride = node.inputs[:2]
         element = _stored_element(node)
@@ -263,6 +270,12 @@ class _Printer:
         index = scope.indices[offset, stride]
         if stride.is_const(1) and not index.type.lanes:
             return f.at(self.slots[slot], element, index)
+        if (
+            stride.op is ops.CONST
+            and 0 < abs(stride.attr) <= _SHORT_STRIDE
+            and not index.type.lanes
+        ):
+            return Spaced(f.at(self.slots[slot], element, index), stride.attr)
         if stride.op is ops.CONST:
             spread = vector_literal("i32", [stride.attr * lane for lane in range(self.lanes)])
         else:
@@ -274,16 +287,17 @@ class _Printer:
 
     def _prefetch(self, access: Node, scope: _Scope) -> None:
         here = self._address(access, access.attr, scope)
+        assert isinstance(here, Value)
         later = self.f.at(here, _stored_element(access), self.schedule.look_ahead)
         self.f.prefetch(later, level=2)
 
-    def _read(self, node: Node, address: Value, lanes: int, mask: Value | None = None) -> Value:
+    def _read(self, node: Node, address: Address, lanes: int, mask: Value | None = None) -> Value:
         value = self.f.load(Type(_stored_element(node), lanes), address, mask)
         if node.dtype == dtypes.boolean:
             return self.f.compare("ne", value, literal(0, value.type))
         return value
 
-    def _write(self, value: Value, address: Value, mask: Value | None = None) -> None:
+    def _write(self, value: Value, address: Address, mask: Value | None = None) -> None:
         if value.type.element == "i1":
             value = self.f.convert("zext", value, "i8")
         self.f.store(value, address, mask)
@@ -302,6 +316,7 @@ class _Printer:
         mask = self._active(self._operand(wanted, lanes, scope), scope)
         if lanes:
             return self._read(node, address, lanes, mask)
+        assert isinstance(address, Value)
         value = self._read(node, f.select(mask, address, abi.ARGS), 0)
         return f.select(mask, value, literal(0, value.type))
 
@@ -322,6 +337,16 @@ class _Printer:
             value = self.f.select(scope.mask, value, self._identity(node, node.attr))
         total = self.totals[node]
         total.set(arithmetic.binary(self.f, node.attr, node.dtype, total.get(), value))
+
+    def _cumsum(self, node: Node, scope: _Scope) -> None:
+        f, zero, before = self.f, self._identity(node, ops.ADD), self.running[node]
+        value = self._operand(node.inputs[0], self.lanes, scope)
+        value = f.select(scope.mask, value, zero) if scope.mask else value
+        for shift in (1 << n for n in range(self.lanes.bit_length() - 1)):
+            earlier = f.shuffle(zero, value, range(self.lanes - shift, 2 * self.lanes - shift))
+            value = arithmetic.binary(f, ops.ADD, node.dtype, value, earlier)
+        scope.values[node] = value = arithmetic.binary(f, ops.ADD, node.dtype, before.get(), value)
+        before.set(f.shuffle(value, value, [self.lanes - 1] * self.lanes))
 
     def _fold_column(self, node: Node, scope: _Scope) -> None:
         cell = self._cell(node, scope)
@@ -365,6 +390,7 @@ _EFFECTS: dict[ops.Op, Callable[[_Printer, Node, _Scope], None]] = {
     k.STORE: _Printer._store,
     k.ADD_TO: _Printer._store,
     k.FOLD_ROW: _Printer._fold_row,
+    ops.CUMSUM: _Printer._cumsum,
     k.FOLD_COLUMN: _Printer._fold_column,
     k.FAULT: _Printer._fault,
     k.WATCH: _Printer._watch,

@@ -88,7 +88,7 @@ class Schedule:
             latest = max(latest, self._round[source])
         if node.op in _STRIDED and not node.inputs[1].is_const(0):
             varies |= BY_LANE
-        if node.op in (k.ADD_TO, k.FOLD_COLUMN):
+        if node.op in (k.ADD_TO, k.FOLD_COLUMN, ops.CUMSUM):
             varies |= BY_ROW | BY_LANE
         if node.op is k.FOLD_ROW:
             varies, latest = BY_ROW, latest + 1
