@@ -83,6 +83,9 @@ def library(contender: str) -> SimpleNamespace:
             add_norm=ow.fused_add_norm,
             pad_time=lambda x, n: ow.pad(x, ((0, 0), (n, 0), (0, 0))),
             product=lambda x, y, weight: products[len(x)](x, y, weight),
+            attention=lambda *x: ow.attention(*x, causal=True),
+            conv2d=lambda x, w: ow.conv2d(x, w, padding=1, groups=x.shape[1] // w.shape[1]),
+            fft=ow,
         )
     if contender == "jax":
         import jax
@@ -94,6 +97,13 @@ def library(contender: str) -> SimpleNamespace:
             softmax=jax.nn.softmax,
             add_norm=lambda x, r, w, b: jax.nn.standardize(x + r, epsilon=1e-5) * w + b,
             pad_time=lambda x, n: jnp.pad(x, ((0, 0), (n, 0), (0, 0))),
+            attention=lambda *x: jax.nn.dot_product_attention(
+                *(y.swapaxes(1, 2) for y in x), is_causal=True
+            ).swapaxes(1, 2),
+            conv2d=lambda x, w: jax.lax.conv_general_dilated(
+                x, w, (1, 1), "SAME", feature_group_count=x.shape[1] // w.shape[1]
+            ),
+            fft=jnp.fft,
             erf=jax.lax.erf,
             rsqrt=jax.lax.rsqrt,
             stack=jnp.stack,
@@ -109,6 +119,9 @@ def library(contender: str) -> SimpleNamespace:
             softmax=lambda x: torch.softmax(x, -1),
             add_norm=lambda x, r, w, b: functional.layer_norm(x + r, w.shape, w, b),
             pad_time=lambda x, n: functional.pad(x, (0, 0, n, 0)),
+            attention=lambda *x: functional.scaled_dot_product_attention(*x, is_causal=True),
+            conv2d=lambda x, w: functional.conv2d(x, w, padding=1, groups=x.shape[1] // w.shape[1]),
+            fft=torch.fft,
             erf=torch.erf,
             rsqrt=torch.rsqrt,
             stack=torch.stack,
@@ -187,4 +200,26 @@ WORKLOADS = {
         lambda xp, *arrays: xp.add_norm(*arrays),
     ),
     "matmul": OpWorkload("Matmul, 1000³", [(1000, 1000)] * 2, lambda xp, a, b: a @ b, flops=6e9),
+    "attention": OpWorkload(
+        "Causal attention, (2, 4, 1024, 64)",
+        [(2, 4, 1024, 64)] * 3,
+        lambda xp, *arrays: xp.attention(*arrays),
+        flops=6 * 8 * 1024**2 * 64,
+    ),
+    "conv2d": OpWorkload(
+        "3x3 convolution, (16, 64, 32, 32)",
+        [(16, 64, 32, 32), (64, 64, 3, 3)],
+        lambda xp, x, weight: xp.conv2d(x, weight),
+        flops=6 * 16 * 32**2 * 64**2 * 9,
+    ),
+    "depthwise": OpWorkload(
+        "Depthwise 3x3 convolution, (16, 128, 32, 32)",
+        [(16, 128, 32, 32), (128, 1, 3, 3)],
+        lambda xp, x, weight: xp.conv2d(x, weight),
+    ),
+    "fft": OpWorkload(
+        "Circular convolution by FFT, (1024, 1024)",
+        [(1024, 1024), (1024,)],
+        lambda xp, x, weight: xp.fft.irfft(xp.fft.rfft(x) * xp.fft.rfft(weight)),
+    ),
 }

@@ -22,7 +22,7 @@ class Case:
     """Arguments of the op that must raise. A tuple is a shape, and stands for an array."""
 
     def __post_init__(self):
-        self.op = getattr(ow, self.name.split()[0])
+        self.op = getattr(ow, self.name.split()[0], self.ours)
         self.ours = self.ours or self.op
 
 

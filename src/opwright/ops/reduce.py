@@ -1,7 +1,5 @@
 """Reductions. `axis` is one axis, several, or None for all."""
 
-import builtins
-import functools
 import math
 from typing import Any
 
@@ -18,8 +16,6 @@ from opwright.ops.create import arange
 from opwright.ops.elementwise import exp, isfinite, isnan, log, multiply, sqrt, where
 from opwright.ops.shape import pad, split
 from opwright.ops.tables import sum_of_sparse_product
-
-_FACTORS_AT_ONCE = 8
 
 
 def _reduce(op: str, x: Node, combine: Op, axis: Axes, keepdims: bool) -> Tensor:
@@ -72,9 +68,8 @@ def prod(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     kept = [length for n, length in enumerate(x.shape) if n not in axes]
     for n in axes:
         while (length := x.shape[n]) != 1:
-            factors = builtins.min(length, _FACTORS_AT_ONCE) or 1
-            widths = [(0, (-length % factors if length else 1) * (m == n)) for m in range(x.ndim)]
-            x = functools.reduce(multiply, split(pad(x, widths, constant_values=1), factors, n))
+            widths = [(0, (length % 2 if length else 2) * (m == n)) for m in range(x.ndim)]
+            x = multiply(*split(pad(x, widths, constant_values=1), 2, n))
     return x if keepdims else x.reshape(kept)
 
 
