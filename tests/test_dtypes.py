@@ -6,6 +6,7 @@ import torch
 from helpers import assert_close, assert_equal, f32, normal
 
 import opwright as ow
+from opwright import optim
 
 each_half = pytest.mark.parametrize("half", [ow.float16, ow.bfloat16], ids=str)
 
@@ -148,3 +149,49 @@ def test_an_error_or_interrupt_in_a_library_routine_reaches_the_caller(monkeypat
             ow.rfft(f32(1, 2))
     monkeypatch.undo()
     assert_equal(ow.rfft(f32(1, 2)), [3, -1])
+
+
+@each_half
+@pytest.mark.parametrize("compiled", [lambda f: f, ow.jit])
+def test_a_number_equals_the_element_that_was_made_from_it(half, compiled):
+    x = ow.tensor([0.1, 0.9], half)
+    found = compiled(lambda x: (x == 0.1, ow.where(x > 0.5, -1e4 - 1, x) == -1e4 - 1))(x)
+    assert [y.tolist() for y in found] == [[True, False], [False, True]]
+    assert compiled(ow.grad(lambda x: ow.clip(x, 0.1, 0.9).sum()))(x).tolist() == [1, 1]
+
+
+def test_float16_training_sees_overflow_and_keeps_small_gradients():
+    w = ow.zeros(1, ow.float16, requires_grad=True)
+    optimizer = optim.Adam([w])
+
+    @ow.jit
+    def step(a):
+        optimizer.zero_grad()
+        (w * a * a).sum().backward()
+        optimizer.step()
+        return ow.isfinite(w.grad)
+
+    assert all(step(np.float16([0.03])) for _ in range(100))
+    assert w.item() == pytest.approx(-0.1, rel=0.02)
+    assert not step(np.float16([300]))
+
+
+def test_results_keep_the_dtype_that_users_expect():
+    x, w = ow.ones((2, 4), ow.bfloat16), ow.ones(4)
+    norms = (
+        ow.layer_norm(x, w, w),
+        ow.rms_norm(x, w),
+        ow.group_norm(x, 2, w),
+        ow.batch_norm(x, w, w),
+    )
+    assert {y.dtype for y in norms} == {ow.bfloat16}
+    assert {op([1.0, 2]).dtype for op in (ow.sum, ow.mean, ow.max, ow.softmax)} == {ow.float32}
+    assert ow.exp(np.float64(100)).item() == pytest.approx(np.exp(100))
+    assert ow.arange(np.array(3)).dtype == ow.int64
+
+
+def test_no_imaginary_part_is_lost_in_silence():
+    z, x = ow.tensor([1 + 2j]), ow.zeros(1)
+    for write in (lambda: z.real.copy_(5), lambda: x.copy_(z), lambda: ow.scatter_add(x, [0], z)):
+        with pytest.raises(TypeError, match=r"\.real"):
+            write()

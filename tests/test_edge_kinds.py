@@ -105,6 +105,13 @@ def test_long_sums_in_every_contraction():
     ones = np.ones_like(x)
     for total in (ow.dot(x, ones), ow.einsum("i,i", x, ones), ow.norm(x, 1), ow.cumsum(x)[-1]):
         assert total == pytest.approx(100_000, rel=1e-6)
+    first = np.zeros(len(x), int)
+    for total in (
+        ow.scatter_add(f32(0), first, x),
+        ow.sparse([first, first], x, (1, 1)) @ ones[:1],
+        ow.matmul(x[None], np.ones((len(x), 2), np.float32))[0, 0],
+    ):
+        assert total.item() == pytest.approx(100_000, rel=5e-6)
 
 
 def test_empty_tensors():
@@ -172,3 +179,24 @@ def test_batch_norm_moves_its_running_statistics_as_pytorch_does(make):
     torch.nn.functional.batch_norm(torch.tensor(x), *theirs, training=True, momentum=0.3)
     for a, b in zip(ours, theirs, strict=True):
         assert_close(a, b)
+
+
+def test_a_certain_wrong_answer_still_gets_a_gradient():
+    p, target = f32(0, 1, 0, 1), f32(1, 0, 0, 1)
+    assert_close(ow.grad(ow.binary_cross_entropy)(p, target) / 2.5e11, [-1, 1, 0, 0])
+
+
+def test_constants_that_are_all_or_mostly_zeros():
+    x = ow.tensor(normal(64, 64), requires_grad=True)
+    ow.primitive(lambda x: x @ np.zeros((64, 2), np.float32))(x).sum().backward()
+    assert not x.grad.any()
+    shuffle = np.roll(np.eye(64, dtype=np.float32), 5, 0)
+    both_sides = ow.primitive(lambda x: ow.einsum("ij,jk,kl->il", shuffle, x, shuffle.T))
+    assert_equal(both_sides(x), shuffle @ x.numpy() @ shuffle.T)
+
+
+def test_lists_of_tensors_and_arrays_of_widths():
+    x = ow.tensor([5.0, 7.0])
+    x[:] = [x[[x.argmax(), x.argmin()]][0], x[0]]
+    assert x.tolist() == [7, 5]
+    assert ow.pad(x, np.array([[1, 0]])).tolist() == [0, 7, 5]

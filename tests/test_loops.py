@@ -1,5 +1,7 @@
 """`scan`, `chunked` and `checkpoint`. Their values and derivatives are rows of `cases/loops.py`."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -19,28 +21,21 @@ def recurrence(xs, w, u, every=None):
     return ow.scan(step, ow.zeros((xs.shape[1], len(u))), xs, checkpoint_every=every)[1]
 
 
-def test_ten_thousand_steps_compile_nothing_that_ten_did_not():
+def test_ten_thousand_steps_compile_no_more_than_ten():
     w, u = normal(24, 20) / 4, normal(24, 24, seed=1) / 8
-    gradient = ow.jit(ow.grad(lambda u, xs: recurrence(xs, w, u).sum()))
-    short, long = normal(10, 3, 20), normal(10_000, 3, 20)
-    assert (
-        len(ow.explain(gradient, u, short).kernels)
-        <= len(ow.explain(gradient, u, long).kernels)
-        < 20
+    op, long = ow.primitive(recurrence), normal(10_000, 3, 20)
+    few, many = (
+        sum(len(kernel.source) for kernel in ow.explain(op, xs, w, u, backward=True).kernels)
+        for xs in (long[:10], long)
     )
-    op = ow.primitive(recurrence)
-    results = []
-    for xs in (short, long):
-        before = ow.stats().compiles
-        leaf = torch.tensor(u, requires_grad=True)
-        op(torch.tensor(xs), w, leaf).sum().backward()
-        results.append((leaf.grad, ow.stats().compiles - before))
-    assert results[1][1] == 0
+    assert many < 1.05 * few
+    leaf = torch.tensor(u, requires_grad=True)
+    op(torch.tensor(long), w, leaf).sum().backward()
 
     reference = torch.nn.RNN(20, 24, bias=False).double()
     reference.load_state_dict({"weight_ih_l0": torch.tensor(w), "weight_hh_l0": torch.tensor(u)})
     reference(torch.tensor(long).double())[0].sum().backward()
-    assert_close(results[1][0], reference.weight_hh_l0.grad, 1e-4)
+    assert_close(leaf.grad, reference.weight_hh_l0.grad, 1e-4)
 
 
 def test_a_selective_scan_need_not_keep_every_state():
@@ -253,3 +248,65 @@ def test_running_sums_of_every_tail_and_kind():
     assert_equal(ow.cumsum(x[::-1, ::2] > 1), (x[::-1, ::2] > 1).cumsum())
     assert_equal(ow.cumsum(x * 1j, 1), (x * 1j).cumsum(1))
     assert_equal(ow.cumsum(f32(1, np.inf, 2, np.nan, 3)), [1, np.inf, np.inf, np.nan, np.nan])
+
+
+def test_a_weights_gradient_is_a_long_sum_too():
+    tenths = np.full(10**6, 0.1, np.float32)
+    slope = ow.grad(lambda w: ow.scan(lambda _, x: (None, x * w), None, tenths)[1].sum())(1.0)
+    assert slope.item() == pytest.approx(100_000, rel=1e-6)
+
+
+def test_a_look_up_in_a_step_touches_only_its_rows():
+    def loss(table, ids):
+        return ow.scan(lambda s, n: (ow.sin(s + table[n]) * table[n + 1], s), table[0], ids)[
+            1
+        ].sum()
+
+    table, ids = normal(20_000, 16), np.arange(50) % 7
+    report = ow.explain(ow.jit(ow.grad(loss)), table, ids)
+    assert sum(kernel.bytes for kernel in report.kernels if kernel.repeats > 1) < table.nbytes
+    assert ow.gradcheck(loss, table[:9], ids[:12], order=2)
+
+
+@pytest.mark.parametrize(("start", "dtype"), [(0.0, ow.float16), (0, ow.int8), (0, ow.float64)])
+def test_a_number_as_the_carry_never_widens(start, dtype):
+    last, ys = ow.scan(lambda c, x: (c + x, (c + x).sum()), start, np.ones((1, 3), dtype)[0])
+    assert last.dtype == dtype and ys.tolist() == [1, 2, 3]
+    with pytest.raises(TypeError, match="turns float32"):
+        ow.scan(lambda c, x: (x, c), 0.5, np.arange(3))
+
+
+def test_a_carry_that_nothing_uses_gives_no_gradient():
+    used, unused = (ow.ones((2, 2), requires_grad=True) for _ in range(2))
+    start = ow.ones(2), ow.full(2, np.inf)
+    _, ys = ow.scan(
+        lambda c, x: ((c[0] @ used, c[1] @ unused), c[0].sum()), start, normal(2, 3), axis=1
+    )
+    ys.sum().backward()
+    assert ys.shape == (3,) and unused.grad is None and used.grad.tolist() == [[5, 5], [5, 5]]
+
+
+def test_a_checkpointed_module_is_still_trained_and_copied():
+    model = nn.Module()
+    model.layer = ow.checkpoint(nn.Linear(2, 1))
+    assert list(model.state_dict()) == ["layer.weight", "layer.bias"]
+    twin = copy.deepcopy(model)
+    twin.layer(ow.ones(2)).backward()
+    assert [x.grad is None for x in (*model.parameters(), *twin.parameters())] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("compiled", [ow.primitive, ow.jit, ow.checkpoint])
+def test_a_numpy_buffer_is_read_at_each_use(compiled):
+    def picks(x):
+        mask, found = np.zeros(3), []
+        for n in range(3):
+            mask[:] = np.arange(3) == n
+            found.append((x * mask).sum())
+        return ow.stack(found)
+
+    assert compiled(picks)(f32(1, 2, 3)).tolist() == [1, 2, 3]

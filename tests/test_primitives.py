@@ -212,3 +212,24 @@ def test_compare_measures_each_order(make, library):
     assert 0 < max(good.errors) < 1e-5 and max(bad.errors[:2]) < 1e-5 and bad.errors[2] > 0.05
     assert good.seconds > 0 and good.reference_seconds > 0 and "gradients: error" in str(good)
     assert ow.compare(ow.log, library.exp, make(f32(-1)), order=0).errors == (np.inf,)
+
+
+def test_each_custom_gradient_is_its_own_and_reaches_earlier_callers():
+    for factor in (2.0, 3.0):
+        op = ow.primitive(lambda x, rate: x * rate)
+        caller = ow.primitive(lambda x, op=op: op(x, 1.0))
+        assert gradient(caller, f32(1, 1)).tolist() == [1, 1]
+        op.defvjp(ow.primitive(lambda g, y, x, rate, factor=factor: (g * factor, g * x)))
+        for function in (caller, ow.checkpoint(caller)):
+            x = ow.ones(2, requires_grad=True)
+            function(x).sum().backward()
+            assert x.grad.tolist() == [factor] * 2
+
+
+def test_compare_copes_with_the_edge_of_a_domain_masks_and_integers():
+    assert max(ow.compare(ow.log, np.log, np.array([1e-6, 1.0]), order=2).errors) < 1e-4
+    masked = ow.compare(
+        lambda x: ow.top_k(x, 1), lambda x: np.where(x < x.max(), -np.inf, x), f32(1, 2)
+    )
+    assert max(masked.errors) < 1e-6
+    assert ow.compare(ow.argmax, np.argmax, f32(1, 2)).errors == (0,)

@@ -141,3 +141,23 @@ def test_a_write_before_the_lazy_read_is_refused(make):
     x += 1
     with pytest.raises(RuntimeError, match="changed in place before"):
         y.eval()
+
+
+def test_a_lazy_op_belongs_to_the_moment_at_which_it_was_written():
+    w, buffer = torch.ones(2, requires_grad=True), np.ones(2, np.float32)
+    tracked = ow.lazy(w) * 2 * buffer
+    buffer[:] = 5
+    with torch.no_grad():
+        constant = ow.lazy(w) * 3
+        assert tracked.tolist() == [2, 2]
+    (tracked * constant).sum().backward()
+    assert w.grad.tolist() == [6, 6]
+
+
+def test_a_chain_that_is_read_as_it_grows_stops_compiling():
+    x, expected, compiles = ow.lazy(ow.ones(5)), np.ones(5), []
+    for _ in range(12):
+        x, expected = ow.sin(x) * 0.99, np.sin(expected) * 0.99
+        assert x.sum().item() == pytest.approx(expected.sum())
+        compiles.append(ow.stats().compiles)
+    assert compiles[3] == compiles[-1]

@@ -30,7 +30,11 @@ VARIANTS = {
     "causal window": lambda q, k, v: ow.attention(
         q, k, v, ow.arange(q.shape[-2])[:, None] - ow.arange(k.shape[-2]) < 100, causal=True
     ),
+    "learned bias by key": lambda q, k, v: ow.attention(q, k, v, k[:, :1, None, :, 0], causal=True),
     "by hand": soft_capped,
+    "by einsum": lambda q, k, v: ow.einsum(
+        "bhts,bhsd->bhtd", ow.softmax(ow.einsum("bhtd,bhsd->bhts", q[:, ::2], k)), v
+    ),
 }
 
 

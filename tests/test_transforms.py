@@ -108,3 +108,17 @@ def test_a_compiled_jacobian_does_not_grow_with_its_rows():
 def test_mistakes(message, call):
     with pytest.raises(ow.Error, match=message):
         call()
+
+
+@pytest.mark.parametrize("make", [np.array, ow.tensor, torch.tensor])
+def test_a_pullback_belongs_to_the_moment_of_its_vjp(make):
+    x, pullbacks = make([3.0]), []
+    for w in (make([2.0]), make([5.0])):
+        pullbacks.append(ow.vjp(lambda a: a * a * w, x)[1])  # noqa: B023
+    assert [pullback(make([1.0]))[0].item() for pullback in pullbacks] == [12, 30]
+    x[0] = 10
+    if make is np.array:
+        assert pullbacks[0](make([1.0]))[0] == 12
+    else:
+        with pytest.raises(RuntimeError, match="changed in place"):
+            pullbacks[0](make([1.0]))

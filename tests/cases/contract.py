@@ -51,6 +51,7 @@ CASES = [
     einsum("ab,cd,bc,d->a", (4, 5), (6, 7), (5, 6), (7,)),
     einsum("iji->j", (5, 3, 5)),
     einsum("ii", (6, 6)),
+    einsum("i,ii->i", (1,), (3, 3)),
     einsum("Ba", (6, 5)),
     einsum("ij,ij->", (6, 1), (1, 20)),
     einsum("i,j,->ji", (6,), (5,), ()),

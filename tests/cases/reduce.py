@@ -37,7 +37,7 @@ CASES = [
     Case("sum of many short rows", lambda x: x.sum(0), [(9_001, 3)], lambda x: ow.sum(x, 0)),
     Case("max refusals", torch.max, ONE, rejects=[[(0, 3)], [COMPLEX], [(2, 3), 2]]),
     operator("prod", lambda x: with_zeros(x).prod(1), [(30, 11, 3)]),
-    Case("prod of all", torch.prod, [(3, 5)], rejects=[[(3,), 1]]),
+    Case("prod of all", torch.prod, [(3, 5, 2)], rejects=[[(3,), 1]]),
     Case("prod of none", lambda x: x[:, :0].prod(1), ONE, lambda x: ow.prod(x[:, :0], 1)),
     Case("norm", torch.linalg.norm, CUBE, rejects=[[(3, 4), 2], [(3,), -1], [(3,), "fro"]]),
     *(called(f"norm {p}", torch.linalg.norm, CUBE, p, 1, True) for p in (0, 1, 2, 3.5, math.inf)),

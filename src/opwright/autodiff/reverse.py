@@ -6,11 +6,14 @@ from functools import reduce
 from operator import add
 
 from opwright.autodiff.rules import NO_GRADIENT, RULES, Cotangents
-from opwright.ir import build, loops, ops
+from opwright.ir import build, dtypes, loops, ops
 from opwright.ir.graph import ordered, set_origin
 from opwright.ir.loops import Carry, Loop
-from opwright.ir.node import Bundle, Node, placeholder
+from opwright.ir.node import Bundle, Node, cast, placeholder
 from opwright.ir.ops import Op
+
+_LONGEST_SERIAL_SUM = 256
+"""Over more iterations than this, a weight's gradient is summed in 64 bits."""
 
 
 def varying(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
@@ -85,30 +88,42 @@ def _loop(node: Bundle, given: Cotangents, active: Container[Node]) -> Cotangent
     sliced |= operands[count : count + spec.sliced]
     fixed = dict(operands[count + spec.sliced :])
 
-    seeds: dict[int, Node] = {}
-    for n, (y, g) in enumerate(zip(body.outputs, given, strict=True)):
-        if body.inputs[n] in inside if n < count else g and y in inside:
-            seeds[n] = placeholder(y.shape, y.dtype)
-            if g and n >= count:
-                sliced[seeds[n]] = g
-    sources = [x for x in body.inputs if x in inside]
-    slopes = vjp([body.outputs[n] for n in seeds], list(seeds.values()), sources)
-    found = {x: slope for x, slope in zip(sources, slopes, strict=True) if slope}
+    seeds, found = _body_cotangents(spec, given, inside)
+    sliced |= {seed: g for n, seed in seeds.items() if n >= count and (g := given[n])}
 
     carries, stacked = {}, {}
     for n, x in enumerate(body.inputs):
-        if n < count and x in inside:
+        if n < count and n in seeds:
             carries[n] = Carry(seeds[n], given[n] or x.like(0), found.get(x) or x.like(0))
         elif x in found and x in fixed:
-            total = placeholder(x.shape, x.dtype)
-            carries[n] = Carry(total, x.like(0), _accumulated(total, found[x]))
+            carries[n] = _accumulator(found[x], spec.iterations)
         elif x in found:
             stacked[n] = found[x]
     history = [carry.variable for carry in carries.values()]
     outputs, reverse = [*stacked.values(), *history], not spec.reverse
     back = loops.loop(spec.counts, list(carries.values()), sliced, fixed, outputs, reverse=reverse)
     by_operand = dict(zip([*carries, *stacked], back.results, strict=False))
-    return [by_operand.get(n) for n in range(len(node.inputs))]
+    return [
+        cast(by_operand[n], x.dtype) if n in by_operand else None for n, x in enumerate(node.inputs)
+    ]
+
+
+def _body_cotangents(
+    spec: Loop, given: Cotangents, inside: set[Node]
+) -> tuple[dict[int, Node], dict[Node, Node]]:
+    """Inputs for the cotangents of the body's outputs, by position, and those of its inputs."""
+    body, count = spec.body, spec.carried
+    deciding = (*body.inputs[:count], *body.outputs[count:])
+    reached = {n for n, g in enumerate(given) if g and deciding[n] in inside}
+    sources = [x for x in body.inputs if x in inside]
+    while True:
+        seeds = {n: placeholder(deciding[n].shape, deciding[n].dtype) for n in sorted(reached)}
+        slopes = vjp([body.outputs[n] for n in seeds], list(seeds.values()), sources)
+        found = {x: slope for x, slope in zip(sources, slopes, strict=True) if slope}
+        # A carried value with a cotangent passes it on to the iteration before.
+        if not (more := {n for n in range(count) if body.inputs[n] in found} - reached):
+            return seeds, found
+        reached |= more
 
 
 def _varying_inside(node: Bundle, active: Container[Node]) -> set[Node]:
@@ -124,10 +139,23 @@ def _varying_inside(node: Bundle, active: Container[Node]) -> set[Node]:
         wanted = wanted | more
 
 
-def _accumulated(total: Node, term: Node) -> Node:
+def _accumulator(term: Node, iterations: int) -> Carry:
+    is_long = iterations > _LONGEST_SERIAL_SUM
+    total = placeholder(
+        term.shape, dtypes.promote(term.dtype, dtypes.float64) if is_long else term.dtype
+    )
+    return Carry(total, total.like(0), _added(total, term))
+
+
+def _added(total: Node, term: Node) -> Node:
+    """A table's gradient goes straight into the total, and costs only the rows that it touches."""
+    if term.op is ops.ADD and term.inputs[1].op is ops.SCATTER_ADD:
+        return _added(_added(total, term.inputs[0]), term.inputs[1])
     if term.op is ops.SCATTER_ADD and term.inputs[0].is_const(0):
-        return term.with_inputs([total, *term.inputs[1:]])
-    return total + term
+        return build.scatter_add(
+            total, term.inputs[1], cast(term.inputs[2], total.dtype), term.attr
+        )
+    return total + cast(term, total.dtype)
 
 
 BUNDLE_RULES: dict[Op, Callable[[Bundle, Cotangents, Container[Node]], Cotangents]] = {

@@ -134,6 +134,15 @@ class _TorchHost(hosts.Host):
     def requires_grad(self, array: torch.Tensor) -> bool:
         return array.requires_grad
 
+    def writes_to(self, array: torch.Tensor) -> int:
+        return 0 if array.is_inference() else array._version
+
+    def is_recording(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def recording(self) -> Any:
+        return torch.inference_mode(False)
+
     def to_numpy(self, array: torch.Tensor) -> NDArray[Any]:
         self.describe(array)
         tensor = _readable(array).detach()

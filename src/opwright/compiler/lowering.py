@@ -1,5 +1,6 @@
 """Turns each root into statements. Views disappear here, into index arithmetic."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -47,7 +48,8 @@ class Lowered(NamedTuple):
 
 def lower(graph: Graph, strides: Sequence[Strides]) -> Lowered:
     nodes = ordered(graph.results)
-    lowering = _Lowering(choose_roots(nodes, graph.results))
+    uses = Counter([*graph.results, *(source for node in nodes for source in node.inputs)])
+    lowering = _Lowering(choose_roots(nodes, graph.results), uses)
     for node, given in zip(graph.inputs, strides, strict=True):
         lowering.stored[node] = View(Buffer(node.size, node.dtype), Layout(0, given))
     for node in nodes:
@@ -79,7 +81,8 @@ def copy(source: Buffer, target: View, shape: tuple[int, ...]) -> Statement:
 
 
 class _Lowering:
-    def __init__(self, roots: set[Node]) -> None:
+    def __init__(self, roots: set[Node], uses: Counter[Node]) -> None:
+        self.uses = uses
         self.stored: dict[Node, View] = {}
         self.products: set[Buffer] = set()
         self.read_in_loops: set[Buffer] = set()
@@ -127,7 +130,10 @@ class _Lowering:
         if root.op in _FOLDS:
             return [self._fold(root, target.buffer)]
         if root.op is ops.SCATTER_ADD:
-            return [*self.write(root.inputs[0], target), self._scatter(root, target)]
+            if (base := root.inputs[0]).op is ops.SCATTER_ADD and self.uses[base] == 1:
+                self.stored[base] = target  # Nothing else needs it, so both add into one buffer.
+                return [self._scatter(root, target)]
+            return [*self.write(base, target), self._scatter(root, target)]
         if root.op is ops.RESHAPE:
             (source,) = root.inputs
             return self.write(source, View(target.buffer, Layout(0, contiguous(source.shape))))

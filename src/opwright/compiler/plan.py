@@ -12,7 +12,7 @@ from opwright.compiler.memory import place_temporaries
 from opwright.compiler.pruning import prune_loops
 from opwright.compiler.records import Record
 from opwright.compiler.schedule import schedule
-from opwright.compiler.statements import Buffer, Call, Kind, View
+from opwright.compiler.statements import READ, Buffer, Call, Kind, View
 from opwright.compiler.tiles import tile_wide_products
 from opwright.ir import dtypes, ops
 from opwright.ir.build import Bounds
@@ -90,7 +90,9 @@ def prepared(graph: Graph, strides: Sequence[Strides]) -> tuple[Graph, list[Stri
     return graph, strides, recorded
 
 
-def _plan(graph: Graph, strides: Sequence[Strides], checks: list[Bounds]) -> Plan:
+def _plan(
+    graph: Graph, strides: Sequence[Strides], checks: list[Bounds], *, is_body: bool = False
+) -> Plan:
     for graph_pass in GRAPH_PASSES:
         graph = graph_pass(graph)
     lowered = lower(graph, strides)
@@ -98,9 +100,9 @@ def _plan(graph: Graph, strides: Sequence[Strides], checks: list[Bounds]) -> Pla
 
     outputs = lowered.results[: len(graph.outputs)]
     arguments = {buffer: n for n, buffer in enumerate([*lowered.inputs, *outputs])}
-    in_place, copies = _route_updates(graph, strides, lowered, groups)
+    in_place, copies = _route_updates(graph, strides, lowered, groups, is_body)
     arguments |= in_place
-    groups += copies
+    groups = [x for x in (*groups, *copies) if not _copies_onto_itself(x, arguments)]
 
     needed = {*lowered.results, *lowered.inputs}
     for group in groups:
@@ -115,7 +117,9 @@ def _plan(graph: Graph, strides: Sequence[Strides], checks: list[Bounds]) -> Pla
             action = _call(group.call, checks)
         else:
             action = schedule(group, needed, checks, overwrites=overwrites)
-        action.obstacles = {positions[x]: obstacle(x, group) or "" for x in group.writers}
+        action.obstacles = {
+            positions[x]: obstacle(x, group) or "" for x in group.writers if x in positions
+        }
         actions.append(action)
 
     constants = {x for action in actions for x in action.buffers if x.constant is not None}
@@ -134,7 +138,8 @@ def _call(call: Call, checks: list[Bounds]) -> Action:
         operand.layout.strides[len(spec.counts) * spec.is_sliced(n) :]
         for n, operand in enumerate(call.operands)
     ]
-    body = _plan(Graph(spec.body.inputs, stacked, dict(enumerate(following))), strides, checks)
+    graph = Graph(spec.body.inputs, stacked, dict(enumerate(following)))
+    body = _plan(graph, strides, checks, is_body=True)
     moved = spec.iterations * sum(action.bytes for action in body.actions)
     flops = spec.iterations * sum(action.flops for action in body.actions)
     frame = Buffer(body.arena_bytes, dtypes.uint8)
@@ -148,11 +153,12 @@ def _checks_indices(node: Node) -> bool:
 
 
 def _route_updates(
-    graph: Graph, strides: Sequence[Strides], lowered: Lowered, groups: list[Group]
+    graph: Graph, strides: Sequence[Strides], lowered: Lowered, groups: list[Group], is_body: bool
 ) -> tuple[dict[Buffer, int], list[Group]]:
     """New state goes straight over the old where that is safe, and is otherwise copied last.
 
-    Either way it is written after every index check, so a failed run changes nothing.
+    Either way it is written after every index check, so a failed run changes nothing. What a loop
+    carries need not wait, since nobody sees it after a failure.
     """
     writers: dict[Buffer, set[int]] = defaultdict(set)
     last_read: dict[Buffer, int] = {}
@@ -162,7 +168,7 @@ def _route_updates(
             for target in statement.targets:
                 writers[target].add(n)
             last_read.update((buffer, n) for buffer, _ in statement.reads)
-            if any(map(_checks_indices, statement.covered)):
+            if not is_body and any(map(_checks_indices, statement.covered)):
                 last_check = n
 
     in_place, copies = {}, []
@@ -187,3 +193,12 @@ def _reads_only_what_it_replaces(group: Group, old: Buffer, new: Buffer) -> bool
         return False
     read = {index for x in statements for buffer, index in x.reads if buffer is old}
     return written[0].size == new.size and read == {written[0].index}
+
+
+def _copies_onto_itself(group: Group, arguments: dict[Buffer, int]) -> bool:
+    """As the copy that a scatter starts from does, once the scatter works in place."""
+    statement, *others = group.statements.values()
+    if others or statement.kind is not Kind.MAP or statement.value.op is not READ:
+        return False
+    source, index = statement.reads[0]
+    return index == statement.index and arguments.get(source, -1) == arguments.get(statement.target)

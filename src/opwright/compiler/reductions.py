@@ -7,8 +7,8 @@ small, gives threads separate work, and makes the result the same for any number
 import math
 from typing import NamedTuple
 
-from opwright.ir import build, ops
-from opwright.ir.node import Node, Shape, apply
+from opwright.ir import build, dtypes, ops
+from opwright.ir.node import Node, Shape, apply, cast
 from opwright.ir.ops import Op
 from opwright.ir.rewrite import Rules
 
@@ -22,6 +22,8 @@ _LONGEST_ROW = 1 << 18
 _LONGEST_OF_FEW_ROWS = 1 << 15
 _FEW_ROWS = 16
 _ROW_BLOCK = 4096
+_LONGEST_SCATTER = 4096
+_DEEPEST_PRODUCT = 1 << 16
 _USEFUL_ROW = 32
 _PARAMETER_WIDTH = 1 << 14
 
@@ -98,3 +100,39 @@ def _down_columns(x: Node, combine: Op) -> Node:
         x = Node(COLUMN_FOLD, (x,), shape, x.dtype, Fold(combine, width, rows))
         stages_owed -= 1
     return x
+
+
+@RULES.on(ops.SCATTER_ADD)
+def long_scatter(node: Node) -> Node | None:
+    """Updates that meet are added one after another. Where many may, that is done in float64."""
+    base, index, updates = node.inputs
+    is_crowded = index.shape[node.attr] >= max(_LONGEST_SCATTER, base.shape[node.attr])
+    if node.dtype != dtypes.float32 or not is_crowded:
+        return None
+    base, updates = (cast(x, dtypes.float64) for x in (base, updates))
+    return cast(build.scatter_add(base, index, updates, node.attr), node.dtype)
+
+
+@RULES.on(ops.MATMUL)
+def deep_product(node: Node) -> Node | None:
+    """The matmul kernel adds its slabs one after another, so very many become a batch."""
+    left, right = node.inputs
+    depth, axis = left.shape[-1], node.ndim - 2
+    if depth <= _DEEPEST_PRODUCT or node.dtype != dtypes.float32:
+        return None
+    blocks, rest = divmod(depth, _ROW_BLOCK)
+
+    def cut(x: Node, start: int, length: int) -> Node:
+        return build.slice_axis(x, axis, start, length)
+
+    def in_blocks(x: Node) -> Node:
+        return build.reshape(
+            cut(x, 0, depth - rest), (*x.shape[:axis], blocks, _ROW_BLOCK, x.shape[-1])
+        )
+
+    flip = build.transpose_matrices
+    products = build.matmul(flip(in_blocks(flip(left))), in_blocks(right))
+    total = build.reshape(build.reduce(products, ops.ADD, [axis]), node.shape)
+    return total + build.matmul(
+        flip(cut(flip(left), depth - rest, rest)), cut(right, depth - rest, rest)
+    )

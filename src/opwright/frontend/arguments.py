@@ -76,11 +76,11 @@ class Signature:
         self.keyword_only = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
         self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         code = getattr(inspect.unwrap(function), "__code__", None)
-        self._is_ours = code is not None and Origin(code.co_filename, 0).in_library
+        self.is_ours = code is not None and Origin(code.co_filename, 0).in_library
         self._seen: dict[str, set[Hashable]] = defaultdict(set)
 
     def note_trace(self, call: Arguments) -> None:
-        if self._is_ours:
+        if self.is_ours:
             return
         names = [*self.positional, *["*args"] * len(call.args)][: len(call.args)]
         given = zip([*names, *call.kwargs], [*call.args, *call.kwargs.values()], strict=True)

@@ -67,6 +67,10 @@ def compare(
     random, mixes = np.random.default_rng(0), []
     for level in range(order if point else 0):
         mixes.append([_weights_for(_numpy(y), random) for y in ours(point)])
+        if all(weights is None for weights in mixes[-1]):
+            break
+        if host.yields and level:
+            mixes[-1] = _within_reach(mixes[-1], point)
         ours = _gradient(host, ours, mixes[-1])
         if host.yields:
             errors.append(_error_by_differences(ours(point), theirs, exact, mixes, random))
@@ -137,19 +141,26 @@ def _error_by_differences(
     def slope(at: list[Any], directions: Sequence[Any]) -> Any:
         if not directions:
             pairs = zip(function(at), mixes[0], strict=True)
-            return sum((y * in_full_precision(w)).sum().real for y, w in pairs if w is not None)
+            finite = ((np.where(np.isfinite(y), y, 0), w) for y, w in pairs if w is not None)
+            return sum((y * in_full_precision(w)).sum().real for y, w in finite)
         moves = [step * in_full_precision(d) for d in directions[0]]
         above, below = ([x + sign * d for x, d in zip(at, moves, strict=True)] for sign in (1, -1))
         return (slope(above, directions[1:]) - slope(below, directions[1:])) / (2 * step)
 
     errors = []
     for _ in range(_DIRECTIONS):
-        direction = [random_like(x, random) for x in point]
+        direction = _within_reach([random_like(x, random) for x in point], point)
         pairs = zip(found, direction, strict=True)
         terms = np.concatenate([(in_full_precision(g).conj() * d).real.ravel() for g, d in pairs])
         expected = slope(point, [direction, *mixes[1:]])
         errors.append(abs(terms.sum() - expected) / (np.linalg.norm(terms) or 1))
     return float(np.max(errors))
+
+
+def _within_reach(direction: list[Any], point: list[Any]) -> list[Any]:
+    """Small numbers move by a small share of themselves, and so stay on their side of 0."""
+    pairs = zip(direction, point, strict=True)
+    return [d * np.where(x == 0, 1, np.minimum(abs(x), 1)).astype(d.dtype) for d, x in pairs]
 
 
 def _seconds(function: Function, point: list[Any]) -> float:

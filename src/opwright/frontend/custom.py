@@ -41,7 +41,7 @@ class CustomGradient:
             lambda x: x.position if type(x) is _Slot else static_key(x, self.name),
             (self._args, self._kwargs),
         )
-        return f"{self.rule!r}{fixed!r}"
+        return f"{id(self.rule)}{fixed!r}"
 
     def attach(self, returned: Any) -> Any:
         trace = active()
@@ -73,6 +73,8 @@ class CustomGradient:
         found: list[Node | None] = [None] * len(arguments)
         for slot, gradient in self._paired(returned.fill(returned.nodes)):
             argument = arguments[slot.position]
+            if slot.weak and isinstance(gradient, Node):
+                gradient = build.reshape(build.reduce(gradient, ops.ADD, range(gradient.ndim)), ())
             if not isinstance(gradient, Node) or gradient.shape != argument.shape:
                 got = gradient.shape if isinstance(gradient, Node) else repr(gradient)
                 raise ShapeError(

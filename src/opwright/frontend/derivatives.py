@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from opwright.autodiff.reverse import varying, vjp
-from opwright.errors import DTypeError, GradientError, ShapeError
+from opwright.errors import DTypeError, GradientError, ShapeError, TraceError
 from opwright.frontend import tape
 from opwright.frontend.context import current, recording_gradients
 from opwright.frontend.methods import METHODS
@@ -15,7 +15,7 @@ from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import Trace, node_of, wrap
 from opwright.ir import ops
 from opwright.ir.graph import ordered
-from opwright.ir.node import apply, cast
+from opwright.ir.node import apply, cast, rounded
 
 
 @primitive
@@ -56,6 +56,8 @@ def backward(output: Tensor, gradient: Array, keep: bool | None, record: bool) -
 def _backward_in_trace(
     trace: Trace, output: Tensor, gradient: Array, keep: bool, record: bool
 ) -> None:
+    if trace.scope:
+        raise TraceError("backward cannot run inside scan, chunked or checkpoint. Call it after.")
     with recording_gradients(True):
         node = trace.read(output)
     seed = node.like(1) if gradient is None else cast(node_of(gradient), node.dtype)
@@ -73,6 +75,7 @@ def _backward_in_trace(
             )
         if (earlier := leaf.grad) is not None:
             total = trace.read(earlier) + total
+        total = rounded(total, total.dtype)
         leaf.grad = trace.wrap(total if record else apply(ops.STOP_GRADIENT, total))
 
 

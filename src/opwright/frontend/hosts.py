@@ -3,6 +3,7 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,18 @@ class Host(ABC):
 
     @abstractmethod
     def from_numpy(self, array: NDArray[Any]) -> Any: ...
+
+    def writes_to(self, array: Any) -> int:
+        """How often it has been changed in place, if the library keeps count."""
+        return 0
+
+    def is_recording(self) -> bool:
+        """Whether the library's own switch for gradients, if it has one, is on."""
+        return True
+
+    def recording(self) -> AbstractContextManager[Any]:
+        """Turns that switch on."""
+        return nullcontext()
 
     def settled(self, array: Any) -> Any:
         """The array that a promise stands for."""

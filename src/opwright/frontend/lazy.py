@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from opwright.errors import DTypeError, TraceError
 from opwright.frontend import hosts
 from opwright.frontend.context import current, recording_gradients, setting
+from opwright.frontend.derivatives import stop_gradient
 from opwright.frontend.methods import Methods
 from opwright.frontend.operation import Operation
 from opwright.frontend.tape import TENSORS
-from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.tensor import Array
 from opwright.ir import ops
 from opwright.ir.dtypes import DType
 from opwright.ir.graph import Graph, substitute
@@ -29,33 +30,52 @@ class _Call:
     def __init__(self, operation: Operation, arguments: Sequence[Array]) -> None:
         self.operation, self.serial = operation, next(_serials)
         self.arguments = [x if isinstance(x, Lazy) else Lazy(x) for x in arguments]
-        self.records_gradients = current.records_gradients
+        self.host = hosts.common_host("A lazy op", [x._host for x in self.arguments], TENSORS)
+        self.records_gradients = current.records_gradients and self.host.is_recording()
+        self.has_run = False
+        """As a part of a program that did not keep its results."""
 
 
 class Lazy(Methods):
     """A tensor whose value is computed when it is read. Make one with `opwright.lazy`."""
 
+    _host: hosts.Host
+
     def __init__(self, value: Array = None, call: _Call | None = None, position: int = 0) -> None:
         self._call, self._position = call, position
         if call:
-            self.shape, self.dtype = call.operation.outputs[position]
+            self._host, (self.shape, self.dtype) = call.host, call.operation.outputs[position]
+        elif host := hosts.host_of(value):
+            self._host, (self.shape, self.dtype) = host, host.describe(value)
+            # A write to a NumPy array leaves no trace, so its present values are copied.
+            self._settle(np.array(value) if host.yields else value)
         else:
-            self._settle(value)
+            raise DTypeError(f"lazy needs an array, not {type(value).__name__}.")
 
     def _settle(self, value: Array) -> None:
-        self._call, self._value, self._writes = None, value, _writes_to(value)
-        self.shape, self.dtype = _host(value).describe(value)
+        self._call, self._value, self._writes = None, value, self._host.writes_to(value)
 
     def eval(self) -> Array:
         """Runs what this tensor needs, once, and gives the kind of array that went in."""
         if self._call:
-            with setting("trace", None), recording_gradients(True):
+            with setting("trace", None), recording_gradients(True), self._host.recording():
                 self._settle(_evaluate(self))
         return self._value
 
+    def detach(self) -> Array:
+        return stop_gradient(self)
+
+    def __setitem__(self, index: Any, value: Array) -> None:
+        raise DTypeError("A lazy tensor cannot be assigned to. Assign to its .eval().")
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.eval().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.eval().__dlpack_device__()
+
     def numpy(self) -> NDArray[Any]:
-        value = self.eval()
-        return _host(value).to_numpy(value)
+        return self._host.to_numpy(self.eval())
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
         self.eval().backward(*args, **kwargs)
@@ -76,17 +96,6 @@ def lazy(t: Array) -> Array:
     return t if isinstance(t, Lazy) else Lazy(t)
 
 
-def _host(value: Array) -> hosts.Host:
-    if (host := hosts.host_of(value)) is None:
-        raise DTypeError(f"lazy needs an array, not {type(value).__name__}.")
-    return host
-
-
-def _writes_to(value: Array) -> int:
-    """Opwright and PyTorch both count the writes to a tensor."""
-    return value._version.count if isinstance(value, Tensor) else getattr(value, "_version", 0)
-
-
 class _Step(NamedTuple):
     operation: Operation
     arguments: tuple[int, ...]
@@ -96,25 +105,31 @@ class _Step(NamedTuple):
 
 def _evaluate(goal: Lazy) -> Array:
     calls: set[_Call] = set()
-    sources: dict[int, Array] = {}
-    pending = [goal]
+    sources: dict[int, Lazy] = {}
+    pending = [(goal, True)]
     while pending:
-        tensor = pending.pop()
+        tensor, user_has_run = pending.pop()
+        if tensor._call and tensor._call.has_run and not user_has_run:
+            tensor.eval()  # Kept this time, or a chain that is read as it grows would never end.
         if tensor._call is None:
-            if _writes_to(tensor._value) != tensor._writes:
+            if tensor._host.writes_to(tensor._value) != tensor._writes:
                 raise TraceError(
                     f"A tensor of shape {tensor.shape} was changed in place before the lazy ops "
                     "that read it had run. Call .eval() first."
                 )
-            sources[id(tensor._value)] = tensor._value
+            sources[id(tensor._value)] = tensor
         elif tensor._call not in calls:
             calls.add(tensor._call)
-            pending += tensor._call.arguments
+            pending += [(x, tensor._call.has_run) for x in tensor._call.arguments]
 
     places: dict[Any, int] = {key: n for n, key in enumerate(sources)}
 
     def place(tensor: Lazy) -> int:
         return places[(tensor._call, tensor._position) if tensor._call else id(tensor._value)]
+
+    # An evaluation on the way may have settled a tensor that was met earlier.
+    for tensor in (x for call in calls for x in call.arguments if x._call is None):
+        places.setdefault(id(sources.setdefault(id(tensor._value), tensor)._value), len(places))
 
     steps = []
     for call in sorted(calls, key=lambda call: call.serial):
@@ -123,10 +138,10 @@ def _evaluate(goal: Lazy) -> Array:
         )
         for n in range(len(call.operation.outputs)):
             places[call, n] = len(places)
-    arrays = list(sources.values())
-    operation = _joined(tuple(_host(x).describe(x) for x in arrays), tuple(steps), place(goal))
-    host = hosts.common_host("A lazy tensor", [_host(x) for x in arrays], TENSORS)
-    arrays = [x if _host(x) is host else host.from_numpy(np.array(x)) for x in arrays]
+        call.has_run = True
+    host, given = goal._host, sources.values()
+    operation = _joined(tuple((x.shape, x.dtype) for x in given), tuple(steps), place(goal))
+    arrays = [x._value if x._host is host else host.from_numpy(x._value) for x in given]
     return host.call(operation, arrays)[0]
 
 
@@ -166,7 +181,10 @@ class _LazyHost(hosts.Host):
 
     def call(self, operation: Operation, arrays: Sequence[Array]) -> list[Lazy]:
         call = _Call(operation, arrays)
-        return [Lazy(None, call, n) for n in range(len(operation.outputs))]
+        results = [Lazy(None, call, n) for n in range(len(operation.outputs))]
+        for result in results if current.debugging else ():
+            result.eval()
+        return results
 
 
 hosts.register(Lazy, _LazyHost())

@@ -80,6 +80,10 @@ class Primitive(Compiled):
         if isinstance(kwargs.get("key"), int | np.integer) and not self.signature.owns_key:
             kwargs["key"] = Key(int(kwargs["key"]))
         call = Arguments(self.signature, args, kwargs)
+        if not any(call.hosts) and any(isinstance(x, np.floating) for x in args):
+            # With no array to take a dtype from, a NumPy scalar keeps its own.
+            args = tuple(Tensor(np.array(x)) if isinstance(x, np.floating) else x for x in args)
+            call = Arguments(self.signature, args, kwargs)
         found = self._traces.get(call.key)
         if found is None or (found.guards and not hold(found.guards)):
             found = self.trace(call)
@@ -110,6 +114,8 @@ class Primitive(Compiled):
             tensor = trace.adopt(value)
             return traced(trace, trace.read(tensor), weak=tensor._weak)
 
+        if not self.signature.is_ours:
+            trace.guard((id(self), "gradient"), lambda: self._gradient)
         return self._body(*map_leaves(own_copy, args), **map_leaves(own_copy, kwargs))
 
     def _body(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ repeated, but a graph that was seen before is not planned or compiled again.
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from opwright.errors import GradientError, TraceError
 from opwright.frontend.context import current
@@ -20,8 +20,6 @@ from opwright.frontend.tensor import Array, Tensor, memory_of
 from opwright.frontend.trees import leaves, map_leaves
 from opwright.ir.graph import Graph
 from opwright.ir.loops import all_nodes
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -64,25 +62,36 @@ class _SingleCall(StatefulTrace):
         return self.take(array) if host and not host.yields else super()._constant(array)
 
 
-def staged(function: _Function, name: str | None = None) -> _Function:
-    """Makes a function that needs a trace work outside one too."""
-    title = name or function.__name__
+class StagedCall:
+    """One call that has been traced, and is ready to run."""
 
-    @functools.wraps(function, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if current.trace:
-            return function(*args, **kwargs)
+    def __init__(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         given = map_leaves(settled, (args, kwargs))
-        trace = _SingleCall(title)
+        self.trace = trace = _SingleCall(name)
         args, kwargs = map_leaves(trace.take, given)
-        result = trace.run(function, args, kwargs, current.records_gradients)
-        variant = Variant(trace, result, {}, operation_for)
+        self.result = trace.run(function, args, kwargs, current.records_gradients)
+        self.variant = Variant(trace, self.result, {}, operation_for)
         hosts = [host for leaf in leaves(given) if (host := host_of(leaf))]
-        host = common_host(title, [*hosts, *(host for host, _ in trace.foreign.values())], TENSORS)
-        run = _on_tensors if host is TENSORS or host.yields else _on_foreign_arrays
-        return result.fill(run(trace, variant, host))
+        self.host = common_host(name, [*hosts, *(x for x, _ in trace.foreign.values())], TENSORS)
 
-    return cast(_Function, call)
+    def run(self) -> Any:
+        trace, variant, host = self.trace, self.variant, self.host
+        if host is TENSORS or host.yields:
+            return self.result.fill(_on_tensors(trace, variant, host))
+        return self.result.fill(host.call(variant.operation, self.foreign_arrays))
+
+    @functools.cached_property
+    def foreign_arrays(self) -> list[Array]:
+        return _foreign_arrays(self.trace, self.variant, self.host)
+
+
+def run_staged(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls a function that needs a trace, in one of its own if there is none."""
+    return (
+        function(*args, **kwargs)
+        if current.trace
+        else StagedCall(name, function, args, kwargs).run()
+    )
 
 
 def _on_tensors(trace: _SingleCall, variant: Variant, host: Host) -> list[Array]:
@@ -99,7 +108,7 @@ def _on_tensors(trace: _SingleCall, variant: Variant, host: Host) -> list[Array]
     return [host.from_numpy(memory_of(output)) for output in outputs]
 
 
-def _on_foreign_arrays(trace: _SingleCall, variant: Variant, host: Host) -> list[Array]:
+def _foreign_arrays(trace: _SingleCall, variant: Variant, host: Host) -> list[Array]:
     if variant.differentiable:
         raise GradientError(
             f"{trace.name} uses Opwright tensors that require a gradient, so it cannot take part "
@@ -115,4 +124,4 @@ def _on_foreign_arrays(trace: _SingleCall, variant: Variant, host: Host) -> list
         for n, slot in enumerate(trace.slots)
     ]
     keys = [host.take_keys(variant.draws)] if variant.draws else []
-    return list(host.call(variant.operation, [*arrays, *keys]))
+    return [*arrays, *keys]

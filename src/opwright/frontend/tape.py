@@ -193,6 +193,9 @@ class _TensorHost(hosts.Host):
     def requires_grad(self, array: Tensor) -> bool:
         return array.requires_grad
 
+    def writes_to(self, array: Tensor) -> int:
+        return array._version.count
+
     def to_numpy(self, array: Tensor) -> NDArray[Any]:
         return memory_of(array)
 

@@ -15,7 +15,7 @@ from opwright.frontend.context import current
 from opwright.frontend.hosts import register, strides_of
 from opwright.frontend.methods import METHODS, Methods, method
 from opwright.ir import ops
-from opwright.ir.dtypes import SUPPORTED, is_inexact
+from opwright.ir.dtypes import SUPPORTED, bfloat16, is_inexact
 from opwright.ir.node import Node
 from opwright.ir.strides import Strides
 
@@ -71,6 +71,9 @@ class Tensor(Methods):
     # A view is its base, seen through these ops. Its value and gradient always come from there.
     _base: Tensor | None = None
     _steps: tuple[Node, ...] = ()
+
+    _is_complex_part = False
+    """NumPy's `.real` is a view. Ours is not, so a write to it must not pass in silence."""
 
     _is_leaf_with_grad = False
     _is_spent_variable = False
@@ -175,6 +178,8 @@ class Tensor(Methods):
 
     def __dlpack__(self, **options: Any) -> Any:
         array = self.numpy()
+        if array.dtype == bfloat16:
+            raise DTypeError("NumPy cannot pass bfloat16 by DLPack. Use .astype(ow.float32) first.")
         # PyTorch aborts the process on a negative stride.
         return (array.copy() if min(array.strides, default=0) < 0 else array).__dlpack__(**options)
 

@@ -11,8 +11,9 @@ from opwright.autodiff.reverse import varying
 from opwright.errors import DTypeError, GradientError, Origin, TraceError, caller
 from opwright.frontend.context import current, recording_gradients
 from opwright.frontend.hosts import host_of, settled
+from opwright.frontend.methods import METHODS
 from opwright.frontend.tensor import Array, Live, Tensor, escaped_error, memory_of, traced
-from opwright.frontend.trees import map_leaves
+from opwright.frontend.trees import leaves, map_leaves
 from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType
 from opwright.ir.graph import Graph, ordered, set_origin
@@ -141,6 +142,9 @@ class Trace:
             return value
         if isinstance(value, float | np.floating):
             return self.wrap(const(float(value), dtypes.float64), weak=True)
+        if isinstance(value, list | tuple) and any(isinstance(x, Tensor) for x in leaves(value)):
+            stacked: Tensor = METHODS["stack"](value)
+            return stacked
         if isinstance(value, int | complex | np.generic | list | tuple):
             array = array_from_python(value, wide=True)
             return self.wrap(
@@ -217,18 +221,21 @@ class Trace:
         return self._constant(tensor)
 
     def _constant(self, array: Array) -> Tensor:
-        if id(array) not in self._constants:
-            host = host_of(array)
-            assert host is not None
-            if host.requires_grad(array):
-                raise TraceError(
-                    f"{self.name} uses an array from outside that requires a gradient. Captured "
-                    "arrays are constants, so pass it as an argument."
-                )
-            values = memory_of(array) if isinstance(array, Tensor) else host.to_numpy(array)
-            node = build.array(np.asarray(values, dtypes.as_dtype(values.dtype)))
-            self._constants[id(array)] = (array, self._from_outside(node))
-        return self._constants[id(array)][1]
+        if id(array) in self._constants:
+            return self._constants[id(array)][1]
+        host = host_of(array)
+        assert host is not None
+        if host.requires_grad(array):
+            raise TraceError(
+                f"{self.name} uses an array from outside that requires a gradient. Captured "
+                "arrays are constants, so pass it as an argument."
+            )
+        values = memory_of(array) if isinstance(array, Tensor) else host.to_numpy(array)
+        found = self._from_outside(build.array(np.asarray(values, dtypes.as_dtype(values.dtype))))
+        # Another library's array is read at each use, since the traced code may write to it.
+        if isinstance(array, Tensor):
+            self._constants[id(array)] = (array, found)
+        return found
 
     # Gradients
 

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from opwright.errors import ArgumentError, DTypeError, ShapeError
+from opwright.errors import ArgumentError, DTypeError, GradientError, ShapeError
 from opwright.frontend.context import current
 from opwright.frontend.hosts import Host, common_host, host_of, settled
 from opwright.frontend.linearised import Linearised, as_tensor, linearise
 from opwright.frontend.methods import METHODS
-from opwright.frontend.primitive import keyed
-from opwright.frontend.staging import staged
+from opwright.frontend.staging import StagedCall, operation_for, run_staged
 from opwright.frontend.tape import TENSORS
 from opwright.frontend.tensor import Array, Tensor, memory_of
-from opwright.frontend.trace import wrap
+from opwright.frontend.trace import node_of, wrap
 from opwright.frontend.trees import arranged_as, filled, leaves, map_leaves, outline
 from opwright.ir import dtypes
-from opwright.ir.node import const
+from opwright.ir.graph import Graph
+from opwright.ir.node import Node, const, placeholder
 
 Function = Callable[..., Any]
 Positions = int | Sequence[int]
@@ -44,7 +44,7 @@ def _on_any_arrays(name: str, on_tensors: Function) -> Function:
         host = _host_of_call(name, (args, kwargs))
         if host is not TENSORS and not host.yields:
             # As one operation, it takes part in the other library's autodiff.
-            return staged(on_tensors, name)(*args, **kwargs)
+            return run_staged(name, on_tensors, args, kwargs)
         if host is not TENSORS:
             args, kwargs = map_leaves(as_tensor, (args, kwargs))
         return _returned(host, on_tensors(*args, **kwargs))
@@ -137,16 +137,19 @@ def _matched(name: str, what: str, given: Any, models: Any) -> list[Tensor | Non
     values, wanted = leaves(given), leaves(models)
     found: list[Tensor | None] = []
     for value, model in zip(values, wanted, strict=True):
-        if not isinstance(model, Tensor):
+        if not (host := host_of(model)):
             continue
-        if value is None or not dtypes.is_inexact(model.dtype):
+        shape, dtype = (model.shape, model.dtype) if host is TENSORS else host.describe(model)
+        if value is None or not dtypes.is_inexact(dtype):
             found.append(None)
-        elif (shape := tuple(np.shape(value))) != model.shape:
-            raise ShapeError(f"{name} needs a {what} of shape {model.shape}, not {shape}.")
-        else:
-            found.append(
-                METHODS["astype"](value if current.trace else as_tensor(value), model.dtype)
+            continue
+        if tuple(np.shape(value)) != shape:
+            raise ShapeError(
+                f"{name} needs a {what} of shape {shape}, not {tuple(np.shape(value))}."
             )
+        if not current.trace and host_of(value := settled(value)) is not host:
+            value = host.from_numpy(np.array(value))
+        found.append(METHODS["astype"](value, dtype))
     return found
 
 
@@ -154,7 +157,10 @@ def vjp(fn: Function, *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ..
     """`fn(*primals)`, and a function from a cotangent of that to one for each of `primals`."""
     host = _host_of_call("vjp", primals)
     if host is not TENSORS and not host.yields:
-        return _foreign_vjp(fn, primals, host.take_keys(1))
+        return _foreign_vjp(fn, primals)
+    if not current.trace:
+        # The pullback comes later, and could not see a write to a NumPy array.
+        primals = map_leaves(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, primals)
     linear = linearise("vjp", lambda point: fn(*point), primals)
 
     def pullback(cotangent: Any) -> Any:
@@ -164,16 +170,34 @@ def vjp(fn: Function, *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ..
     return _returned(host, linear.value), pullback
 
 
-def _foreign_vjp(fn: Function, primals: Any, key: Array) -> tuple[Any, Function]:
-    """The pullback runs `fn` again, with the same random draws."""
+def _foreign_vjp(fn: Function, primals: Any) -> tuple[Any, Function]:
+    """Two operations on the same arrays. The second recomputes whatever it needs."""
+    seeds: list[Node] = []
+    pulled: list[Node] = []
 
-    def forward(primals: Any, key: Array, *cotangent: Any) -> Any:
-        with keyed(key):
-            value, pullback = vjp(fn, *primals)
-        return pullback(*cotangent) if cotangent else value
+    def forward(*point: Any) -> Any:
+        linear = linearise("vjp", lambda point: fn(*point), point)
+        seeds.extend(placeholder(y.shape, y.dtype) for y in linear.outputs)
+        pulled.extend(map(node_of, linear.pull([wrap(x) if x.is_inexact else None for x in seeds])))
+        return linear.value
 
-    run = functools.partial(staged(forward, "vjp"), primals, key)
-    return run(), lambda cotangent: run(cotangent)
+    call = StagedCall("vjp", forward, primals, {})
+    host, arrays, value = call.host, call.foreign_arrays, call.run()
+    writes = list(map(host.writes_to, arrays))
+    backward = Graph((*call.trace.graph(()).inputs, *seeds), tuple(pulled))
+
+    def pullback(cotangent: Any) -> Any:
+        if writes != list(map(host.writes_to, arrays)):
+            raise GradientError(
+                "An array was changed in place after vjp, and its pullback needs it."
+            )
+        given = zip(_matched("The pullback", "cotangent", cotangent, value), seeds, strict=True)
+        filled_in = (
+            host.from_numpy(np.zeros(x.shape, x.dtype)) if g is None else g for g, x in given
+        )
+        return filled(primals, host.call(operation_for(backward), [*arrays, *filled_in]))
+
+    return value, pullback
 
 
 def jvp(fn: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:

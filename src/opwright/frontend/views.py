@@ -71,6 +71,8 @@ def detach(x: Tensor) -> Tensor:
 def assign(target: Tensor, value: Array) -> None:
     """Overwrites `target`, and so its base and that base's other views."""
     base, value = target if target._base is None else target._base, settled(value)
+    if base._is_complex_part:
+        raise DTypeError("The .real and .imag of a tensor are not views. Write to a .clone().")
     if any(step.op is ops.BROADCAST for step in target._steps):
         raise ShapeError("Cannot write to a broadcast tensor, whose elements share memory.")
     recorded = current.records_gradients and not target._is_detached
@@ -86,12 +88,13 @@ def assign(target: Tensor, value: Array) -> None:
         return
     if (host := host_of(value)) and host is not TENSORS:
         value = TENSORS.from_numpy(host.to_numpy(value))
-    if not (isinstance(value, Tensor) and value.shape == target.shape):
+    if not (
+        isinstance(value, Tensor) and (value.shape, value.dtype) == (target.shape, target.dtype)
+    ):
         value = _fitted(value, target.shape, target.dtype)
     if recorded and (base._edge or tracks_gradient(value)):
         base._edge = _written(base, value, steps=steps)._edge
-    source = memory_of(value)
-    np.copyto(memory_of(target), source if target.dtype.kind == "c" else source.real, "unsafe")
+    np.copyto(memory_of(target), memory_of(value))
     target._version.count += 1
 
 
@@ -109,8 +112,15 @@ def update(target: Tensor, function: Callable[..., Array], other: Array) -> None
     assign(target, result)
 
 
+def stored_as(value: Array, dtype: DType) -> Node:
+    node = node_of(value)
+    if node.is_complex and dtype.kind != "c":
+        raise DTypeError(f"Complex values do not fit a tensor of {dtype}. Take their .real.")
+    return cast(node, dtype)
+
+
 def fit(value: Array, shape: Shape, dtype: DType) -> Node:
-    node = const(value, dtype) if isinstance(value, int) else cast(node_of(value), dtype)
+    node = const(value, dtype) if isinstance(value, int) else stored_as(value, dtype)
     while node.ndim > len(shape) and node.shape[0] == 1:
         node = build.reshape(node, node.shape[1:])
     trailing = zip(reversed(node.shape), reversed(shape), strict=False)

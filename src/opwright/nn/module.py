@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -60,19 +61,24 @@ class Module:
                 self._revision += 1
             return
         if name in self._members:
-            if value is not None:
+            if value is not None and name not in vars(self):
                 raise DTypeError(
                     f"'{name}' must stay a Parameter, a Module or None. To change a parameter's "
                     "values, use .copy_() under ow.no_grad()."
                 )
             delattr(self, name)
+        # `checkpoint(layer)` is not a module, but the layer's parameters must still be found.
+        inner = inspect.unwrap(value) if callable(value) else None
+        if isinstance(inner, Module) and inner not in self.modules():
+            self._members[name] = inner
+            self._revision += 1
         old = vars(self).get(name)
         if old is not value and (isinstance(old, Tensor) or isinstance(value, Tensor)):
             self._revision += 1
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        if self._members.pop(name, None) is None:
+        if self._members.pop(name, None) is None or name in vars(self):
             super().__delattr__(name)
         self._revision += 1
 

@@ -51,14 +51,14 @@ def attention(
     batch, shared = _batch_shape(q, k, v, mask)
     q, k, v = (_grouped(floats("attention", x), batch, shared) for x in (q, k, v))
     if mask is not None:
-        mask = _grouped(mask.broadcast_to((*mask.shape[:-2], queries, keys)), batch, shared)
+        mask = _grouped(mask.reshape((1,) * (2 - mask.ndim) + mask.shape), batch, shared)
     scale = 1 / math.sqrt(max(width, 1)) if scale is None else scale
 
     def attend(start: int, end: int) -> Array:
         seen = min(end, keys) if causal else keys
         scores = q[..., start:end, :] @ k[..., :seen, :].swapaxes(-1, -2) * scale
         if mask is not None:
-            part = mask[..., start:end, :seen]
+            part = mask[..., start:end, :seen] if mask.shape[-2] > 1 else mask[..., :seen]
             is_added = dtypes.is_inexact(part.dtype)
             scores = scores + part if is_added else where(part, scores, -math.inf)
         if causal:

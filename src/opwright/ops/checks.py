@@ -9,10 +9,10 @@ import numpy as np
 from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError, TraceError
 from opwright.frontend.methods import METHODS
 from opwright.frontend.tensor import Array
-from opwright.frontend.trace import active, node_of, source_line
+from opwright.frontend.trace import active, default_dtype, node_of, source_line
 from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType
-from opwright.ir.node import Node, Shape, cast, const
+from opwright.ir.node import Node, Shape, cast, const, rounded
 
 Axes: TypeAlias = int | Sequence[int] | None
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -79,11 +79,14 @@ def common_shape(op: str, shapes: Sequence[Shape]) -> Shape:
         raise ShapeError(f"{op} cannot broadcast the shapes {listed} together.") from None
 
 
-def promoted(values: Sequence[Array], *, to_float: bool = False) -> tuple[list[Node], bool]:
+def promoted(
+    values: Sequence[Array], *, to_float: bool = False, exact: bool = False
+) -> tuple[list[Node], bool]:
     """The values in their common dtype, and whether that is still just a Python float's.
 
     As in PyTorch, arrays with axes outrank those without, which outrank Python numbers. A lower
-    rank matters only if it is of a higher category, as when a float meets integers.
+    rank matters only if it is of a higher category, as when a float meets integers. With
+    `exact`, a number is rounded as a 16-bit array would hold it, so that the two can be equal.
     """
     trace = active()
     items = [
@@ -107,6 +110,11 @@ def promoted(values: Sequence[Array], *, to_float: bool = False) -> tuple[list[N
         precision = default if precision is None else precision
         dtype = dtypes.complex_of(precision) if dtype.kind == "c" else precision
     nodes = [const(x, dtype) if isinstance(x, int) else _cast(trace.read(x), dtype) for x in items]
+    if exact and dtype in dtypes.HALVES:
+        pairs = zip(items, nodes, strict=True)
+        nodes = [
+            rounded(node, dtype) if isinstance(x, int) or x._weak else node for x, node in pairs
+        ]
     return nodes, only_numbers and dtypes.is_inexact(dtype)
 
 
@@ -115,9 +123,15 @@ def _cast(node: Node, dtype: DType) -> Node:
     return const(node.attr, dtype, node.shape) if is_number else cast(node, dtype)
 
 
+def operand(x: Array) -> Array:
+    """A list of Python floats meets no other array here, and so is float32."""
+    x = active().adopt(x)
+    return x.astype(default_dtype(x.dtype)) if x._weak and x.shape else x
+
+
 def inexact(x: Array) -> Array:
     """`x`, converted first if it holds integers, whose arithmetic would wrap around."""
-    x = active().adopt(x)
+    x = operand(x)
     return x if dtypes.is_inexact(x.dtype) else x.astype(dtypes.float32)
 
 
@@ -126,7 +140,7 @@ def floats(op: str, x: Array) -> Array:
 
 
 def real_numbers(op: str, x: Array) -> Array:
-    x = active().adopt(x)
+    x = operand(x)
     if x.dtype.kind == "c":
         raise DTypeError(f"{op} does not take {x.dtype} arrays. Use their .real, .imag or abs().")
     return x

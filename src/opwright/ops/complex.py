@@ -10,16 +10,24 @@ from opwright.ir.node import Node, apply, make_complex, parts, where
 from opwright.ops.checks import method
 
 
-@method
 @primitive
+def _part(x: Array, which: int) -> Array:
+    return wrap(parts(node_of(x))[which])
+
+
+def _marked(part: Array) -> Array:
+    part._is_complex_part = True
+    return part
+
+
+@method
 def real(x: Array) -> Array:
-    return wrap(parts(node_of(x))[0])
+    return _marked(_part(x, 0)) if x.dtype.kind == "c" else x
 
 
 @method
-@primitive
 def imag(x: Array) -> Array:
-    return wrap(parts(node_of(x))[1])
+    return _marked(_part(x, 1))
 
 
 @method

@@ -105,9 +105,7 @@ def arange(
     """Evenly spaced values from `start` up to `stop`, which is left out."""
     if stop is None:
         start, stop = 0, start
-    start, stop, step = (
-        x.item() if isinstance(x, np.generic | Tensor) else x for x in (start, stop, step)
-    )
+    start, stop, step = (x.item() if hasattr(x, "item") else x for x in (start, stop, step))
     assert stop is not None
     if step == 0:
         raise ArgumentError("arange needs a step other than 0.")

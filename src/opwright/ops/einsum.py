@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from opwright.errors import ArgumentError, ShapeError
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
@@ -14,7 +16,7 @@ from opwright.ir import build, ops
 from opwright.ir.node import Node
 from opwright.ops.checks import promoted
 from opwright.ops.create import arange
-from opwright.ops.tables import over_nonzeros, sparse_table
+from opwright.ops.tables import MOST_TERMS, over_nonzeros, sparse_table
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 _TINY_PRODUCT = 512
@@ -25,7 +27,7 @@ Label = str | int
 
 
 class _Term(NamedTuple):
-    """It has no label twice, and no axis of length 1."""
+    """It has no label twice, and no axis that broadcasts."""
 
     array: Tensor
     labels: tuple[Label, ...]
@@ -42,16 +44,17 @@ def einsum(subscripts: str, *operands: Array) -> Array:
     for array, labels in zip(arrays, inputs, strict=True):
         for label, length in zip(labels, array.shape, strict=True):
             known = lengths.setdefault(label, length)
-            if length != known and (1 not in (length, known) or labels.count(label) > 1):
+            diagonal = array.shape[labels.index(label)]
+            if length != diagonal or (length != known and 1 not in (length, known)):
+                known = diagonal if length != diagonal else known
                 name = "..." if isinstance(label, int) else label
                 raise ShapeError(
                     f'einsum needs one size for "{name}" in {subscripts!r}, but got {known} '
                     f"and {length}."
                 )
             lengths[label] = length if known == 1 else known
-    terms = [_plain(array, labels) for array, labels in zip(arrays, inputs, strict=True)]
-    result = _contract(terms, [label for label in output if lengths[label] != 1])
-    return result.reshape([lengths[label] for label in output])
+    terms = [_plain(array, labels, lengths) for array, labels in zip(arrays, inputs, strict=True)]
+    return _contract(terms, output)
 
 
 def _parse(subscripts: str, arrays: Sequence[Tensor]) -> tuple[list[list[Label]], list[Label]]:
@@ -85,9 +88,9 @@ def _parse(subscripts: str, arrays: Sequence[Tensor]) -> tuple[list[list[Label]]
     return inputs, output
 
 
-def _plain(array: Tensor, given: list[Label]) -> _Term:
-    labels = [label for label, length in zip(given, array.shape, strict=True) if length != 1]
-    array = array.reshape([length for length in array.shape if length != 1])
+def _plain(array: Tensor, given: list[Label], lengths: dict[Label, int]) -> _Term:
+    labels = [x for x, length in zip(given, array.shape, strict=True) if length == lengths[x]]
+    array = array.reshape([lengths[label] for label in labels])
     while repeated := [label for label in labels if labels.count(label) > 1]:
         axes = [n for n, label in enumerate(labels) if label == repeated[0]]
         others = [n for n in range(len(labels)) if n not in axes]
@@ -97,7 +100,10 @@ def _plain(array: Tensor, given: list[Label]) -> _Term:
 
 
 def _contract(terms: list[_Term], output: Sequence[Label]) -> Tensor:
-    for n, term in enumerate(terms if len(terms) > 1 else ()):
+    tables = (sparse_table(node_of(term.array)) for term in terms)
+    # The non-zeros of several tables multiply. Too many are left to the pairs, one table at a time.
+    is_small = math.prod(np.count_nonzero(x) for x in tables if x is not None) <= MOST_TERMS
+    for n, term in enumerate(terms if len(terms) > 1 and is_small else ()):
         if (found := _with_table(term, terms[:n] + terms[n + 1 :], output)) is not None:
             return found
     lengths = {
@@ -158,7 +164,11 @@ def _pair(a: _Term, b: _Term, needed: set[Label], lengths: dict[Label, int]) -> 
     inner = [x for x in a.labels if x in b.labels and x not in needed]
     rows, columns = ([x for x in s.labels if x not in t.labels] for s, t in ((a, b), (b, a)))
     m, k, n = (math.prod(lengths[x] for x in labels) for labels in (rows, inner, columns))
-    if not inner or m * n == 1 or (batch and m * k * n <= _TINY_PRODUCT):
+    if (
+        not inner
+        or m * n == 1
+        or (math.prod(lengths[x] for x in batch) > 1 and m * k * n <= _TINY_PRODUCT)
+    ):
         labels = (*a.labels, *columns)
         return _summed(_Term(_arranged(a, labels) * _arranged(b, labels), labels), needed)
     outer, labels = [lengths[x] for x in batch], (*batch, *rows, *columns)

@@ -18,13 +18,14 @@ from opwright.ops.checks import common_shape, method, promoted
 from opwright.ops.complex import exponential, magnitude, over, same, times
 
 _LARGEST_UNROLLED_POWER = 16
+_CHOOSERS = ("a comparison", "maximum", "minimum")
 
 
 def _compute(
     name: str, how: Op | Callable[..., Node], *values: Array, kinds: str = "fiub"
 ) -> Tensor:
     """Promotes and broadcasts. `kinds` are the dtype kinds taken; without "i", integers convert."""
-    nodes, weak = promoted(values, to_float="i" not in kinds)
+    nodes, weak = promoted(values, to_float="i" not in kinds, exact=name in _CHOOSERS)
     if dtypes.kind(nodes[0].dtype) not in kinds:
         raise DTypeError(f"{name} does not take {nodes[0].dtype} arrays.")
     shape = common_shape(name, [node.shape for node in nodes])
@@ -275,7 +276,7 @@ def clip(x: Array, min: Array = None, max: Array = None) -> Array:
 def where(condition: Array, x: Array, y: Array) -> Array:
     """`x` where `condition` holds, else `y`. The other one never affects the gradient."""
     chooser = cast(node_of(condition), dtypes.boolean)
-    branches, weak = promoted((x, y))
+    branches, weak = promoted((x, y), exact=True)
     if weak and chooser.shape:
         branches, weak = [cast(node, default_dtype(node.dtype)) for node in branches], False
     shape = common_shape("where", [node.shape for node in (chooser, *branches)])
@@ -292,7 +293,8 @@ def isnan(x: Array) -> Array:
 @primitive
 def isfinite(x: Array) -> Array:
     def of(node: Node) -> Node:
-        real, imag = ir.parts(node)
+        # A 16-bit value that overflows once it is stored is not finite.
+        real, imag = ir.parts(ir.rounded(node, node.dtype))
         finite = builtins.abs(real) < math.inf
         return finite & (builtins.abs(imag) < math.inf) if node.is_complex else finite
 

@@ -12,9 +12,9 @@ from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import node_of, wrap
 from opwright.frontend.trees import leaves
-from opwright.frontend.views import assign, fit, view
+from opwright.frontend.views import assign, fit, stored_as, view
 from opwright.ir import build, dtypes, ops
-from opwright.ir.node import Node, Shape, apply, cast, const, where
+from opwright.ir.node import Node, Shape, apply, const, where
 from opwright.ops.checks import checked_index, common_shape, integers, method, one_axis, whole
 
 
@@ -251,7 +251,7 @@ def scatter_add(x: Array, indices: Array, updates: Array, axis: int = 0) -> Arra
     given = index.shape
     if index.ndim == 1:
         index = build.reshape(index, build.resized((1,) * x.ndim, axis, index.size))
-    added = cast(node_of(updates), x.dtype)
+    added = stored_as(updates, x.dtype)
     shape = build.resized(x.shape, axis, index.shape[axis]) if index.ndim == x.ndim else None
     if shape is None or common_shape(op, [shape, index.shape, added.shape]) != shape:
         raise ShapeError(

@@ -126,8 +126,21 @@ def binary_cross_entropy(
     """`input` holds probabilities. As in PyTorch, a logarithm is never below -100."""
     op = "binary_cross_entropy"
     p, target = _paired(op, input, target)
-    losses = -(target * clip(log(p), _LEAST_LOG) + (1 - target) * clip(log1p(-p), _LEAST_LOG))
-    return _reduced(op, _weighted(op, losses, weight), reduction)
+    return _reduced(op, _weighted(op, _surprise(p, target), weight), reduction)
+
+
+@primitive
+def _surprise(p: Array, target: Array) -> Array:
+    return -(target * clip(log(p), _LEAST_LOG) + (1 - target) * clip(log1p(-p), _LEAST_LOG))
+
+
+@_surprise.defvjp
+def _(grad: Array, output: Array, p: Array, target: Array) -> tuple[Array, Array]:
+    """Where the logarithm is cut off, a wrong answer must still get a gradient."""
+    log_odds = clip(log(p), _LEAST_LOG) - clip(log1p(-p), _LEAST_LOG)
+    return grad * (p - target) / maximum(
+        (p * (1 - p)).astype(dtypes.widened(p.dtype)), 1e-12
+    ), -grad * log_odds
 
 
 @primitive

@@ -7,6 +7,9 @@ from opwright.errors import ArgumentError, ShapeError
 from opwright.frontend.context import no_grad
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
+from opwright.frontend.trace import node_of, wrap
+from opwright.ir.dtypes import HALVES
+from opwright.ir.node import cast
 from opwright.ops.checks import at_least, floats
 from opwright.ops.elementwise import rsqrt
 from opwright.ops.reduce import mean
@@ -29,7 +32,7 @@ def _normalised_axes(op: str, x: Array, **parameters: Array) -> tuple[int, ...]:
 def layer_norm(x: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5) -> Array:
     """Mean 0 and variance 1 over the last axis, or over the axes that `weight` covers."""
     axes = _normalised_axes("layer_norm", x, weight=weight, bias=bias)
-    return _scaled(_standardised(floats("layer_norm", x), axes, eps)[0], weight, bias)
+    return _scaled(x, _standardised(floats("layer_norm", x), axes, eps)[0], weight, bias)
 
 
 def _standardised(x: Array, axes: Sequence[int], eps: float) -> tuple[Array, Array, Array]:
@@ -40,9 +43,11 @@ def _standardised(x: Array, axes: Sequence[int], eps: float) -> tuple[Array, Arr
     return centred * rsqrt(variance + eps), centre, variance
 
 
-def _scaled(y: Array, weight: Array, bias: Array) -> Array:
+def _scaled(x: Array, y: Array, weight: Array, bias: Array = None) -> Array:
+    """A 16-bit `x` gives a 16-bit result, even beside parameters in float32."""
     y = y if weight is None else y * weight
-    return y if bias is None else y + bias
+    y = y if bias is None else y + bias
+    return wrap(cast(node_of(y), x.dtype)) if x.dtype in HALVES else y
 
 
 @primitive
@@ -50,7 +55,7 @@ def rms_norm(x: Array, weight: Array = None, eps: float = 1e-6) -> Array:
     """A root mean square of 1 over the last axis, or over the axes that `weight` covers."""
     x = floats("rms_norm", x)
     y = x * rsqrt(mean(x * x, _normalised_axes("rms_norm", x, weight=weight), keepdims=True) + eps)
-    return y if weight is None else y * weight
+    return _scaled(x, y, weight)
 
 
 @primitive
@@ -85,7 +90,7 @@ def group_norm(
     if x.shape[1] % at_least(op, "num_groups", num_groups, 1):
         raise ShapeError(f"{op} cannot cut the channels of {x.shape} into {num_groups} groups.")
     groups = floats(op, x).reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
-    return _scaled(_standardised(groups, [2], eps)[0].reshape(x.shape), weight, bias)
+    return _scaled(x, _standardised(groups, [2], eps)[0].reshape(x.shape), weight, bias)
 
 
 def batch_norm(
@@ -127,7 +132,7 @@ def _batch_norm(
     if (centre is None) != (variance is None) or (centre is None and not training):
         raise ArgumentError(f"{op} needs both running statistics, or neither and training=True.")
     if not training:
-        return (_scaled((x - centre) * rsqrt(variance + eps), weight, bias),)
+        return (_scaled(x, (x - centre) * rsqrt(variance + eps), weight, bias),)
     count = math.prod(x.shape[:1] + x.shape[2:])
     if count < 2:
         raise ShapeError(
@@ -141,4 +146,4 @@ def _batch_norm(
             for old, new in zip(running, news, strict=True)
             if old is not None
         ]
-    return _scaled(y, weight, bias), *moved
+    return _scaled(x, y, weight, bias), *moved

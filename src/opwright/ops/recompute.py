@@ -1,21 +1,38 @@
 """Trading time for memory: functions that the backward pass runs again."""
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright.errors import ArgumentError, ShapeError, TraceError
 from opwright.frontend.bodies import Body
 from opwright.frontend.hosts import host_of
-from opwright.frontend.staging import staged
-from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.staging import run_staged
+from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import Result, active, node_of, wrap
-from opwright.frontend.trees import filled, leaves, map_leaves
+from opwright.frontend.trees import filled, leaves
+from opwright.ir.node import Node
 from opwright.ops.checks import at_least, one_axis
 from opwright.ops.scan import TracedStep, moved
 from opwright.ops.shape import concat
 
 Function = Callable[..., Any]
+Axes = int | Sequence[int | None]
+
+
+class _Recomputed:
+    """Stands in for a function or a module, also as a method and in a deep copy."""
+
+    def __init__(self, name: str, how: Function, fn: Function) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._name, self._how, self.__wrapped__ = name, how, fn
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return run_staged(self._name, functools.partial(self._how, self.__wrapped__), args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
 
 
 def checkpoint(fn: Function) -> Function:
@@ -23,56 +40,52 @@ def checkpoint(fn: Function) -> Function:
 
     Random draws come out the same the second time, and its writes to tensors happen once.
     """
-
-    @functools.wraps(fn, updated=())
-    def once(*args: Any, **kwargs: Any) -> Any:
-        trace = active()
-        body = Body(trace)
-        with body.tracing():
-            result = Result(trace, fn(*args, **kwargs))
-        written = list(body.scope.written.values())
-        if any(target._is_leaf_with_grad for target, _ in written):
-            raise TraceError(
-                "A checkpointed function cannot update a leaf that requires a gradient."
-            )
-        outputs = body.once([*result.nodes, *(target._node for target, _ in written)])
-        for (target, before), after in zip(written, outputs[len(result.nodes) :], strict=True):
-            target._node = before
-            trace.rebind(target, after)
-        return result.fill([wrap(y) for y in outputs[: len(result.nodes)]])
-
-    return staged(once, "checkpoint")
+    return _Recomputed("checkpoint", _once, fn)
 
 
-def chunked(fn: Function, *, axis: int | Sequence[int | None] = 0, size: int) -> Function:
+def chunked(fn: Function, *, axis: Axes = 0, size: int) -> Function:
     """`fn`, run on slices of `size` along `axis`, and run again on each in the backward pass.
 
     Every positional array is sliced, and the results are joined. With one axis for each argument,
     those whose axis is None go in whole, as keyword arguments do, and results join on the first.
     """
     size = at_least("chunked", "size", size, 1)
+    return _Recomputed("chunked", functools.partial(_in_chunks, axis, size), fn)
 
-    @functools.wraps(fn, updated=())
-    def in_chunks(*args: Any, **kwargs: Any) -> Any:
-        call = _SlicedCall(functools.partial(fn, **kwargs), args, axis)
-        count, rest = divmod(call.length, size)
-        pieces = []
-        if count:
-            blocks = [x[: count * size].reshape(count, size, *x.shape[1:]) for x in call.arrays]
-            _, ys = TracedStep("chunked", lambda _, xs: (None, call(xs)), None, blocks).repeat()
-            pieces.append(map_leaves(lambda y: y.reshape(count * size, *y.shape[2:]), ys))
-        if rest or not count:
-            pieces.append(checkpoint(call)([x[count * size :] for x in call.arrays]))
-        joined = (node_of(concat(parts)) for parts in zip(*map(leaves, pieces), strict=True))
-        return filled(pieces[0], (wrap(moved(y, 0, call.axis % y.ndim)) for y in joined))
 
-    return staged(in_chunks, "chunked")
+def _once(fn: Function, /, *args: Any, **kwargs: Any) -> Any:
+    trace = active()
+    body = Body(trace)
+    with body.tracing():
+        result = Result(trace, fn(*args, **kwargs))
+    written = list(body.scope.written.values())
+    if any(target._is_leaf_with_grad for target, _ in written):
+        raise TraceError("A checkpointed function cannot update a leaf that requires a gradient.")
+    outputs = body.once([*result.nodes, *(target._node for target, _ in written)])
+    for (target, before), after in zip(written, outputs[len(result.nodes) :], strict=True):
+        target._node = before
+        trace.rebind(target, after)
+    return result.fill([wrap(y) for y in outputs[: len(result.nodes)]])
+
+
+def _in_chunks(axis: Axes, size: int, fn: Function, /, *args: Any, **kwargs: Any) -> Any:
+    call = _SlicedCall(functools.partial(fn, **kwargs), args, axis)
+    count, rest = divmod(call.length, size)
+    pieces = []
+    if count:
+        blocks = [x[: count * size].reshape(count, size, *x.shape[1:]) for x in call.arrays]
+        _, ys = TracedStep("chunked", lambda _, xs: (None, call(xs)), None, blocks).repeat()
+        pieces.append([y.reshape(count * size, *y.shape[2:]) for y in ys])
+    if rest or not count:
+        pieces.append(_once(call, [x[count * size :] for x in call.arrays]))
+    joined = (node_of(concat(parts)) for parts in zip(*pieces, strict=True))
+    return call.result.fill([wrap(moved(y, 0, call.axis % y.ndim)) for y in joined])
 
 
 class _SlicedCall:
     """A call whose sliced arguments and results have that axis moved to the front."""
 
-    def __init__(self, fn: Function, args: Sequence[Any], axis: int | Sequence[int | None]) -> None:
+    def __init__(self, fn: Function, args: Sequence[Any], axis: Axes) -> None:
         each = list(axis) if isinstance(axis, Sequence) else [axis] * len(args)
         if len(each) != len(args):
             raise ArgumentError(f"chunked got {len(each)} axes for {len(args)} arguments.")
@@ -94,11 +107,10 @@ class _SlicedCall:
         given = list(self._leaves)
         for (position, axis), part in zip(self._axes.items(), parts, strict=True):
             given[position] = wrap(moved(node_of(part), 0, axis))
-        results = self._fn(*filled(self._args, given))
-        return map_leaves(lambda y: self._rows_first(y, len(parts[0])), results)
+        self.result = Result(active(), self._fn(*filled(self._args, given)))
+        return [self._rows_first(y, len(parts[0])) for y in self.result.nodes]
 
-    def _rows_first(self, result: Array, rows: int) -> Tensor:
-        y = node_of(result)
+    def _rows_first(self, y: Node, rows: int) -> Tensor:
         if not -y.ndim <= self.axis < y.ndim or y.shape[self.axis] != rows:
             raise ShapeError(
                 f"chunked joins its results on axis {self.axis}, but a slice of {rows} gave the "

@@ -11,7 +11,16 @@ from opwright.frontend.trace import node_of, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, cast
 from opwright.ir.ops import Op
-from opwright.ops.checks import Axes, floats, inexact, many_axes, method, one_axis, real_numbers
+from opwright.ops.checks import (
+    Axes,
+    floats,
+    inexact,
+    many_axes,
+    method,
+    one_axis,
+    operand,
+    real_numbers,
+)
 from opwright.ops.create import arange
 from opwright.ops.elementwise import exp, isfinite, isnan, log, multiply, sqrt, where
 from opwright.ops.shape import pad, split
@@ -36,14 +45,14 @@ def _count(op: str, x: Tensor, axis: Axes) -> int:
 def _extreme(op: str, x: Tensor, combine: Op, axis: Axes, keepdims: bool) -> Tensor:
     if _count(op, x, axis) == 0:
         raise ShapeError(f"{op} has no value over an empty axis, as in shape {x.shape}.")
-    return _reduce(op, node_of(x), combine, axis, keepdims)
+    return _reduce(op, node_of(operand(x)), combine, axis, keepdims)
 
 
 @method
 @primitive
 def sum(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Booleans and integers are summed as int64."""
-    node = node_of(x)
+    node = node_of(operand(x))
     return _reduce(
         "sum", node if node.is_inexact else cast(node, dtypes.int64), ops.ADD, axis, keepdims
     )
@@ -65,12 +74,16 @@ def prod(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Booleans and integers are multiplied as int64. The gradient is right at zeros too."""
     axes = many_axes("prod", axis, x.shape)
     x = x if dtypes.is_inexact(x.dtype) else x.astype(dtypes.int64)
-    kept = [length for n, length in enumerate(x.shape) if n not in axes]
-    for n in axes:
-        while (length := x.shape[n]) != 1:
-            widths = [(0, (length % 2 if length else 2) * (m == n)) for m in range(x.ndim)]
-            x = multiply(*split(pad(x, widths, constant_values=1), 2, n))
-    return x if keepdims else x.reshape(kept)
+    others = [n for n in range(x.ndim) if n not in axes]
+    factors = x.permute(*axes, *others).reshape(
+        _count("prod", x, axes), math.prod(x.shape[n] for n in others)
+    )
+    while (length := len(factors)) != 1:
+        padded = pad(factors, [(0, length % 2 if length else 2), (0, 0)], constant_values=1)
+        factors = multiply(*split(padded, 2))
+    return factors.reshape(
+        [1 if n in axes else x.shape[n] for n in range(x.ndim) if keepdims or n not in axes]
+    )
 
 
 @method

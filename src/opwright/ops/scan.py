@@ -7,7 +7,7 @@ from opwright.errors import DTypeError, ShapeError, TraceError
 from opwright.frontend.bodies import Body
 from opwright.frontend.generator import scrambled
 from opwright.frontend.hosts import host_of
-from opwright.frontend.staging import staged
+from opwright.frontend.staging import run_staged
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import Stream, active, default_dtype, node_of, wrap
 from opwright.frontend.trees import arranged_as, leaves, map_leaves, outline
@@ -19,7 +19,6 @@ from opwright.ops.checks import at_least, one_axis
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
 
-@staged
 def scan(
     step: Step,
     carry: Any,
@@ -36,16 +35,23 @@ def scan(
     """
     if checkpoint_every is not None:
         checkpoint_every = at_least("scan", "checkpoint_every", checkpoint_every, 1)
+    return run_staged("scan", _scan, (step, carry, xs, axis, reverse, checkpoint_every), {})  # type: ignore[no-any-return]
+
+
+def _scan(step: Step, carry: Any, xs: Any, axis: int, reverse: bool, block: int | None) -> Any:
     given = _arrays(xs)
     sequences = [moved(_definite(x), one_axis("scan", axis, x.shape), 0) for x in given]
     if len({x.shape[0] for x in sequences}) != 1:
         shapes = [x.shape for x in given]
         raise ShapeError(f"scan needs arrays of one length on axis {axis}, but got {shapes}.")
-    traced = TracedStep("scan", step, carry, _refilled(xs, sequences))
-    last, ys = traced.repeat(reverse=reverse, block=checkpoint_every)
-    return last, _refilled(
-        ys, [moved(y, 0, one_axis("scan", axis, y.shape)) for y in map(node_of, _arrays(ys))]
+    last, ys = TracedStep("scan", step, carry, _refilled(xs, sequences)).repeat(
+        reverse=reverse, block=block
     )
+    # A y with too few axes for `axis`, such as a single number, gets the nearest one.
+    stacked = [
+        moved(y, 0, min(max(axis, -y.ndim), y.ndim - 1) % y.ndim) for y in map(node_of, _arrays(ys))
+    ]
+    return last, _refilled(ys, stacked)
 
 
 def moved(x: Node, source: int, target: int) -> Node:
@@ -64,7 +70,8 @@ def _refilled(tree: Any, nodes: Sequence[Node]) -> Any:
 
 
 def _definite(x: Tensor) -> Node:
-    return cast(node_of(x), default_dtype(x.dtype)) if x._weak else node_of(x)
+    node = node_of(x)
+    return cast(node, default_dtype(x.dtype)) if x._weak and node.is_inexact else node
 
 
 class TracedStep:
@@ -73,17 +80,18 @@ class TracedStep:
     def __init__(self, op: str, step: Step, carry: Any, xs: Any) -> None:
         self.op, self.carry, self.length = op, carry, len(_arrays(xs)[0])
         trace, starts = active(), _arrays(carry)
-        effects, self.firsts = list(trace.effects), list(map(_definite, starts))
-        self._trace(step, xs)
-        # A Python number takes the dtype of what it meets, which only the step can tell.
         given = (x for x in leaves(carry) if x is not None)
         numbers = {n for n, x in enumerate(given) if not host_of(x) or starts[n]._weak}
-        while changed := {n for n in numbers if self.following[n].dtype != self.firsts[n].dtype}:
-            for n in changed:
-                self.firsts[n] = cast(node_of(starts[n]), self.following[n].dtype)
-            numbers -= changed
+        effects, self.firsts = list(trace.effects), list(map(node_of, starts))
+        if numbers:
+            # A Python number takes the dtype of what it meets, which only the step can tell.
+            self._trace(step, xs, numbers)
+            for n in numbers:
+                met = self.following[n].dtype
+                holds_it = dtypes.category(met) >= dtypes.category(starts[n].dtype)
+                self.firsts[n] = cast(self.firsts[n], met) if holds_it else _definite(starts[n])
             trace.effects[:] = effects
-            self._trace(step, xs)
+        self._trace(step, xs, set())
         for x, y in zip(self.firsts, self.following, strict=True):
             if (x.shape, x.dtype) != (y.shape, y.dtype):
                 raise (ShapeError if x.shape != y.shape else DTypeError)(
@@ -91,17 +99,23 @@ class TracedStep:
                     f"{x.shape} into {y.dtype} {y.shape}."
                 )
 
-    def _trace(self, step: Step, xs: Any) -> None:
+    def _trace(self, step: Step, xs: Any, numbers: set[int]) -> None:
         trace, sequences = active(), list(map(node_of, _arrays(xs)))
         self.body = body = Body(trace)
         self.variables = [body.variable(x.shape, x.dtype) for x in self.firsts]
         self.stream = Stream(body.variable((), dtypes.uint64))
         with body.tracing(), trace.drawing_from(self.stream):
+            carry = _refilled(self.carry, self.variables)
+            for n, x in enumerate(_arrays(carry)):
+                x._weak = n in numbers
             slices = _refilled(xs, list(map(body.slice_of, sequences)))
-            following, self.y = self._checked(step(_refilled(self.carry, self.variables), slices))
+            following, self.y = self._checked(step(carry, slices))
+            pairs = enumerate(zip(_arrays(following), self.firsts, strict=True))
             self.following = [
-                cast(node_of(y), x.dtype) if y._weak and x.is_inexact else _definite(y)
-                for y, x in zip(_arrays(following), self.firsts, strict=True)
+                cast(node_of(y), x.dtype)
+                if y._weak and x.is_inexact and n not in numbers
+                else _definite(y)
+                for n, (y, x) in pairs
             ]
             self.stacked = list(map(_definite, _arrays(self.y)))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opwright.errors import ShapeError
+from opwright.errors import DTypeError, ShapeError
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import default_dtype, node_of, wrap
@@ -171,6 +171,7 @@ def concat(arrays: Sequence[Array], axis: int = 0) -> Array:
     return wrap(build.concat(nodes, axis))
 
 
+@method
 @primitive
 def stack(arrays: Sequence[Array], axis: int = 0) -> Array:
     nodes = _joinable("stack", arrays)
@@ -183,9 +184,15 @@ def stack(arrays: Sequence[Array], axis: int = 0) -> Array:
     return wrap(build.concat([build.reshape(node, shape) for node in nodes], axis))
 
 
-@primitive
 def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: float = 0) -> Array:
     """Widens `x`. `pad_width` is (before, after) for each axis, and `mode` is as in NumPy."""
+    if isinstance(constant_values, tuple | list):
+        raise DTypeError(f"pad needs one number as constant_values, not {constant_values}.")
+    return _pad(x, map_leaves(_listed, pad_width), mode, constant_values=constant_values)
+
+
+@primitive
+def _pad(x: Array, pad_width: Any, mode: str, *, constant_values: float) -> Array:
     one_of("pad", "mode", mode, ("constant", "edge", "reflect", "symmetric", "wrap"))
     try:
         widths = np.broadcast_to(pad_width, (x.ndim, 2))

@@ -85,7 +85,7 @@ class SparseTensor(Composite):
     def _scaled(self, how: Any, number: Array) -> "SparseTensor":
         if isinstance(number, SparseTensor) or np.ndim(number):
             raise ShapeError(
-                f"A sparse tensor can be scaled by one number, not by shape {tuple(number.shape)}."
+                f"A sparse tensor is scaled by one number, not by shape {tuple(np.shape(number))}."
             )
         return SparseTensor(self.indices, how(self._beside(number).values, number), self.shape)
 
@@ -139,6 +139,7 @@ def sparse(indices: Any, values: Any = None, shape: Any = None) -> SparseTensor:
         values = tensor(values)
     if not (current.trace and isinstance(indices, Tensor)):
         indices = _private_indices(indices, shape)
+        indices = Tensor(indices) if isinstance(values, Tensor) and not current.trace else indices
     if not shape or values.ndim != 1 or indices.shape != (len(shape), len(values)):
         raise ShapeError(
             f"sparse needs indices of shape ({len(shape)}, nnz) and values of shape (nnz,) for the "

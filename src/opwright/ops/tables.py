@@ -19,7 +19,7 @@ from opwright.ops.complex import times
 from opwright.targets.evaluator import evaluate_node
 
 _LONGEST_AXIS = 64
-_MOST_TERMS = 1024
+MOST_TERMS = 1024
 _MOST_FACTORS = 8
 _UNCHANGING = (ops.RESHAPE, ops.PERMUTE, ops.SLICE, ops.CAST, ops.STOP_GRADIENT)
 
@@ -35,8 +35,8 @@ def sparse_table(node: Node) -> NDArray[Any] | None:
         return None
     values = functools.reduce(lambda x, step: evaluate_node(step, x), steps[::-1], node.attr.array)
     # An n x n x n multiplication table has n * n terms. A triangular mask has far more.
-    most = min(_MOST_TERMS, values.size / 2, 2 * values.size ** (2 / 3))
-    return values if values.size and np.count_nonzero(values) <= most else None
+    most = min(MOST_TERMS, values.size / 2, 2 * values.size ** (2 / 3))
+    return values if 0 < np.count_nonzero(values) <= most else None
 
 
 def over_nonzeros(

@@ -6,7 +6,7 @@ from typing import Any
 from opwright.errors import ArgumentError
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Tensor
-from opwright.ir.dtypes import float64
+from opwright.ir.dtypes import float64, widened
 from opwright.ops.create import zeros
 from opwright.ops.elementwise import rsqrt, sqrt
 from opwright.optim.optimizer import Optimizer
@@ -46,7 +46,8 @@ class _AdamFamily(Optimizer):
         super().__init__(params, {"betas": betas, **rest})
 
     def _initial_state(self, parameter: Tensor) -> dict[str, Tensor]:
-        mean, square = (zeros(parameter.shape, parameter.dtype) for _ in range(2))
+        # In float16, the square of an ordinary gradient would vanish.
+        mean, square = (zeros(parameter.shape, widened(parameter.dtype)) for _ in range(2))
         return {"step": zeros((), float64), "exp_avg": mean, "exp_avg_sq": square}
 
     def _update(self, parameter: Tensor, grad: Tensor, settings: Mapping[str, Any]) -> None:
