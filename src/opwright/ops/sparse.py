@@ -149,7 +149,7 @@ def sparse(indices: Any, values: Any = None, shape: Any = None) -> SparseTensor:
 
 
 def _private_indices(given: Any, shape: Shape) -> Array:
-    indices = tensor(given).numpy() if not current.trace else np.asarray(given)
+    indices = host.to_numpy(given) if (host := host_of(given)) else np.asarray(given)
     if indices.dtype.kind not in "iu" and indices.size:
         raise DTypeError(f"sparse needs integers as indices, not {indices.dtype}.")
     for axis, (row, length) in enumerate(
@@ -157,7 +157,7 @@ def _private_indices(given: Any, shape: Shape) -> Array:
     ):
         if (bad := row[(row < 0) | (row >= length)]).size:
             raise BoundsError(f"sparse got the index {bad[0]} for axis {axis} of shape {shape}.")
-    return indices.astype(np.int64, copy=False)
+    return indices.astype(np.int32 if max(shape, default=0) < 2**31 else np.int64)
 
 
 def _coordinates(x: SparseTensor) -> list[Tensor]:
