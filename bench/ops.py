@@ -75,14 +75,18 @@ def library(contender: str) -> SimpleNamespace:
         import opwright as ow
         from opwright import clifford
 
-        products = {4: clifford.fused_gelu_sgp_norm_2d, 8: clifford.fused_gelu_sgp_norm_3d}
+        products = {
+            (4, 2): clifford.fused_gelu_sgp_norm_2d,
+            (8, 2): clifford.fused_gelu_sgp_norm_3d,
+            (8, 3): clifford.fused_gelu_fcgp_norm_3d,
+        }
         return SimpleNamespace(
             sin=ow.sin,
             silu=ow.silu,
             softmax=ow.softmax,
             add_norm=ow.fused_add_norm,
             pad_time=lambda x, n: ow.pad(x, ((0, 0), (n, 0), (0, 0))),
-            product=lambda x, y, weight: products[len(x)](x, y, weight),
+            product=lambda x, y, weight: products[len(x), weight.ndim](x, y, weight),
             attention=lambda *x: ow.attention(*x, causal=True),
             conv2d=lambda x, w: ow.conv2d(x, w, padding=1, groups=x.shape[1] // w.shape[1]),
             fft=ow,
@@ -150,11 +154,13 @@ def _weighted_product(xp: Any, table: Any, x: Any, y: Any, weight: Any) -> Any:
             value = value + left[i] * right[j] if sign == first_sign else value - left[i] * right[j]
         return value
 
-    left, right, weights = gelu(x), gelu(y), xp.unstack(weight.T)
-    out = [
-        total([terms[0].sign * weights[path] * path_sum(terms) for path, terms in paths.items()])
-        for paths in table.terms
-    ]
+    def weighted(path: int, terms: list[Any]) -> Any:
+        signed = terms[0].sign * weights[path]
+        return path_sum(terms) @ signed if weight.ndim == 3 else signed * path_sum(terms)
+
+    left, right = gelu(x), gelu(y)
+    weights = xp.unstack(weight if weight.ndim == 3 else weight.T)
+    out = [total([weighted(*item) for item in paths.items()]) for paths in table.terms]
     scales = []
     for grade in range(table.grades[-1] + 1):
         squares = total([c * c for c, own in zip(out, table.grades, strict=True) if own == grade])
@@ -183,6 +189,12 @@ WORKLOADS = {
     ),
     "product2d": OpWorkload(
         "Weighted product, Cl(2,0), (4, 4096, 512)", [(4, 4096, 512)] * 2 + [(512, 10)], _product
+    ),
+    "connected": OpWorkload(
+        "Fully connected product, Cl(3,0), (8, 1024, 256)",
+        [(8, 1024, 256)] * 2 + [(20, 256, 256)],
+        _product,
+        flops=6 * 44 * 1024 * 256**2,
     ),
     "snake": OpWorkload("Snake activation, (4096, 768)", [(4096, 768), (768,)], _snake),
     "conv": OpWorkload(

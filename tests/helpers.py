@@ -17,6 +17,11 @@ def normal(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
+def direction(shape, seed):
+    """Random, and held exactly by every float dtype."""
+    return np.asarray(np.round(normal(*shape, seed=seed) * 8) / 8)
+
+
 def as_numpy(value):
     return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
 
@@ -47,11 +52,7 @@ def derivatives(function, arrays, dtype, order=2):
     orders = [list(results) if isinstance(results, tuple | list) else [results]]
     for _ in range(order):
         tracked = [(n, y) for n, y in enumerate(orders[-1]) if y.requires_grad]
-        # Directions that every float dtype holds exactly.
-        total = sum(
-            (y * torch.tensor(normal(*y.shape, seed=n)).mul(8).round()).sum() / 8
-            for n, y in tracked
-        )
+        total = sum((y * torch.tensor(direction(y.shape, n))).sum() for n, y in tracked)
         found = [torch.zeros_like(leaf) for leaf in leaves]
         if tracked:
             found = torch.autograd.grad(total, leaves, create_graph=True, materialize_grads=True)

@@ -60,6 +60,7 @@ def test_the_example_blocks_learn(block):
         ".optim.lr_scheduler",
         ".gpt",
         ".clifford",
+        ".clifford.torch",
     ],
 )
 def test_every_public_name_is_in_the_reference(package):

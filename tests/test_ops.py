@@ -16,7 +16,7 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 NOT_OPS = {
     *("Error", "ShapeError", "Tensor", "telemetry", "compare", "debug", "explain", "gradcheck"),
     *("grad", "value_and_grad", "jacobian", "hessian", "jvp", "vjp", "no_grad"),
-    *("jit", "lazy", "primitive", "seed", "stats", "set_num_threads"),
+    *("from_torch", "portable", "jit", "lazy", "primitive", "seed", "stats", "set_num_threads"),
 }
 
 

@@ -97,7 +97,7 @@ def test_grad_and_jit_take_part_in_autograd():
     ("make", "message"),
     [
         (lambda: torch.ones(2, dtype=torch.uint16), "uint16 is not supported"),
-        (lambda: torch.ones(2, device="meta"), "on the CPU"),
+        (lambda: torch.ones(2, device="meta"), "on the devices"),
         (lambda: torch.ones(2).to_sparse(), "dense"),
         (lambda: ow.ones(2), "both Opwright and PyTorch"),
     ],
@@ -105,15 +105,6 @@ def test_grad_and_jit_take_part_in_autograd():
 def test_what_cannot_be_read_is_refused(make, message):
     with pytest.raises(TypeError, match=message):
         snake(make(), torch.ones(2))
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_transforms_that_are_not_bridged_fail_loudly():
-    x = torch.ones(2, 3)
-    with pytest.raises(ow.Error, match="no memory"):
-        torch.vmap(ow.exp)(x)
-    with pytest.raises(ow.Error, match="forward-mode"):
-        torch.func.jvp(ow.exp, (x,), (x,))
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads through /proc")
@@ -144,12 +135,3 @@ def test_random_draws_follow_pytorch_and_survive_checkpointing(compiled):
     assert not torch.equal(drop(x), y)
     torch.manual_seed(1)
     assert_equal(drop(x), y)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-def test_graph_capture_is_refused():
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    for capture in (torch.jit.trace, lambda f, x: make_fx(f)(x)):
-        with pytest.raises(ow.Error, match="cannot be captured"):
-            capture(lambda x: ow.exp(x) + x, torch.ones(2))

@@ -2,9 +2,10 @@
 
 from opwright import bridges as _bridges  # noqa: F401
 from opwright import telemetry
+from opwright.aten import from_torch
 from opwright.errors import Error, ShapeError
 from opwright.frontend.compare import compare
-from opwright.frontend.context import no_grad
+from opwright.frontend.context import no_grad, portable
 from opwright.frontend.debug import debug
 from opwright.frontend.derivatives import stop_gradient
 from opwright.frontend.explain import explain
@@ -219,6 +220,7 @@ __all__ = [
     "floor",
     "floor_divide",
     "focal_loss",
+    "from_torch",
     "full",
     "fused_add_norm",
     "gate_by_metric",
@@ -268,6 +270,7 @@ __all__ = [
     "outer",
     "pad",
     "permute",
+    "portable",
     "power",
     "primitive",
     "prod",

@@ -4,11 +4,17 @@ import contextlib
 import linecache
 import os
 import sys
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
-_NOT_THE_USERS = (_PACKAGE, contextlib.__file__)  # `@no_grad()` calls through contextlib.
+_not_the_users: tuple[str, ...] = (_PACKAGE, contextlib.__file__)  # `@no_grad()` goes through it.
+
+
+def look_past(library: ModuleType) -> None:
+    """From now on, lines inside that library do not count as the user's either."""
+    global _not_the_users
+    _not_the_users += tuple(folder + os.sep for folder in library.__path__)
 
 
 class Origin(NamedTuple):
@@ -19,7 +25,7 @@ class Origin(NamedTuple):
 
     @property
     def in_library(self) -> bool:
-        return self.file.startswith(_NOT_THE_USERS)
+        return self.file.startswith(_not_the_users)
 
     def __str__(self) -> str:
         text = linecache.getline(self.file, self.line).strip()
@@ -33,7 +39,7 @@ def caller(boundary: CodeType | None = None) -> Origin:
     trace is reused by later callers, so it must not remember the line of the first one.
     """
     frame: FrameType = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame.f_code.co_filename.startswith(_not_the_users):
         outer = frame.f_back
         if outer is None or outer.f_code is boundary:
             break
@@ -79,3 +85,7 @@ class GradientError(Error, RuntimeError):
 
 class NonFiniteError(Error, FloatingPointError):
     """A NaN or an infinity that `debug` found."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional library that is not installed."""

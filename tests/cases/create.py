@@ -34,6 +34,6 @@ CASES = [
         rejects=[[IDS, 6], [(2,), 3]],
     ),
     drawn("rand", lambda: ow.rand(3, 37, key=1)),
-    drawn("randn", lambda: ow.randn(3, 37, key=2)),
+    drawn("randn", lambda: ow.randn(3, 37, dtype=ow.float64, key=2)),
     drawn("randint", lambda: ow.randint(-4, 9, (3, 37), key=3)),
 ]

@@ -2,4 +2,5 @@
 
 from opwright.frontend.hosts import BRIDGES
 
-BRIDGES.update(numpy="opwright.bridges.numpy", torch="opwright.bridges.torch")
+BRIDGES.update({name: f"opwright.bridges.{name}" for name in ("numpy", "torch", "jax", "mlx")})
+BRIDGES["jaxlib"] = BRIDGES["jax"]

@@ -40,4 +40,5 @@ class _NumPyHost(hosts.Host):
         return outputs
 
 
-hosts.register(np.ndarray, _NumPyHost())
+NUMPY = _NumPyHost()
+hosts.register(np.ndarray, NUMPY)

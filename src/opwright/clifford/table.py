@@ -5,6 +5,9 @@ from functools import cache
 from itertools import combinations, product
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 class Term(NamedTuple):
     """`sign * x[left] * y[right]`"""
@@ -41,3 +44,14 @@ def product_table(metric: tuple[int, ...]) -> Table:
     for path, out_blade, term in found:
         terms[out_blade].setdefault(paths.index(path), []).append(term)
     return Table([len(blade) for blade in blades], paths, terms)
+
+
+@cache
+def cayley_table(metric: tuple[int, ...]) -> NDArray[np.float32]:
+    """Blade i times blade j is the sum over k of `table[i, j, k]` times blade k."""
+    table = np.zeros((2 ** len(metric),) * 3, np.float32)
+    for out, by_path in enumerate(product_table(metric).terms):
+        for sign, left, right in (term for terms in by_path.values() for term in terms):
+            table[left, right, out] = sign
+    table.flags.writeable = False
+    return table

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opwright.ir import ops
 from opwright.ir.dtypes import DType
@@ -44,13 +45,18 @@ def as_outputs(graph: Graph) -> tuple[Graph, list[Record]]:
     return Graph(graph.inputs, outputs, graph.updates), records
 
 
-@contextmanager
-def collected(records: Sequence[Record]) -> Iterator[list[int]]:
-    """Gives the addresses of the extra outputs, and hands those to their sinks after the run."""
-    arrays = [[np.empty(*form) for form in forms] for _, forms in records]
-    yield [array.ctypes.data for values in arrays for array in values]
-    by_sink = defaultdict(list)
-    for (sink, _), values in zip(records, arrays, strict=True):
-        by_sink[sink].append(values)
+def deliver(records: Sequence[Record], arrays: Sequence[NDArray[Any]]) -> None:
+    """Hands the extra outputs of a run to their sinks."""
+    remaining, by_sink = iter(arrays), defaultdict(list)
+    for sink, forms in records:
+        by_sink[sink].append([next(remaining) for _ in forms])
     for sink, recorded in by_sink.items():
         sink(recorded)
+
+
+@contextmanager
+def collected(records: Sequence[Record]) -> Iterator[list[int]]:
+    """Gives the addresses of the extra outputs, and delivers those after the run."""
+    arrays = [np.empty(*form) for _, forms in records for form in forms]
+    yield [array.ctypes.data for array in arrays]
+    deliver(records, arrays)

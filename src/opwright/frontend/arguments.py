@@ -26,9 +26,9 @@ class Arguments:
         self.signature, self.args, self.kwargs = signature, args, kwargs
         self.values: list[Any] = []
         self.hosts: list[Host | None] = []
-        keys = [self._sort(value, True) for value in args]
+        keys = [self._sort(value, signature.floats_vary) for value in args]
         for name, value in kwargs.items():
-            keys.append((name, self._sort(value, name not in signature.keyword_only)))
+            keys.append((name, self._sort(value, signature.may_vary(name))))
         self.key = tuple(keys)
 
     def _sort(self, value: Any, may_vary: bool) -> Hashable:
@@ -60,13 +60,16 @@ class Arguments:
                 return next(stand_ins)
             return map_leaves(lambda leaf: next(stand_ins) if host_of(leaf) else leaf, value)
 
-        fixed = self.signature.keyword_only
-        args = [swap(value, True) for value in self.args]
-        return args, {name: swap(value, name not in fixed) for name, value in self.kwargs.items()}
+        args = [swap(value, self.signature.floats_vary) for value in self.args]
+        return args, {
+            name: swap(x, self.signature.may_vary(name)) for name, x in self.kwargs.items()
+        }
 
 
 class Signature:
     """A function's parameters, and a watch on those that keep forcing a new trace."""
+
+    floats_vary = True
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = getattr(function, "__name__", type(function).__name__)
@@ -78,6 +81,9 @@ class Signature:
         code = getattr(inspect.unwrap(function), "__code__", None)
         self.is_ours = code is not None and Origin(code.co_filename, 0).in_library
         self._seen: dict[str, set[Hashable]] = defaultdict(set)
+
+    def may_vary(self, name: str) -> bool:
+        return self.floats_vary and name not in self.keyword_only
 
     def note_trace(self, call: Arguments) -> None:
         if self.is_ours:

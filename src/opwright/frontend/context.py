@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 class _Context(threading.local):
     trace: Trace | None = None
     records_gradients = True
+    portable = False
     debugging = False
     forward_line: Origin | None = None
     """While debugging a backward pass: the line whose gradient is being computed."""
@@ -42,6 +43,13 @@ def recording_gradients(enabled: bool) -> AbstractContextManager[None]:
 def no_grad() -> Iterator[None]:
     """No gradient flows through what is computed inside. It also works as a decorator."""
     with recording_gradients(False):
+        yield
+
+
+@contextmanager
+def portable() -> Iterator[None]:
+    """Inside it, primitives run as the ops of their arrays' own library. Nothing is compiled."""
+    with setting("portable", True):
         yield
 
 

@@ -31,8 +31,8 @@ def debug() -> Iterator[None]:
         yield
 
 
-class CheckedProgram:
-    """Stands in for a compiled program."""
+class EvaluatedProgram:
+    """Stands in for a compiled program, and runs as NumPy's ops."""
 
     def __init__(self, graph: Graph, strides: Sequence[Strides]) -> None:
         self.graph, self.strides, self.records = prepared(graph, strides)
@@ -41,7 +41,10 @@ class CheckedProgram:
         graph, count = self.graph, len(self.strides)
         given = zip(addresses, graph.inputs, self.strides, strict=False)
         inputs = [array_at(address, x.shape, x.dtype, strides) for address, x, strides in given]
-        results = [np.array(result) for result in evaluate(graph, inputs, _inspect)]
+        results = [
+            np.array(result)
+            for result in evaluate(graph, inputs, _inspect if current.debugging else None)
+        ]
         with collected(self.records) as extra:
             places = zip([*addresses[count:], *extra], graph.outputs, strict=True)
             outputs = [array_at(address, y.shape, y.dtype) for address, y in places]

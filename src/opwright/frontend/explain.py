@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from types import MethodType
+from typing import Any, cast
 
 from opwright.compiler import kernel as k
 from opwright.compiler.kernel import Action, Launch
@@ -79,6 +80,8 @@ def explain(
     """
     if target != "cpu":
         raise ArgumentError(f"There is no target {target!r}. The only one is 'cpu'.")
+    if isinstance(method := getattr(fn, "__func__", None), Primitive | Jitted):
+        fn, args = method, (cast(MethodType, fn).__self__, *args)
     compiled = fn if isinstance(fn, Primitive | Jitted) else Jitted(fn)
     call = Arguments(compiled.signature, args, kwargs)
     if isinstance(compiled, Primitive):

@@ -38,7 +38,8 @@ class Key:
     """A whole number given as `key=`. Unlike other ints it is a run-time value."""
 
     def __init__(self, number: int) -> None:
-        self.array = np.array(number % 2**64, np.uint64)
+        # In two halves, since JAX may have no 64-bit integers.
+        self.array = np.array(divmod(number % 2**64, 2**32), np.uint32)
 
 
 def scrambled(x: Node) -> Node:

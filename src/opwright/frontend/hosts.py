@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.errors import DTypeError
+from opwright.errors import DTypeError, MissingExtraError
 from opwright.frontend import generator
 from opwright.frontend.operation import Operation
 from opwright.ir.dtypes import DType, as_dtype
@@ -37,6 +37,10 @@ class Host(ABC):
     @abstractmethod
     def from_numpy(self, array: NDArray[Any]) -> Any: ...
 
+    def is_readable(self, array: Any) -> bool:
+        """Whether `to_numpy` works, as it does not for the stand-ins of a library's own tracing."""
+        return True
+
     def writes_to(self, array: Any) -> int:
         """How often it has been changed in place, if the library keeps count."""
         return 0
@@ -57,8 +61,8 @@ class Host(ABC):
         """By the library's own autodiff, in a way that nests. None if it has none."""
         return None
 
-    def take_keys(self, count: int) -> Any:
-        """The first of `count` consecutive random keys."""
+    def take_keys(self, count: int, arrays: Sequence[Any]) -> Any:
+        """The first of `count` consecutive random keys, for a call on `arrays`."""
         return self.from_numpy(generator.take_keys(count))
 
     @abstractmethod
@@ -89,6 +93,27 @@ def host_of(value: object) -> Host | None:
         host = next((_by_class[base] for base in kind.__mro__ if base in _by_class), None)
         _by_type[kind] = host
         return host
+
+
+def readable_or_blank(host: Host, array: Any) -> NDArray[Any]:
+    """The array's memory or, if that cannot be read, a blank of its shape and dtype."""
+    return host.to_numpy(array) if host.is_readable(array) else blank(*host.describe(array))
+
+
+def blank(shape: Shape, dtype: DType) -> NDArray[Any]:
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def extra(module: str, name: str) -> Any:
+    """Imports a module that needs one of the optional libraries."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise MissingExtraError(
+            f"This needs {name}. Install it: pip install 'opwright[{name}]'"
+        ) from None
 
 
 def settled(value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from opwright.autodiff.reverse import varying
 from opwright.errors import GradientError, TraceError, caller
-from opwright.frontend import generator, tape
+from opwright.frontend import dynamo, generator, tape
 from opwright.frontend.arguments import Arguments
 from opwright.frontend.context import current
 from opwright.frontend.hosts import Host, common_host, settled
@@ -123,6 +123,8 @@ class Jitted(Compiled):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.trace:
             return self.function(*args, **kwargs)
+        if dynamo.is_reading_python():
+            return dynamo.call_outside_graph(self, *args, **kwargs)
         call = Arguments(self.signature, args, kwargs)
         if any(host and host.defers for host in call.hosts):
             return self(*map_leaves(settled, args), **map_leaves(settled, kwargs))
@@ -130,7 +132,7 @@ class Jitted(Compiled):
         variant, tensors = self.prepare(call)
         if host is not TENSORS and not (variant.sources or variant.written):
             _, arrays = on_one_host(call)
-            keys = [host.take_keys(variant.draws)] if variant.draws else []
+            keys = [host.take_keys(variant.draws, arrays)] if variant.draws else []
             return variant.result.fill(host.call(variant.operation, [*arrays, *keys]))
         if host is not TENSORS and not host.yields:
             self._check_foreign_call(call, variant, host)
@@ -145,6 +147,11 @@ class Jitted(Compiled):
 
     def _check_foreign_call(self, call: Arguments, variant: Variant, host: Host) -> None:
         own = [n for n, other in enumerate(call.hosts) if other is host]
+        if not all(host.is_readable(call.values[n]) for n in own):
+            raise TraceError(
+                f"{self.signature.name} has state in Opwright tensors, so it needs {host.name} "
+                "arrays whose values are in this CPU's memory. Pass the state in as arguments."
+            )
         if any(host.requires_grad(call.values[n]) for n in own):
             raise GradientError(
                 f"{self.signature.name} has state in Opwright tensors, so it cannot take part in "

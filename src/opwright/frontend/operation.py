@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from opwright.autodiff.reverse import varying, vjp
@@ -11,12 +12,13 @@ from opwright.compiler.plan import make_plan
 from opwright.compiler.regions import find_regions
 from opwright.compiler.roots import without_reshapes
 from opwright.frontend.context import current
-from opwright.frontend.debug import CheckedProgram
+from opwright.frontend.debug import EvaluatedProgram
 from opwright.ir import build, dtypes, ops
 from opwright.ir.graph import Graph, ordered, substitute
 from opwright.ir.node import Bundle, Node, cast, placeholder
 from opwright.ir.strides import Strides
 from opwright.targets.cpu.program import Program
+from opwright.targets.portable import Portable
 
 Flags = tuple[bool, ...]
 
@@ -28,12 +30,16 @@ class Operation:
         self._programs: dict[tuple[Strides, ...], Program] = {}
         self._differentiable: dict[Flags, Differentiable] = {}
 
-    def program(self, strides: tuple[Strides, ...]) -> Program | CheckedProgram:
-        if current.debugging:
-            return CheckedProgram(self.graph, strides)
+    def program(self, strides: tuple[Strides, ...]) -> Program | EvaluatedProgram:
+        if current.debugging or current.portable:
+            return EvaluatedProgram(self.graph, strides)
         if strides not in self._programs:
             self._programs[strides] = Program(make_plan(self.graph, strides))
         return self._programs[strides]
+
+    @cached_property
+    def portable(self) -> Portable:
+        return Portable(self.graph)
 
     def differentiable(self, wanted: Flags) -> "Differentiable":
         """The form to run when the flagged inputs need gradients."""

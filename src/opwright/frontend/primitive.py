@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import itertools
 import types
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -10,12 +12,13 @@ from typing import Any, NamedTuple, Self, TypeVar, overload
 
 import numpy as np
 
-from opwright.errors import DTypeError, TraceError
+from opwright.errors import ArgumentError, DTypeError, TraceError
+from opwright.frontend import dynamo
 from opwright.frontend.arguments import Arguments, Signature
 from opwright.frontend.context import current
 from opwright.frontend.custom import CustomGradient
 from opwright.frontend.generator import Key, scrambled
-from opwright.frontend.hosts import Host, common_host, host_of
+from opwright.frontend.hosts import Host, common_host, host_of, readable_or_blank
 from opwright.frontend.operation import Operation
 from opwright.frontend.shapes import Shapes
 from opwright.frontend.tape import TENSORS
@@ -23,11 +26,16 @@ from opwright.frontend.tensor import Tensor, traced
 from opwright.frontend.trace import Guards, Result, Stream, Trace, active, hold, node_of
 from opwright.frontend.trees import leaves, map_leaves
 from opwright.ir import build, dtypes
-from opwright.ir.node import cast, const
+from opwright.ir.node import cast
 
 _MOST_TRACES = 512
+_BACKENDS = {"torch": "PyTorch", "jax": "JAX", "mlx": "MLX", "numpy": "NumPy"}
 _KEY_SALT = 0x9E3779B97F4A7C15
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+BY_NUMBER: "weakref.WeakValueDictionary[int, Primitive]" = weakref.WeakValueDictionary()
+"""Another compiler's graph can hold a number where it cannot hold a primitive."""
+_numbers = itertools.count()
 
 
 class Traced(NamedTuple):
@@ -73,24 +81,67 @@ class Primitive(Compiled):
         name, parameters = self.signature.name, self.signature.positional
         self.shapes = None if shapes is None else Shapes(shapes, name, parameters)
         self._gradient: Callable[..., Any] | None = None
+        self._by_backend: dict[str, Callable[..., Any]] = {}
+        self.number = next(_numbers)
+        BY_NUMBER[self.number] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.trace:
             return self._inline(current.trace, args, kwargs)
-        if isinstance(kwargs.get("key"), int | np.integer) and not self.signature.owns_key:
-            kwargs["key"] = Key(int(kwargs["key"]))
-        call = Arguments(self.signature, args, kwargs)
+        if dynamo.is_compiling():
+            return dynamo.call_primitive(self.number, args, kwargs)
+        return self.run(args, kwargs)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._by_backend and (replacement := self._replacement(args, kwargs)):
+            return replacement(*args, **kwargs)
+        call = self.sorted(args, kwargs)
         if not any(call.hosts) and any(isinstance(x, np.floating) for x in args):
             # With no array to take a dtype from, a NumPy scalar keeps its own.
             args = tuple(Tensor(np.array(x)) if isinstance(x, np.floating) else x for x in args)
-            call = Arguments(self.signature, args, kwargs)
-        found = self._traces.get(call.key)
-        if found is None or (found.guards and not hold(found.guards)):
-            found = self.trace(call)
+            call = self.sorted(args, kwargs)
+        found = self.traced(call)
         host, arrays = on_one_host(call)
         if found.draws:
-            arrays.append(host.take_keys(found.draws))
+            arrays.append(host.take_keys(found.draws, arrays))
         return found.result.fill(host.call(found.operation, arrays))
+
+    def sorted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if isinstance(kwargs.get("key"), int | np.integer) and not self.signature.owns_key:
+            kwargs = kwargs | {"key": Key(int(kwargs["key"]))}
+        return Arguments(self.signature, args, kwargs)
+
+    def traced(self, call: Arguments) -> Traced:
+        found = self._traces.get(call.key)
+        return (
+            self.trace(call)
+            if found is None or (found.guards and not hold(found.guards))
+            else found
+        )
+
+    @property
+    def has_backends(self) -> bool:
+        return bool(self._by_backend)
+
+    def register(self, backend: str) -> Callable[[_Function], _Function]:
+        """Decorates the function to call in this one's place on one library's arrays.
+
+        Inside other primitives and `jit`, this one's own definition is still what fuses.
+        """
+        if backend not in _BACKENDS:
+            raise ArgumentError(
+                f"There is no backend {backend!r}. They are {', '.join(_BACKENDS)}."
+            )
+
+        def decorate(function: _Function) -> _Function:
+            self._by_backend[_BACKENDS[backend]] = function
+            return function
+
+        return decorate
+
+    def _replacement(self, args: Any, kwargs: Any) -> Callable[..., Any] | None:
+        hosts = [host for leaf in leaves((args, kwargs)) if (host := host_of(leaf))]
+        return self._by_backend.get(common_host(self.signature.name, hosts, TENSORS).name)
 
     def defvjp(self, rule: _Function) -> _Function:
         """Replaces the derived gradient by `rule(grad, output, *args, **kwargs)`.
@@ -104,6 +155,7 @@ class Primitive(Compiled):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = super().__deepcopy__(memo)
         twin.shapes, twin._gradient = self.shapes, copy.deepcopy(self._gradient, memo)
+        twin._by_backend = dict(self._by_backend)
         return twin
 
     def _inline(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -151,8 +203,8 @@ def primitive(*, shapes: str | None = None) -> Callable[[Callable[..., Any]], Pr
 def primitive(function: Callable[..., Any] | None = None, *, shapes: str | None = None) -> Any:
     """Makes a function over tensors into an op with fused kernels and derivatives of any order.
 
-    The op takes Opwright, NumPy or PyTorch arrays and returns the same kind. Floats passed to
-    ordinary parameters are run-time values. All other Python values are fixed when it is traced.
+    The op takes Opwright, NumPy, PyTorch, JAX or MLX arrays and returns the same kind. Floats
+    passed to ordinary parameters are run-time values. Other Python values are fixed when traced.
     `shapes` is a signature to check, such as "... d, d -> ... d".
     """
     return Primitive(function, shapes) if function else functools.partial(Primitive, shapes=shapes)
@@ -169,10 +221,9 @@ def keyed(key: Any) -> Iterator[None]:
     if words.dtype.kind not in "iu" or not 1 <= words.size <= 2:
         raise DTypeError(f"A key must be one or two integers, not {words.dtype} {words.shape}.")
     words = build.reshape(cast(words, dtypes.uint64), (words.size,))
-    first = const(0, dtypes.uint64)
-    for n in range(words.size):
-        # Scrambled, so that the streams of neighbouring keys do not overlap.
-        first = scrambled(first + build.reshape(build.slice_axis(words, 0, n, 1), ()) + _KEY_SALT)
+    high, low = (build.reshape(build.slice_axis(words, 0, n, 1), ()) for n in (0, words.size - 1))
+    # Scrambled, so that the streams of neighbouring keys do not overlap.
+    first = scrambled(((high << 32) + low if words.size == 2 else low) + _KEY_SALT)
     with trace.drawing_from(Stream(first)):
         yield
 
@@ -181,7 +232,7 @@ def stand_ins(trace: Trace, call: Arguments) -> list[Tensor]:
     def stand_in(value: Any, host: Host | None) -> Tensor:
         if host:
             return trace.input(*host.describe(value))
-        return trace.input((), np.asarray(value).dtype, weak=isinstance(value, float))
+        return trace.input(np.shape(value), np.asarray(value).dtype, weak=isinstance(value, float))
 
     return list(map(stand_in, call.values, call.hosts))
 
@@ -205,7 +256,7 @@ def converted(call: Arguments, target: Host, *, private: bool = False) -> list[A
     """A backward pass needs `private` copies, as it cannot see writes to another's arrays."""
 
     def convert(value: Any, host: Host | None) -> Any:
-        array = host.to_numpy(value) if host else np.array(value)
+        array = readable_or_blank(host, value) if host else np.array(value)
         return target.from_numpy(array.copy("K") if private else array)
 
     pairs = zip(call.values, call.hosts, strict=True)

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opwright.errors import GradientError, TraceError
+from opwright.frontend import dynamo
 from opwright.frontend.context import current
-from opwright.frontend.hosts import Host, common_host, host_of, settled
+from opwright.frontend.hosts import Host, common_host, host_of, readable_or_blank, settled
 from opwright.frontend.jit import Variant
 from opwright.frontend.operation import Operation
 from opwright.frontend.state import StatefulTrace
@@ -53,8 +54,9 @@ class _SingleCall(StatefulTrace):
             return value
         if id(value) not in self._captured:
             self.foreign[len(self.slots)] = (host, value)
-            host.describe(value)
-            self._captured[id(value)] = self.bind(TENSORS.from_numpy(host.to_numpy(value)), None)
+            self._captured[id(value)] = self.bind(
+                TENSORS.from_numpy(readable_or_blank(host, value)), None
+            )
         return self._captured[id(value)]
 
     def _constant(self, array: Array) -> Tensor:
@@ -87,6 +89,8 @@ class StagedCall:
 
 def run_staged(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Calls a function that needs a trace, in one of its own if there is none."""
+    if dynamo.is_reading_python():
+        return dynamo.call_outside_graph(run_staged, name, function, args, kwargs)
     return (
         function(*args, **kwargs)
         if current.trace
@@ -123,5 +127,5 @@ def _foreign_arrays(trace: _SingleCall, variant: Variant, host: Host) -> list[Ar
         own[n] if n in own else host.from_numpy(memory_of(slot.first_value).copy("K"))
         for n, slot in enumerate(trace.slots)
     ]
-    keys = [host.take_keys(variant.draws)] if variant.draws else []
+    keys = [host.take_keys(variant.draws, arrays)] if variant.draws else []
     return [*arrays, *keys]

@@ -80,6 +80,8 @@ class Trace:
     """The trace of a primitive, to which everything outside is constant. `jit` adds state."""
 
     has_state = False
+    reshapes_are_views = False
+    """Set for code that has already decided, by its own strides, where a reshape must copy."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -217,6 +219,10 @@ class Trace:
         finally:
             self._stream = outer
 
+    def exchange(self, outside: Tensor, stand_in: Tensor) -> None:
+        """From now on, code that uses the tensor `outside` gets `stand_in`."""
+        self._constants[id(outside)] = (outside, stand_in)
+
     def _capture(self, tensor: Tensor) -> Tensor:
         return self._constant(tensor)
 
@@ -225,10 +231,10 @@ class Trace:
             return self._constants[id(array)][1]
         host = host_of(array)
         assert host is not None
-        if host.requires_grad(array):
+        if host.requires_grad(array) or not host.is_readable(array):
             raise TraceError(
-                f"{self.name} uses an array from outside that requires a gradient. Captured "
-                "arrays are constants, so pass it as an argument."
+                f"{self.name} uses an array from outside that requires a gradient, or has no "
+                "value here. Captured arrays are constants, so pass it as an argument."
             )
         values = memory_of(array) if isinstance(array, Tensor) else host.to_numpy(array)
         found = self._from_outside(build.array(np.asarray(values, dtypes.as_dtype(values.dtype))))

@@ -37,7 +37,8 @@ def view(x: Tensor, make: Callable[[Node], Node]) -> Tensor:
     if not current.records_gradients and result.is_inexact:
         steps.append(apply(ops.STOP_GRADIENT, result))
     base = x if x._base is None else x._base
-    if _layout(base, (*x._steps, *steps)) is None:
+    always = current.trace and current.trace.reshapes_are_views
+    if not always and _layout(base, (*x._steps, *steps)) is None:
         x = base = clone(x)
     if current.trace:
         for step in steps:

@@ -18,6 +18,9 @@ from opwright.ir.dtypes import DType
 from opwright.ir.node import Bundle, Node, Shape, const
 from opwright.ir.ops import Op
 
+GradientRule = Callable[..., Sequence[Node | None]]
+"""From lists of cotangents, results and arguments, gives each argument's cotangent or None."""
+
 
 class Frozen:
     """A private copy of an array, compared by content."""
@@ -83,6 +86,12 @@ def permute(x: Node, order: Sequence[int]) -> Node:
     if list(order) == sorted(order):
         return x
     return Node(ops.PERMUTE, (x,), tuple(x.shape[axis] for axis in order), x.dtype, tuple(order))
+
+
+def move_axis(x: Node, source: int, target: int) -> Node:
+    order = [axis for axis in range(x.ndim) if axis != source]
+    order.insert(target, source)
+    return permute(x, order)
 
 
 def transpose_matrices(x: Node) -> Node:
@@ -192,9 +201,8 @@ def fft(x: Node, transform: Transform) -> Node:
 
 
 def custom(
-    values: Sequence[Node], arguments: Sequence[Node], rule: Callable[..., Sequence[Node | None]]
+    values: Sequence[Node], arguments: Sequence[Node], rule: GradientRule
 ) -> tuple[Node, ...]:
-    """`rule(cotangents, results, arguments)` gives each argument's cotangent, or None."""
     forms = [(value.shape, value.dtype) for value in values]
     stopped = [Node(ops.STOP_GRADIENT, (x,), x.shape, x.dtype) for x in values]
     return Bundle(ops.CUSTOM, (*stopped, *arguments), forms, rule).results

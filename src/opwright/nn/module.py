@@ -9,6 +9,7 @@ from typing import Any, Self
 from opwright.errors import ArgumentError, DTypeError, ShapeError
 from opwright.frontend.context import guard, no_grad
 from opwright.frontend.derivatives import clear_gradients
+from opwright.frontend.hosts import extra
 from opwright.frontend.tensor import Array, Tensor
 from opwright.ops.create import tensor
 
@@ -126,6 +127,11 @@ class Module:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         clear_gradients(self.parameters(), set_to_none)
+
+    def to_torch(self) -> Any:
+        """A `torch.nn.Module` that runs this one on our kernels, in its parameters' memory."""
+        parameters = {name: x for name, x in self._walk() if isinstance(x, Parameter)}
+        return extra("opwright.bridges.torch.module", "torch").TorchModule(self, parameters)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Every parameter under every name. The tensors share the parameters' memory."""

@@ -12,9 +12,10 @@ from opwright.frontend.staging import run_staged
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import Result, active, node_of, wrap
 from opwright.frontend.trees import filled, leaves
+from opwright.ir import build
 from opwright.ir.node import Node
 from opwright.ops.checks import at_least, one_axis
-from opwright.ops.scan import TracedStep, moved
+from opwright.ops.scan import TracedStep
 from opwright.ops.shape import concat
 
 Function = Callable[..., Any]
@@ -79,7 +80,7 @@ def _in_chunks(axis: Axes, size: int, fn: Function, /, *args: Any, **kwargs: Any
     if rest or not count:
         pieces.append(_once(call, [x[count * size :] for x in call.arrays]))
     joined = (node_of(concat(parts)) for parts in zip(*pieces, strict=True))
-    return call.result.fill([wrap(moved(y, 0, call.axis % y.ndim)) for y in joined])
+    return call.result.fill([wrap(build.move_axis(y, 0, call.axis % y.ndim)) for y in joined])
 
 
 class _SlicedCall:
@@ -94,7 +95,7 @@ class _SlicedCall:
         cut = {m: n for m, n in enumerate(asked) if n is not None and host_of(self._leaves[m])}
         nodes = {m: node_of(self._leaves[m]) for m in cut}
         self._axes = {m: one_axis("chunked", n, nodes[m].shape) for m, n in cut.items()}
-        self.arrays = [wrap(moved(nodes[m], n, 0)) for m, n in self._axes.items()]
+        self.arrays = [wrap(build.move_axis(nodes[m], n, 0)) for m, n in self._axes.items()]
         if len({len(x) for x in self.arrays}) != 1:
             raise ShapeError(
                 f"chunked needs arrays of one length on axis {axis}, but got the shapes "
@@ -106,7 +107,7 @@ class _SlicedCall:
     def __call__(self, parts: Sequence[Tensor]) -> Any:
         given = list(self._leaves)
         for (position, axis), part in zip(self._axes.items(), parts, strict=True):
-            given[position] = wrap(moved(node_of(part), 0, axis))
+            given[position] = wrap(build.move_axis(node_of(part), 0, axis))
         self.result = Result(active(), self._fn(*filled(self._args, given)))
         return [self._rows_first(y, len(parts[0])) for y in self.result.nodes]
 
@@ -117,4 +118,4 @@ class _SlicedCall:
                 f'shape {y.shape}. Return a value for each row, as reduction="none" does, and '
                 "reduce afterwards."
             )
-        return wrap(moved(y, self.axis % y.ndim, 0))
+        return wrap(build.move_axis(y, self.axis % y.ndim, 0))

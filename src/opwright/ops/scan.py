@@ -40,7 +40,7 @@ def scan(
 
 def _scan(step: Step, carry: Any, xs: Any, axis: int, reverse: bool, block: int | None) -> Any:
     given = _arrays(xs)
-    sequences = [moved(_definite(x), one_axis("scan", axis, x.shape), 0) for x in given]
+    sequences = [build.move_axis(_definite(x), one_axis("scan", axis, x.shape), 0) for x in given]
     if len({x.shape[0] for x in sequences}) != 1:
         shapes = [x.shape for x in given]
         raise ShapeError(f"scan needs arrays of one length on axis {axis}, but got {shapes}.")
@@ -49,15 +49,10 @@ def _scan(step: Step, carry: Any, xs: Any, axis: int, reverse: bool, block: int 
     )
     # A y with too few axes for `axis`, such as a single number, gets the nearest one.
     stacked = [
-        moved(y, 0, min(max(axis, -y.ndim), y.ndim - 1) % y.ndim) for y in map(node_of, _arrays(ys))
+        build.move_axis(y, 0, min(max(axis, -y.ndim), y.ndim - 1) % y.ndim)
+        for y in map(node_of, _arrays(ys))
     ]
     return last, _refilled(ys, stacked)
-
-
-def moved(x: Node, source: int, target: int) -> Node:
-    order = [axis for axis in range(x.ndim) if axis != source]
-    order.insert(target, source)
-    return build.permute(x, order)
 
 
 def _arrays(tree: Any) -> list[Tensor]:

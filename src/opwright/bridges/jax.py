@@ -1,0 +1,273 @@
+"""JAX arrays. An operation is a JAX primitive, whose rules bind the same one to derived operations.
+
+Reverse mode in JAX transposes a tangent map, so that is a second primitive. Its transpose is our
+backward half, and under `grad` it never runs itself.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from numpy.typing import NDArray
+
+from opwright.bridges.numpy import NUMPY
+from opwright.compiler.records import Record
+from opwright.errors import DTypeError, TraceError, look_past
+from opwright.frontend import derived, generator, hosts
+from opwright.frontend.context import current
+from opwright.frontend.derived import Tangent
+from opwright.frontend.operation import Operation
+from opwright.ir import dtypes, ops
+from opwright.ir.build import Bounds
+from opwright.ir.dtypes import DType
+from opwright.ir.loops import Loop
+from opwright.ir.node import Shape
+from opwright.ir.ops import Op
+from opwright.targets.evaluator import out_of_bounds
+from opwright.targets.portable import Array, Library
+
+_NARROW = {
+    dtypes.int64: dtypes.int32,
+    dtypes.uint64: dtypes.uint32,
+    dtypes.float64: dtypes.float32,
+    dtypes.complex128: dtypes.complex64,
+}
+
+
+class _Jax(Library):
+    xp = jnp
+
+    def function(self, op: Op) -> Any:
+        return jax.lax.erf if op is ops.ERF else super().function(op)
+
+    def from_pairs(self, x: Array) -> Array:
+        return jax.lax.complex(x[..., 0], x[..., 1])
+
+    def stop_gradient(self, x: Array) -> Array:
+        return x
+
+    def checked(self, index: Array, bad: Array, bounds: Bounds) -> Array:
+        def refuse(index: Any, bad: Any) -> Any:
+            raise out_of_bounds(bounds, int(np.asarray(index)[np.asarray(bad)][0]))
+
+        if not isinstance(bad, jax.core.Tracer):
+            return refuse(index, bad) if bad.any() else index
+        flag = jax.ShapeDtypeStruct((), bool)
+        failed = jax.lax.cond(
+            bad.any(), lambda: jax.pure_callback(refuse, flag, index, bad), lambda: False
+        )
+        return jnp.where(failed, 0, index)
+
+    def live(self, array: Any) -> Array:
+        raise _no_telemetry()
+
+    def record(self, records: Sequence[Record], arrays: Sequence[Array]) -> None:
+        raise _no_telemetry()
+
+    def scan(
+        self, step: Callable[..., Any], carried: list[Array], sliced: list[Array], spec: Loop
+    ) -> Any:
+        return jax.lax.scan(step, carried, sliced, spec.iterations, spec.reverse)
+
+
+def _no_telemetry() -> TraceError:
+    return TraceError("On JAX arrays, telemetry works only on the CPU and outside ow.portable().")
+
+
+def _result_types(operation: Operation, wide: bool) -> list[Any]:
+    """Unless told otherwise, JAX has no 64-bit types. They are narrowed on the way in and out."""
+    forms = operation.outputs
+    return [jax.core.ShapedArray(shape, x if wide else _NARROW.get(x, x)) for shape, x in forms]
+
+
+def _as_jax_ops(*arrays: Array, operation: Operation, wide: bool, **_: Any) -> list[Array]:
+    with jax.enable_x64(True):
+        results = operation.portable.run(_Jax(), arrays)
+        return [
+            y.astype(x.dtype) for y, x in zip(results, _result_types(operation, wide), strict=True)
+        ]
+
+
+def _kernel_inputs(operation: Operation, arrays: Sequence[Any]) -> list[NDArray[Any]]:
+    return [
+        np.asarray(np.asarray(array), x.dtype)
+        for array, x in zip(arrays, operation.graph.inputs, strict=True)
+    ]
+
+
+def _as_kernels(*arrays: Array, operation: Operation, wide: bool, portable: bool) -> list[Array]:
+    if portable:
+        return _as_jax_ops(*arrays, operation=operation, wide=wide)
+
+    def run(context: Any, buffers: list[Any], *given: Any) -> None:
+        inputs, targets = _kernel_inputs(operation, given), [np.asarray(x) for x in buffers]
+        pairs = zip(targets, operation.outputs, strict=True)
+        outputs = [x if x.dtype == dtype else np.empty(shape, dtype) for x, (shape, dtype) in pairs]
+        program = operation.program(tuple(map(hosts.strides_of, inputs)))
+        program.run([array.ctypes.data for array in (*inputs, *outputs)])
+        for target, output in zip(targets, outputs, strict=True):
+            if target is not output:
+                target[...] = output
+
+    return list(buffer_callback(run, _result_types(operation, wide))(*arrays))
+
+
+def _at_once(*arrays: Array, operation: Operation, wide: bool, portable: bool) -> list[Array]:
+    devices = {device for x in arrays if getattr(x, "committed", False) for device in x.devices()}
+    sharded = any(len(x.devices()) > 1 for x in arrays if isinstance(x, jax.Array))
+    if len(devices) > 1 and not sharded:
+        raise DTypeError(
+            f"A primitive got arrays on the devices {sorted(map(str, devices))}. Move them to one."
+        )
+    device = next(iter(devices), None)
+    if portable or sharded or (device.platform if device else jax.default_backend()) != "cpu":
+        return _as_jax_ops(*map(jnp.asarray, arrays), operation=operation, wide=wide)
+    results = NUMPY.call(operation, _kernel_inputs(operation, arrays))
+    pairs = zip(results, _result_types(operation, wide), strict=True)
+    return [jax.device_put(y.astype(x.dtype, copy=False), device) for y, x in pairs]
+
+
+def _jvp(primals: Any, tangents: Any, *, operation: Operation, **options: Any) -> tuple[Any, Any]:
+    split = operation.differentiable(tuple(type(t) is not ad.Zero for t in tangents))
+    outputs = _run.bind(*primals, operation=split.forward, **options)
+    values, tangent = (*primals, *outputs), Tangent(split)
+    given = (*(values[n] for n in split.saved), *(tangents[n] for n in tangent.moving))
+    found = iter(_push.bind(*given, tangent=tangent, **options) if tangent.moving else ())
+    slopes = [
+        next(found) if tracked and tangent.moving else ad.Zero(jax.typeof(y).to_tangent_aval())
+        for y, tracked in zip(outputs, split.tracked, strict=True)
+    ]
+    return outputs[: len(operation.outputs)], slopes[: len(operation.outputs)]
+
+
+def _transpose(cotangents: Any, *given: Any, tangent: Tangent, **options: Any) -> list[Any]:
+    saved, linear = given[: len(tangent.split.saved)], given[len(tangent.split.saved) :]
+    # JAX's complex cotangents are the conjugates of ours.
+    present = [jnp.conj(g) for g in cotangents if type(g) is not ad.Zero]
+    operation, reaches = tangent.transposed(tuple(type(g) is not ad.Zero for g in cotangents))
+    found = dict(
+        zip(
+            reaches,
+            _run.bind(*saved, *present, operation=operation, **options) if reaches else (),
+            strict=True,
+        )
+    )
+    pairs = zip(tangent.moving, linear, strict=True)
+    return [
+        *[None] * len(saved),
+        *(
+            jnp.conj(found[n]) if n in found and ad.is_undefined_primal(x) else None
+            for n, x in pairs
+        ),
+    ]
+
+
+def _to_front(arrays: Any, axes: Any) -> tuple[list[Array], int, tuple[bool, ...]]:
+    size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
+    moved = [
+        x if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(arrays, axes, strict=True)
+    ]
+    return moved, size, tuple(axis is not None for axis in axes)
+
+
+def _run_batched(
+    arrays: Any, axes: Any, *, operation: Operation, **options: Any
+) -> tuple[Any, Any]:
+    moved, size, flags = _to_front(arrays, axes)
+    outputs = _run.bind(*moved, operation=derived.batched(operation, size, flags), **options)
+    return outputs, [0] * len(outputs)
+
+
+def _push_batched(arrays: Any, axes: Any, *, tangent: Tangent, **options: Any) -> tuple[Any, Any]:
+    (moved, size, flags), saved = _to_front(arrays, axes), len(tangent.split.saved)
+    for n in range(saved, len(moved)):
+        moved[n] = moved[n] if flags[n] else jnp.broadcast_to(moved[n], (size, *moved[n].shape))
+    outputs = _push.bind(
+        *moved,
+        tangent=tangent._replace(batches=(*tangent.batches, (size, flags[:saved]))),
+        **options,
+    )
+    return outputs, [0] * len(outputs)
+
+
+def _pushed_types(*_: Any, tangent: Tangent, wide: bool, portable: bool) -> list[Any]:
+    sizes = tuple(size for size, _ in reversed(tangent.batches))
+    types = zip(_result_types(tangent.split.forward, wide), tangent.split.tracked, strict=True)
+    return [x.update(shape=sizes + x.shape) for x, tracked in types if tracked]
+
+
+def _on_tangents(rule: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, tangent, **options: rule(*args, operation=tangent.operation, **options)
+
+
+_run, _push = Primitive("opwright"), Primitive("opwright_tangent")
+for _primitive, _adapted in ((_run, lambda rule: rule), (_push, _on_tangents)):
+    _primitive.multiple_results = True
+    _primitive.def_impl(_adapted(_at_once))
+    ad.primitive_jvps[_primitive] = _adapted(_jvp)
+    mlir.register_lowering(_primitive, mlir.lower_fun(_adapted(_as_jax_ops)))
+    mlir.register_lowering(_primitive, mlir.lower_fun(_adapted(_as_kernels)), platform="cpu")
+_run.def_abstract_eval(lambda *_, operation, wide, portable: _result_types(operation, wide))
+_push.def_abstract_eval(_pushed_types)
+batching.primitive_batchers[_run], batching.primitive_batchers[_push] = _run_batched, _push_batched
+ad.primitive_transposes[_push] = _transpose
+
+
+def _plain(array: Any) -> Any:
+    """A random key counts as its two words."""
+    return jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array
+
+
+class _JaxHost(hosts.Host):
+    name = "JAX"
+
+    def describe(self, array: Any) -> tuple[Shape, DType]:
+        array = _plain(array)
+        return array.shape, dtypes.as_dtype(array.dtype)
+
+    def requires_grad(self, array: Any) -> bool:
+        return isinstance(array, jax.core.Tracer)
+
+    def is_readable(self, array: Any) -> bool:
+        return not isinstance(array, jax.core.Tracer)
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        return np.asarray(_plain(array))
+
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        return jnp.array(array)
+
+    def gradient(self, function: Callable[[list[Any]], Any], point: list[Any]) -> list[Any]:
+        return [g.conj() for g in jax.grad(function)(point)]
+
+    def take_keys(self, count: int, arrays: Sequence[Any]) -> Any:
+        if not all(map(self.is_readable, arrays)):
+            raise TraceError(
+                "This op draws random numbers, and JAX is tracing it, which would fix them for "
+                "good. Pass key=, as from jax.random.split."
+            )
+        # Scrambled first, so that JAX may cut it to 32 bits.
+        return jnp.array(
+            np.random.SeedSequence(generator.take_keys(count).item()).generate_state(1)[0]
+        )
+
+    def call(self, operation: Operation, arrays: Sequence[Any]) -> Sequence[Any]:
+        arrays = [
+            _plain(x) if current.records_gradients else jax.lax.stop_gradient(_plain(x))
+            for x in arrays
+        ]
+        options = {"wide": jax.enable_x64.value, "portable": current.portable}
+        outputs: Sequence[Any] = _run.bind(*arrays, operation=operation, **options)
+        return outputs
+
+
+look_past(jax)
+_HOST = _JaxHost()
+for _class in (jax.Array, jax.core.Tracer):
+    hosts.register(_class, _HOST)

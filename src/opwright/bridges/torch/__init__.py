@@ -1,0 +1,73 @@
+"""PyTorch tensors. An operation reaches its kernels by one of three routes.
+
+`eager.py` has the two autograd functions: a quick one, and one for `torch.func`. `compiling.py` has
+the library op that PyTorch's own tracers record. `memory.py` runs the kernels in the end.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from opwright.bridges.torch import eager, memory
+from opwright.bridges.torch.compiling import outside_graph, while_compiling
+from opwright.errors import DTypeError, look_past
+from opwright.frontend import hosts
+from opwright.frontend.operation import Operation
+from opwright.ir.dtypes import DType
+from opwright.ir.node import Shape
+
+__all__ = ["outside_graph", "while_compiling"]
+
+
+class _TorchHost(hosts.Host):
+    name = "PyTorch"
+
+    def describe(self, array: torch.Tensor) -> tuple[Shape, DType]:
+        if array.layout is not torch.strided or array.is_nested:
+            raise DTypeError(f"Primitives take dense PyTorch tensors, not one of {array.layout}.")
+        if array.dtype not in memory.FROM_TORCH:
+            raise DTypeError(f"The dtype {array.dtype} is not supported. Convert it with .float().")
+        return tuple(map(int, array.shape)), memory.FROM_TORCH[array.dtype]
+
+    def requires_grad(self, array: torch.Tensor) -> bool:
+        return array.requires_grad
+
+    def writes_to(self, array: torch.Tensor) -> int:
+        return 0 if array.is_inference() else array._version
+
+    def is_recording(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def recording(self) -> Any:
+        return torch.inference_mode(False)
+
+    def is_readable(self, array: torch.Tensor) -> bool:
+        return memory.is_plain(array) and not torch._C._functorch.is_functorch_wrapped_tensor(array)
+
+    def to_numpy(self, array: torch.Tensor) -> NDArray[Any]:
+        self.describe(array)
+        return memory.to_numpy(array)
+
+    def from_numpy(self, array: NDArray[Any]) -> torch.Tensor:
+        return memory.constant(array)
+
+    def gradient(self, function: Callable[[list[Any]], Any], point: list[Any]) -> list[Any]:
+        nested = any(x.requires_grad for x in point)
+        point = [x if x.requires_grad else x.detach().requires_grad_() for x in point]
+        with torch.enable_grad():
+            total = function(point)
+        if not getattr(total, "requires_grad", False):
+            return [torch.zeros_like(x) for x in point]
+        return list(torch.autograd.grad(total, point, create_graph=nested, materialize_grads=True))
+
+    def take_keys(self, count: int, arrays: Sequence[torch.Tensor]) -> torch.Tensor:
+        return memory.new_key()
+
+    def call(self, operation: Operation, arrays: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return eager.call(operation, arrays)
+
+
+look_past(torch)
+hosts.register(torch.Tensor, _TorchHost())

@@ -1,0 +1,154 @@
+"""Operations in PyTorch's autograd, and under `torch.func`."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
+from opwright.bridges.torch import compiling, memory, portable
+from opwright.errors import Origin, TraceError, caller
+from opwright.frontend import derived
+from opwright.frontend.context import current, setting
+from opwright.frontend.derived import Tangent
+from opwright.frontend.operation import Differentiable, Operation
+
+Tensors = Sequence[torch.Tensor]
+
+_NOTHING = nullcontext()
+_functorch = torch._C._functorch
+
+
+def call(operation: Operation, tensors: Tensors) -> Tensors:
+    if not current.records_gradients:
+        tensors = [tensor.detach() for tensor in tensors]
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        _refuse_nested_forward_mode()
+        # A wrapped tensor does not say whether a transform further out wants its gradient.
+        split = operation.differentiable(derived.floats_of(operation))
+        outputs = _Transformable.apply(_Call(split, current.portable, None), *tensors)
+        return outputs[: len(operation.outputs)]  # type: ignore[no-any-return]
+    if _is_being_recorded(tensors):
+        if current.portable:
+            return portable.run(operation, tensors, is_traced=True)
+        return compiling.record(operation, tensors)
+    if torch.is_grad_enabled() and any(wanted := tuple([x.requires_grad for x in tensors])):
+        line = caller() if current.debugging else None
+        outputs = _Quick.apply(
+            _Call(operation.differentiable(wanted), current.portable, line), *tensors
+        )
+        return outputs[: len(operation.outputs)]  # type: ignore[no-any-return]
+    return _run(operation, tensors)
+
+
+def _is_being_recorded(tensors: Tensors) -> bool:
+    """Whatever watches PyTorch's ops cannot see a kernel run, and needs an op to stand for it."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        return True
+    return not all(map(memory.is_plain, tensors)) and any(map(is_fake, tensors))
+
+
+def _refuse_nested_forward_mode() -> None:
+    levels = [level.key() for level in _functorch.get_interpreter_stack() or ()]
+    if levels.count(_functorch.TransformType.Jvp) > 1:
+        raise TraceError(
+            "PyTorch would lose a derivative in a jvp of a jvp through a custom op. Use "
+            "torch.func.hessian, or ow.jvp, which nests."
+        )
+
+
+def _run(operation: Operation, tensors: Tensors) -> tuple[torch.Tensor, ...]:
+    if all(map(memory.is_plain, tensors)) and not current.portable:
+        return memory.run(operation, tensors)
+    return portable.run(operation, tensors)
+
+
+@dataclass(slots=True)
+class _Call:
+    split: Differentiable
+    portable: bool
+    line: Origin | None
+
+    def as_then(self) -> Any:
+        """The backward pass runs in the same way, even after the `with` block has ended."""
+        if self.line:
+            return setting("forward_line", self.line)
+        return setting("portable", True) if self.portable else _NOTHING
+
+
+def _keep(ctx: Any, how: _Call, tensors: Tensors, outputs: Tensors) -> list[torch.Tensor]:
+    ctx.how, values = how, (*tensors, *outputs)
+    saved = [values[n] for n in how.split.saved]
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*saved)
+    pairs = zip(outputs, how.split.tracked, strict=True)
+    ctx.mark_non_differentiable(*(y for y, tracked in pairs if not tracked))
+    return saved
+
+
+def _backward(ctx: Any, *given: torch.Tensor | None) -> Any:
+    gradients: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
+    operation, reaches = ctx.how.split.backward(tuple([x is not None for x in given]))
+    # The backward half is called like any other operation, so it is differentiable too.
+    with ctx.how.as_then():
+        results = (
+            call(operation, [*ctx.saved_tensors, *(x for x in given if x is not None)])
+            if reaches
+            else ()
+        )
+    for position, result in zip(reaches, results, strict=True):
+        gradients[1 + position] = result
+    return tuple(gradients)
+
+
+class _Quick(torch.autograd.Function):
+    """The old style of function, which takes half the time of the other to call."""
+
+    @staticmethod
+    def forward(ctx: Any, how: _Call, *tensors: torch.Tensor) -> Any:
+        with how.as_then():
+            outputs = _run(how.split.forward, tensors)
+        _keep(ctx, how, tensors, outputs)
+        return outputs
+
+    backward = staticmethod(_backward)
+
+
+class _Transformable(torch.autograd.Function):
+    @staticmethod
+    def forward(how: _Call, *tensors: torch.Tensor) -> Any:
+        if _is_being_recorded(tensors):
+            return tuple(compiling.record(how.split.forward, tensors))
+        return _run(how.split.forward, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_forward(*_keep(ctx, inputs[0], inputs[1:], output))
+
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def jvp(ctx: Any, _: Any, *given: torch.Tensor | None) -> Any:
+        tangent = Tangent(ctx.how.split)
+        model = next(x for x in given if x is not None)
+        inputs = ctx.how.split.forward.graph.inputs
+        tangents = [
+            torch.zeros((), dtype=memory.TO_TORCH[inputs[n].dtype], device=model.device).expand(
+                inputs[n].shape
+            )
+            if (x := given[n]) is None
+            else x
+            for n in tangent.moving
+        ]
+        slopes = iter(call(tangent.operation, [*ctx.saved_tensors, *tangents]))
+        return tuple(next(slopes) if tracked else None for tracked in ctx.how.split.tracked)
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, how: _Call, *tensors: torch.Tensor) -> Any:
+        pairs = list(zip(tensors, axes[1:], strict=True))
+        flags = tuple(axis is not None for _, axis in pairs)
+        moved = [x if axis is None else x.movedim(axis, 0) for x, axis in pairs]
+        outputs = call(derived.batched(how.split.forward, info.batch_size, flags), moved)
+        return tuple(outputs), (0,) * len(outputs)

@@ -1,0 +1,91 @@
+"""Runs an operation on PyTorch tensors, outside autograd: in place and on PyTorch's own threads."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from opwright.frontend import hosts
+from opwright.frontend.operation import Operation
+from opwright.ir import dtypes
+from opwright.ir.dtypes import DType
+from opwright.ir.node import Shape
+from opwright.targets.cpu import allocator
+from opwright.targets.cpu.team import OpenMP
+
+TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.SUPPORTED}
+FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def _find_openmp() -> OpenMP | None:
+    """A look-up in PyTorch's extension also searches the libraries that it was linked to."""
+    library = ctypes.CDLL(torch._C.__file__)
+    if not hasattr(library, "GOMP_parallel"):
+        return None  # This build keeps no spinning OpenMP workers for ours to fight.
+    parallel, thread_number = (
+        ctypes.cast(entry, ctypes.c_void_p).value or 0
+        for entry in (library.GOMP_parallel, library.omp_get_thread_num)
+    )
+    return OpenMP(parallel, thread_number, torch.get_num_threads)
+
+
+_OPENMP = _find_openmp()
+
+
+def _empty(shape: Shape, dtype: DType) -> torch.Tensor:
+    if math.prod(shape) * dtype.itemsize < allocator.POOLED_FROM:
+        return torch.empty(shape, dtype=TO_TORCH[dtype], device="cpu")
+    return shared(allocator.empty(shape, dtype))
+
+
+def shared(array: NDArray[Any]) -> torch.Tensor:
+    """PyTorch does not know NumPy's bfloat16, so that crosses as its bits."""
+    if array.dtype == dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).detach()
+    return torch.from_numpy(array)
+
+
+def _readable(tensor: torch.Tensor) -> torch.Tensor:
+    """Some tensors carry a pending negation or conjugation, or are zeros with no memory."""
+    pending = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return tensor.clone() if pending else tensor
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in _PLAIN and tensor.is_cpu
+
+
+def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+    tensor = _readable(tensor).detach().cpu()
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(dtypes.bfloat16)
+    return tensor.numpy()
+
+
+def constant(array: NDArray[Any]) -> torch.Tensor:
+    array = hosts.addressable(array)
+    shareable = array.flags.writeable and min(array.strides, default=0) >= 0
+    tensor = shared(array if shareable else np.array(array, order="C"))
+    tensor._follows_any_device = True  # type: ignore[attr-defined]
+    return tensor
+
+
+def new_key() -> torch.Tensor:
+    """From PyTorch's generator, which `manual_seed` and activation checkpointing control.
+
+    It is an int64, which PyTorch supports far better than the uint64 that kernels read it as.
+    """
+    return torch.randint(2**63 - 1, (), device="cpu")
+
+
+def run(operation: Operation, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    inputs = [_readable(tensor) for tensor in tensors]
+    outputs = [_empty(shape, dtype) for shape, dtype in operation.outputs]
+    program = operation.program(tuple([tensor.stride() for tensor in inputs]))
+    program.run([tensor.data_ptr() for tensor in (*inputs, *outputs)], _OPENMP)
+    return tuple(outputs)
