@@ -10,6 +10,7 @@ from helpers import assert_close, derivatives, normal
 from torch.nn import functional
 
 import opwright as ow
+from opwright.errors import TraceError
 
 
 def rms_norm(x, weight):
@@ -272,3 +273,123 @@ def test_a_llama_with_its_norms_and_activations_replaced(compiled):
         torch.testing.assert_close(
             ours.grad, theirs.grad, rtol=0, atol=1e-5 * theirs.grad.abs().max()
         )
+
+
+def test_dropout_at_its_default_rate():
+    kept = ow.from_torch(torch.nn.Dropout())(torch.ones(10_000))
+    assert set(kept.tolist()) == {0, 2} and abs(kept.mean() - 1) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [
+        (lambda p: functional.binary_cross_entropy(p, torch.tensor([0.0, 1, 0])), [0.0, 1, 1]),
+        (functional.hardswish, [-3.0, 1, 3]),
+        (lambda x: (x.half() == x[0]) * x, [0.1, 0.2]),
+        (lambda x: functional.max_pool1d(x, 2), [[1.0, 3, 2, 0]]),
+        (torch.log10, [0.5, 100]),
+    ],
+)
+def test_edges_agree_with_pytorch(function, values):
+    found = []
+    for f in (ow.from_torch(function), function):
+        x = torch.tensor(values, requires_grad=True)
+        found.append((f(x), *torch.autograd.grad(f(x).sum(), x)))
+    torch.testing.assert_close(*found)
+
+
+def hooked(x):
+    y = x * 1
+    y.register_hook(torch.neg)
+    return y
+
+
+def given_data(x):
+    y = x.clone()
+    y.data = x.detach() * 2
+    return y + 1
+
+
+def stale_part(x):
+    z = torch.complex(x, x)
+    real = z.real
+    z.mul_(2)
+    return real
+
+
+class Accumulating(torch.nn.Module):
+    total = 0
+
+    def forward(self, x):
+        self.total = self.total + x
+        return self.total
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [(hooked, "hook"), (given_data, ".data"), (stale_part, "views"), (Accumulating(), "'total'")],
+)
+def test_effects_that_would_be_lost_are_refused(source, cause):
+    with pytest.raises(TraceError, match=cause):
+        ow.from_torch(source)(torch.ones(3))
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.shift = 1.0, torch.zeros(6)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return x * self.scale + self.shift + self.calls
+
+
+def test_a_module_follows_what_changes_between_calls():
+    shared = torch.nn.Linear(6, 6)
+    twin = torch.nn.Sequential(shared, torch.nn.ReLU(), shared, Scaled())
+    fused, x = ow.from_torch(copy.deepcopy(twin)), torch.tensor(normal(4, 6))
+    for change in (
+        lambda m: None,
+        lambda m: None,
+        lambda m: setattr(m[3], "scale", 2.0),
+        lambda m: m[3].shift.fill_(3),
+        lambda m: m.__setitem__(1, torch.nn.Tanh()),
+        lambda m: m[1].register_forward_hook(lambda _, inputs, y: -y),
+    ):
+        change(fused), change(twin)
+        assert_close(fused(x), twin(x), 1e-5)
+
+
+def with_own_forward():
+    module = torch.nn.Identity()
+    module.forward = torch.sin
+    return module
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_own_forward,
+        lambda: torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(6, 3)),
+        lambda: torch.nn.GRU(6, 3),
+    ],
+)
+def test_unusual_modules(make):
+    module, x = make(), torch.tensor(normal(2, 6))
+    fused = ow.from_torch(module)
+    for _ in range(2):
+        torch.testing.assert_close(fused(x), module(x))
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_several_modules_with_buffers_compile(dynamic):
+    x = torch.tensor(normal(4, 6))
+    for _ in range(2):
+        twin = torch.nn.Sequential(torch.nn.Linear(6, 6), torch.nn.BatchNorm1d(6))
+        fused = ow.from_torch(copy.deepcopy(twin))
+        compiled = torch.compile(fused, backend="aot_eager", dynamic=dynamic, fullgraph=True)
+        for module in (compiled, twin):
+            module(x).sin().sum().backward()
+        assert_close(fused[0].weight.grad, twin[0].weight.grad, 1e-4)
+        assert_close(fused[1].running_var, twin[1].running_var, 1e-5)

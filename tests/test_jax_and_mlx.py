@@ -7,6 +7,7 @@ import torch
 from helpers import assert_close, assert_equal, f32, normal, run_python
 
 import opwright as ow
+from opwright.errors import TraceError
 
 X, W = normal(5, 3, 7), normal(7, 7, seed=1) / 3
 
@@ -235,3 +236,13 @@ def test_a_missing_extra_says_what_to_install():
                 print(error.message)
     """
     assert run_python(code).count("pip install 'opwright[torch]'") == 2
+
+
+def test_mlx_refuses_a_captured_array_that_is_being_differentiated():
+    def scaled(x, w):
+        return ow.primitive(lambda x: x * w)(x).sum()
+
+    x, w = mx.ones(2), mx.full(2, 3.0)
+    assert mx.grad(lambda x: scaled(x, w))(x).tolist() == [3, 3]
+    with pytest.raises(TraceError, match="pass it as an argument"):
+        mx.grad(scaled, argnums=1)(x, w)

@@ -1,7 +1,7 @@
 """Runs PyTorch code on fake tensors, and mirrors each of its ops in the current trace."""
 
-import copy
 import functools
+import inspect
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -26,76 +26,39 @@ _CORE_DECOMPOSITIONS = core_aten_decompositions()
 _WITHOUT_UNDERSCORE = {"normal_": "normal_functional"}
 
 
-def translated(source: Any) -> Any:
-    if isinstance(source, torch.nn.Module):
-        module = copy.copy(source)
-        module.forward = _ModuleForward(module)
-        return module
+def translated(source: Any) -> Primitive:
     if not callable(source):
         raise DTypeError(f"from_torch needs a function or a module, not {type(source).__name__}.")
 
     @functools.wraps(source, updated=())
     def body(*args: Any, **kwargs: Any) -> Any:
-        return _Mirror().run(lambda _: source, args, kwargs, {}, ())[0]
+        return Mirror().run(
+            lambda _, *args, **kwargs: source(*args, **kwargs), args, kwargs, {}, ()
+        )[0]
 
-    return _with_fixed_floats(body)
+    if inspect.isbuiltin(source):
+        del body.__wrapped__  # It has no signature to follow.
+    return with_fixed_floats(body)
 
 
-def _with_fixed_floats(body: Callable[..., Any]) -> Primitive:
+def with_fixed_floats(body: Callable[..., Any]) -> Primitive:
     """PyTorch code may do anything with a Python float, so it must get a real one."""
     primitive = Primitive(body)
     primitive.signature.floats_vary = False
     return primitive
 
 
-class _ModuleForward:
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.module, self.primitive = module, _with_fixed_floats(self.forward)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_ModuleForward":
-        return _ModuleForward(copy.deepcopy(self.module, memo))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        state = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
-        modes = tuple(part.training for part in self.module.modules())
-        result, updates = self.primitive(state, modes, args, kwargs)
-        with torch.no_grad():
-            for old, new in zip(state.values(), updates, strict=True):
-                if new is not None:
-                    old.copy_(new)
-        return result
-
-    def forward(self, state: dict[str, Tensor], modes: Any, args: Any, kwargs: Any) -> Any:
-        def original(fakes: dict[str, Any]) -> Callable[..., Any]:
-            def call(*args: Any, **kwargs: Any) -> Any:
-                named = {f"inner.{name}": fake for name, fake in fakes.items()}
-                result = torch.func.functional_call(_Original(self.module), named, args, kwargs)
-                fakes.update({name: named[f"inner.{name}"] for name in fakes})
-                return result
-
-            return call
-
-        return _Mirror().run(original, args, kwargs, state, dict(self.module.named_parameters()))
-
-
-class _Original(torch.nn.Module):
-    def __init__(self, inner: torch.nn.Module) -> None:
-        super().__init__()
-        self.inner = inner
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return type(self.inner).forward(self.inner, *args, **kwargs)
-
-
 def _autocast() -> Any:
     return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
 
 
-class _Mirror(TorchDispatchMode):
+class Mirror(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.trace, self.records_gradients = active(), current.records_gradients
         self._ours: dict[int, tuple[torch.Tensor, Tensor | None]] = {}
+        self._storages: dict[int, int] = {}
+        """Assigning `.data` dispatches no op, and shows only as a change of storage."""
         self._given: list[tuple[Tensor, Node]] = []
         """What came from outside, with its first value."""
         self._open: list[Any] = []
@@ -103,14 +66,15 @@ class _Mirror(TorchDispatchMode):
 
     def run(
         self,
-        using: Callable[[Any], Any],
+        function: Callable[..., Any],
         args: Any,
         kwargs: Any,
         state: dict[str, Tensor],
         learned: Container[str],
     ) -> Any:
-        """Calls the function `using(state)`. Gives its result, and what it changed in `state`."""
+        """Calls `function(state, ...)`. Gives its result, and what it changed in `state`."""
         guard("autocast", _autocast)
+        guard("default dtype", torch.get_default_dtype)
         before = {name: x._node for name, x in state.items()}
         with self._faking():
             args, kwargs = tree_map_only(Tensor, self._argument, (args, kwargs))
@@ -118,8 +82,10 @@ class _Mirror(TorchDispatchMode):
                 name: self._fake(x, wants_gradient=name in learned) for name, x in state.items()
             }
             with self:
-                result = using(fakes)(*args, **kwargs)
+                result = function(fakes, *args, **kwargs)
         _refuse_custom_gradients(result)
+        if any(x._backward_hooks for x, _ in self._ours.values()):
+            raise TraceError("from_torch cannot translate a gradient hook. Use .defvjp instead.")
         if any(x._node is not first for x, first in self._given):
             raise TraceError(
                 f"{self.trace.name} changes an argument, or a tensor from outside, in place. A "
@@ -154,8 +120,12 @@ class _Mirror(TorchDispatchMode):
         fake = torch.empty(x.shape, dtype=TO_TORCH[x.dtype])
         if wants_gradient and (fake.is_floating_point() or fake.is_complex()):
             fake = fake.requires_grad_().clone()
-        self._ours[id(fake)] = (fake, x)
+        self._pair(fake, x)
         return fake
+
+    def _pair(self, fake: torch.Tensor, ours: Tensor | None) -> None:
+        self._ours[id(fake)] = (fake, ours)
+        self._storages[id(fake)] = fake.untyped_storage()._cdata
 
     def _mirrored(self, tensor: torch.Tensor) -> Tensor:
         if id(tensor) not in self._ours and not isinstance(tensor, FakeTensor):
@@ -164,6 +134,11 @@ class _Mirror(TorchDispatchMode):
             self._ours[id(tensor)] = (tensor, constant)
         if (ours := self._ours.get(id(tensor), (None, None))[1]) is None:
             raise TraceError("from_torch met a by-product, such as pooling indices, that it lacks.")
+        if (
+            id(tensor) in self._storages
+            and self._storages[id(tensor)] != tensor.untyped_storage()._cdata
+        ):
+            raise TraceError("from_torch cannot translate an assignment to .data. Use .copy_().")
         return ours
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -192,7 +167,7 @@ class _Mirror(TorchDispatchMode):
             if name.endswith("_") and (
                 plain := getattr(torch.ops.aten, _WITHOUT_UNDERSCORE.get(name, name[:-1]), None)
             ):
-                return args[0].copy_(plain(*args, **kwargs))
+                return args[0].copy_(plain(*_with_defaults(func, args), **kwargs))
             for rule in (
                 _CORE_DECOMPOSITIONS.get(func),
                 decomposition_table.get(func),
@@ -210,16 +185,13 @@ class _Mirror(TorchDispatchMode):
             raise self._refusal(" with a boolean mask, whose result's shape depends on values")
         result = func(*args, **kwargs)
         fakes = tree_leaves(result)
-        if name == "detach" and self._ours.get(id(args[0]), (None, True))[1] is None:
-            return result  # Autograd is saving a by-product.
-        defaults = [
-            x.default_value for x in func._schema.arguments[len(args) :] if not x.kwarg_only
-        ]
+        if func.is_view and self._ours.get(id(args[0]), (None, True))[1] is None:
+            return result  # A view of a by-product matters only once it is used.
         # Our own op arrives from inside its autograd function, where that switch is always off.
         gradients = self.records_gradients and (torch.is_grad_enabled() or name == "call")
         with _disable_current_modes(), setting("trace", self.trace), recording_gradients(gradients):
             given, options = tree_map_only(
-                torch.Tensor, self._mirrored, ([*args, *defaults], kwargs)
+                torch.Tensor, self._mirrored, (_with_defaults(func, args), kwargs)
             )
             try:
                 if name in BY_RESULT:
@@ -230,12 +202,21 @@ class _Mirror(TorchDispatchMode):
                     found = TABLE[name](*given, **options)
             except NotImplementedError as error:
                 raise self._refusal(f" {error}") from None
+            except DTypeError as error:
+                # PyTorch's operators would turn a TypeError into NotImplemented.
+                raise self._refusal(f": {str(error).rstrip('.')}") from None
             for fake, ours in zip(
                 fakes, found if isinstance(found, list | tuple) else [found], strict=True
             ):
                 if fake is not None:
-                    self._ours[id(fake)] = (fake, ours if ours is None else _conformed(ours, fake))
+                    self._pair(fake, ours if ours is None else _conformed(ours, fake))
         return result
+
+
+def _with_defaults(func: Any, args: Any) -> list[Any]:
+    """The dispatcher drops trailing arguments that equal their defaults."""
+    missing = func._schema.arguments[len(args) :]
+    return [*args, *(x.default_value for x in missing if not x.kwarg_only)]
 
 
 def _conformed(ours: Tensor, fake: torch.Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from opwright.ops import (
     create,
     fourier,
     indexing,
+    loss,
     normalise,
     random,
     recurrent,
@@ -224,10 +225,34 @@ def _primitive(name: str, tensors: list[Tensor]) -> list[Tensor]:
     return [wrap(y) for y in graph.outputs]
 
 
-def _read_only(x: Tensor) -> Tensor:
-    """It is a view in PyTorch and a copy here."""
-    x._is_complex_part = True
-    return x
+def _copied_view(function: Entry) -> Entry:
+    """It is a view in PyTorch and a copy here, so neither side may be written afterwards."""
+
+    def entry(x: Tensor) -> Any:
+        y = function(x)
+        y._is_complex_part = (x if x._base is None else x._base)._is_complex_part = True
+        return y
+
+    return entry
+
+
+def _compared(function: Entry) -> Entry:
+    """A float tensor without axes takes the dtype of one that has some."""
+
+    def entry(*pair: Any) -> Any:
+        if all(isinstance(x, Tensor) and dtypes.is_inexact(x.dtype) for x in pair):
+            single, many = sorted(pair, key=lambda x: x.ndim)
+            if many.ndim and not single.ndim and single.dtype.kind != "c":
+                pair = tuple(x.astype(many.dtype) for x in pair)
+        return function(*pair)
+
+    return entry
+
+
+def _binary_cross_entropy(p: Tensor, target: Tensor, weight: Any, reduction: int) -> Any:
+    return loss.binary_cross_entropy(
+        p, target, weight, reduction=("none", "mean", "sum")[reduction]
+    )
 
 
 def _average_pool(x: Tensor, size: Any, stride: Any, *options: Any) -> Any:
@@ -279,14 +304,16 @@ TABLE: dict[str, Entry] = {
     "clamp_min": each.clip,
     "clamp_max": lambda x, bound: each.clip(x, None, bound),
     "hardtanh": lambda x, low, high: each.where(x <= low, low, each.where(x >= high, high, x)),
+    "hardswish": lambda x: each.where(x <= -3, 0, each.where(x >= 3, x, x * (x + 3) / 6)),
+    "log10": lambda x: each.log(x) / math.log(10),
     "log_sigmoid_forward": lambda x: (activate.log_sigmoid(x), None),
     "isinf": lambda x: abs(x) == math.inf,
-    "lt": each.less,
-    "le": each.less_equal,
-    "gt": lambda a, b: each.less(b, a),
-    "ge": lambda a, b: each.less_equal(b, a),
-    "eq": each.equal,
-    "ne": each.not_equal,
+    "lt": _compared(each.less),
+    "le": _compared(each.less_equal),
+    "gt": _compared(lambda a, b: each.less(b, a)),
+    "ge": _compared(lambda a, b: each.less_equal(b, a)),
+    "eq": _compared(each.equal),
+    "ne": _compared(each.not_equal),
     "bitwise_not": each.invert,
     "logical_not": lambda x: ~_truth(x),
     "logical_and": lambda a, b: _truth(a) & _truth(b),
@@ -360,6 +387,7 @@ TABLE: dict[str, Entry] = {
         "addmm baddbmm",
         lambda c, a, b, beta=1, alpha=1: a @ b * alpha + (c * beta if beta else 0),
     ),
+    "binary_cross_entropy": _binary_cross_entropy,
     "convolution": _convolution,
     "max_pool2d_with_indices": lambda x, size, stride, *rest: (
         convolve.max_pool2d(x, size, stride or None, *rest),
@@ -381,10 +409,10 @@ TABLE: dict[str, Entry] = {
     # Complex numbers
     "complex": lambda a, b: wrap(make_complex(*map(node_of, shape.broadcast_arrays(a, b)))),
     "polar": lambda size, angle: size * each.exp(1j * angle),
-    "_conj": lambda x: x.conj(),
-    "view_as_real": lambda z: _read_only(shape.stack([z.real, z.imag], -1)),
-    "view_as_complex": lambda x: _read_only(
-        wrap(make_complex(*map(node_of, shape.unstack(x, -1))))
+    "_conj": _copied_view(lambda x: x.conj()),
+    "view_as_real": _copied_view(lambda z: shape.stack([z.real, z.imag], -1)),
+    "view_as_complex": _copied_view(
+        lambda x: wrap(make_complex(*map(node_of, shape.unstack(x, -1))))
     ),
     "_fft_c2c": _transforms,
     "_fft_r2c": _real_transform,

@@ -129,6 +129,11 @@ class _MlxHost(hosts.Host):
         return array.shape, _FROM_MLX[array.dtype]
 
     def requires_grad(self, array: Array) -> bool:
+        """Under `mx.grad` an array has a value, and only this refusal tells that it is traced."""
+        try:
+            mx.async_eval(mx.expand_dims(array, 0))
+        except ValueError:
+            return True
         return False
 
     def is_readable(self, array: Array) -> bool:

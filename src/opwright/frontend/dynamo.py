@@ -19,7 +19,7 @@ def is_reading_python() -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
-def call_primitive(number: int, args: Any, kwargs: Any) -> Any:
+def call_primitive(number: str, args: Any, kwargs: Any) -> Any:
     """As one op of PyTorch's graph."""
     from opwright.bridges.torch import while_compiling
 

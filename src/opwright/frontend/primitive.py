@@ -33,8 +33,11 @@ _BACKENDS = {"torch": "PyTorch", "jax": "JAX", "mlx": "MLX", "numpy": "NumPy"}
 _KEY_SALT = 0x9E3779B97F4A7C15
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-BY_NUMBER: "weakref.WeakValueDictionary[int, Primitive]" = weakref.WeakValueDictionary()
-"""Another compiler's graph can hold a number where it cannot hold a primitive."""
+BY_NUMBER: "weakref.WeakValueDictionary[str, Primitive]" = weakref.WeakValueDictionary()
+"""Another compiler's graph can hold a number where it cannot hold a primitive.
+
+It is text, since `torch.compile` may make an integer symbolic.
+"""
 _numbers = itertools.count()
 
 
@@ -82,7 +85,7 @@ class Primitive(Compiled):
         self.shapes = None if shapes is None else Shapes(shapes, name, parameters)
         self._gradient: Callable[..., Any] | None = None
         self._by_backend: dict[str, Callable[..., Any]] = {}
-        self.number = next(_numbers)
+        self.number = str(next(_numbers))
         BY_NUMBER[self.number] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -117,7 +117,7 @@ def _recorded(name: str, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def while_compiling(number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def while_compiling(number: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     primitive = BY_NUMBER[number]
     args, kwargs = map_leaves(
         lambda x: int(x) if isinstance(x, torch.SymInt) else x, (tuple(args), dict(kwargs))
