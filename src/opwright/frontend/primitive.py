@@ -110,7 +110,11 @@ class Primitive(Compiled):
         return found.result.fill(host.call(found.operation, arrays))
 
     def sorted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        if isinstance(kwargs.get("key"), int | np.integer) and not self.signature.owns_key:
+        if (
+            kwargs
+            and isinstance(kwargs.get("key"), int | np.integer)
+            and not self.signature.owns_key
+        ):
             kwargs = kwargs | {"key": Key(int(kwargs["key"]))}
         return Arguments(self.signature, args, kwargs)
 

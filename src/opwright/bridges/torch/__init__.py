@@ -27,9 +27,9 @@ class _TorchHost(hosts.Host):
     def describe(self, array: torch.Tensor) -> tuple[Shape, DType]:
         if array.layout is not torch.strided or array.is_nested:
             raise DTypeError(f"Primitives take dense PyTorch tensors, not one of {array.layout}.")
-        if array.dtype not in memory.FROM_TORCH:
+        if (dtype := memory.FROM_TORCH.get(array.dtype)) is None:
             raise DTypeError(f"The dtype {array.dtype} is not supported. Convert it with .float().")
-        return tuple(map(int, array.shape)), memory.FROM_TORCH[array.dtype]
+        return tuple(map(int, array.shape)), dtype
 
     def requires_grad(self, array: torch.Tensor) -> bool:
         return array.requires_grad

@@ -30,7 +30,8 @@ def call(operation: Operation, tensors: Tensors) -> Tensors:
         split = operation.differentiable(derived.floats_of(operation))
         outputs = _Transformable.apply(_Call(split, current.portable, None), *tensors)
         return outputs[: len(operation.outputs)]  # type: ignore[no-any-return]
-    if _is_being_recorded(tensors):
+    plain = all(map(memory.is_plain, tensors))
+    if _is_being_recorded(tensors, plain):
         if current.portable:
             return portable.run(operation, tensors, is_traced=True)
         return compiling.record(operation, tensors)
@@ -40,14 +41,14 @@ def call(operation: Operation, tensors: Tensors) -> Tensors:
             _Call(operation.differentiable(wanted), current.portable, line), *tensors
         )
         return outputs[: len(operation.outputs)]  # type: ignore[no-any-return]
-    return _run(operation, tensors)
+    return (memory.run if plain and not current.portable else portable.run)(operation, tensors)
 
 
-def _is_being_recorded(tensors: Tensors) -> bool:
+def _is_being_recorded(tensors: Tensors, plain: bool = False) -> bool:
     """Whatever watches PyTorch's ops cannot see a kernel run, and needs an op to stand for it."""
     if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
         return True
-    return not all(map(memory.is_plain, tensors)) and any(map(is_fake, tensors))
+    return not plain and any(map(is_fake, tensors))
 
 
 def _refuse_nested_forward_mode() -> None:

@@ -19,6 +19,7 @@ from opwright.targets.cpu.team import OpenMP
 
 TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.SUPPORTED}
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
+_CPU = torch.device("cpu")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -39,7 +40,7 @@ _OPENMP = _find_openmp()
 
 def _empty(shape: Shape, dtype: DType) -> torch.Tensor:
     if math.prod(shape) * dtype.itemsize < allocator.POOLED_FROM:
-        return torch.empty(shape, dtype=TO_TORCH[dtype], device="cpu")
+        return torch.empty(size=shape, dtype=TO_TORCH[dtype], device=_CPU)
     return shared(allocator.empty(shape, dtype))
 
 
