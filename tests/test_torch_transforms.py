@@ -287,3 +287,12 @@ def test_one_of_our_modules_trains_with_a_pytorch_optimizer():
     assert_close(module(x), ours(x.numpy()))
     assert_close(twin(x.double()), module(x))
     assert_close(torch.compile(module, fullgraph=True, backend="aot_eager")(x), module(x))
+
+
+def test_an_eager_call_does_not_load_pytorchs_compiler():
+    code = """
+        import sys, torch, opwright as ow
+        ow.primitive(lambda x: x * 2)(torch.ones(1))
+        print("torch._dynamo" in sys.modules)
+    """
+    assert run_python(code) == "False"

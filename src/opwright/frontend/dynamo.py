@@ -21,13 +21,13 @@ def is_reading_python() -> bool:
 
 def call_primitive(number: str, args: Any, kwargs: Any) -> Any:
     """As one op of PyTorch's graph."""
-    from opwright.bridges.torch import while_compiling
+    from opwright.bridges.torch.dynamo import while_compiling
 
     return while_compiling(number, args, kwargs)
 
 
 def call_outside_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Between two of its graphs, for functions that it could not name by a number."""
-    from opwright.bridges.torch import outside_graph
+    from opwright.bridges.torch.dynamo import outside_graph
 
     return outside_graph(function, args, kwargs)

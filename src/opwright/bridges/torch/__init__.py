@@ -11,14 +11,11 @@ import torch
 from numpy.typing import NDArray
 
 from opwright.bridges.torch import eager, memory
-from opwright.bridges.torch.compiling import outside_graph, while_compiling
 from opwright.errors import DTypeError, look_past
 from opwright.frontend import hosts
 from opwright.frontend.operation import Operation
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Shape
-
-__all__ = ["outside_graph", "while_compiling"]
 
 
 class _TorchHost(hosts.Host):

@@ -8,17 +8,13 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from opwright.bridges.torch import memory, portable, sizes
 from opwright.errors import TraceError
 from opwright.frontend import derived
 from opwright.frontend.context import current
-from opwright.frontend.hosts import blank, host_of
 from opwright.frontend.operation import Flags, Operation
-from opwright.frontend.primitive import BY_NUMBER, Primitive
-from opwright.frontend.trees import leaves, map_leaves
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Shape
 
@@ -91,7 +87,7 @@ def _bits(flags: Flags) -> str:
 _op.register_autograd(_backward, setup_context=_keep)
 
 
-def _named(title: str, identity: object, example: Operation, recipe: Recipe) -> str:
+def named(title: str, identity: object, example: Operation, recipe: Recipe) -> str:
     """PyTorch caches compiled graphs between processes, so the name must cover the content."""
     name = f"{title} {hashlib.sha256(f'{identity}{example.graph}'.encode()).hexdigest()[:16]}"
     _recipes[name] = recipe
@@ -107,67 +103,10 @@ def record(operation: Operation, tensors: Sequence[torch.Tensor]) -> list[torch.
             raise TraceError(f"This op was recorded for {expected}, and cannot run on {forms}.")
         return operation
 
-    return _recorded(_named("operation", "", operation, recipe), tensors)
+    return recorded(named("operation", "", operation, recipe), tensors)
 
 
-def _recorded(name: str, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def recorded(name: str, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     tracked = torch.is_grad_enabled() and current.records_gradients
     outputs: list[torch.Tensor] = _op(name, [x if tracked else x.detach() for x in tensors])
     return outputs
-
-
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def while_compiling(number: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    primitive = BY_NUMBER[number]
-    args, kwargs = map_leaves(
-        lambda x: int(x) if isinstance(x, torch.SymInt) else x, (tuple(args), dict(kwargs))
-    )
-    given = leaves((args, kwargs))
-    only_torch = all(isinstance(x, torch.Tensor) or not host_of(x) for x in given)
-    is_special = (
-        current.portable or primitive.has_backends or torch._C._are_functorch_transforms_active()
-    )
-    if is_special or not only_torch or not any(isinstance(x, torch.Tensor) for x in given):
-        return primitive.run(*map_leaves(_fixed, (args, kwargs)))
-    return _for_any_sizes(primitive, args, kwargs)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def outside_graph(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
-def _fixed(value: Any) -> Any:
-    return float(value) if isinstance(value, torch.SymFloat) else value
-
-
-class _Hole:
-    """Where a tensor stood."""
-
-
-def _for_any_sizes(primitive: Primitive, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    template = map_leaves(
-        lambda x: _Hole if isinstance(x, torch.Tensor) else _fixed(x), (args, kwargs)
-    )
-    tensors = [x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-
-    def sorted_for(forms: Forms) -> Any:
-        blanks = (blank(*form) for form in forms)
-        return primitive.sorted(*map_leaves(lambda x: next(blanks) if x is _Hole else x, template))
-
-    call = sorted_for(forms_of(tensors))
-    traced, remaining = primitive.traced(call), iter(tensors)
-    inputs = [
-        next(remaining)
-        if host
-        else torch.tensor(value, dtype=memory.TO_TORCH[np.asarray(value).dtype])
-        for value, host in zip(call.values, call.hosts, strict=True)
-    ]
-    inputs += [memory.new_key()] if traced.draws else []
-    places = [n for n, host in enumerate(call.hosts) if host]
-
-    def recipe(forms: Forms) -> Operation:
-        return primitive.traced(sorted_for([forms[n] for n in places])).operation
-
-    name = _named(primitive.signature.name, (primitive.number, call.key), traced.operation, recipe)
-    return traced.result.fill(_recorded(name, inputs))
