@@ -11,6 +11,6 @@ def from_torch(fn_or_module: Any) -> Any:
     The module has the same class and shares the original's parameters and buffers. Python numbers
     among the arguments are fixed when the code is traced.
     """
-    if isinstance(fn_or_module, extra("torch.nn", "torch").Module):
+    if isinstance(fn_or_module, extra("torch", "torch").nn.Module):
         return extra("opwright.aten.module", "torch").fused(fn_or_module)
     return extra("opwright.aten.capture", "torch").translated(fn_or_module)
