@@ -13,9 +13,17 @@ os.environ["OPWRIGHT_CACHE_DIR"] = os.environ["OPWRIGHT_TEST_CACHE"]
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
+def shared(name):
+    if not (SHARED_DATA / name).exists():
+        pytest.skip(f"../shared/data/{name} is absent")
+    return SHARED_DATA / name
+
+
 @pytest.fixture
 def shakespeare():
-    path = SHARED_DATA / "tinyshakespeare.txt"
-    if not path.exists():
-        pytest.skip("../shared/data/tinyshakespeare.txt is absent")
-    return path
+    return shared("tinyshakespeare.txt")
+
+
+@pytest.fixture
+def mnist():
+    return shared("mnist")

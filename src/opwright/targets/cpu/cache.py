@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -13,6 +12,7 @@ from typing import Any
 
 import platformdirs
 
+from opwright.files import replacing
 from opwright.targets.cpu import machine
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -68,7 +68,9 @@ def _object_code(text: str) -> bytes:
     code = machine.object_code(text, machine.host())
     _stats.compiles += 1
     try:
-        _write_whole(path, hashlib.sha256(code).digest() + code)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with replacing(path, durable=False) as draft:
+            draft.write_bytes(hashlib.sha256(code).digest() + code)
     except OSError as error:
         warnings.warn(
             f"Opwright cannot write its cache in {path.parent} ({error.strerror}), so every "
@@ -76,11 +78,3 @@ def _object_code(text: str) -> bytes:
             stacklevel=1,
         )
     return code
-
-
-def _write_whole(path: Path, content: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(content)
-        draft.replace(path)
