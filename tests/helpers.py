@@ -4,9 +4,12 @@ import sys
 import textwrap
 
 import numpy as np
+import pytest
 import torch
 
 import opwright as ow
+
+both_modes = pytest.mark.parametrize("compiled", [lambda f: f, ow.jit], ids=["eager", "jit"])
 
 
 def f32(*values):

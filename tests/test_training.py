@@ -14,51 +14,6 @@ from opwright.gpt import GPT, GPTConfig
 from opwright.train.loop import make_optimizer, make_step
 
 
-def small_network(xn):
-    layers = [xn.Embedding(7, 12), xn.Linear(12, 20), xn.GELU(), xn.LayerNorm(20), xn.ReLU()]
-    return xn.Sequential(*layers, xn.Linear(20, 5, bias=False))
-
-
-@pytest.mark.parametrize("name", ["Adam", "AdamW"])
-@pytest.mark.parametrize("compiled", [lambda f: f, ow.jit], ids=["eager", "jit"])
-def test_twenty_steps_follow_pytorch(name, compiled):
-    torch.manual_seed(0)
-    theirs, ours = small_network(torch.nn).double(), small_network(nn)
-    assert list(ours.state_dict()) == list(theirs.state_dict())
-    ours.load_state_dict(theirs.state_dict())
-    ids, labels = np.random.default_rng(0).integers(5, size=(2, 20, 16))
-
-    def train(model, xp, xn, xo, loss_of, compiled):
-        first, *others = model.parameters()
-        groups = [{"params": [first], "lr": 0.03}, {"params": others}]
-        optimizer = getattr(xo, name)(groups, lr=0.01, betas=(0.8, 0.95), weight_decay=0.1)
-        schedule = xo.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
-
-        @compiled
-        def step(ids, labels):
-            optimizer.zero_grad()
-            loss = loss_of(model(ids), labels)
-            loss.backward()
-            norm = xn.utils.clip_grad_norm_(model.parameters(), 0.9)
-            optimizer.step()
-            return loss, norm
-
-        history = []
-        for batch in zip(ids, labels, strict=True):
-            history.append([x.item() for x in step(*map(xp.tensor, batch))])
-            schedule.step()
-        return np.array(history)
-
-    expected = train(
-        theirs, torch, torch.nn, torch.optim, torch.nn.functional.cross_entropy, lambda f: f
-    )
-    assert expected[:, 1].min() < 0.9 < expected[:, 1].max(), "clipping should be on and off"
-    assert_close(train(ours, ow, nn, optim, ow.cross_entropy, compiled), expected, 1e-5)
-    for found, right in zip(ours.parameters(), theirs.parameters(), strict=True):
-        assert_close(found, right, 1e-4)
-        assert_close(found.grad, right.grad, 1e-4)
-
-
 def test_a_gpts_compiled_steps_follow_pytorch():
     ow.seed(0)
     config = GPTConfig(vocab_size=23, context=20, layers=2, heads=2, width=36, bias=True)

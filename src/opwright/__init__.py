@@ -9,11 +9,12 @@ from opwright.frontend.context import no_grad, portable
 from opwright.frontend.debug import debug
 from opwright.frontend.derivatives import stop_gradient
 from opwright.frontend.explain import explain
-from opwright.frontend.generator import seed
+from opwright.frontend.generator import get_rng_state, seed, set_rng_state
 from opwright.frontend.gradcheck import gradcheck
 from opwright.frontend.jit import jit
 from opwright.frontend.lazy import lazy
 from opwright.frontend.primitive import primitive
+from opwright.frontend.profile import profile
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from opwright.ir.dtypes import (
@@ -111,6 +112,7 @@ from opwright.ops.loss import (
     mse_loss,
 )
 from opwright.ops.normalise import batch_norm, fused_add_norm, group_norm, layer_norm, rms_norm
+from opwright.ops.precision import autocast
 from opwright.ops.random import rand, randint, randn
 from opwright.ops.recompute import checkpoint, chunked
 from opwright.ops.recurrent import cumprod, cumsum, stateful_update
@@ -151,12 +153,15 @@ from opwright.ops.shape import (
 )
 from opwright.ops.sort import argsort, searchsorted, sort, top_k
 from opwright.ops.sparse import sparse
+from opwright.optim.scaler import GradScaler
+from opwright.storage import load, save
 from opwright.targets.cpu.cache import stats
 from opwright.targets.cpu.team import set_num_threads
 from opwright.telemetry import gate_by_metric, telemetry_probe
 
 __all__ = [
     "Error",
+    "GradScaler",
     "ShapeError",
     "Tensor",
     "abs",
@@ -172,6 +177,7 @@ __all__ = [
     "argmin",
     "argsort",
     "attention",
+    "autocast",
     "avg_pool2d",
     "batch_norm",
     "bfloat16",
@@ -225,6 +231,7 @@ __all__ = [
     "fused_add_norm",
     "gate_by_metric",
     "gelu",
+    "get_rng_state",
     "grad",
     "gradcheck",
     "group_norm",
@@ -246,6 +253,7 @@ __all__ = [
     "leaky_relu",
     "linear",
     "linspace",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -274,6 +282,7 @@ __all__ = [
     "power",
     "primitive",
     "prod",
+    "profile",
     "rand",
     "randint",
     "randn",
@@ -287,11 +296,13 @@ __all__ = [
     "rotary_pos_embedding",
     "round",
     "rsqrt",
+    "save",
     "scan",
     "scatter_add",
     "searchsorted",
     "seed",
     "set_num_threads",
+    "set_rng_state",
     "sigmoid",
     "sign",
     "silu",

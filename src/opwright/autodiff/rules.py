@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from opwright.ir import build, ops
-from opwright.ir.node import Node, apply, cast, make_complex, parts, where
+from opwright.ir.node import Node, apply, cast, make_complex, parts, rounded, where
 from opwright.ir.ops import Op
 
 Cotangents: TypeAlias = Sequence[Node | None]
@@ -142,7 +142,7 @@ def _scatter_add(y: Node, g: Node, base: Node, index: Node, updates: Node) -> Co
 RULES: dict[Op, Callable[..., Cotangents]] = {
     ops.ALIAS: lambda y, g, x: (g,),
     ops.OVERWRITE: lambda y, g, new, old: (None, g),
-    ops.CAST: lambda y, g, x: (cast(g, x.dtype),),
+    ops.CAST: lambda y, g, x: (cast(rounded(g, y.dtype) if y.attr else g, x.dtype),),
     ops.ADD: lambda y, g, a, b: (g, g),
     ops.SUB: lambda y, g, a, b: (g, -g),
     ops.NEG: lambda y, g, x: (-g,),

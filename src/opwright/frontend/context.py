@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from opwright.errors import Origin
+from opwright.ir.dtypes import DType
 
 if TYPE_CHECKING:
     from opwright.frontend.trace import Trace
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 class _Context(threading.local):
     trace: Trace | None = None
     records_gradients = True
+    autocast: DType | None = None
     portable = False
     debugging = False
     forward_line: Origin | None = None

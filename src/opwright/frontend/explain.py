@@ -57,15 +57,13 @@ class Report:
         rows = [("#", "phase", "kernel", "bytes", "flops", "lines")]
         notes = []
         for n, kernel in enumerate(self.kernels):
-            counts = (_rounded(kernel.bytes, "B"), _rounded(kernel.flops, ""))
+            counts = (rounded(kernel.bytes, "B"), rounded(kernel.flops, ""))
             kind = f"{kernel.repeats} times " * (kernel.repeats > 1) + kernel.kind
-            rows.append((str(n), kernel.phase, kind, *counts, _brief(kernel._action.origins)))
+            rows.append((str(n), kernel.phase, kind, *counts, brief(kernel._action.origins)))
             notes += [f"Kernel {n} is {reason}." for reason in kernel.reasons]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         count = f"{len(self.kernels)} kernel" + "s" * (len(self.kernels) != 1)
-        title = f"{self.name}: {count}, {_rounded(self.arena_bytes, 'B')} of temporaries"
-        return "\n".join([title, *table, *notes])
+        title = f"{self.name}: {count}, {rounded(self.arena_bytes, 'B')} of temporaries"
+        return "\n".join([title, *table(rows), *notes])
 
     __repr__ = __str__
 
@@ -133,14 +131,16 @@ def _report(phase: str, plan: Plan, repeats: int, kernels: list[KernelReport]) -
             lines = [str(origin) for origin in action.origins]
             counts = (action.bytes * repeats, action.flops * repeats)
             kernels.append(
-                KernelReport(phase, _kind(action), *counts, lines, reasons, repeats, action)
+                KernelReport(phase, kind_of(action), *counts, lines, reasons, repeats, action)
             )
         numbers.append(len(kernels) - 1)
 
 
-def _kind(launch: Action) -> str:
+def kind_of(launch: Action) -> str:
     if isinstance(launch, Routine):
         return str(launch.call.node.op)
+    if isinstance(launch, Repeat):
+        return f"{launch.call.node.attr.iterations} times {len(launch.body.actions)} kernels"
     assert isinstance(launch, Launch)
     if product := launch.product:
         sizes = "x".join(map(str, (*product.batch, product.rows, product.depth, product.columns)))
@@ -153,13 +153,18 @@ def _kind(launch: Action) -> str:
     return ", ".join(parts)
 
 
-def _brief(origins: Sequence[Origin]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def brief(origins: Sequence[Origin]) -> str:
     places = [f"{os.path.basename(origin.file)}:{origin.line}" for origin in origins]
     more = len(places) - _LINES_SHOWN
     return " ".join(places[:_LINES_SHOWN]) + f" (+{more})" * (more > 0)
 
 
-def _rounded(count: float, unit: str) -> str:
+def rounded(count: float, unit: str) -> str:
     for prefix in ("", "k", "M", "G"):
         if count < 999.5:
             return f"{count:.3g} {prefix}{unit}".rstrip()

@@ -18,18 +18,24 @@ _next_key = int.from_bytes(os.urandom(8), "little")
 
 def seed(n: int) -> None:
     """Makes the random draws that follow repeatable."""
-    if current.trace:
-        raise TraceError("ow.seed would only act while the function is traced. Call it outside.")
     # Hashed, so that the streams of neighbouring seeds do not overlap.
     digest = hashlib.sha256(str(operator.index(n)).encode()).digest()
-    set_position(int.from_bytes(digest[:8], "little"))
+    set_rng_state(int.from_bytes(digest[:8], "little"))
 
 
-def position() -> int:
+def get_rng_state() -> int:
+    """The place in the stream of random draws."""
     return _next_key
 
 
-def set_position(key: int) -> None:
+def set_rng_state(new_state: int) -> None:
+    """Returns to a place that `get_rng_state` gave."""
+    if current.trace:
+        raise TraceError("Seeding would only act while the function is traced. Do it outside.")
+    _move_to(operator.index(new_state))
+
+
+def _move_to(key: int) -> None:
     global _next_key
     _next_key = key % 2**64
 
@@ -53,5 +59,5 @@ def take_keys(count: int) -> NDArray[np.uint64]:
     """The first of `count` consecutive keys."""
     with _lock:
         first = _next_key
-        set_position(first + count)
+        _move_to(first + count)
     return np.array(first, np.uint64)

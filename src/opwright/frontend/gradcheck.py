@@ -42,10 +42,10 @@ def gradcheck(fn: Callable[..., Any], *args: Any, order: int = 1) -> bool:
     point = list(filter(_is_float, leaves(args)))
     if not point:
         raise ArgumentError("gradcheck needs at least one float array among the arguments.")
-    first_key = generator.position()
+    first_key = generator.get_rng_state()
 
     def function(values: Sequence[Tensor]) -> list[Tensor]:
-        generator.set_position(first_key)
+        generator.set_rng_state(first_key)
         fresh = iter(values)
         result = fn(*map_leaves(lambda x: next(fresh) if _is_float(x) else x, args))
         return list(filter(_is_float, leaves(result)))

@@ -69,7 +69,9 @@ class Variant:
         self.without_grad = trace.without_grad
         self.sources = [slot.source for slot in trace.slots if slot.source]
         self.facts = [_facts(slot.first_value) for slot in trace.slots]
-        graph = trace.graph([*result.nodes, *grads.values()])
+        self.deferred = trace.deferred
+        for_later = [node for _, arguments in self.deferred for node in arguments.nodes]
+        graph = trace.graph([*result.nodes, *grads.values(), *for_later])
         graph, self.differentiable = _cut_spent_gradients(graph, trace)
         self.operation = operation_for(graph)
         self.written = list(graph.updates)
@@ -112,10 +114,13 @@ class Variant:
             tensors.append(Tensor(generator.take_keys(self.draws)))
         outputs = (tape.call if self.differentiable else tape.run)(self.operation, tensors)
         count = len(self.result.nodes)
-        for n, grad in zip(self.grads_set, outputs[count:], strict=True):
-            tensors[n]._grad = grad
+        extras = iter(outputs[count:])
+        for n in self.grads_set:
+            tensors[n]._grad = next(extras)
         for n in self.grads_cleared:
             tensors[n]._grad = None
+        for action, arguments in self.deferred:
+            action(*arguments.fill([next(extras) for _ in arguments.nodes]))
         return outputs[:count]
 
 
@@ -130,7 +135,7 @@ class Jitted(Compiled):
             return self(*map_leaves(settled, args), **map_leaves(settled, kwargs))
         host = common_host(self.signature.name, [host for host in call.hosts if host], TENSORS)
         variant, tensors = self.prepare(call)
-        if host is not TENSORS and not (variant.sources or variant.written):
+        if host is not TENSORS and not (variant.sources or variant.written or variant.deferred):
             _, arrays = on_one_host(call)
             keys = [host.take_keys(variant.draws, arrays)] if variant.draws else []
             return variant.result.fill(host.call(variant.operation, [*arrays, *keys]))
@@ -175,7 +180,7 @@ class Jitted(Compiled):
     def _variant(
         self, call: Arguments, arguments: list[Tensor], pinned: dict[int, Tensor]
     ) -> tuple[Variant, list[Tensor]]:
-        key = (call.key, current.records_gradients, *sorted(pinned))
+        key = (call.key, current.records_gradients, current.autocast, *sorted(pinned))
         variants: list[Variant] = self._traces.get(key, [])
         for variant in variants:
             if (tensors := variant.bind(arguments)) is not None:

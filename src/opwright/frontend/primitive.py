@@ -92,6 +92,8 @@ class Primitive(Compiled):
         if current.trace:
             return self._inline(current.trace, args, kwargs)
         if dynamo.is_compiling():
+            if current.autocast is not None:  # The graph would outlive the setting.
+                return dynamo.call_outside_graph(self.run, args, kwargs)
             return dynamo.call_primitive(self.number, args, kwargs)
         return self.run(args, kwargs)
 
@@ -119,7 +121,7 @@ class Primitive(Compiled):
         return Arguments(self.signature, args, kwargs)
 
     def traced(self, call: Arguments) -> Traced:
-        found = self._traces.get(call.key)
+        found = self._traces.get((call.key, current.autocast))
         return (
             self.trace(call)
             if found is None or (found.guards and not hold(found.guards))
@@ -199,7 +201,7 @@ class Primitive(Compiled):
             raise TraceError(f"The primitive {self.signature.name} must return an array.")
         operation = Operation(trace.graph(result.nodes))
         found = Traced(operation, result, trace.draws, tuple(trace.guards.values()))
-        self._remember(call.key, found, call)
+        self._remember((call.key, current.autocast), found, call)
         return found
 
 

@@ -18,6 +18,7 @@ from opwright.frontend.operation import Operation
 from opwright.frontend.state import StatefulTrace
 from opwright.frontend.tape import TENSORS
 from opwright.frontend.tensor import Array, Tensor, memory_of
+from opwright.frontend.trace import Trace
 from opwright.frontend.trees import leaves, map_leaves
 from opwright.ir.graph import Graph
 from opwright.ir.loops import all_nodes
@@ -47,6 +48,8 @@ class _SingleCall(StatefulTrace):
         super().__init__(name)
         self.foreign: dict[int, tuple[Host, Array]] = {}
         """By position among the inputs."""
+
+    defer = Trace.defer
 
     def take(self, value: Any) -> Any:
         host = host_of(value)

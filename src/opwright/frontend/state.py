@@ -1,12 +1,14 @@
 """The trace of a `jit` function, which finds the state that the function reads and writes."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opwright.errors import TraceError
+from opwright.frontend.context import no_grad
 from opwright.frontend.tensor import Tensor
-from opwright.frontend.trace import Trace
+from opwright.frontend.trace import Result, Trace
 from opwright.ir import dtypes
 from opwright.ir.node import Node
 
@@ -34,6 +36,8 @@ class StatefulTrace(Trace):
         """Slots whose `.grad` was read, and was None."""
         self.grads_set: set[int] = set()
         self.grads_used: set[int] = set()
+        self.deferred: list[tuple[Callable[..., Any], Result]] = []
+        self._outdated: set[Hashable] = set()
         self._positions: dict[int, int] = {}
         self._captured: dict[Hashable, Tensor] = {}
 
@@ -59,6 +63,11 @@ class StatefulTrace(Trace):
         return self._captured[id(tensor)]
 
     def live_setting(self, key: Hashable, read: Callable[[], Any]) -> Any:
+        if key in self._outdated:
+            raise TraceError(
+                f"{self.name} steps a schedule before its optimizer, but the new rate is only "
+                "known after the call. Step the schedule last."
+            )
         self.guard((key, "tensor"), lambda: isinstance(now := read(), Tensor) and id(now))
         if isinstance(value := read(), Tensor):
             return value
@@ -69,6 +78,13 @@ class StatefulTrace(Trace):
 
             self._captured[key] = self.bind(source(()), source, weak=True)
         return self._captured[key]
+
+    def defer(self, action: Callable[..., Any], *args: Any, changes: Iterable[Hashable]) -> None:
+        if self.scope:
+            super().defer(action, changes=changes)
+        with no_grad():
+            self.deferred.append((action, Result(self, args)))
+        self._outdated.update(changes)
 
     def read_grad(self, tensor: Tensor) -> Tensor | None:
         if tensor._base is not None:

@@ -202,6 +202,24 @@ class Tensor(Methods):
         METHODS["assign"](self, source)
         return self
 
+    def fill_(self, value: Array) -> Tensor:
+        return self.copy_(value)
+
+    def zero_(self) -> Tensor:
+        return self.copy_(0)
+
+    def add_(self, other: Array, *, alpha: Array = None) -> Tensor:
+        return self.__iadd__(other if alpha is None else alpha * other)
+
+    def sub_(self, other: Array, *, alpha: Array = None) -> Tensor:
+        return self.__isub__(other if alpha is None else alpha * other)
+
+    def mul_(self, other: Array) -> Tensor:
+        return self.__imul__(other)
+
+    def div_(self, other: Array) -> Tensor:
+        return self.__itruediv__(other)
+
     def _refuse_data(self, value: Array) -> None:
         raise DTypeError("A tensor has no .data to replace. Use .copy_() under ow.no_grad().")
 

@@ -1,6 +1,6 @@
 """Running a Python function on stand-in tensors, to record its graph."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -274,6 +274,12 @@ class Trace:
 
     def live_setting(self, key: Hashable, read: Callable[[], Any]) -> Any:
         return float(read())
+
+    def defer(self, action: Callable[..., Any], *args: Any, changes: Iterable[Hashable]) -> None:
+        """Has Python call `action(*args)` after each run. It `changes` these live settings."""
+        raise TraceError(
+            f"A schedule cannot step inside {self.name}. Step it in ow.jit, or outside."
+        )
 
 
 def _enter(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ from opwright.ops import activate
 from opwright.ops.checks import common_shape, floats
 from opwright.ops.create import arange
 from opwright.ops.elementwise import cos, exp, sin, where
+from opwright.ops.precision import narrows
 from opwright.ops.reduce import safe_shift, sum
 from opwright.ops.shape import concat, split, stack, unstack
 
@@ -26,6 +27,7 @@ _SMALLEST_BAND = 128
 
 
 @primitive
+@narrows
 def attention(
     q: Array,
     k: Array,

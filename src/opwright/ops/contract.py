@@ -10,12 +10,14 @@ from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, make_complex, parts
 from opwright.ops.checks import checked_index, common_shape, integers, method, one_axis, promoted
 from opwright.ops.indexing import rows_at
+from opwright.ops.precision import narrows
 from opwright.ops.shape import stack, unstack
 from opwright.ops.tables import sparse_table, sum_of_sparse_product
 
 
 @method
 @primitive
+@narrows
 def matmul(x1: Array, x2: Array) -> Array:
     """As `numpy.matmul`: vectors count as a row and a column, and batch axes broadcast."""
     (a, b), _ = promoted((x1, x2))
@@ -92,6 +94,7 @@ def low_rank_matmul(x: Array, a: Array, b: Array) -> Array:
 
 
 @primitive
+@narrows
 def linear(x: Array, weight: Array, bias: Array = None) -> Array:
     """`x @ weight.T + bias`, with `weight` of shape (out_features, in_features)."""
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:

@@ -14,6 +14,7 @@ from opwright.ops.checks import at_least, floats, one_of, real_numbers
 from opwright.ops.create import arange
 from opwright.ops.elementwise import clip, isnan, where
 from opwright.ops.indexing import take_along_axis
+from opwright.ops.precision import narrows
 from opwright.ops.shape import pad
 from opwright.ops.windows import MOST_UNROLLED_TAPS, Slide, Windows, per_axis
 
@@ -82,6 +83,7 @@ def _convolve(
 
 
 @primitive
+@narrows
 def conv1d(
     input: Array,
     weight: Array,
@@ -96,6 +98,7 @@ def conv1d(
 
 
 @primitive
+@narrows
 def conv2d(
     input: Array,
     weight: Array,

@@ -13,6 +13,7 @@ from opwright.ops.activate import log_sigmoid, log_softmax, relu, sigmoid
 from opwright.ops.checks import checked_index, common_shape, floats, integers, one_of, real_numbers
 from opwright.ops.create import arange
 from opwright.ops.elementwise import clip, exp, expm1, log, log1p, maximum, sqrt, where
+from opwright.ops.precision import widens
 from opwright.ops.reduce import safe_shift, sum
 
 _LEAST_LOG = -100
@@ -44,6 +45,7 @@ def _weighted(op: str, losses: Array, weight: Array) -> Array:
 
 
 @primitive
+@widens
 def mse_loss(input: Array, target: Array, *, reduction: str = "mean") -> Array:
     """The squared difference."""
     input, target = _paired("mse_loss", input, target)
@@ -51,6 +53,7 @@ def mse_loss(input: Array, target: Array, *, reduction: str = "mean") -> Array:
 
 
 @primitive
+@widens
 def l1_loss(input: Array, target: Array, *, reduction: str = "mean") -> Array:
     """The absolute difference."""
     input, target = _paired("l1_loss", input, target)
@@ -58,6 +61,7 @@ def l1_loss(input: Array, target: Array, *, reduction: str = "mean") -> Array:
 
 
 @primitive
+@widens
 def cross_entropy(
     logits: Array,
     target: Array,
@@ -120,6 +124,7 @@ def _label_losses(
 
 
 @primitive
+@widens
 def binary_cross_entropy(
     input: Array, target: Array, weight: Array = None, *, reduction: str = "mean"
 ) -> Array:
@@ -144,6 +149,7 @@ def _(grad: Array, output: Array, p: Array, target: Array) -> tuple[Array, Array
 
 
 @primitive
+@widens
 def binary_cross_entropy_with_logits(
     input: Array,
     target: Array,
@@ -160,6 +166,7 @@ def binary_cross_entropy_with_logits(
 
 
 @primitive
+@widens
 def hinge_loss(
     input: Array, target: Array, margin: float = 1.0, *, reduction: str = "mean"
 ) -> Array:
@@ -169,6 +176,7 @@ def hinge_loss(
 
 
 @primitive
+@widens
 def focal_loss(
     logits: Array,
     target: Array,
@@ -202,6 +210,7 @@ def focal_loss(
 
 
 @primitive
+@widens
 def contrastive_loss(
     a: Array, b: Array, similar: Array, margin: float = 1.0, *, reduction: str = "mean"
 ) -> Array:

@@ -1,7 +1,7 @@
 """Optimizers, with PyTorch's names and defaults."""
 
 from opwright.optim import lr_scheduler
-from opwright.optim.adam import Adam, AdamW
 from opwright.optim.optimizer import Optimizer
+from opwright.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop
 
-__all__ = ["Adam", "AdamW", "Optimizer", "lr_scheduler"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]

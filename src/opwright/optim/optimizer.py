@@ -1,19 +1,27 @@
 """What all optimizers share: parameter groups, state, and the walk over the parameters."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from opwright.errors import ArgumentError, DTypeError
-from opwright.frontend.context import guard, live_setting, no_grad
+import numpy as np
+
+from opwright.errors import ArgumentError, DTypeError, ShapeError
+from opwright.frontend.context import guard, no_grad
 from opwright.frontend.derivatives import clear_gradients
-from opwright.frontend.tensor import Tensor
+from opwright.frontend.hosts import host_of
+from opwright.frontend.jit import jit
+from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.trees import map_leaves
+from opwright.ops.create import tensor
+from opwright.optim.groups import Group
+
+State = dict[str, Any]
 
 
-class Optimizer(ABC):
-    """Updates parameters from their gradients.
+class Optimizer:
+    """Updates parameters from their gradients. A subclass defines `update`, and `initial_state`.
 
-    `param_groups` are plain dictionaries. A number changed in one takes effect on the next step,
+    `param_groups` are dictionaries. A setting changed in one takes effect on the next step,
     also in a function compiled by `ow.jit`.
     """
 
@@ -21,30 +29,40 @@ class Optimizer(ABC):
         if isinstance(params, Tensor):
             raise DTypeError("An optimizer takes a list of tensors, not a single one.")
         self.defaults = dict(defaults)
-        self.param_groups: list[dict[str, Any]] = []
-        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        self.param_groups: list[Group] = []
+        self.state: dict[Tensor, State] = {}
+        self._compiled_update = jit(self._update_in_place)
         given = list(params)
         if not given:
             raise ArgumentError("The optimizer got no parameters.")
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
 
-    @abstractmethod
-    def _initial_state(self, parameter: Tensor) -> dict[str, Tensor]: ...
+    def initial_state(self, weight: Tensor, group: Group) -> State:
+        """The tensors to keep for one parameter, by name."""
+        return {}
 
-    @abstractmethod
-    def _update(self, parameter: Tensor, grad: Tensor, settings: Mapping[str, Any]) -> None:
-        """Changes the parameter and its state in place."""
+    def update(
+        self, weight: Tensor, grad: Tensor, state: State, group: Group
+    ) -> tuple[Array, State]:
+        """One parameter's new value, and the entries of its state that change.
+
+        It is compiled, so the floats in `group` are run-time values that Python cannot branch on.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not define update.")
+
+    def _check(self, group: Group) -> None:
+        """Raises if a group's settings cannot be used."""
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         if "params" not in param_group:
             raise ArgumentError("A parameter group needs its tensors under 'params'.")
         members = param_group["params"]
+        if isinstance(members, set):
+            raise DTypeError("A set of parameters has no order to save them in. Pass a list.")
         parameters = [members] if isinstance(members, Tensor) else list(members)
-        group = {**self.defaults, **param_group, "params": parameters}
-        for name in self.defaults:
-            if isinstance(group[name], int | float) and not group[name] >= 0:
-                raise ArgumentError(f"{name} must be 0 or more, not {group[name]}.")
+        group = Group({**self.defaults, **param_group, "params": parameters})
+        self._check(group)
         if not all(isinstance(parameter, Tensor) for parameter in parameters):
             raise DTypeError("An optimizer's parameters must be Opwright tensors.")
         if any(x.requires_grad and not x._is_leaf_with_grad for x in parameters):
@@ -52,23 +70,43 @@ class Optimizer(ABC):
         if len({*self.state, *parameters}) < len(self.state) + len(parameters):
             raise ArgumentError("A parameter appears twice in the optimizer.")
         # Made now, because a traced step can update state but not create it.
-        self.state.update((parameter, self._initial_state(parameter)) for parameter in parameters)
+        with no_grad():
+            states = {x: self.initial_state(x, group) for x in parameters}
+        if not all(isinstance(x, Tensor) for state in states.values() for x in state.values()):
+            raise DTypeError("An optimizer's state must be tensors. Count with ow.zeros(()).")
+        self.state.update(states)
         self.param_groups.append(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for group in self._watched_groups():
-            clear_gradients(group["params"], set_to_none)
+        clear_gradients(self._parameters(), set_to_none)
 
-    @no_grad()
-    def step(self) -> None:
-        """Updates every parameter that has a gradient."""
-        for group in self._watched_groups():
-            settings = {name: _live(group, name) for name in self.defaults}
-            for parameter in group["params"]:
-                if (grad := parameter.grad) is not None:
-                    self._update(parameter, grad, settings)
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient, after calling `closure` for the loss."""
+        loss = closure() if closure else None
+        with no_grad():
+            for number, group in enumerate(self._watched_groups()):
+                for weight in group["params"]:
+                    if (grad := weight.grad) is not None:
+                        self._compiled_update(weight, grad, self.state[weight], number)
+        return loss
 
-    def _watched_groups(self) -> list[dict[str, Any]]:
+    def _update_in_place(self, weight: Tensor, grad: Tensor, state: State, number: int) -> None:
+        guard((id(self), number), lambda: id(self.param_groups[number]))
+        # Copies, so that one entry's new value can be another's old one.
+        copies = {name: value.clone() for name, value in state.items()}
+        value, changed = self.update(
+            weight.clone(), grad.clone(), copies, self.param_groups[number]
+        )
+        weight.copy_(value)
+        for name, entry in (copies | changed).items():
+            if name not in state:
+                raise ArgumentError(f"update gave '{name}', which initial_state does not make.")
+            state[name].copy_(entry)
+
+    def _parameters(self) -> list[Tensor]:
+        return [x for group in self._watched_groups() for x in group["params"]]
+
+    def _watched_groups(self) -> list[Group]:
         guard(id(self), self._identities)
         return self.param_groups
 
@@ -77,12 +115,53 @@ class Optimizer(ABC):
         held: list[Any] = [x for group in self.param_groups for x in (group, *group["params"])]
         return [*map(id, held), *(id(x) for state in self.state.values() for x in state.values())]
 
+    def state_dict(self) -> dict[str, Any]:
+        """In PyTorch's layout, where parameters are numbered. The tensors are not copies."""
+        numbers = {x: n for n, x in enumerate(self._parameters())}
+        return {
+            "state": {n: dict(self.state[x]) for x, n in numbers.items() if self.state[x]},
+            "param_groups": [
+                group | {"params": [numbers[x] for x in group["params"]]}
+                for group in self.param_groups
+            ],
+        }
 
-def _live(group: dict[str, Any], name: str) -> Any:
-    if not isinstance(group[name], tuple | list):
-        return live_setting((id(group), name), lambda: group[name])
+    @no_grad()
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copies settings and state in. Nothing changes unless all of it fits."""
+        if not {"state", "param_groups"} <= state_dict.keys():
+            raise ArgumentError("An optimizer's state has the keys 'state' and 'param_groups'.")
+        ours, theirs = self.param_groups, list(map(Group, state_dict["param_groups"]))
+        own_sizes, sizes = ([len(group["params"]) for group in x] for x in (ours, theirs))
+        if sizes != own_sizes:
+            raise ArgumentError(f"The state has groups of {sizes} parameters, not of {own_sizes}.")
+        states = {}
+        for own, saved in zip(ours, theirs, strict=True):
+            if missing := sorted(self.defaults.keys() - saved.keys()):
+                raise ArgumentError(f"The state is not from {type(self).__name__}: no {missing}.")
+            self._check(saved)
+            for weight, n in zip(own["params"], saved["params"], strict=True):
+                fresh = self.initial_state(weight, saved)
+                states[weight] = _restored(fresh, state_dict["state"].get(n), n)
+        self.state.update(states)
+        for own, saved in zip(ours, theirs, strict=True):
+            own.update(saved | {"params": own["params"]})
 
-    def item(n: int) -> Any:
-        return live_setting((id(group), name, n), lambda: group[name][n])
 
-    return tuple(map(item, range(len(group[name]))))
+def _restored(fresh: State, saved: State | None, number: int) -> State:
+    """PyTorch saves nothing for a parameter that it has never stepped."""
+    if not saved:
+        return fresh
+    saved = map_leaves(lambda x: tensor(x) if host_of(x) else x, saved)
+    if not fresh:  # A subclass with its own `step` makes its state as it goes.
+        return {name: value for name, value in saved.items() if value is not None}
+    if saved.keys() != fresh.keys():
+        raise ArgumentError(f"Parameter {number} needs {sorted(fresh)}, not {sorted(saved)}.")
+    for name, value in saved.items():
+        if np.shape(value) != fresh[name].shape:
+            raise ShapeError(
+                f"'{name}' of parameter {number} needs shape {fresh[name].shape}, not "
+                f"{np.shape(value)}."
+            )
+        fresh[name].copy_(value)
+    return fresh

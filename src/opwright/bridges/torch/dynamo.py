@@ -11,7 +11,7 @@ import torch
 
 from opwright.bridges.torch import memory
 from opwright.bridges.torch.compiling import Forms, forms_of, named, recorded
-from opwright.frontend.context import current
+from opwright.frontend.context import current, setting
 from opwright.frontend.hosts import blank, host_of
 from opwright.frontend.operation import Operation
 from opwright.frontend.primitive import BY_NUMBER, Primitive
@@ -69,7 +69,8 @@ def _for_any_sizes(primitive: Primitive, args: tuple[Any, ...], kwargs: dict[str
     places = [n for n, host in enumerate(call.hosts) if host]
 
     def recipe(forms: Forms) -> Operation:
-        return primitive.traced(sorted_for([forms[n] for n in places])).operation
+        with setting("autocast", None):
+            return primitive.traced(sorted_for([forms[n] for n in places])).operation
 
     name = named(primitive.signature.name, (primitive.number, call.key), traced.operation, recipe)
     return traced.result.fill(recorded(name, inputs))

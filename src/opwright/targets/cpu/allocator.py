@@ -12,6 +12,7 @@ from opwright.compiler.memory import ALIGNMENT
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Shape
 from opwright.ir.strides import Strides
+from opwright.targets.cpu.recording import observer
 
 POOLED_FROM = 1 << 16
 _MOST_IDLE_BYTES = 1 << 30
@@ -35,9 +36,10 @@ def aligned_bytes(size: int, alignment: int = ALIGNMENT) -> NDArray[np.uint8]:
 
 def empty(shape: Shape, dtype: DType) -> NDArray[Any]:
     size = math.prod(shape) * dtype.itemsize
-    if size < POOLED_FROM:
-        return np.empty(shape, dtype)
-    return np.asarray(_Lease(_take(size), shape, dtype)).view(dtype)
+    owner = np.empty(shape, dtype) if size < POOLED_FROM else _Lease(_take(size), shape, dtype)
+    if observer.recording:
+        observer.recording.allocated(owner, size)
+    return np.asarray(owner).view(dtype) if isinstance(owner, _Lease) else owner
 
 
 def array_at(

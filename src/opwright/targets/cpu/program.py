@@ -11,7 +11,8 @@ from opwright.compiler.plan import Plan
 from opwright.compiler.records import collected
 from opwright.targets.cpu import abi, routines, team
 from opwright.targets.cpu.allocator import aligned_bytes
-from opwright.targets.cpu.tables import can_run_twice, make_step, table_of
+from opwright.targets.cpu.recording import observer
+from opwright.targets.cpu.tables import Table, can_run_twice, make_step, table_of, with_stamps
 from opwright.targets.evaluator import out_of_bounds
 
 _HUGE_PAGE = 1 << 21
@@ -54,25 +55,42 @@ class Program:
             self._run(addresses, openmp)
 
     def _run(self, addresses: Sequence[int], openmp: team.OpenMP | None) -> None:
-        workspace, first = _workspace, 0
-        while True:
-            table = self._table
-            members = team.size(openmp) if table.shared else 1
-            if (size := self._scratch_start + members * table.scratch_bytes) > workspace.size:
-                self._grow(size, keep_arena=first > 0)
-            base, count = workspace.address, len(table.steps)
-            scratch = (base + self._scratch_start, table.scratch_bytes)
-            bases = (base, 0, base + self._arena_start, *addresses)
-            job = self._pack_job(table.address, first, count, *scratch, members, *bases)
-            try:
-                first = team.run(job, members, openmp)
+        first, count = 0, len(self.plan.actions)
+        try:
+            while True:
+                launch = self._launch_timed if observer.recording else self._launch
+                first = launch(self._table, first, addresses, openmp)
                 if first == count:
                     return
                 self._recover(first)
-            except BaseException:
-                # An interrupt may arrive before the status is read. It must not outlive this run.
-                workspace.words[: abi.FAILED_CHECK + 1] = 0
-                raise
+        except BaseException:
+            # An interrupt may arrive before the status is read. It must not outlive this run.
+            _workspace.words[: abi.FAILED_CHECK + 1] = 0
+            raise
+
+    def _launch(
+        self, table: Table, first: int, addresses: Sequence[int], openmp: team.OpenMP | None
+    ) -> int:
+        """Runs the steps from `first` on, and returns the one at which the driver stopped."""
+        members = team.size(openmp) if table.shared else 1
+        if (size := self._scratch_start + members * table.scratch_bytes) > _workspace.size:
+            self._grow(size, keep_arena=first > 0)
+        base = _workspace.address
+        scratch = (base + self._scratch_start, table.scratch_bytes)
+        bases = (base, 0, base + self._arena_start, *addresses)
+        job = self._pack_job(table.address, first, len(table.words), *scratch, members, *bases)
+        return team.run(job, members, openmp)
+
+    def _launch_timed(
+        self, table: Table, first: int, addresses: Sequence[int], openmp: team.OpenMP | None
+    ) -> int:
+        timed, stamps = with_stamps(table)
+        stopped = self._launch(timed, 2 * first, addresses, openmp) // 2
+        times = stamps[first : stopped + 1] @ (10**9, 1)
+        used = self._scratch_start + team.size(openmp) * table.scratch_bytes
+        assert observer.recording
+        observer.recording.ran(self.plan.actions[first:stopped], times, used)
+        return stopped
 
     def _grow(self, size: int, *, keep_arena: bool) -> None:
         old = _workspace.words

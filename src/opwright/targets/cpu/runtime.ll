@@ -54,6 +54,7 @@
 }
 
 declare i32 @sched_yield()
+declare i32 @clock_gettime(i32, ptr)
 declare i64 @llvm.umin.i64(i64, i64)
 
 define internal void @relax(i64 %spins) nounwind {
@@ -211,6 +212,17 @@ report:
   store i64 -1, ptr %failed_check.at
   br label %leave
 leave:
+  ret void
+}
+
+; The kernel that a profile puts between steps. Its arguments are a clock's number, then room for
+; the seconds and nanoseconds that it reads.
+define void @stamp(ptr %args, ptr %bases, ptr %scratch, i64 %chunk, i64 %first_row, i64 %end_row,
+                   i64 %first_column, i64 %end_column, ptr %product, i64 %stride) nounwind {
+  %number = load i64, ptr %args
+  %clock = trunc i64 %number to i32
+  %time.at = getelementptr i64, ptr %args, i64 1
+  call i32 @clock_gettime(i32 %clock, ptr %time.at)
   ret void
 }
 

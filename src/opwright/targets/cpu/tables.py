@@ -1,5 +1,6 @@
 """A plan as a table of steps. The step of a loop points to the table of its body."""
 
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from opwright.compiler.plan import Plan, Repeat, Routine
 from opwright.compiler.statements import View
 from opwright.ir.loops import Loop
 from opwright.ir.strides import Layout, contiguous
-from opwright.targets.cpu import abi, tiling
+from opwright.targets.cpu import abi, team, tiling
 from opwright.targets.cpu.routines import routine_step
 from opwright.targets.cpu.steps import Locate, Step, kernel_step
 
@@ -33,6 +34,17 @@ def table_of(steps: Sequence[Step]) -> Table:
     words = np.array([step.words for step in steps], np.int64)
     scratch_bytes = max((step.scratch_bytes for step in steps), default=0)
     return Table(steps, words, words.ctypes.data, scratch_bytes, any(x.shared for x in steps))
+
+
+def with_stamps(table: Table) -> tuple[Table, NDArray[np.int64]]:
+    """Its steps, with one before and after each that notes the seconds and nanoseconds."""
+    count = len(table.steps)
+    stamps = np.full((count + 1, 3), time.CLOCK_MONOTONIC, np.int64)
+    words = np.empty((2 * count + 1, 2 + len(tiling.Tiling._fields)), np.int64)
+    words[::2] = (team.stamp_kernel(), stamps.ctypes.data, *tiling.tile_whole_rows(1, 0, 1))
+    words[::2, 1] += np.arange(count + 1) * stamps.strides[0]
+    words[1::2] = table.words.reshape(count, words.shape[1])
+    return table._replace(words=words, address=words.ctypes.data), stamps[:, 1:]
 
 
 def make_step(plan: Plan, action: Action, guarded: bool, cores: int) -> Step:

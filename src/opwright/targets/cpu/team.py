@@ -37,6 +37,7 @@ class _Runtime(NamedTuple):
     run: Any
     help: Any
     call_back: int
+    stamp: int
 
 
 def runtime_source(is_x86: bool) -> str:
@@ -47,18 +48,23 @@ def runtime_source(is_x86: bool) -> str:
 
 @cache
 def _runtime() -> _Runtime:
-    names = ("run", "help", "call_back")
+    names = ("run", "help", "call_back", "stamp")
     symbols = code_cache.library("runtime", lambda: runtime_source(host().is_x86), names)
     pointer, word = ctypes.c_void_p, ctypes.c_int64
     return _Runtime(
         ctypes.CFUNCTYPE(word, pointer, ctypes.c_char_p, pointer, pointer)(symbols["run"]),
         ctypes.CFUNCTYPE(None, pointer, word, word)(symbols["help"]),
         symbols["call_back"],
+        symbols["stamp"],
     )
 
 
 def call_back_kernel() -> int:
     return _runtime().call_back
+
+
+def stamp_kernel() -> int:
+    return _runtime().stamp
 
 
 class _Team:

@@ -1,0 +1,59 @@
+"""`autocast`, and the marks on the ops that follow it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+
+from opwright.errors import DTypeError
+from opwright.frontend.context import current, setting
+from opwright.frontend.hosts import host_of
+from opwright.frontend.trace import active
+from opwright.frontend.trees import map_leaves
+from opwright.ir.dtypes import HALVES, DType, as_dtype, bfloat16, float32
+from opwright.ops.elementwise import check_device
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@contextmanager
+def autocast(device_type: str = "cpu", dtype: Any = None, enabled: bool = True) -> Iterator[None]:
+    """Inside it, matrix products take and give `dtype`, by default bfloat16, and losses float32."""
+    if not isinstance(device_type, str):
+        raise DTypeError(f"autocast takes a device first. Write autocast(dtype={device_type}).")
+    check_device(device_type)
+    dtype = bfloat16 if dtype is None else as_dtype(dtype)
+    if enabled and dtype not in HALVES:
+        raise DTypeError(f"autocast takes float16 or bfloat16, not {dtype}.")
+    with setting("autocast", dtype if enabled else None):
+        yield
+
+
+def narrows(function: _Function) -> _Function:
+    """Under `autocast`, the op's operands and result are rounded to 16 bits."""
+    return _following_autocast(function, None)
+
+
+def widens(function: _Function) -> _Function:
+    """Under `autocast`, the op's operands and result are float32."""
+    return _following_autocast(function, float32)
+
+
+def _following_autocast(function: _Function, fixed: DType | None) -> _Function:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if current.autocast is None:
+            return function(*args, **kwargs)
+        convert = functools.partial(_converted, dtype=current.autocast if fixed is None else fixed)
+        with setting("autocast", None):
+            return convert(function(*map_leaves(convert, args), **map_leaves(convert, kwargs)))
+
+    return cast(_Function, wrapper)
+
+
+def _converted(value: Any, dtype: DType) -> Any:
+    """float64 was asked for on purpose, and stays."""
+    if not host_of(value):
+        return value
+    tensor = active().adopt(value)
+    return tensor.astype(dtype) if tensor.dtype in (float32, *HALVES) else tensor

@@ -1,0 +1,51 @@
+"""Parameter groups, whose settings a compiled step follows."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from opwright.frontend.context import current, guard, live_setting
+from opwright.frontend.tensor import Tensor
+
+
+class Group(dict[str, Any]):
+    """A dictionary. While a function is traced, its floats are values read afresh on each call."""
+
+    def __getitem__(self, name: str) -> Any:
+        if not current.trace or name == "params":
+            return self._stored(name)
+        return _live(self.key(name), lambda: self._stored(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def key(self, name: str) -> tuple[Hashable, ...]:
+        """What a trace calls this setting."""
+        return id(self), name
+
+    def is_on(self, name: str) -> bool:
+        """Whether a setting is other than 0. A step that asks is traced again if that changes."""
+        guard((*self.key(name), "is on"), lambda: bool(self._stored(name)))
+        return bool(self._stored(name))
+
+    def _stored(self, name: str) -> Any:
+        return super().__getitem__(name)
+
+
+def _live(key: tuple[Hashable, ...], read: Callable[[], Any]) -> Any:
+    """A change to anything but a float traces again."""
+
+    def fixed_part() -> Any:
+        now = read()
+        if isinstance(now, tuple | list):
+            return tuple, len(now)
+        return float if isinstance(now, float | np.floating | Tensor) else now
+
+    def item(n: int) -> Any:
+        return _live((*key, n), lambda: read()[n])
+
+    guard(key, fixed_part)
+    if isinstance(value := read(), tuple | list):
+        return tuple(map(item, range(len(value))))
+    return live_setting(key, read) if fixed_part() is float else value

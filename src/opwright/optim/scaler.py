@@ -1,0 +1,142 @@
+"""Loss scaling, which keeps small gradients from vanishing in float16."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from opwright.errors import ArgumentError, DTypeError
+from opwright.frontend.context import current, guard, no_grad
+from opwright.frontend.primitive import primitive
+from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.trees import leaves
+from opwright.ir.dtypes import float16, float32, int64, widened
+from opwright.ops.checks import at_least
+from opwright.ops.elementwise import check_device, isfinite, where
+from opwright.optim.optimizer import Optimizer
+
+_SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
+
+
+class _Round(NamedTuple):
+    """What one optimizer's gradients have been through. Tensors, so that `jit` can follow them."""
+
+    unscaled: Tensor
+    overflowed: Tensor
+
+
+@primitive
+def _unscaled(grad: Array, factor: Array, overflowed: Array) -> tuple[Array, Array]:
+    grad = grad * factor
+    return grad, overflowed | ~isfinite(grad).all()
+
+
+class GradScaler:
+    """Multiplies the loss by a large factor, and divides the gradients by it before each step.
+
+    A step whose gradients overflowed is skipped, and the factor shrinks. After `growth_interval`
+    good steps in a row it grows.
+    """
+
+    def __init__(
+        self,
+        device: str = "cpu",
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        check_device(device)
+        if not (init_scale > 0 and growth_factor > 1 > backoff_factor > 0):
+            raise ArgumentError(
+                "GradScaler needs init_scale > 0 and growth_factor > 1 > backoff_factor > 0."
+            )
+        interval = at_least("GradScaler", "growth_interval", growth_interval, 1)
+        self._settings = (growth_factor, backoff_factor, interval)
+        self._enabled = enabled
+        self._scale = Tensor(np.array(init_scale, float32))
+        self._good_steps = Tensor(np.zeros((), int64))
+        self._rounds: WeakKeyDictionary[Optimizer, _Round] = WeakKeyDictionary()
+
+    def scale(self, outputs: Array) -> Array:
+        if not self._enabled:
+            return outputs
+        # A copy, since `update` changes the factor while a backward pass may still need it.
+        return outputs.astype(widened(outputs.dtype)) * self._scale.clone()
+
+    @no_grad()
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Gives the gradients their true size, as clipping needs. Before `update`, it acts once."""
+        if not self._enabled:
+            return
+        if optimizer not in self._rounds:
+            self._rounds[optimizer] = _Round(*(Tensor(np.array(False)) for _ in _Round._fields))
+        unscaled, overflowed = self._rounds[optimizer]
+        factor, seen = where(unscaled, 1, 1 / self._scale), overflowed
+        grads = [grad for x in optimizer._parameters() if (grad := x.grad) is not None]
+        if any(grad.dtype == float16 for grad in grads):
+            raise DTypeError(
+                "Unscaled float16 gradients would vanish. Keep the weights in float32."
+            )
+        for grad in grads:
+            value, seen = _unscaled(grad, factor, seen)
+            grad.copy_(value)
+        unscaled.copy_(True)
+        overflowed.copy_(seen)
+
+    def step(self, optimizer: Optimizer) -> None:
+        """`optimizer.step()`, unless a gradient is not finite."""
+        self.unscale_(optimizer)
+        if not self._enabled:
+            optimizer.step()
+        elif current.trace:
+            _step_unless(optimizer, self._rounds[optimizer].overflowed)
+        elif not self._rounds[optimizer].overflowed:
+            optimizer.step()
+
+    @no_grad()
+    def update(self) -> None:
+        """Adjusts the factor. Call it once, after all optimizers have stepped."""
+        if not self._enabled:
+            return
+        if not self._rounds:
+            raise ArgumentError("Call the scaler's step before its update.")
+        guard(id(self), lambda: (self._settings, len(self._rounds)))
+        growth, backoff, interval = self._settings
+        overflowed: Array = False
+        for flags in self._rounds.values():
+            overflowed = flags.overflowed | overflowed
+            for flag in flags:
+                flag.copy_(False)
+        scale, good = self._scale, where(overflowed, 0, self._good_steps + 1)
+        grown = where((good >= interval) & isfinite(scale * growth), scale * growth, scale)
+        scale.copy_(where(overflowed, scale * backoff, grown))
+        self._good_steps.copy_(where(good >= interval, 0, good))
+
+    def get_scale(self) -> float:
+        return float(self._scale) if self._enabled else 1.0
+
+    def state_dict(self) -> dict[str, Any]:
+        counts = {"scale": float(self._scale), "_growth_tracker": int(self._good_steps)}
+        return counts | dict(zip(_SETTINGS, self._settings, strict=True))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if missing := sorted(self.state_dict().keys() - state_dict.keys()):
+            raise ArgumentError(f"The state is not from GradScaler: no {missing}.")
+        growth, backoff, interval = (state_dict[name] for name in _SETTINGS)
+        self._settings = (growth, backoff, interval)
+        self._scale.copy_(state_dict["scale"])
+        self._good_steps.copy_(state_dict["_growth_tracker"])
+
+
+@no_grad()
+def _step_unless(optimizer: Optimizer, skip: Tensor) -> None:
+    """A trace cannot branch, so it steps and then chooses. The choice fuses with the step."""
+    weights = [x for x in optimizer._parameters() if x.grad is not None]
+    held = [*weights, *leaves([optimizer.state[x] for x in weights])]
+    before = [(x, x.clone()) for x in held if isinstance(x, Tensor)]
+    optimizer.step()
+    for x, old in before:
+        x.copy_(where(skip, old, x))

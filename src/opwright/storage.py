@@ -1,0 +1,146 @@
+"""`save` and `load`: nested state as one safetensors file. See `docs/reference/files.md`."""
+
+import json
+import math
+import os
+import zlib
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from opwright.errors import ArgumentError, DTypeError, Error
+from opwright.files import replacing
+from opwright.frontend.hosts import host_of, settled
+from opwright.frontend.tensor import Tensor
+
+FORMAT = 1
+DEEPEST = 100
+_KEY = "opwright.save"
+_KEY_TYPES = (str, int, float, bool, type(None))
+
+
+def save(obj: Any, path: str | os.PathLike[str]) -> None:
+    """Stores arrays, numbers, strings and None, nested in dictionaries, lists and tuples.
+
+    A failure or a crash on the way leaves what was at `path` before.
+    """
+    packer = _Packer()
+    header = json.dumps(packer.pack(obj, ()))
+    checksums = {name: _checksum(array) for name, array in packer.arrays.items()}
+    facts = {"format": FORMAT, "tree": header, "crc32": [zlib.crc32(header.encode()), checksums]}
+    with replacing(Path(path)) as draft:
+        draft.touch()
+        usual_mode = draft.stat().st_mode  # The library would let only the owner read it.
+        try:
+            safetensors.numpy.save_file(packer.arrays, draft, {_KEY: json.dumps(facts)})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from None
+        draft.chmod(usual_mode)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """What `save` stored, with tensors for its arrays. Any other safetensors file gives a dict."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _KEY not in metadata:
+            return {name: Tensor(array) for name, array in arrays.items()}
+        return _unpack(_verified_tree(json.loads(metadata[_KEY]), arrays), arrays, {})
+    except Error as error:
+        raise ArgumentError(f"Cannot load {path}: {error.message}") from None
+    except (
+        safetensors.SafetensorError,
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        RecursionError,
+    ) as error:
+        raise ArgumentError(f"{path} is damaged, or not a safetensors file: {error}") from None
+
+
+class _Packer:
+    """Turns a tree into JSON in which every container and array is an object with one tag."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, NDArray[Any]] = {}
+        self._seen: dict[Hashable, tuple[Any, NDArray[Any]]] = {}
+
+    def pack(self, value: Any, trail: tuple[Any, ...]) -> Any:
+        if len(trail) > DEEPEST:
+            raise ArgumentError(f"ow.save takes at most {DEEPEST} levels. Does it contain itself?")
+        value = settled(value.item() if isinstance(value, np.generic) else value)
+        if host := host_of(value):
+            return self._array(host.to_numpy(value), ".".join(map(str, trail)) or "tensor")
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": repr(value)}
+        if isinstance(value, _KEY_TYPES):
+            return value
+        if isinstance(value, list | tuple):
+            items = [self.pack(item, (*trail, n)) for n, item in enumerate(value)]
+            return {"list" if isinstance(value, list) else "tuple": items}
+        if isinstance(value, Mapping):
+            pairs = value.items()
+            return {
+                "dict": [[self.pack(x, (*trail, key)) for x in (key, item)] for key, item in pairs]
+            }
+        place = "".join(f"[{key!r}]" for key in trail)
+        raise DTypeError(
+            f"ow.save cannot store the {type(value).__name__} at obj{place}. Nothing is pickled: "
+            "for a module or an optimizer, save its .state_dict()."
+        )
+
+    def _array(self, array: NDArray[Any], name: str) -> Any:
+        """Tied weights are the same memory under two names, and are stored once."""
+        memory = (array.ctypes.data, array.shape, array.strides, array.dtype)
+        if memory not in self._seen:
+            while name in self.arrays or name == "__metadata__":
+                name += "'"
+            stored, tag = np.asarray(array, array.dtype.newbyteorder("="), order="C"), "tensor"
+            if stored.dtype.kind == "c":
+                stored, tag = np.stack([stored.real, stored.imag], -1), "complex"
+            self.arrays[name] = stored
+            # The array is kept, so that no other can come to have its address.
+            self._seen[memory] = ({tag: name}, array)
+        return self._seen[memory][0]
+
+
+def _verified_tree(facts: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Any:
+    if facts["format"] != FORMAT:
+        raise ArgumentError(f"it has format {facts['format']}, and this release reads {FORMAT}.")
+    of_tree, of_arrays = facts["crc32"]
+    if zlib.crc32(facts["tree"].encode()) != of_tree:
+        raise ValueError("its structure fails its checksum")
+    for name, checksum in of_arrays.items():
+        if _checksum(arrays[name]) != checksum:
+            raise ValueError(f"'{name}' fails its checksum")
+    return json.loads(facts["tree"])
+
+
+def _checksum(array: NDArray[Any]) -> int:
+    form = zlib.crc32(f"{array.dtype.name} {array.shape}".encode())
+    return zlib.crc32(array.reshape(-1).view(np.uint8).data, form)
+
+
+def _unpack(node: Any, arrays: dict[str, NDArray[Any]], made: dict[str, Tensor]) -> Any:
+    if not isinstance(node, dict):
+        return node
+    ((tag, content),) = node.items()
+    if tag == "float":
+        return float(content)
+    if tag in ("tensor", "complex"):
+        if content not in made:
+            array = arrays[content]
+            if tag == "complex":
+                array = array.view(f"c{2 * array.itemsize}")[..., 0]
+            made[content] = Tensor(array)
+        return made[content]
+    if tag == "dict":
+        return {_unpack(key, arrays, made): _unpack(item, arrays, made) for key, item in content}
+    return {"list": list, "tuple": tuple}[tag](_unpack(item, arrays, made) for item in content)

@@ -1,0 +1,46 @@
+"""What a profile observes: when each step of a program ran, and how much memory was in use."""
+
+import threading
+import time
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opwright.compiler.kernel import Action
+
+
+def now() -> int:
+    """In nanoseconds, on the clock that the driver reads."""
+    return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+
+
+class Run(NamedTuple):
+    actions: list[Action]
+    times: NDArray[np.int64]
+    """When each began, and then when the last one ended."""
+    bytes_in_use: int
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.runs: list[Run] = []
+        self._result_bytes = 0
+
+    def allocated(self, owner: Any, size: int) -> None:
+        self._result_bytes += size
+        weakref.finalize(owner, self._freed, size)
+
+    def _freed(self, size: int) -> None:
+        self._result_bytes -= size
+
+    def ran(self, actions: list[Action], times: NDArray[np.int64], workspace_bytes: int) -> None:
+        self.runs.append(Run(actions, times, self._result_bytes + workspace_bytes))
+
+
+class _Observer(threading.local):
+    recording: Recording | None = None
+
+
+observer = _Observer()
