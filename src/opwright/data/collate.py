@@ -1,0 +1,67 @@
+"""Stacking items into a batch of the same structure."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opwright.errors import DTypeError, ShapeError
+from opwright.frontend.hosts import host_of
+from opwright.frontend.tensor import Tensor
+from opwright.frontend.trace import array_from_python
+from opwright.ir.dtypes import as_dtype
+
+
+def as_numpy(data: Any) -> NDArray[Any]:
+    """The memory of any library's array, or a new array of Python's numbers."""
+    if isinstance(data, np.ndarray):
+        return np.asarray(data)
+    host = host_of(data)
+    array: NDArray[Any] = host.to_numpy(data) if host else array_from_python(data)
+    return array
+
+
+def contiguous(array: NDArray[Any]) -> Tensor:
+    """Takes `array` over. One layout for all batches means one compiled step for all."""
+    return Tensor(np.asarray(array, as_dtype(array.dtype), order="C"))
+
+
+def collate(items: Sequence[Any], where: str = "item") -> Any:
+    """`where` names this part of the items in errors."""
+    first, outline = items[0], _outline(items[0], where)
+    for item in items:
+        if (other := _outline(item, where)) != outline:
+            raise ShapeError(
+                f"DataLoader cannot stack a batch in which one {where} is {outline} and another "
+                f"is {other}. Make them alike, or pass a collate_fn."
+            )
+    if isinstance(first, str | bytes):
+        return list(items)
+    if isinstance(first, Mapping):
+        return {key: collate([item[key] for item in items], f"{where}[{key!r}]") for key in first}
+    if isinstance(first, tuple | list):
+        columns = enumerate(zip(*items, strict=True))
+        parts = [collate(column, f"{where}[{n}]") for n, column in columns]
+        if hasattr(first, "_fields"):
+            return type(first)(*parts)
+        return parts if isinstance(first, list) else tuple(parts)
+    return contiguous(array_from_python([as_numpy(x) if host_of(x) else x for x in items]))
+
+
+def _outline(item: Any, where: str) -> str:
+    """What must be the same in all the items of a batch."""
+    if isinstance(item, str | bytes):
+        return "a string"
+    if isinstance(item, Mapping):
+        return f"a dict with the keys {', '.join(sorted(map(repr, item)))}"
+    if isinstance(item, tuple | list):
+        return f"a sequence of {len(item)}"
+    if isinstance(item, int | float | complex | np.generic):
+        return "a number"
+    if host_of(item):
+        return f"an array of shape {tuple(item.shape)}" if item.shape else "a number"
+    raise DTypeError(
+        f"DataLoader stacks arrays, numbers and strings, in tuples, lists and dicts, but {where} "
+        f"is a {type(item).__name__}. Convert it in the dataset, or pass a collate_fn."
+    )
