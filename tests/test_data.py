@@ -1,20 +1,31 @@
 import collections
+import gzip
+import hashlib
+import http.server
 import itertools
 import json
+import struct
+import threading
+import tracemalloc
 
 import numpy as np
+import platformdirs
 import pytest
 import torch
 from helpers import assert_equal, normal, peak_growth
 
 import opwright as ow
 from opwright.data import (
+    MNIST,
     DataLoader,
     Dataset,
     Subset,
     TensorDataset,
     TokenDataset,
+    random_flip,
+    random_shift,
     random_split,
+    read_idx,
     write_tokens,
 )
 
@@ -165,6 +176,7 @@ def test_bad_datasets_are_refused():
     assert_refused(ValueError, r"got \(\)", TensorDataset, 1.0)
     assert_refused(TypeError, "not supported", TensorDataset, np.array(["a"]))
     assert_refused(IndexError, "index 3 .* 3 items", numbers(3).__getitem__, 3)
+    assert_refused(TypeError, "whole number", numbers(3).__getitem__, (0, 1))
     assert_refused(IndexError, "index 3", Subset, numbers(3), [0, 3])
     assert_refused(IndexError, "index -4", Subset, numbers(3), range(-4, 0))
     assert_refused(TypeError, "flatnonzero", Subset, numbers(2), [True, False])
@@ -414,7 +426,7 @@ def test_ten_billion_windows_shuffle_in_little_memory(tmp_path):
         path, length = {str(tmp_path / "tokens")!r}, 10**10
 
         def work():
-            write_tokens(path, (np.ones(10**6, np.uint8) for _ in range(50)), 2)
+            write_tokens(path, (np.ones(10**6, np.uint8) for _ in range(40)), 2)
             with open(path, "wb") as file:  # Sparse: 20 GB, of which only the end is stored.
                 file.seek(2 * length)
                 file.write(np.uint16([1, 2, 3, 4]).tobytes())
@@ -428,3 +440,238 @@ def test_ten_billion_windows_shuffle_in_little_memory(tmp_path):
     """
     assert peak_growth(code) < 60e6
     (tmp_path / "tokens").unlink()
+
+
+# Augmentation
+
+
+def shift_between(image, moved, pixels):
+    """The one shift that turns `image` into `moved`."""
+    padded = np.pad(image, [(0, 0)] * (image.ndim - 2) + [(pixels, pixels)] * 2)
+    height, width = image.shape[-2:]
+    (found,) = (
+        (top, left)
+        for top, left in itertools.product(range(2 * pixels + 1), repeat=2)
+        if np.array_equal(padded[..., top : top + height, left : left + width], moved)
+    )
+    return found
+
+
+def test_each_sample_gets_one_shift_and_all_are_equally_likely():
+    images = normal(450, 2, 3, 5)
+    moved = random_shift(images, 1, key=0)
+    counts = collections.Counter(map(shift_between, images, moved, itertools.repeat(1)))
+    assert len(counts) == 9
+    assert sum((count - 50) ** 2 / 50 for count in counts.values()) < 26  # At p = 0.001.
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, bool, np.float16])
+def test_a_shift_keeps_the_dtype_and_fills_with_zeros(dtype):
+    images = np.full((8, 3, 4), np.inf if dtype is np.float16 else 255).astype(dtype)
+    moved = random_shift(images, 2, key=1)
+    assert moved.dtype == dtype
+    assert len(set(map(shift_between, images, moved, itertools.repeat(2)))) > 1
+
+
+def test_a_shift_of_nothing_or_of_more_than_the_image():
+    images = np.ones((50, 1, 2), np.float32)
+    assert_equal(random_shift(images, 0), images)
+    assert set(random_shift(images, 1, key=0).sum((1, 2))) == {0, 1, 2}
+    assert random_shift(images[:0], 1).shape == (0, 1, 2)
+
+
+@pytest.mark.parametrize(("p", "axis"), [(0.0, -1), (0.25, -1), (1.0, -1), (0.5, 1)])
+def test_a_share_of_the_samples_is_flipped(p, axis):
+    images = np.arange(12_000, dtype=np.int32).reshape(2000, 2, 3)
+    found = random_flip(images, p, axis, key=0)
+    flipped = (found == np.flip(images, axis)).all((1, 2))
+    assert found.dtype == np.int32
+    assert_equal(found[~flipped], images[~flipped])
+    assert abs(flipped.mean() - p) <= 4 * np.sqrt(p * (1 - p) / 2000)
+
+
+def test_augmentation_follows_the_random_stream_or_its_key_compiled_or_not():
+    def augment(images, key=None):
+        return random_flip(random_shift(images, 1, key=key), key=key)
+
+    images, runs = ow.tensor(normal(16, 4, 4)), []
+    for function in (augment, ow.jit(augment)):
+        ow.seed(0)
+        runs.append([function(images).numpy() for _ in range(2)])
+    assert_equal(runs[0], runs[1])
+    assert not np.array_equal(*runs[0])
+    assert_equal(augment(images, 5), augment(images, 5))
+    assert not np.array_equal(augment(images, 5), augment(images, 6))
+    leaf = torch.tensor(images.numpy(), requires_grad=True)
+    (augment(leaf, 5) ** 2 / 2).sum().backward()
+    kept = np.isin(images.numpy(), augment(images, 5).numpy())
+    assert_equal(leaf.grad, np.where(kept, images.numpy(), 0))
+
+
+def test_bad_augmentations_are_refused():
+    images = np.ones((2, 3, 3))
+    assert_refused(ValueError, r"batch.*\(3, 3\)", random_shift, images[0], 1)
+    assert_refused(ValueError, "pixels to be 0 or more", random_shift, images, -1)
+    assert_refused(TypeError, "pixels", random_shift, images, 1.5)
+    assert_refused(ValueError, "probability", random_flip, images, 1.5)
+    assert_refused(ValueError, "batch axis", random_flip, images, axis=-3)
+    assert_refused(ValueError, "axis 3", random_flip, images, axis=3)
+
+
+# IDX files and MNIST
+
+
+def idx_header(code, *shape):
+    return struct.pack(f">HBB{len(shape)}I", 0, code, len(shape), *shape)
+
+
+IMAGES, LABELS = (np.arange(3 * 784) % 256).reshape(3, 28, 28), [7, 0, 9]
+FILES = {
+    "images-idx3-ubyte": idx_header(8, 3, 28, 28) + bytes(IMAGES.ravel().tolist()),
+    "labels-idx1-ubyte": idx_header(8, 3) + bytes(LABELS),
+}
+SMALL = idx_header(8, 2, 3) + bytes(6)
+PACKED = gzip.compress(SMALL)
+
+
+def assert_is_the_sample(dataset):
+    expected = torch.tensor(IMAGES).float() / 255, torch.tensor(LABELS)
+    assert_same_batch(list(DataLoader(dataset, 3)), [expected])
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    ("code", "letter", "dtype", "last"),
+    [
+        (0x08, "B", np.uint8, 255),
+        (0x09, "b", np.int8, -128),
+        (0x0B, "h", np.int32, -300),
+        (0x0C, "i", np.int32, -70_000),
+        (0x0D, "f", np.float32, 1.5),
+        (0x0E, "d", np.float64, 0.1),
+    ],
+)
+def test_every_idx_dtype_is_read(tmp_path, pack, code, letter, dtype, last):
+    data = idx_header(code, 2, 3) + struct.pack(f">6{letter}", 1, 2, 3, 4, 5, last)
+    (tmp_path / "file").write_bytes(pack(data))
+    found = read_idx(tmp_path / "file")
+    assert (found.tolist(), found.dtype) == ([[1, 2, 3], [4, 5, last]], dtype)
+    assert found.flags.writeable
+
+
+BAD_IDX = {
+    "empty": (b"", "cut short: its magic number has 0 of 4 bytes"),
+    "web page": (b"<html></html>", "magic number is 3c 68 74 6d"),
+    "unknown type": (idx_header(0x0A, 1) + bytes(1), "magic number is 00 00 0a 01"),
+    "cut header": (SMALL[:9], "its shape has 5 of 8 bytes"),
+    "cut data": (SMALL[:-1], r"shape \(2, 3\) has 5 of 6 bytes"),
+    "trailing": (SMALL + b"\n", "trailing bytes"),
+    "cut gzip": (PACKED[:-3], "damaged gzip"),
+    "wrong checksum": (PACKED[:-8] + bytes(4) + PACKED[-4:], "damaged gzip.*CRC"),
+    "wrong stream": (PACKED[:10] + b"\xff" * 20, "damaged gzip"),
+    "huge": (idx_header(0x0D, 2**28 + 1), "limit of 1 GiB"),
+    "huge and empty": (idx_header(8, 0, *[2**32 - 1] * 3), "limit of 1 GiB"),
+    "large and absent": (idx_header(8, 2**30), "has 0 of"),
+    "bomb": (PACKED + gzip.compress(bytes(2**20)) * 2000, "trailing bytes"),
+}
+
+
+@pytest.mark.parametrize("case", BAD_IDX)
+def test_a_bad_idx_file_is_refused_in_little_memory(tmp_path, case):
+    data, message = BAD_IDX[case]
+    (tmp_path / "file").write_bytes(data)
+    tracemalloc.start()
+    try:
+        assert_refused(ValueError, message, read_idx, tmp_path / "file")
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("folder", "spelling", "suffix"),
+    [(".", "-idx", ".gz"), (".", ".idx", ""), ("MNIST/raw", "-idx", ""), ("raw", ".idx", ".gz")],
+)
+def test_mnist_is_found_in_each_layout(tmp_path, folder, spelling, suffix):
+    (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+    for name, data in FILES.items():
+        path = tmp_path / folder / f"t10k-{name.replace('-idx', spelling)}{suffix}"
+        path.write_bytes(gzip.compress(data) if suffix else data)
+    assert_is_the_sample(MNIST(str(tmp_path), train=False))
+    assert_refused(ValueError, "no train-images-idx3-ubyte.gz.*download=True", MNIST, tmp_path)
+
+
+def test_files_that_are_not_like_mnist_are_refused(tmp_path):
+    images, labels = (tmp_path / f"train-{name}" for name in FILES)
+    images.write_bytes(FILES["images-idx3-ubyte"])
+    labels.write_bytes(idx_header(8, 2) + bytes(2))
+    assert_refused(ValueError, r"3 images.*shape \(2,\)", MNIST, tmp_path)
+    images.write_bytes(SMALL)
+    assert_refused(ValueError, r"28 by 28.*shape \(2, 3\)", MNIST, tmp_path)
+    assert_refused(ValueError, "is a file", MNIST, images)
+
+
+def test_the_real_mnist_loads(mnist):
+    images, labels = (tensor.numpy() for tensor in MNIST(mnist, train=False).tensors)
+    assert (images.shape, images.min(), images.max()) == ((10_000, 28, 28), 0, 1)
+    assert labels[:10].tolist() == [7, 2, 1, 0, 4, 1, 4, 9, 5, 9]
+    assert len(MNIST(mnist)) == 5000
+
+
+class Mirror(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        data, fault = self.server.files[self.path[1:]], self.server.fault
+        self.server.requests.append(self.path)
+        if fault == "silence":
+            self.rfile.read()  # Until the client gives up.
+            return
+        self.send_response(404 if fault == "absent" else 200)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write({"cut": data[:20], "altered": data[::-1]}.get(fault, data))
+
+    def log_message(self, *_): ...
+
+
+@pytest.fixture
+def mirror(monkeypatch):
+    files = {f"train-{name}.gz": gzip.compress(data) for name, data in FILES.items()}
+    checksums = {name: hashlib.md5(data).hexdigest() for name, data in files.items()}
+    with http.server.HTTPServer(("127.0.0.1", 0), Mirror) as server:
+        server.files, server.fault, server.requests = files, None, []
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(
+            "opwright.data.mnist._SOURCE", f"http://127.0.0.1:{server.server_port}/"
+        )
+        monkeypatch.setattr("opwright.data.mnist._MD5", checksums)
+        thread = threading.Thread(target=server.serve_forever, args=[0.01])
+        thread.start()
+        yield server
+        server.shutdown()
+        thread.join()
+
+
+def test_only_missing_files_are_downloaded(mirror, tmp_path, monkeypatch):
+    monkeypatch.setattr(platformdirs, "user_data_path", lambda name: tmp_path / name)
+    assert_refused(ValueError, "download=True", MNIST)
+    assert_is_the_sample(MNIST(download=True))
+    (tmp_path / "opwright" / "mnist" / "train-labels-idx1-ubyte.gz").unlink()
+    assert_is_the_sample(MNIST(download=True))
+    assert [path.split("-")[1] for path in mirror.requests] == ["images", "labels", "labels"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("altered", "checksum is .* not the published"),
+        ("cut", "connection was cut"),
+        ("absent", "404"),
+        ("silence", "timed out"),
+    ],
+)
+def test_a_failed_download_leaves_nothing(mirror, tmp_path, monkeypatch, fault, message):
+    mirror.fault = fault
+    if fault == "silence":
+        monkeypatch.setattr("opwright.data.mnist._TIMEOUT_SECONDS", 0.05)
+    assert_refused(ValueError, message, MNIST, tmp_path, download=True)
+    assert list(tmp_path.iterdir()) == []

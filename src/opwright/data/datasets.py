@@ -84,7 +84,7 @@ class TensorDataset(Dataset[tuple[Tensor, ...]]):
     def __getitem__(self, index: Any) -> tuple[Tensor, ...]:
         """`index` may also be a slice or an array. The rows are copies."""
         if not isinstance(index, slice):
-            many = np.ndim(index)
+            many = not isinstance(index, tuple) and np.ndim(index)
             index = as_numpy(index) if many else position_in(self, index, len(self.tensors[0]))
         return tuple(contiguous(np.array(as_numpy(tensor)[index])) for tensor in self.tensors)
 
