@@ -1,21 +1,78 @@
 """Layers, with PyTorch's names, defaults and weight layouts."""
 
 from opwright.nn import init, utils
-from opwright.nn.containers import ModuleList, Sequential
-from opwright.nn.layers import GELU, Dropout, Embedding, LayerNorm, Linear, ReLU
+from opwright.nn.activations import (
+    GELU,
+    LeakyReLU,
+    LogSoftmax,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
+from opwright.nn.attention import MultiheadAttention
+from opwright.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
+from opwright.nn.convolutions import Conv1d, Conv2d
+from opwright.nn.layers import Dropout, Embedding, Flatten, Identity, Linear
+from opwright.nn.losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, MSELoss
 from opwright.nn.module import Module, Parameter
+from opwright.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from opwright.nn.overview import summary
+from opwright.nn.pooling import AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
+from opwright.nn.positions import LearnedPositions, RotaryPositions, SinusoidalPositions
+from opwright.nn.recurrent import GRU, LSTM, RNN
+from opwright.nn.transformer import TransformerEncoder, TransformerEncoderLayer
 
 __all__ = [
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "AdaptiveAvgPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Conv1d",
+    "Conv2d",
+    "CrossEntropyLoss",
     "Dropout",
     "Embedding",
+    "Flatten",
+    "GroupNorm",
+    "Identity",
+    "L1Loss",
     "LayerNorm",
+    "LeakyReLU",
+    "LearnedPositions",
     "Linear",
+    "LogSoftmax",
+    "MSELoss",
+    "MaxPool1d",
+    "MaxPool2d",
     "Module",
+    "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "Parameter",
+    "ParameterList",
+    "RMSNorm",
     "ReLU",
+    "RotaryPositions",
     "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "SinusoidalPositions",
+    "Softmax",
+    "Softplus",
+    "Tanh",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "init",
+    "summary",
     "utils",
 ]

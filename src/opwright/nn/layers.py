@@ -1,18 +1,52 @@
-"""Layers hold parameters and call ops."""
+"""The basic layers. Like all layers, they hold parameters and call ops."""
 
 import math
-from collections.abc import Sequence
+from typing import Any
 
-from opwright.errors import ShapeError
+from opwright.errors import ArgumentError, ShapeError
+from opwright.frontend.derivatives import stop_gradient
+from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
 from opwright.nn import init
+from opwright.nn.checks import probability, size
 from opwright.nn.module import Module, Parameter
-from opwright.ops.activate import dropout, gelu, relu
-from opwright.ops.checks import as_shape
+from opwright.ops.activate import dropout
+from opwright.ops.checks import one_axis, operand, whole
 from opwright.ops.contract import embedding, linear
-from opwright.ops.create import ones, zeros
-from opwright.ops.normalise import layer_norm
+from opwright.ops.create import zeros
+from opwright.ops.elementwise import where
 from opwright.ops.random import randn
+
+
+def uniform_parameter(shape: tuple[int, ...], fan: int) -> Parameter:
+    """Within 1 / sqrt(fan) of 0, as linear, convolutional and recurrent layers start."""
+    parameter, bound = Parameter(zeros(shape)), 1 / math.sqrt(max(fan, 1))
+    init.uniform_(parameter, -bound, bound)
+    return parameter
+
+
+class Identity(Module):
+    """Takes any arguments, so that it can stand in for another layer."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def forward(self, input: Any) -> Any:
+        return input
+
+
+class Flatten(Module):
+    """Merges the axes from `start_dim` to `end_dim`, both included."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, input: Array) -> Array:
+        shape = tuple(input.shape) or (1,)
+        first, last = (one_axis("Flatten", axis, shape) for axis in (self.start_dim, self.end_dim))
+        if first > last:
+            raise ShapeError(f"Flatten got start_dim {first} after end_dim {last} for {shape}.")
+        return input.reshape(*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])
 
 
 class Linear(Module):
@@ -20,67 +54,49 @@ class Linear(Module):
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.in_features, self.out_features = in_features, out_features
-        self.weight = Parameter(zeros((out_features, in_features)))
-        self.bias = Parameter(zeros(out_features)) if bias else None
-        bound = 1 / math.sqrt(max(in_features, 1))
-        for parameter in self.parameters():
-            init.uniform_(parameter, -bound, bound)
+        self.weight = uniform_parameter((out_features, in_features), in_features)
+        self.bias = uniform_parameter((out_features,), in_features) if bias else None
 
     def forward(self, input: Array) -> Array:
         return linear(input, self.weight, self.bias)
 
 
 class Embedding(Module):
-    """A table of vectors, which start normal."""
-
-    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
-        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.weight = Parameter(randn(num_embeddings, embedding_dim))
-
-    def forward(self, input: Array) -> Array:
-        return embedding(input, self.weight)
-
-
-class LayerNorm(Module):
-    """Normalises over the last axes, whose lengths are `normalized_shape`."""
+    """A table of vectors, which start normal. Row `padding_idx` starts at 0, and never learns."""
 
     def __init__(
-        self,
-        normalized_shape: int | Sequence[int],
-        eps: float = 1e-5,
-        elementwise_affine: bool = True,
-        bias: bool = True,
+        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None
     ) -> None:
-        self.normalized_shape, self.eps = as_shape("LayerNorm", normalized_shape), eps
-        self.weight = Parameter(ones(self.normalized_shape)) if elementwise_affine else None
-        self.bias = Parameter(zeros(self.normalized_shape)) if elementwise_affine and bias else None
+        self.num_embeddings = size(self, "num_embeddings", num_embeddings, 0)
+        self.embedding_dim = size(self, "embedding_dim", embedding_dim, 0)
+        self.weight = Parameter(randn(num_embeddings, embedding_dim))
+        if padding_idx is not None:
+            padding_idx = whole("Embedding", "padding_idx", padding_idx)
+            if not -num_embeddings <= padding_idx < num_embeddings:
+                raise ArgumentError(
+                    f"Embedding has {num_embeddings} rows, so padding_idx cannot be {padding_idx}."
+                )
+            padding_idx %= num_embeddings
+            init.zeros_(self.weight.detach()[padding_idx])
+        self.padding_idx = padding_idx
 
     def forward(self, input: Array) -> Array:
-        shape = self.normalized_shape
-        if tuple(input.shape[-len(shape) :]) != shape:
-            raise ShapeError(f"LayerNorm needs a shape that ends in {shape}, not {input.shape}.")
-        weight = ones(shape, input.dtype) if self.weight is None and len(shape) > 1 else self.weight
-        return layer_norm(input, weight, self.bias, self.eps)
+        if self.padding_idx is None:
+            return embedding(input, self.weight)
+        return _embedding_with_frozen_row(input, self.weight, self.padding_idx)
+
+
+@primitive
+def _embedding_with_frozen_row(ids: Array, table: Array, row: int) -> Array:
+    vectors = embedding(ids, table)
+    return where((operand(ids) == row)[..., None], stop_gradient(vectors), vectors)
 
 
 class Dropout(Module):
-    """Zeroes elements at random while training."""
+    """Zeroes elements at random while training. It never overwrites its input."""
 
-    def __init__(self, p: float = 0.5) -> None:
-        self.p = p
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p, self.inplace = probability(self, "p", p), inplace
 
     def forward(self, input: Array) -> Array:
         return dropout(input, self.p, self.training)
-
-
-class ReLU(Module):
-    def forward(self, input: Array) -> Array:
-        return relu(input)
-
-
-class GELU(Module):
-    def __init__(self, approximate: str = "none") -> None:
-        self.approximate = approximate
-
-    def forward(self, input: Array) -> Array:
-        return gelu(input, self.approximate)

@@ -1,36 +1,57 @@
-"""`Module`: a tree of named parameters."""
+"""`Module`: a tree of named parameters and buffers."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
-from opwright.errors import ArgumentError, DTypeError, ShapeError
-from opwright.frontend.context import guard, no_grad
+from opwright.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from opwright.frontend.context import current, guard, no_grad
 from opwright.frontend.derivatives import clear_gradients
-from opwright.frontend.hosts import extra
+from opwright.frontend.hosts import extra, host_of
 from opwright.frontend.tensor import Array, Tensor
-from opwright.ops.create import tensor
+from opwright.ir import dtypes
+from opwright.nn.conversion import convert_floats
+from opwright.nn.describe import describe
+from opwright.ops import create
+from opwright.ops.elementwise import check_device
+
+Member: TypeAlias = "Tensor | Module"
+"""A tensor that is not a `Parameter` is a buffer."""
+_Named = TypeVar("_Named")
+
+_lent_buffers: ContextVar[Mapping[int, Tensor] | None] = ContextVar("lent_buffers", default=None)
 
 
 class Parameter(Tensor):
     """A tensor that a module lists as one of its own when it is assigned to an attribute."""
 
     def __init__(self, data: Array, requires_grad: bool = True) -> None:
-        super().__init__(tensor(data).numpy())
+        super().__init__(create.tensor(data).numpy())
         self.requires_grad = requires_grad
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 class Module:
     """The base of layers and models. A subclass assigns its members and defines `forward`."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if (args or kwargs) and cls.__init__ is object.__init__:
+            raise DTypeError(f"{cls.__name__} takes no arguments.")
         module = super().__new__(cls)
-        vars(module).update(_members={}, _revision=0, _training=True)
+        vars(module).update(_members={}, _persists={}, _revision=0, _training=True)
         return module
 
-    _members: dict[str, Parameter | Module]
+    _members: dict[str, Member]
+    _persists: dict[str, bool]
+    """For the name of each buffer, even one that is None: whether `state_dict` lists it."""
     _revision: int
     _training: bool
 
@@ -41,9 +62,16 @@ class Module:
         self._watched_members()
         return self.forward(*args, **kwargs)
 
-    def _watched_members(self) -> dict[str, Parameter | Module]:
+    def __repr__(self) -> str:
+        return describe(self)
+
+    # Members
+
+    def _watched_members(self) -> dict[str, Member]:
         """A `jit` function that looks at the members is traced again when they change."""
         guard((id(self), "members"), lambda: self._revision)
+        if current.trace and (lent := _lent_buffers.get()):
+            return {name: lent.get(id(member), member) for name, member in self._members.items()}
         return self._members
 
     def __getattr__(self, name: str) -> Any:
@@ -54,20 +82,32 @@ class Module:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Parameter | Module):
-            if hasattr(type(self), name):
-                raise ArgumentError(f"'{name}' is taken by the class {type(self).__name__}.")
-            vars(self).pop(name, None)
-            if self._members.get(name) is not value:
-                self._members[name] = value
-                self._revision += 1
-            return
+            self._set_member(name, value)
+            self._persists.pop(name, None)
+        elif name in self._persists and value is not None:
+            # `self.count += 1` has updated the buffer in place, and now assigns it to itself.
+            if value is not getattr(self, name):
+                self._set_member(name, _as_buffer(name, value))
+        else:
+            self._set_plain(name, value)
+
+    def _set_member(self, name: str, member: Member) -> None:
+        if hasattr(type(self), name):
+            raise ArgumentError(f"'{name}' is taken by the class {type(self).__name__}.")
+        vars(self).pop(name, None)
+        if self._members.get(name) is not member:
+            self._members[name] = member
+            self._revision += 1
+
+    def _set_plain(self, name: str, value: Any) -> None:
         if name in self._members:
             if value is not None and name not in vars(self):
                 raise DTypeError(
                     f"'{name}' must stay a Parameter, a Module or None. To change a parameter's "
                     "values, use .copy_() under ow.no_grad()."
                 )
-            delattr(self, name)
+            del self._members[name]
+            self._revision += 1
         # `checkpoint(layer)` is not a module, but the layer's parameters must still be found.
         inner = inspect.unwrap(value) if callable(value) else None
         if isinstance(inner, Module) and inner not in self.modules():
@@ -81,7 +121,102 @@ class Module:
     def __delattr__(self, name: str) -> None:
         if self._members.pop(name, None) is None or name in vars(self):
             super().__delattr__(name)
+        self._persists.pop(name, None)
         self._revision += 1
+
+    def register_buffer(self, name: str, tensor: Array, persistent: bool = True) -> None:
+        """Adds state that is not trained. `state_dict` lists it if it is `persistent`."""
+        self._check_name(name, may_replace=name in self._persists)
+        if tensor is None:
+            self._set_plain(name, None)
+        else:
+            self._set_member(name, _as_buffer(name, tensor))
+        self._persists[name] = persistent
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        self._register(name, param, Parameter)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        self._register(name, module, Module)
+
+    def _register(self, name: str, member: Member | None, kind: type) -> None:
+        if member is not None and not isinstance(member, kind):
+            raise DTypeError(f"{name!r} must be a {kind.__name__}, not {type(member).__name__}.")
+        self._check_name(name, may_replace=isinstance(self._members.get(name), kind))
+        setattr(self, name, member)
+
+    def _check_name(self, name: str, *, may_replace: bool) -> None:
+        if not isinstance(name, str) or not name or "." in name:
+            raise ArgumentError(f"A member's name must be a string with no dot, not {name!r}.")
+        if not may_replace and getattr(self, name, None) is not None:
+            raise ArgumentError(f"'{name}' is taken by another attribute of {type(self).__name__}.")
+
+    # Walking the tree
+
+    def _own(self, kind: type[_Named]) -> list[tuple[str, _Named]]:
+        return [(name, x) for name, x in self._watched_members().items() if isinstance(x, kind)]
+
+    def _walk(self, path: str = "", above: tuple[Module, ...] = ()) -> Iterator[tuple[str, Module]]:
+        """Every module under every name. A reference back to a parent is not followed."""
+        yield path, self
+        for name, child in self._own(Module):
+            if child not in (self, *above):
+                yield from child._walk(_joined(path, name), (self, *above))
+
+    def _tensors(
+        self, prefix: str = "", *, recurse: bool = True, only_saved: bool = False
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Every tensor under every name: a module's parameters, its buffers, then its children."""
+        for path, module in self._walk(prefix) if recurse else [(prefix, self)]:
+            for name, x in sorted(module._own(Tensor), key=lambda own: _is_buffer(own[1])):
+                if not only_saved or module._persists.get(name, True):
+                    yield _joined(path, name), x
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """This module, whose name is empty, and all those below it, each once."""
+        return _each_once(self._walk())
+
+    def modules(self) -> Iterator[Module]:
+        return iter([module for _, module in self.named_modules()])
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return _each_once(self._own(Module))
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """A parameter with several names comes once, under the first."""
+        tensors = self._tensors(prefix, recurse=recurse)
+        return _each_once((name, x) for name, x in tensors if isinstance(x, Parameter))
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+        tensors = self._tensors(prefix, recurse=recurse)
+        return _each_once((name, x) for name, x in tensors if _is_buffer(x))
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def apply(self, fn: Callable[[Module], Any]) -> Self:
+        """Calls `fn` once on each module, on children before their parent."""
+        seen = set()
+
+        def visit(module: Module) -> None:
+            if id(module) not in seen:
+                seen.add(id(module))
+                for child in module.children():
+                    visit(child)
+                fn(module)
+
+        visit(self)
+        return self
+
+    # Training
 
     @property
     def training(self) -> bool:
@@ -100,56 +235,101 @@ class Module:
     def eval(self) -> Self:
         return self.train(False)
 
-    def _walk(
-        self, prefix: str = "", above: tuple[Module, ...] = ()
-    ) -> Iterator[tuple[str, Parameter | Module]]:
-        members = self._watched_members().items()
-        for name, member in sorted(members, key=lambda item: isinstance(item[1], Module)):
-            yield prefix + name, member
-            if isinstance(member, Module) and member not in (self, *above):
-                yield from member._walk(f"{prefix}{name}.", (self, *above))
-
-    def modules(self) -> Iterator[Module]:
-        """This module and all those below it, each once."""
-        below = (member for _, member in self._walk() if isinstance(member, Module))
-        return iter({id(module): module for module in (self, *below)}.values())
-
-    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        """A parameter with several names comes once, under the first."""
-        seen = set()
-        for name, member in self._walk():
-            if isinstance(member, Parameter) and id(member) not in seen:
-                seen.add(id(member))
-                yield name, member
-
-    def parameters(self) -> Iterator[Parameter]:
-        return (parameter for _, parameter in self.named_parameters())
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         clear_gradients(self.parameters(), set_to_none)
 
+    # State
+
+    def to(self, target: Any = None, dtype: Any = None, *, device: str | None = None) -> Self:
+        """Converts the float parameters, gradients and buffers. Each stays the same object."""
+        if isinstance(target, str):
+            device = target
+        elif target is not None:
+            dtype = target
+        check_device(device or "cpu")
+        if dtype is None:
+            return self
+        if dtypes.kind(dtype := dtypes.as_dtype(dtype)) != "f":
+            raise DTypeError(f"A module converts only to a float dtype, not to {dtype}.")
+        if current.trace:
+            raise TraceError("A module cannot change its dtype while it is being traced.")
+        convert_floats((x for _, x in self._tensors()), dtype)
+        # A primitive may hold frozen parameters and buffers as constants.
+        for module in self.modules():
+            module._revision += 1
+        return self
+
     def to_torch(self) -> Any:
-        """A `torch.nn.Module` that runs this one on our kernels, in its parameters' memory."""
-        parameters = {name: x for name, x in self._walk() if isinstance(x, Parameter)}
-        return extra("opwright.bridges.torch.module", "torch").TorchModule(self, parameters)
+        """A `torch.nn.Module` that runs this one on our kernels, in its tensors' memory."""
+        return extra("opwright.bridges.torch.module", "torch").TorchModule(self)
+
+    @staticmethod
+    @contextmanager
+    def _lending(stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
+        """In this thread's trace, a module that asks for a buffer gets the stand-in for its id."""
+        token = _lent_buffers.set(stand_ins)
+        try:
+            yield
+        finally:
+            _lent_buffers.reset(token)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Every parameter under every name. The tensors share the parameters' memory."""
-        return {name: x.detach() for name, x in self._walk() if isinstance(x, Parameter)}
+        """Every parameter and persistent buffer under every name, in the same memory."""
+        return {name: x.detach() for name, x in self._tensors(only_saved=True)}
 
-    def load_state_dict(self, state_dict: Mapping[str, Array]) -> None:
-        """Copies the values in. Nothing changes unless all the names and shapes match."""
+    def load_state_dict(
+        self, state_dict: Mapping[str, Array], strict: bool = True
+    ) -> IncompatibleKeys:
+        """Copies the values in. Nothing changes unless all shapes fit and, if `strict`, names."""
         own = self.state_dict()
-        missing, unexpected = own.keys() - state_dict.keys(), state_dict.keys() - own.keys()
-        if missing or unexpected:
+        missing = [name for name in own if name not in state_dict]
+        unexpected = [name for name in state_dict if name not in own]
+        if strict and (missing or unexpected):
             raise ArgumentError(
                 f"The state does not fit {type(self).__name__}. Missing: {sorted(missing)}. "
                 f"Unexpected: {sorted(unexpected)}."
             )
-        values = {name: tensor(value) for name, value in state_dict.items()}
+        values = {name: create.tensor(x) for name, x in state_dict.items() if name in own}
         for name, value in values.items():
             if value.shape != own[name].shape:
                 raise ShapeError(f"'{name}' needs shape {own[name].shape}, not {value.shape}.")
+            if value.dtype.kind == "c" and own[name].dtype.kind != "c":
+                raise DTypeError(f"'{name}' holds {own[name].dtype}, so cannot take {value.dtype}.")
         with no_grad():
             for name, value in values.items():
                 own[name].copy_(value)
+        return IncompatibleKeys(missing, unexpected)
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _each_once(named: Iterable[tuple[str, _Named]]) -> Iterator[tuple[str, _Named]]:
+    seen = set()
+    for name, member in named:
+        if id(member) not in seen:
+            seen.add(id(member))
+            yield name, member
+
+
+def _is_buffer(x: Tensor) -> bool:
+    return not isinstance(x, Parameter)
+
+
+def _as_buffer(name: str, value: Array) -> Tensor:
+    if current.trace:
+        raise TraceError(
+            f"The buffer '{name}' cannot be replaced while it is being traced. Update it in "
+            "place, with .copy_()."
+        )
+    if not host_of(value):
+        raise DTypeError(f"The buffer '{name}' must be an array, not {type(value).__name__}.")
+    # A view is copied, since traces would read its base even after `to` or `to_torch`.
+    owns_memory = type(value) is Tensor and value._base is None
+    return value if owns_memory else create.tensor(value)

@@ -1,0 +1,83 @@
+"""Activation functions as layers."""
+
+from opwright.frontend.tensor import Array
+from opwright.nn.module import Module
+from opwright.ops import activate
+from opwright.ops.checks import one_of
+from opwright.ops.elementwise import tanh
+
+
+class _TakesInplace(Module):
+    """`inplace` allows overwriting the input. These never do: fusion saves that memory."""
+
+    inplace = False
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+
+class ReLU(_TakesInplace):
+    def forward(self, input: Array) -> Array:
+        return activate.relu(input)
+
+
+class SiLU(_TakesInplace):
+    def forward(self, input: Array) -> Array:
+        return activate.silu(input)
+
+
+class LeakyReLU(_TakesInplace):
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.negative_slope = negative_slope
+
+    def forward(self, input: Array) -> Array:
+        return activate.leaky_relu(input, self.negative_slope)
+
+
+class Sigmoid(Module):
+    def forward(self, input: Array) -> Array:
+        return activate.sigmoid(input)
+
+
+class Tanh(Module):
+    def forward(self, input: Array) -> Array:
+        return tanh(input)
+
+
+class GELU(Module):
+    def __init__(self, approximate: str = "none") -> None:
+        one_of("GELU", "approximate", approximate, ("none", "tanh"))
+        self.approximate = approximate
+
+    def forward(self, input: Array) -> Array:
+        return activate.gelu(input, self.approximate)
+
+
+class Softplus(Module):
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta, self.threshold = beta, threshold
+
+    def forward(self, input: Array) -> Array:
+        return activate.softplus(input, self.beta, self.threshold)
+
+
+class _AlongAxis(Module):
+    def __init__(self, dim: int | None = None) -> None:
+        self.dim = dim
+
+    def _axis(self, input: Array) -> int:
+        """Without a `dim`, PyTorch takes 1 or 3 axes to mean that there is no batch."""
+        if self.dim is not None:
+            return self.dim
+        return 0 if input.ndim in (1, 3) else 1
+
+
+class Softmax(_AlongAxis):
+    def forward(self, input: Array) -> Array:
+        return activate.softmax(input, self._axis(input))
+
+
+class LogSoftmax(_AlongAxis):
+    def forward(self, input: Array) -> Array:
+        return activate.log_softmax(input, self._axis(input))
