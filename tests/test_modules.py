@@ -149,16 +149,17 @@ def test_views_from_before_a_conversion_keep_their_values():
 
 
 def test_to_torch_keeps_running_statistics_as_pytorch_does():
-    ours, theirs = network(nn), network(torch.nn)
+    # In float32, normalising three rows magnifies the rounding of both libraries.
+    ours, theirs = network(nn).to(ow.float64), network(torch.nn).double()
     ours.load_state_dict(theirs.state_dict())
     bridged = ours.to_torch()
     for n, training in enumerate([True, True, False]):
-        x, results = torch.tensor(normal(3, 4, seed=n)), []
+        x, results = torch.tensor(normal(3, 4, seed=n)).double(), []
         for module in (bridged, theirs):
             y = module.train(training)(x)
             results.append([y, *torch.autograd.grad(y[0].sum(), list(module.parameters()))])
         for found, expected in zip(*results, strict=True):
-            assert_close(found, expected, 1e-5)
+            assert_close(found, expected, 1e-10)
     for name, expected in theirs.state_dict().items():
         assert_close(bridged.state_dict()[name], expected)
         assert_close(ours.state_dict()[name], expected)
