@@ -11,9 +11,10 @@ import torch
 from random_graphs import RandomProgram, strided_array
 
 import opwright as ow
-from opwright.compiler.plan import GRAPH_PASSES, PROGRAM_PASSES
+from opwright.compiler.plan import PROGRAM_PASSES, graph_passes
 from opwright.frontend.arguments import Arguments
 from opwright.ir.graph import verify
+from opwright.ir.strides import contiguous
 from opwright.targets.evaluator import evaluate
 
 SEEDS = range(*map(int, os.environ.get("OPWRIGHT_TEST_SEEDS", "0:300").split(":")))
@@ -49,10 +50,8 @@ def test_random_program(seed):
     graph = graph_of(values_and_gradients, *wide)
     expected = evaluate(graph, [*wide[0], *wide[1]])
     verify(graph)
-    for graph_pass in (
-        *PROGRAM_PASSES,
-        *GRAPH_PASSES[:-1],
-    ):  # The last one leaves the core ops behind.
+    *passes, _leaves_the_core_ops = graph_passes([contiguous(x.shape) for x in graph.inputs])
+    for graph_pass in (*PROGRAM_PASSES, *passes):
         verify(graph := graph_pass(graph))
 
     # The evaluator shares the derivative rules with the compiler, so PyTorch checks those.

@@ -3,8 +3,17 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-from opwright.compiler import complex_parts, components, halves, records, reductions, simplify
+from opwright.compiler import (
+    complex_parts,
+    components,
+    halves,
+    records,
+    reductions,
+    simplify,
+    thin_products,
+)
 from opwright.compiler.fusion import Group, fuse, obstacle
 from opwright.compiler.kernel import Action
 from opwright.compiler.lowering import Lowered, copy, lower
@@ -26,13 +35,17 @@ Pass = Callable[[Graph], Graph]
 
 # These change what goes in and out of a loop, and so deal with its body too.
 PROGRAM_PASSES: tuple[Pass, ...] = (prune_loops, complex_parts.as_real, halves.widen)
-# These run for the program, and again for the body of each loop.
-GRAPH_PASSES: tuple[Pass, ...] = (
-    tile_wide_products,
-    components.split_reductions,
-    Rules(simplify.RULES, components.RULES).apply_to,
-    Rules(simplify.RULES, reductions.RULES).apply_to,
-)
+
+
+def graph_passes(strides: Sequence[Strides]) -> tuple[Pass, ...]:
+    """These run for the program, and again for the body of each loop."""
+    return (
+        tile_wide_products,
+        partial(thin_products.as_sums, strides=strides),
+        components.split_reductions,
+        Rules(simplify.RULES, components.RULES).apply_to,
+        Rules(simplify.RULES, reductions.RULES).apply_to,
+    )
 
 
 @dataclass
@@ -93,7 +106,7 @@ def prepared(graph: Graph, strides: Sequence[Strides]) -> tuple[Graph, list[Stri
 def _plan(
     graph: Graph, strides: Sequence[Strides], checks: list[Bounds], *, is_body: bool = False
 ) -> Plan:
-    for graph_pass in GRAPH_PASSES:
+    for graph_pass in graph_passes(strides):
         graph = graph_pass(graph)
     lowered = lower(graph, strides)
     groups = fuse(lowered.statements)

@@ -1,0 +1,67 @@
+"""A matrix times a few vectors, as sums of products.
+
+The matmul kernel first copies its right operand into panels, which only many rows repay. A row
+kernel reads the matrix once, in the order in which it lies, and that is all the time this takes.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from opwright.ir import build, ops
+from opwright.ir.graph import Graph
+from opwright.ir.node import Node
+from opwright.ir.strides import Layout, Strides, contiguous, through_view
+
+_MOST_VECTORS = 4
+_SMALLEST_MATRIX = 1 << 14
+"""Below this it saves microseconds, and costs a kernel to compile."""
+_SHORTEST_SIDE = 32
+
+
+def as_sums(graph: Graph, strides: Sequence[Strides]) -> Graph:
+    given = dict(zip(graph.inputs, strides, strict=True))
+
+    def replace(node: Node, copy: Node) -> Node:
+        if node.op is not ops.MATMUL:
+            return copy
+        left, right = copy.inputs
+        flip = build.transpose_matrices
+        if _is_thin(left, right):
+            return _sums(left, right, _strides_of(right, given))
+        if _is_thin(flip(right), left := flip(left)):
+            return flip(_sums(flip(right), left, _strides_of(left, given)))
+        return copy
+
+    return graph.rebuilt(replace)
+
+
+def _is_thin(vectors: Node, matrix: Node) -> bool:
+    is_large = matrix.size >= _SMALLEST_MATRIX and min(matrix.shape[-2:]) >= _SHORTEST_SIDE
+    return is_large and 0 < vectors.shape[-2] <= _MOST_VECTORS
+
+
+def _sums(vectors: Node, matrix: Node, strides: Strides) -> Node:
+    """`vectors @ matrix`. The sums of all vectors fuse into one sweep."""
+    *batch, depth, columns = matrix.shape
+    axis = len(batch)
+    along_rows = abs(strides[-2]) < abs(strides[-1])
+    if along_rows:
+        matrix = build.transpose_matrices(matrix)
+    results = []
+    for n in range(vectors.shape[-2]):
+        vector = build.slice_axis(vectors, axis, n, 1)
+        vector = vector if along_rows else build.reshape(vector, (*batch, depth, 1))
+        terms = matrix * build.broadcast(vector, matrix.shape)
+        total = build.reduce(terms, ops.ADD, [axis + along_rows])
+        results.append(build.reshape(total, (*batch, 1, columns)))
+    return build.concat(results, axis)
+
+
+def _strides_of(node: Node, given: Mapping[Node, Strides]) -> Strides:
+    views = []
+    while node.op in ops.VIEWS or node.op in ops.GRADIENT_MARKERS or node.op is ops.CAST:
+        views += [node] if node.op in ops.VIEWS else []
+        node = node.inputs[0]
+    layout = Layout(0, given.get(node) or contiguous(node.shape))
+    for view in reversed(views):
+        layout = through_view(view, layout) or Layout(0, contiguous(view.shape))
+    return layout.strides
