@@ -1,6 +1,7 @@
 """Times Opwright beside its peers, and prints Markdown tables."""
 
 import argparse
+import math
 import multiprocessing
 import statistics
 import sys
@@ -62,16 +63,19 @@ def main() -> None:
     print(f"Limits: {bandwidth / 1e9:.0f} GB/s and {rate / 1e9:.0f} GFLOP/s.")
     print(f"A primitive on 8 numbers: {call * 1e6:.1f} µs, or {call / eager_op:.1f} eager ops.")
 
-    steady, first = [], []
+    steady, first, everyone = [], [], ["opwright", *options.peers]
     for name in options.rows:
         workload = WORKLOADS[name]
-        found = compete(name, ["opwright", *options.peers], options.rounds).values()
-        ours, *peers = (statistics.median(contender.times) for contender in found)
+        entered = [peer for peer in options.peers if peer in getattr(workload, "peers", PEERS)]
+        found = compete(name, ["opwright", *entered], options.rounds)
+        medians = {who: statistics.median(contender.times) for who, contender in found.items()}
+        ratio = min((medians[peer] for peer in entered), default=math.nan) / medians["opwright"]
         limit = max(workload.bytes / bandwidth, workload.flops / rate)
-        times = [_number(1e3 * seconds) for seconds in (ours, *peers, limit)]
-        error = f"{next(iter(found)).error:.0e}"
-        steady.append([workload.title, f"{min(peers) / ours:.2f}", *times, error])
-        first.append([workload.title, *(f"{contender.first_call:.2f}" for contender in found)])
+        times = [_number(1e3 * medians[who]) if who in found else "" for who in everyone]
+        error = f"{found['opwright'].error:.0e}"
+        steady.append([workload.title, f"{ratio:.2f}", *times, _number(1e3 * limit), error])
+        waits = [f"{found[who].first_call:.2f}" if who in found else "" for who in everyone]
+        first.append([workload.title, *waits])
         print(*steady[-1], sep=" | ", file=sys.stderr, flush=True)
 
     columns = ["Opwright", *(PEERS[peer] for peer in options.peers)]

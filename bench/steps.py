@@ -10,11 +10,25 @@ import numpy as np
 import opwright as ow
 from bench.contenders import Run
 from opwright import nn, optim
+from opwright.cli.language import make_optimizer
 from opwright.gpt import GPT, GPTConfig
-from opwright.train.loop import make_optimizer, make_step
 
 RATE = 1e-3
 MLP_WIDTHS = (784, 128, 64, 10)
+
+
+def make_step(model: nn.Module, optimizer: optim.Optimizer) -> Any:
+    @ow.jit
+    def step(inputs: Any, targets: Any) -> Any:
+        loss = ow.cross_entropy(model(inputs), targets)
+        loss.backward()
+        if isinstance(model, GPT):
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
 
 
 @dataclass(frozen=True)
@@ -65,19 +79,9 @@ class StepWorkload:
 
     def _ours(self) -> Run:
         model = self.model()
-        if isinstance(model, GPT):
-            step = make_step(model, make_optimizer(model, RATE))
-        else:
-            optimizer = optim.Adam(model.parameters(), RATE)
-
-            @ow.jit
-            def step(inputs: Any, targets: Any) -> Any:
-                loss = ow.cross_entropy(model(inputs), targets)
-                loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                return loss
-
+        is_gpt = isinstance(model, GPT)
+        optimizer = make_optimizer(model, RATE) if is_gpt else optim.Adam(model.parameters(), RATE)
+        step = make_step(model, optimizer)
         inputs, targets = map(ow.tensor, self.data())
         return lambda: [step(inputs, targets)]
 

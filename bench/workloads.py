@@ -1,5 +1,5 @@
 """Every row of the benchmark, by its short name."""
 
-from bench import ops, steps
+from bench import generation, ops, steps
 
-WORKLOADS = ops.WORKLOADS | steps.WORKLOADS
+WORKLOADS = ops.WORKLOADS | steps.WORKLOADS | generation.WORKLOADS

@@ -1,16 +1,21 @@
 """The `opwright` command, as a user runs it."""
 
+import os
 import re
+import signal
 import sys
-from pathlib import Path
+import unicodedata
 
 import pytest
+from helpers import assert_equal
 
-from opwright.cli import main
+import opwright as ow
+from opwright.cli import main, text
+from opwright.gpt import BPETokenizer
+from opwright.train.progress import Display
 
 TEXT = "añ 語🙂 and back.\n" * 60
 SMALL = ["--layers", 1, "--heads", 2, "--width", 32, "--context", 20]
-FORMAT_1 = Path(__file__).parent / "fixtures" / "model-format-1"
 
 
 @pytest.fixture
@@ -48,9 +53,58 @@ def test_train_then_generate(opwright, train, tmp_path):
     assert opwright("generate", tmp_path / "model", *options) == TEXT[:48] + "\n"
 
 
-def test_a_model_of_format_1_still_opens(opwright):
-    options = ["--prompt", "añ ", "--tokens", 45, "--temperature", 0]
-    assert opwright("generate", FORMAT_1, *options) == TEXT[:48] + "\n"
+def test_byte_pairs_and_the_other_options(opwright, train, tmp_path):
+    options = ["--bpe", 270, "--dropout", 0.1, "--accumulate", 2, "--precision", "bfloat16"]
+    options += ["--gradient-checkpointing", "--patience", 2, "--validate-every", 20]
+    assert loss_in(train(TEXT.encode() * 2, "--steps", 100, "--lr", 0.01, *options)) < 0.2
+    options = ["--prompt", "añ", "--tokens", 30, "--top-k", 2, "--top-p", 0.5]
+    assert opwright("generate", tmp_path / "model", *options).startswith(TEXT[:48])
+
+
+def test_ctrl_c_saves_a_run_that_resumes_with_its_options(opwright, train, tmp_path, monkeypatch):
+    options, run = ["--steps", 12, "--lr", 0.01], tmp_path / "model"
+    expected = train(TEXT.encode(), *options, out="unbroken")
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Display, "show", lambda _, x: x["step"] == 4 and signal.raise_signal(signal.SIGINT)
+        )
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        assert train(TEXT.encode(), *options, "--resume", fails=True) == 130
+        signal.signal(signal.SIGINT, before)
+    assert len(opwright("generate", run, "--tokens", 9)) == 11
+    assert "Add --resume" in train(TEXT.encode(), fails=True)
+    assert "with --width 64: it has 32" in train(
+        TEXT.encode(), "--resume", "--width", 64, fails=True
+    )
+    assert "another text" in train(TEXT.encode() * 2, "--resume", fails=True)
+    assert "another text" in train(TEXT.encode() + b"Z", "--resume", fails=True)
+    (tmp_path / "text").write_text(TEXT, "utf-8")
+    assert opwright("train", tmp_path / "text", "--out", run, "--resume") == expected
+    assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1
+
+
+@pytest.mark.parametrize(
+    "source", [TEXT, "語ñ각" * 99, "word  \n\n  and\tmore " * 30], ids=range(3)
+)
+def test_where_a_long_text_is_cut_does_not_matter(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "_BLOCK", 7)
+    saved = unicodedata.normalize("NFD", source).replace("\n", "\r\n")
+    (tmp_path / "text").write_bytes(saved.encode("utf-8-sig"))
+    pieces = list(text.pieces_of(tmp_path / "text"))
+    assert "".join(pieces) == source and max(map(len, pieces)) < 50
+    tokenizer = BPETokenizer.train(source, 280 if " " in source else 256)
+    assert_equal(text.mapped_tokens(pieces, tokenizer, tmp_path), tokenizer.encode(source))
+
+
+def test_a_text_can_come_through_a_pipe(opwright, train, tmp_path):
+    reader, writer = os.pipe()
+    os.write(writer, TEXT.encode())
+    os.close(writer)
+    piped = opwright(
+        "train", f"/dev/fd/{reader}", "--out", tmp_path / "piped", *SMALL, "--steps", 3
+    )
+    os.close(reader)
+    assert piped == train(TEXT.encode())
 
 
 def test_files_as_people_save_them_train_alike(train, tmp_path):
@@ -58,7 +112,7 @@ def test_files_as_people_save_them_train_alike(train, tmp_path):
     forms.append(TEXT.replace("ñ", "n\N{COMBINING TILDE}").encode())
     for n, content in enumerate(forms):
         train(content, out=f"model {n}")
-    assert len({path.read_bytes() for path in tmp_path.glob("model */*")}) == 1
+    assert len({path.read_bytes() for path in tmp_path.glob("model */model.safetensors")}) == 1
 
 
 @pytest.mark.parametrize(
@@ -67,7 +121,7 @@ def test_files_as_people_save_them_train_alike(train, tmp_path):
         (b"", [], "has 0 characters"),
         (b"short" * 10, [], "needs at least 201"),
         (TEXT.encode("utf-16"), [], "not UTF-8"),
-        ("café ".encode("latin-1") * 99, [], "not UTF-8"),
+        (b"\n\n" + "café ".encode("latin-1") * 99, [], "not UTF-8 (see line 3)"),
         ("plain ".encode("utf-16-le") * 99, [], "NUL bytes"),
         (TEXT.encode(), ["--heads", 5], "does not split into 5 heads"),
         (TEXT.encode(), ["--lr", 1e30], "Lower the learning rate"),
@@ -76,13 +130,13 @@ def test_files_as_people_save_them_train_alike(train, tmp_path):
 )
 def test_bad_input_is_one_message(train, tmp_path, content, options, message):
     assert message in train(content, *options, fails=True)
-    assert not list(tmp_path.glob("model/*"))
+    assert not list(tmp_path.glob("model/*.safetensors"))
 
 
 def test_nothing_is_overwritten_and_bad_paths_are_named(opwright, train, tmp_path):
     train(TEXT.encode())
     path = tmp_path / "model" / "model.safetensors"
-    saved = path.read_bytes()
+    saved, contents = path.read_bytes(), ow.load(path)
     assert "already holds a model" in train(TEXT.encode(), "--seed", 1, fails=True)
     assert path.read_bytes() == saved
     assert "nowhere" in opwright("train", tmp_path / "nowhere", "--out", tmp_path, fails=True)
@@ -90,10 +144,12 @@ def test_nothing_is_overwritten_and_bad_paths_are_named(opwright, train, tmp_pat
     assert "'Z' was not in" in opwright("generate", path.parent, "--prompt", "Z", fails=True)
     for damaged, message in [
         (saved[:-9], "damaged"),
-        (saved.replace(b'format\\": 1', b'format\\": 2'), "has format 2"),
-        (saved.replace(b'layers\\": 1', b'layers\\": 9'), "do not match"),
+        (saved[:-1] + bytes([saved[-1] ^ 1]), "fails its checksum"),
+        (contents | {"format": 3}, "has format 3"),
+        (contents | {"config": contents["config"] | {"layers": 10**9}}, "do not match"),
+        ({"some": "state"}, "holds no GPT"),
     ]:
-        path.write_bytes(damaged)
+        path.write_bytes(damaged) if isinstance(damaged, bytes) else ow.save(damaged, path)
         assert message in opwright("generate", path.parent, fails=True)
 
 

@@ -9,9 +9,10 @@ from helpers import assert_close, assert_equal, normal
 
 import opwright as ow
 from bench import torch_models
+from bench.steps import make_step
 from opwright import nn, optim
+from opwright.cli.language import make_optimizer
 from opwright.gpt import GPT, GPTConfig
-from opwright.train.loop import make_optimizer, make_step
 
 
 def test_a_gpts_compiled_steps_follow_pytorch():

@@ -9,6 +9,12 @@ from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _not_the_users: tuple[str, ...] = (_PACKAGE, contextlib.__file__)  # `@no_grad()` goes through it.
+_MACHINERY = (
+    _PACKAGE + "frontend",
+    _PACKAGE + os.path.join("ops", "precision"),
+    contextlib.__file__,
+)
+_BUILDING_BLOCKS = (*_MACHINERY, _PACKAGE + "ops", _PACKAGE + "nn")
 
 
 def look_past(library: ModuleType) -> None:
@@ -35,16 +41,25 @@ class Origin(NamedTuple):
 def caller(boundary: CodeType | None = None) -> Origin:
     """The innermost line outside Opwright.
 
-    The search ends at a frame running `boundary`, and then gives the last line it passed. A
-    trace is reused by later callers, so it must not remember the line of the first one.
+    The search ends at a frame running `boundary`, and then gives the most telling line that it
+    passed. A trace is reused by later callers, so it must not remember the line of the first one.
     """
     frame: FrameType = sys._getframe(1)
+    passed = []
     while frame.f_code.co_filename.startswith(_not_the_users):
-        outer = frame.f_back
-        if outer is None or outer.f_code is boundary:
+        passed.append(frame)
+        if frame.f_back is None or frame.f_back.f_code is boundary:
+            frame = _most_telling(passed)
             break
-        frame = outer
+        frame = frame.f_back
     return Origin(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _most_telling(frames: list[FrameType]) -> FrameType:
+    """The innermost line of one of our models or optimizers, or else the outermost of an op."""
+    models = (x for x in frames if not x.f_code.co_filename.startswith(_BUILDING_BLOCKS))
+    ops = (x for x in reversed(frames) if not x.f_code.co_filename.startswith(_MACHINERY))
+    return next(models, None) or next(ops, frames[-1])
 
 
 class Error(Exception):
@@ -85,6 +100,10 @@ class GradientError(Error, RuntimeError):
 
 class NonFiniteError(Error, FloatingPointError):
     """A NaN or an infinity that `debug` found."""
+
+
+class JobError(Error, RuntimeError):
+    """Another process of a `torchrun` job failed, or cannot be reached."""
 
 
 class MissingExtraError(Error, ImportError):

@@ -20,13 +20,20 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     path = path.resolve()  # A link should go on pointing at the file.
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}, since there is no folder {path.parent}.")
-    with tempfile.TemporaryDirectory(_DRAFT, f".{path.name}.", path.parent) as folder:
-        draft = Path(folder, path.name)
+    with scratch_beside(path) as folder:
+        draft = folder / path.name
         yield draft
         if durable:
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
         draft.replace(path)
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A hidden folder on the same disk, for as long as the block lasts."""
+    with tempfile.TemporaryDirectory(_DRAFT, f".{path.name}.", path.parent) as folder:
+        yield Path(folder)
 
 
 def remove_drafts(path: Path) -> None:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from opwright.errors import ArgumentError, DTypeError, Error
 from opwright.files import replacing
 from opwright.frontend.hosts import host_of, settled
+from opwright.frontend.tape import TENSORS
 from opwright.frontend.tensor import Tensor
 
 FORMAT = 1
@@ -29,15 +30,14 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
 
     A failure or a crash on the way leaves what was at `path` before.
     """
-    packer = _Packer()
-    header = json.dumps(packer.pack(obj, ()))
-    checksums = {name: _checksum(array) for name, array in packer.arrays.items()}
-    facts = {"format": FORMAT, "tree": header, "crc32": [zlib.crc32(header.encode()), checksums]}
+    tree, arrays = flattened(obj)
+    checksums = {name: _checksum(array) for name, array in arrays.items()}
+    facts = {"format": FORMAT, "tree": tree, "crc32": [zlib.crc32(tree.encode()), checksums]}
     with replacing(Path(path)) as draft:
         draft.touch()
         usual_mode = draft.stat().st_mode  # The library would let only the owner read it.
         try:
-            safetensors.numpy.save_file(packer.arrays, draft, {_KEY: json.dumps(facts)})
+            safetensors.numpy.save_file(arrays, draft, {_KEY: json.dumps(facts)})
         except safetensors.SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from None
         draft.chmod(usual_mode)
@@ -50,8 +50,8 @@ def load(path: str | os.PathLike[str]) -> Any:
             metadata = file.metadata() or {}
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _KEY not in metadata:
-            return {name: Tensor(array) for name, array in arrays.items()}
-        return _unpack(_verified_tree(json.loads(metadata[_KEY]), arrays), arrays, {})
+            return {name: TENSORS.from_numpy(array) for name, array in arrays.items()}
+        return rebuilt(_verified_tree(json.loads(metadata[_KEY]), arrays), arrays)
     except Error as error:
         raise ArgumentError(f"Cannot load {path}: {error.message}") from None
     except (
@@ -63,6 +63,16 @@ def load(path: str | os.PathLike[str]) -> Any:
         RecursionError,
     ) as error:
         raise ArgumentError(f"{path} is damaged, or not a safetensors file: {error}") from None
+
+
+def flattened(obj: Any) -> tuple[str, dict[str, NDArray[Any]]]:
+    """Its structure as JSON, and its arrays by name."""
+    packer = _Packer()
+    return json.dumps(packer.pack(obj, ())), packer.arrays
+
+
+def rebuilt(tree: str, arrays: dict[str, NDArray[Any]]) -> Any:
+    return _unpack(json.loads(tree), arrays, {})
 
 
 class _Packer:
@@ -111,7 +121,7 @@ class _Packer:
         return self._seen[memory][0]
 
 
-def _verified_tree(facts: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Any:
+def _verified_tree(facts: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> str:
     if facts["format"] != FORMAT:
         raise ArgumentError(f"it has format {facts['format']}, and this release reads {FORMAT}.")
     of_tree, of_arrays = facts["crc32"]
@@ -120,7 +130,7 @@ def _verified_tree(facts: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> An
     for name, checksum in of_arrays.items():
         if _checksum(arrays[name]) != checksum:
             raise ValueError(f"'{name}' fails its checksum")
-    return json.loads(facts["tree"])
+    return str(facts["tree"])
 
 
 def _checksum(array: NDArray[Any]) -> int:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opwright.frontend.hosts import extra
+from opwright.extras import extra
 
 
 def from_torch(fn_or_module: Any) -> Any:

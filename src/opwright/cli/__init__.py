@@ -1,19 +1,19 @@
 """The `opwright` command. Results go to standard output, and progress to standard error."""
 
 import sys
+from dataclasses import fields
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import opwright as ow
+from opwright import distributed
+from opwright.cli import language
 from opwright.cli.demo import run_demo
-from opwright.cli.progress import fit, stream
-from opwright.gpt import GPT, GPTConfig
-from opwright.train import store
-from opwright.train.loop import Recipe
-from opwright.train.sample import sample
-from opwright.train.text import Alphabet, read_text, split
+from opwright.cli.language import Recipe
+from opwright.cli.text import pieces_of
 
 __all__: list[str] = []
 
@@ -24,6 +24,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 Steps = Annotated[int, typer.Option(min=1, help="Optimizer steps.")]
+Size = Annotated[int, typer.Option(min=1)]
+
+
+class Precision(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
 
 
 @app.command()
@@ -32,50 +39,70 @@ def demo(
     steps: Steps = 1000,
 ) -> None:
     """Define a new activation, check it, time it, and train a GPT that uses it."""
-    run_demo(read_text(text) if text else None, steps)
+    run_demo("".join(pieces_of(text)) if text else None, steps)
 
 
 @app.command()
 def train(
+    call: typer.Context,
     text: Annotated[Path, typer.Argument(help="A UTF-8 text file.")],
-    out: Annotated[Path, typer.Option(help="The folder for the trained model.")],
+    out: Annotated[
+        Path, typer.Option(help="The folder for the model, its checkpoint and its log.")
+    ],
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the checkpoint, with its options.")
+    ] = False,
     steps: Steps = Recipe.steps,
-    layers: Annotated[int, typer.Option(min=1)] = GPTConfig.layers,
-    heads: Annotated[int, typer.Option(min=1)] = GPTConfig.heads,
-    width: Annotated[int, typer.Option(min=1)] = GPTConfig.width,
-    context: Annotated[int, typer.Option(min=1)] = GPTConfig.context,
-    batch: Annotated[int, typer.Option(min=1)] = Recipe.batch,
+    layers: Size = Recipe.layers,
+    heads: Size = Recipe.heads,
+    width: Size = Recipe.width,
+    context: Size = Recipe.context,
+    dropout: Annotated[float, typer.Option(min=0, max=1)] = Recipe.dropout,
+    bpe: Annotated[
+        int | None, typer.Option(min=256, help="Learn this many byte-pair tokens.")
+    ] = None,
+    batch: Annotated[int, typer.Option(min=1, help="Windows for each process.")] = Recipe.batch,
+    accumulate: Annotated[int, typer.Option(min=1, help="Batches in a step.")] = Recipe.accumulate,
     lr: Annotated[float, typer.Option(min=0, help="The peak learning rate.")] = Recipe.lr,
+    precision: Precision = Precision.FLOAT32,
+    gradient_checkpointing: Annotated[bool, typer.Option(help="Trade time for memory.")] = False,
+    validate_every: Steps = Recipe.validate_every,
+    patience: Annotated[
+        int | None, typer.Option(min=1, help="Stop after this many validations with no gain.")
+    ] = None,
+    checkpoint_every: Annotated[
+        int | None, typer.Option(min=1, help="In steps. Default: each minute.")
+    ] = None,
     seed: Annotated[int, typer.Option(min=0)] = Recipe.seed,
 ) -> None:
-    """Train a character-level GPT on a text, and print its validation loss."""
-    content = read_text(text)
-    alphabet = Alphabet(content)
-    parts = split(alphabet.encode(content), context)
-    config = GPTConfig(
-        vocab_size=len(alphabet), context=context, layers=layers, heads=heads, width=width
-    )
-    store.prepare(out)
-    ow.seed(seed)
-    model = GPT(config)
-    loss = fit(model, *parts, Recipe(steps, batch, lr, seed))
-    print(f"Saved {store.save(out, model, alphabet)}", file=sys.stderr)
-    print(f"validation loss {loss:.4f}")
+    """Train a GPT on a text, and print its validation loss."""
+    sources = {x.name: call.get_parameter_source(x.name) for x in fields(Recipe)}
+    given = {name: call.params[name] for name, x in sources.items() if x and x.name != "DEFAULT"}
+    loss = language.train(text, out, given, resume)
+    if distributed.get_rank() == 0:
+        print(f"validation loss {loss:.4f}")
 
 
 @app.command()
 def generate(
-    folder: Annotated[Path, typer.Argument(help="A folder written by `opwright train`.")],
+    model: Annotated[
+        str, typer.Argument(help="A model's folder, or a GPT-2's name on the Hugging Face hub.")
+    ],
     prompt: Annotated[str | None, typer.Option(help="The text to continue.")] = None,
-    tokens: Annotated[int, typer.Option(min=0, help="How many to add.")] = 500,
+    tokens: Annotated[int, typer.Option(min=0, help="How many to add, at most.")] = 500,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest.")] = 0.8,
+    top_k: Annotated[
+        int | None, typer.Option(min=1, help="Choose among this many of the likeliest.")
+    ] = None,
+    top_p: Annotated[
+        float, typer.Option(help="Choose among the likeliest that add up to this.")
+    ] = 1.0,
     seed: Annotated[int | None, typer.Option(min=0)] = None,
 ) -> None:
     """Continue a prompt with a trained model."""
-    model, alphabet = store.load(folder)
-    if prompt is None:
-        prompt = "\n" if "\n" in alphabet.characters else alphabet.characters[0]
-    stream(prompt, sample(model, alphabet, prompt, tokens, temperature, seed))
+    gpt, tokenizer = language.load(model)
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    language.write(gpt, tokenizer, prompt, tokens, **sampling)
 
 
 def main() -> None:

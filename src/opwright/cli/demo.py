@@ -9,11 +9,8 @@ from typing import Any
 import numpy as np
 
 import opwright as ow
-from opwright.cli.progress import fit, stream
-from opwright.gpt import GPT, GPTConfig
-from opwright.train.loop import Recipe
-from opwright.train.sample import sample
-from opwright.train.text import Alphabet, split
+from opwright.cli.language import Recipe, fit, split, write
+from opwright.gpt import GPT, CharTokenizer
 
 _TIMED_SHAPE = (4096, 768)
 
@@ -32,21 +29,23 @@ def run_demo(text: str | None, steps: int) -> None:
         from pydoc_data.topics import topics
 
         text = "\n".join(dict.fromkeys(topics.values()))
-    alphabet = Alphabet(text)
-    parts = split(alphabet.encode(text), GPTConfig.context)
+    tokenizer, recipe = (
+        CharTokenizer.train(text),
+        Recipe(steps=steps, lr=2e-3, validate_every=steps),
+    )
+    loaders = split(tokenizer.encode(text), recipe)
 
     print(f"1. A new activation\n\n{inspect.getsource(ripple.function)}")
     _check_and_time()
 
     print("\n5. A GPT that uses it. Each training step is one compiled program.\n", flush=True)
     ow.seed(0)
-    model = GPT(GPTConfig(vocab_size=len(alphabet)), activation=ripple)
-    loss = fit(model, *parts, Recipe(steps=steps, lr=2e-3))
-    print(f"Validation loss {loss:.3f}; guessing would give {np.log(len(alphabet)):.3f}.")
+    model = GPT(recipe.config(tokenizer.vocab_size), activation=ripple)
+    loss = fit(model, *loaders, recipe)
+    print(f"Validation loss {loss:.3f}; guessing would give {np.log(tokenizer.vocab_size):.3f}.")
 
     print("\n6. What it writes\n")
-    prompt = text[:32].lstrip() or text[0]
-    stream(prompt, sample(model, alphabet, prompt, 400, temperature=0.7, seed=0))
+    write(model.eval(), tokenizer, text[:32].lstrip() or text[0], 400, temperature=0.7, seed=0)
 
 
 def _check_and_time() -> None:

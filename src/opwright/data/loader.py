@@ -59,7 +59,7 @@ class DataLoader:
             raise ArgumentError(
                 f"DataLoader cannot shard for RANK={self._rank} with WORLD_SIZE={self._ranks}."
             )
-        self._seed = chosen_seed("DataLoader", seed) if shuffle else 0
+        self._seed = chosen_seed("DataLoader", seed, shared=shard) if shuffle else 0
         self._place = _Place(epoch=0)
         self.counts = Counts(0, 0)
 

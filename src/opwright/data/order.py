@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.distributed import get_world_size
+from opwright.distributed import on_first
 from opwright.frontend.generator import take_keys
 from opwright.ops.checks import whole
 
@@ -21,14 +21,13 @@ _LONGEST_SORTED = 4096
 """A Feistel network of few bits mixes badly, so up to this length hashes are sorted instead."""
 
 
-def chosen_seed(op: str, seed: int | None) -> int:
+def chosen_seed(op: str, seed: int | None, *, shared: bool = True) -> int:
     """`seed`, or for None one from the random stream."""
     if seed is not None:
         return whole(op, "seed", seed)
-    # Drawn in any case, so that later draws do not depend on the number of processes.
     drawn = int(take_keys(1)) % 2**63
-    # The processes of a job must agree, and their streams differ unless `ow.seed` was called.
-    return drawn if get_world_size() == 1 else 0
+    # The processes of a job must agree, and their streams may differ.
+    return on_first(lambda: drawn) if shared else drawn
 
 
 def shuffled(length: int, key: str, start: int, stop: int) -> Indices:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.errors import DTypeError, MissingExtraError
+from opwright.errors import DTypeError
 from opwright.frontend import generator
 from opwright.frontend.operation import Operation
 from opwright.ir.dtypes import DType, as_dtype
@@ -102,18 +102,6 @@ def readable_or_blank(host: Host, array: Any) -> NDArray[Any]:
 
 def blank(shape: Shape, dtype: DType) -> NDArray[Any]:
     return np.broadcast_to(np.zeros((), dtype), shape)
-
-
-def extra(module: str, name: str) -> Any:
-    """Imports a module that needs one of the optional libraries."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if error.name != name:
-            raise
-        raise MissingExtraError(
-            f"This needs {name}. Install it: pip install 'opwright[{name}]'"
-        ) from None
 
 
 def settled(value: Any) -> Any:

@@ -97,15 +97,21 @@ class Variant:
         self, tensors: Sequence[Tensor], candidates: range, exclusive: list[int]
     ) -> set[int]:
         """The candidates that overlap one another or a later input, where either is exclusive."""
-        first, found = candidates.start, set()
-        for n in candidates:
-            start, end = tensors[n]._span
-            for other in range(first, len(tensors)) if n in exclusive else exclusive:
-                other_start, other_end = tensors[other]._span
-                touches = start < other_end and other_start < end and other != n and other >= first
-                if touches and n not in self.pinned and other not in self.pinned:
-                    found.add(n)
-        return found
+        if not (candidates and exclusive):
+            return set()
+        spans = sorted(
+            (*tensors[n]._span, n)
+            for n in range(candidates.start, len(tensors))
+            if n not in self.pinned
+        )
+        found, unended = set(), list[tuple[int, int]]()
+        for start, end, n in spans:
+            unended = [earlier for earlier in unended if earlier[0] > start]
+            for _, other in unended:
+                if n in exclusive or other in exclusive:
+                    found |= {n, other}
+            unended.append((end, n))
+        return found.intersection(candidates)
 
     def run(self, tensors: list[Tensor]) -> list[Tensor]:
         if not all(memory_of(tensors[n]).flags.writeable for n in self.written):

@@ -15,7 +15,7 @@ from opwright.frontend.context import current
 from opwright.frontend.hosts import register, strides_of
 from opwright.frontend.methods import METHODS, Methods, method
 from opwright.ir import ops
-from opwright.ir.dtypes import SUPPORTED, bfloat16, is_inexact
+from opwright.ir.dtypes import SUPPORTED, DType, bfloat16, is_inexact
 from opwright.ir.node import Node
 from opwright.ir.strides import Strides
 
@@ -69,7 +69,7 @@ class Tensor(Methods):
     """It stands for a Python float, and takes the dtype of the tensor it meets."""
 
     # A view is its base, seen through these ops. Its value and gradient always come from there.
-    _base: Tensor | None = None
+    _viewed: Tensor | None = None
     _steps: tuple[Node, ...] = ()
 
     _is_complex_part = False
@@ -94,6 +94,20 @@ class Tensor(Methods):
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         array, self._is_leaf_with_grad, self._grad = state
         Tensor.__init__(self, array)
+
+    @property
+    def _base(self) -> Tensor | None:
+        base = self._viewed
+        if base is not None and self._array is not None and base._version is not self._version:
+            self._viewed, self._steps = None, ()  # The base was converted, and left this memory.
+        return self._viewed
+
+    def _convert(self, dtype: DType) -> None:
+        """Moves to new memory as the same object, which optimizers and traces may be holding."""
+        Tensor.__init__(self, memory_of(self.detach().astype(dtype)))
+        vars(self).pop("_span", None)
+        self._edge = None
+        self._grad = None if self._grad is None else self._grad.detach().astype(dtype)
 
     @cached_property
     def _span(self) -> tuple[int, int]:
@@ -123,7 +137,7 @@ class Tensor(Methods):
         elif not wanted and not self._is_leaf_with_grad:
             raise GradientError("This tensor was computed from others. Use .detach() instead.")
         else:
-            self._base, self._steps, self._is_leaf_with_grad = None, (), wanted
+            self._viewed, self._steps, self._is_leaf_with_grad = None, (), wanted
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         self.requires_grad = requires_grad

@@ -255,7 +255,7 @@ class Trace:
         if tensor._array is not None:
             raise TraceError(f"Set requires_grad of a tensor from outside before {self.name} runs.")
         node = apply(ops.STOP_GRADIENT, self.read(tensor))
-        tensor._base, tensor._steps, tensor._is_leaf_with_grad = None, (), wanted
+        tensor._viewed, tensor._steps, tensor._is_leaf_with_grad = None, (), wanted
         self.write(tensor, node)
 
     def read_grad(self, tensor: Tensor) -> Tensor | None:

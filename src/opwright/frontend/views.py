@@ -47,7 +47,7 @@ def view(x: Tensor, make: Callable[[Node], Node]) -> Tensor:
     else:
         viewed = Tensor(reduce(lambda array, step: evaluate_node(step, array), steps, memory_of(x)))
         viewed._version = x._version
-    viewed._base, viewed._steps = base, (*x._steps, *steps)
+    viewed._viewed, viewed._steps = base, (*x._steps, *steps)
     return viewed
 
 

@@ -1,100 +1,53 @@
-"""The transformer. Its parameters have GPT-2's names."""
+"""The language model."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
 
 import opwright as ow
 from opwright import nn
-
-Activation = Callable[[Any], Any]
-_INITIAL_SCALE = 0.02
-
-
-@dataclass(frozen=True, kw_only=True)
-class GPTConfig:
-    vocab_size: int
-    context: int = 64
-    layers: int = 4
-    heads: int = 4
-    width: int = 128
-    bias: bool = False
-    dropout: float = 0.0
-
-    def __post_init__(self) -> None:
-        for name in ("vocab_size", "context", "layers", "heads", "width"):
-            if not isinstance(value := getattr(self, name), int) or value < 1:
-                raise ow.ShapeError(f"A GPT's {name} must be a positive integer, not {value!r}.")
-        if self.width % self.heads:
-            raise ow.ShapeError(f"A width of {self.width} does not split into {self.heads} heads.")
+from opwright.errors import ArgumentError
+from opwright.gpt import folders
+from opwright.gpt.blocks import INITIAL_SCALE, Activation, Block, Memory
+from opwright.gpt.config import GPTConfig
+from opwright.gpt.decoding import Cache, Ids, Sampler, continuation, prompt_ids
+from opwright.gpt.tokenizers import Tokenizer
 
 
-def _linear(config: GPTConfig, inputs: int, outputs: int, *, residual: bool = False) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, config.bias)
-    # Each layer adds twice to the residual stream, whose variance should not grow with depth.
-    nn.init.normal_(
-        layer.weight, std=_INITIAL_SCALE / math.sqrt(2 * config.layers if residual else 1)
-    )
-    if layer.bias is not None:
-        nn.init.zeros_(layer.bias)
-    return layer
+def _tanh_gelu(x: Any) -> Any:
+    return ow.gelu(x, "tanh")
 
 
-class _SelfAttention(nn.Module):
-    def __init__(self, config: GPTConfig) -> None:
-        self.config = config
-        self.c_attn = _linear(config, config.width, 3 * config.width)
-        self.c_proj = _linear(config, config.width, config.width, residual=True)
-
-    def forward(self, x: ow.Tensor) -> Any:
-        batch, time, width = x.shape
-        q, k, v = (
-            part.reshape(batch, time, self.config.heads, -1).swapaxes(1, 2)  # (B, heads, T, d)
-            for part in ow.split(self.c_attn(x), 3, axis=-1)
-        )
-        mixed = ow.attention(q, k, v, causal=True, dropout=self.config.dropout * self.training)
-        return self.c_proj(mixed.swapaxes(1, 2).reshape(batch, time, width))
-
-
-class _FeedForward(nn.Module):
-    def __init__(self, config: GPTConfig, activation: Activation) -> None:
-        self.c_fc = _linear(config, config.width, 4 * config.width)
-        self.c_proj = _linear(config, 4 * config.width, config.width, residual=True)
-        self.activation = activation
-
-    def forward(self, x: ow.Tensor) -> Any:
-        return self.c_proj(self.activation(self.c_fc(x)))
-
-
-class _Block(nn.Module):
-    def __init__(self, config: GPTConfig, activation: Activation) -> None:
-        self.ln_1 = nn.LayerNorm(config.width, bias=config.bias)
-        self.attn = _SelfAttention(config)
-        self.ln_2 = nn.LayerNorm(config.width, bias=config.bias)
-        self.mlp = _FeedForward(config, activation)
-        self.drop = nn.Dropout(config.dropout)
-
-    def forward(self, x: ow.Tensor) -> Any:
-        x = x + self.drop(self.attn(self.ln_1(x)))
-        return x + self.drop(self.mlp(self.ln_2(x)))
+_ACTIVATIONS: dict[str, Activation] = {"gelu": ow.gelu, "gelu_new": _tanh_gelu, "relu": ow.relu}
+"""Those that a file can name."""
 
 
 class GPT(nn.Module):
     """Maps token ids (batch, time) to logits (batch, time, vocab_size) for each next token.
 
-    The output layer shares the token table. `activation` is any function of one tensor.
+    The output layer shares the token table. `activation` is any function of one tensor. With
+    `gradient_checkpointing`, the backward pass runs each block again instead of storing its values.
     """
 
-    def __init__(self, config: GPTConfig, activation: Activation = ow.gelu) -> None:
-        self.config = config
+    def __init__(
+        self,
+        config: GPTConfig,
+        activation: Activation = ow.gelu,
+        *,
+        gradient_checkpointing: bool = False,
+    ) -> None:
+        self.config, self._recomputes = config, gradient_checkpointing
         self.wte = nn.Embedding(config.vocab_size, config.width)
         self.wpe = nn.Embedding(config.context, config.width)
         self.drop = nn.Dropout(config.dropout)
-        self.h = nn.ModuleList(_Block(config, activation) for _ in range(config.layers))
-        self.ln_f = nn.LayerNorm(config.width, bias=config.bias)
+        self.h = nn.ModuleList(Block(config, activation) for _ in range(config.layers))
+        self.ln_f = nn.LayerNorm(config.width, config.eps, bias=config.bias)
         for table in (self.wte, self.wpe):
-            nn.init.normal_(table.weight, std=_INITIAL_SCALE)
+            nn.init.normal_(table.weight, std=INITIAL_SCALE)
 
     def forward(self, ids: Any) -> Any:
         if ids.ndim != 2 or not 0 < ids.shape[1] <= self.config.context:
@@ -104,5 +57,86 @@ class GPT(nn.Module):
             )
         x = self.drop(self.wte(ids) + self.wpe.weight[: ids.shape[1]])
         for block in self.h:
-            x = block(x)
+            x = ow.checkpoint(block)(x) if self._recomputes else block(x)
         return ow.linear(self.ln_f(x), self.wte.weight)
+
+    def stream(
+        self,
+        ids: Any,
+        max_new_tokens: int,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        stop: int | None = None,
+        seed: int | None = None,
+    ) -> Iterator[Any]:
+        """Continues `ids`, and gives each new token as soon as it is chosen.
+
+        A prompt of shape (time,) gives ints, and one of (batch, time) an array for each step.
+        Temperature 0 takes the likeliest token. It ends once every row has given `stop`.
+        """
+        prompt = prompt_ids(ids, self.config.vocab_size)
+        if max_new_tokens < 0:
+            raise ArgumentError(f"max_new_tokens must be 0 or more, not {max_new_tokens}.")
+        choose = Sampler(temperature, top_k, top_p, seed)
+        tokens = continuation(
+            self._next_logits,
+            self._cache(prompt, max_new_tokens),
+            prompt,
+            max_new_tokens,
+            choose,
+            stop,
+        )
+        return tokens if np.ndim(ids) == 2 else (int(row[0]) for row in tokens)
+
+    def generate(self, ids: Any, max_new_tokens: int, **options: Any) -> ow.Tensor:
+        """`ids`, followed by all that `stream` gives."""
+        new = [np.expand_dims(x, -1) for x in self.stream(ids, max_new_tokens, **options)]
+        return ow.tensor(np.concatenate([ids, *new], -1), ow.int64)
+
+    def _cache(self, prompt: Ids, more: int) -> Cache:
+        return Cache(self.config, len(prompt), prompt.shape[1] + more, self.wte.weight.dtype)
+
+    @cached_property
+    def _next_logits(self) -> Any:
+        return ow.jit(self._read_tokens)
+
+    @ow.no_grad()
+    def _read_tokens(self, ids: Any, start: Any, count: Any, cache: list[Any]) -> Any:
+        """Adds the first `count` of `ids` to the cache at `start`. Gives the last one's logits."""
+        offsets = ow.arange(ids.shape[1])
+        positions, is_real = start + offsets, offsets < count
+        x = self.drop(self.wte(ids) + self.wpe(positions))
+        for block, (keys, values) in zip(self.h, cache, strict=True):
+            x = block(x, Memory(keys, values, positions, is_real))
+        # A sum needs no index check, which would keep the cache from being written in place.
+        last = ow.where((offsets == count - 1)[:, None], x, 0).sum(1)
+        return ow.linear(self.ln_f(last), self.wte.weight)
+
+    @classmethod
+    def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **options: Any) -> Self:
+        """A GPT-2 from the Hugging Face hub or a folder, or a model of ours, in evaluation mode."""
+        with folders.reading(name_or_folder):
+            config, activation, weights = folders.read_model(name_or_folder)
+            if activation not in _ACTIVATIONS and "activation" not in options:
+                raise ArgumentError(f"pass activation=, since it was trained with {activation!r}.")
+            stream = ow.get_rng_state()
+            model = cls(config, **{"activation": _ACTIVATIONS.get(activation), **options})
+            ow.set_rng_state(stream)
+            model.load_state_dict(weights)
+        return model.eval()
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], tokenizer: Tokenizer | None = None
+    ) -> Path:
+        """Writes what `from_pretrained` and `opwright generate` read, and returns its path."""
+        if tokenizer and tokenizer.vocab_size > self.config.vocab_size:
+            raise ArgumentError(
+                f"The tokenizer has {tokenizer.vocab_size} tokens, but the model only "
+                f"{self.config.vocab_size}."
+            )
+        used = self.h[0].mlp.activation
+        activation = next((name for name, f in _ACTIVATIONS.items() if f is used), "its own")
+        stored = folders.Stored(self.config, activation, self.state_dict())
+        return folders.write_model(Path(folder), stored, tokenizer.to_dict() if tokenizer else None)

@@ -9,12 +9,12 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from opwright.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from opwright.extras import extra
 from opwright.frontend.context import current, guard, no_grad
 from opwright.frontend.derivatives import clear_gradients
-from opwright.frontend.hosts import extra, host_of
+from opwright.frontend.hosts import host_of
 from opwright.frontend.tensor import Array, Tensor
 from opwright.ir import dtypes
-from opwright.nn.conversion import convert_floats
 from opwright.nn.describe import describe
 from opwright.ops import create
 from opwright.ops.elementwise import check_device
@@ -258,7 +258,9 @@ class Module:
             raise DTypeError(f"A module converts only to a float dtype, not to {dtype}.")
         if current.trace:
             raise TraceError("A module cannot change its dtype while it is being traced.")
-        convert_floats((x for _, x in self._tensors()), dtype)
+        for _, x in self._tensors():
+            if dtypes.kind(x.dtype) == "f" and x.dtype != dtype:
+                x._convert(dtype)
         # A primitive may hold frozen parameters and buffers as constants.
         for module in self.modules():
             module._revision += 1

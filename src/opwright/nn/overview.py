@@ -82,12 +82,12 @@ def _output_shapes(module: Module, inputs: tuple[Any, ...]) -> Shapes:
         StatefulTrace("summary").run(twin, copy.deepcopy(inputs), {}, gradients=False)
     except TraceError:
         # It reads its tensors' values, so it has to run, on tensors of its own.
-        twin, position = copy.deepcopy(module), generator.position()
+        twin, position = copy.deepcopy(module), generator.get_rng_state()
         shapes = _watch(twin)
         try:
             twin(*copy.deepcopy(inputs))
         finally:
-            generator.set_position(position)
+            generator.set_rng_state(position)
     return shapes
 
 

@@ -1,3 +1,5 @@
-"""Training and sampling a character-level GPT. It serves the command, and exports nothing."""
+"""A training loop with validation, logs and checkpoints, in one process or many."""
 
-__all__: list[str] = []
+from opwright.train.trainer import Trainer
+
+__all__ = ["Trainer"]

@@ -142,8 +142,11 @@ def cores() -> int:
 
 @cache
 def _threads_from_environment() -> int | None:
-    text = os.environ.get("OPWRIGHT_THREADS")
-    return _checked(int(text) if text.isdecimal() else text, "OPWRIGHT_THREADS") if text else None
+    if text := os.environ.get("OPWRIGHT_THREADS"):
+        return _checked(int(text) if text.isdecimal() else text, "OPWRIGHT_THREADS")
+    # The processes that `torchrun` starts on one machine share its cores.
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(1, cores() // neighbours) if neighbours > 1 else None
 
 
 def size(openmp: OpenMP | None = None) -> int:

@@ -1,0 +1,21 @@
+"""Optional libraries, imported when they are first needed."""
+
+import importlib
+from typing import Any
+
+from opwright.errors import MissingExtraError
+
+_LIBRARIES = {"hub": "huggingface_hub", "plot": "matplotlib"}
+
+
+def extra(module: str, name: str, user: str = "This") -> Any:
+    """Imports a module that needs the extra called `name`."""
+    library = _LIBRARIES.get(name, name)
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != library:
+            raise
+        raise MissingExtraError(
+            f"{user} needs {library}. Install it: pip install 'opwright[{name}]'"
+        ) from None

@@ -1,0 +1,147 @@
+"""Text to token ids and back."""
+
+import operator
+import os
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Self
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from opwright.errors import ArgumentError, BoundsError
+from opwright.gpt import folders
+
+Ids = NDArray[np.int32]
+MOST_TOKENS = 1 << 20
+_BYTES = 256
+_END_OF_TEXT = "<|endoftext|>"
+
+
+class Tokenizer(ABC):
+    vocab_size: int
+    end_of_text: int | None = None
+    """The token that separates documents, if there is one."""
+
+    @abstractmethod
+    def encode(self, text: str) -> Ids: ...
+
+    @abstractmethod
+    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """The text, piece by piece as the ids arrive. A character is never cut in two."""
+
+    @abstractmethod
+    def to_dict(self) -> dict[str, str]: ...
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(self.stream(ids))
+
+    @staticmethod
+    def from_dict(facts: Mapping[str, str]) -> "Tokenizer":
+        return BPETokenizer(facts["bpe"]) if "bpe" in facts else CharTokenizer(facts["characters"])
+
+    @staticmethod
+    def from_pretrained(name_or_folder: str | os.PathLike[str]) -> "Tokenizer":
+        """The one that goes with `GPT.from_pretrained(name_or_folder)`."""
+        with folders.reading(name_or_folder):
+            return Tokenizer.from_dict(folders.read_tokenizer(name_or_folder))
+
+    def _checked(self, ids: Iterable[int]) -> Iterator[int]:
+        for token in map(operator.index, ids):
+            if not 0 <= token < self.vocab_size:
+                raise BoundsError(f"The id {token} is outside a vocabulary of {self.vocab_size}.")
+            yield token
+
+
+def _pieces(texts: str | Iterable[str]) -> Iterable[str]:
+    return [texts] if isinstance(texts, str) else texts
+
+
+def _code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+class CharTokenizer(Tokenizer):
+    """One token for each of `characters`. An accented letter is one, however it was typed."""
+
+    def __init__(self, characters: str) -> None:
+        if len(set(characters)) < len(characters):
+            raise ArgumentError("A character appears twice. For a text, use CharTokenizer.train.")
+        self.characters, self.vocab_size = characters, len(characters)
+        points = _code_points(characters)
+        self._ids = np.full(points.max(initial=0) + 2, -1, np.int32)
+        self._ids[points] = np.arange(len(points))
+
+    @classmethod
+    def train(cls, texts: str | Iterable[str]) -> Self:
+        found: set[str] = set()
+        for text in _pieces(texts):
+            found.update(unicodedata.normalize("NFC", text))
+        return cls("".join(sorted(found)))
+
+    def encode(self, text: str) -> Ids:
+        text = unicodedata.normalize("NFC", text)
+        ids = self._ids.take(_code_points(text), mode="clip")
+        if ids.min(initial=0) < 0:
+            raise ArgumentError(
+                f"The character {text[ids.argmin()]!r} was not in the training text."
+            )
+        return ids
+
+    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+        return (self.characters[token] for token in self._checked(ids))
+
+    def to_dict(self) -> dict[str, str]:
+        return {"characters": self.characters}
+
+
+class BPETokenizer(Tokenizer):
+    """Byte-pair encoding, from the JSON `definition` of the `tokenizers` library."""
+
+    def __init__(self, definition: str) -> None:
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # The library raises no narrower kind.
+            raise ArgumentError(f"The tokenizer's definition is damaged: {error}") from None
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self.vocab_size = self._inner.get_vocab_size()
+        self.end_of_text = self._inner.token_to_id(_END_OF_TEXT)
+
+    @classmethod
+    def train(cls, texts: str | Iterable[str], vocab_size: int) -> Self:
+        """It starts from all 256 bytes, so it can spell any text, and merges up to `vocab_size`."""
+        if not _BYTES <= vocab_size <= MOST_TOKENS:
+            raise ArgumentError(
+                f"vocab_size must be from {_BYTES} to {MOST_TOKENS}, not {vocab_size}."
+            )
+        inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+        inner.normalizer = tokenizers.normalizers.NFC()
+        inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        inner.decoder = tokenizers.decoders.ByteLevel()
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        inner.train_from_iterator(_pieces(texts), trainer)
+        return cls(inner.to_str())
+
+    def encode(self, text: str) -> Ids:
+        text.encode()  # Names a lone surrogate, which the library would call a wrong type.
+        return np.array(self._inner.encode(text, add_special_tokens=False).ids, np.int32)
+
+    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+        decoder, waiting = tokenizers.decoders.DecodeStream(skip_special_tokens=False), []
+        for token in self._checked(ids):
+            waiting.append(token)
+            if (piece := decoder.step(self._inner, token)) is not None:
+                waiting.clear()
+                yield piece
+        if waiting:
+            yield self._inner.decode(waiting, skip_special_tokens=False)
+
+    def to_dict(self) -> dict[str, str]:
+        return {"bpe": self._inner.to_str()}

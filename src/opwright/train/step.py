@@ -1,0 +1,135 @@
+"""One optimizer step, and one pass of validation."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import opwright as ow
+from opwright import data, distributed, nn, optim
+from opwright.errors import ArgumentError
+
+Measure = Callable[[Any, Any], Any]
+"""Takes a model's outputs, and the targets."""
+
+
+class Batch(NamedTuple):
+    """This process's items, how many of them are real, and how many all processes have."""
+
+    arrays: Sequence[Any]
+    own: int
+    total: int
+
+
+def batches_of(loader: data.DataLoader) -> Iterator[Batch]:
+    for arrays in loader:
+        if not isinstance(arrays, tuple | list) or len(arrays) < 2:
+            raise ArgumentError("A Trainer needs items that are the model's inputs, then a target.")
+        yield Batch(arrays, *loader.counts)
+
+
+class Steps:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: optim.Optimizer,
+        loss: Measure,
+        metrics: Mapping[str, Measure],
+        max_grad_norm: float | None,
+        precision: Any,
+        jit: bool,
+    ) -> None:
+        self.model, self.optimizer, self._loss = model, optimizer, loss
+        self._metrics, self._max_grad_norm, self._precision = metrics, max_grad_norm, precision
+        self.scaler = ow.GradScaler(enabled=precision == ow.float16)
+        compiled: Callable[[Any], Any] = ow.jit if jit else lambda function: function
+        self._compiled_backward = compiled(self._backward)
+        self._compiled_update = compiled(self._update)
+        self._compiled_both = compiled(self._backward_and_update)
+        self._compiled_score = compiled(self._score)
+
+    def take(self, batches: list[Batch]) -> float:
+        """Steps as if all processes' batches were one. Returns our part of that one's loss."""
+        processes, items = distributed.get_world_size(), sum(batch.total for batch in batches)
+        loss = 0.0
+        for batch in batches:
+            # In one process, the last backward pass and the update are a single program.
+            is_all = processes == 1 and batch is batches[-1]
+            run = self._compiled_both if is_all else self._compiled_backward
+            loss += float(run(batch.arrays, processes * batch.own / items)) * batch.own / items
+        if processes > 1:
+            distributed.average_gradients(self.parameters())
+            distributed.broadcast(self.model.buffers())
+            self._compiled_update()
+        return loss
+
+    def parameters(self) -> list[ow.Tensor]:
+        return [x for group in self.optimizer.param_groups for x in group["params"]]
+
+    def _forward(self, arrays: Sequence[Any]) -> tuple[Any, Any]:
+        with ow.autocast(dtype=self._precision, enabled=self._precision != ow.float32):
+            outputs = self.model(*arrays[:-1])
+            loss = self._loss(outputs, arrays[-1])
+        if np.shape(loss) != ():
+            raise ow.ShapeError(
+                f"The loss must be one number, the batch's mean, not {np.shape(loss)}."
+            )
+        return outputs, loss
+
+    def _backward(self, arrays: Sequence[Any], share: float) -> Any:
+        _, loss = self._forward(arrays)
+        self.scaler.scale(loss * share).backward()
+        return loss
+
+    def _update(self) -> None:
+        if self._max_grad_norm is not None:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.parameters(), self._max_grad_norm)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
+        self.optimizer.zero_grad()
+        self.model.zero_grad()
+
+    def _backward_and_update(self, arrays: Sequence[Any], share: float) -> Any:
+        loss = self._backward(arrays, share)
+        self._update()
+        return loss
+
+    @ow.no_grad()
+    def _score(self, arrays: Sequence[Any], keeps_outputs: bool) -> tuple[Any, Any]:
+        outputs, loss = self._forward(arrays)
+        return loss, outputs if keeps_outputs else None
+
+    def evaluate(self, loader: data.DataLoader) -> dict[str, float]:
+        parts, metrics = [], self._metrics
+        with _evaluating(self.model):
+            for batch in batches_of(loader):
+                if batch.own:
+                    loss, outputs = self._compiled_score(batch.arrays, bool(metrics))
+                    parts.append(
+                        (float(loss), batch.own, outputs, batch.arrays[-1] if metrics else None)
+                    )
+        losses, counts, outputs, targets = zip(*chain(*distributed.gather(parts)), strict=True)
+        scores = {"loss": math.fsum(np.multiply(losses, counts)) / sum(counts)}
+        if metrics:
+            # An F1 score is not the mean of its batches' scores.
+            whole = [ow.tensor(np.concatenate(pieces)) for pieces in (outputs, targets)]
+            scores |= {name: float(metric(*whole)) for name, metric in metrics.items()}
+        return scores
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode

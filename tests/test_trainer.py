@@ -1,0 +1,224 @@
+"""The trainer in one process: its arithmetic, its files, and how it ends."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import trainees
+from helpers import assert_close, assert_equal, run_python
+from trainees import loaders, train, trainer
+
+import opwright as ow
+from opwright import data, nn, optim
+from opwright.train import Trainer
+
+TESTS = Path(__file__).parent
+
+
+def weights(trainee):
+    return np.concatenate([x.numpy().ravel() for x in trainee.model.parameters()])
+
+
+def files(folder):
+    return {name: (folder / name).read_bytes() for name in ("checkpoint.safetensors", "log.jsonl")}
+
+
+@pytest.mark.parametrize(("jit", "accumulate"), [(True, 1), (True, 2), (False, 4)])
+def test_it_follows_a_plain_loop_in_pytorch(jit, accumulate):
+    ow.seed(0)
+    ours = trainer(jit=jit)
+    xn = torch.nn
+    model = xn.Sequential(xn.Linear(12, 20), xn.GELU(), xn.Identity(), xn.Linear(20, 5))
+    model.load_state_dict({k: torch.tensor(x.numpy()) for k, x in ours.model.state_dict().items()})
+    optimizer = torch.optim.AdamW(model.parameters(), 0.02)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 40)
+    points, labels = torch.tensor(trainees.POINTS), torch.tensor(trainees.LABELS)
+    losses, checks = [], []
+    for _ in range(5):
+        for x, y in zip(points[:53].split(16), labels[:53].split(16), strict=True):
+            optimizer.zero_grad()
+            (loss := xn.functional.cross_entropy(model(x), y)).backward()
+            xn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            losses.append((loss.item(), schedule.get_last_lr()[0]))
+            optimizer.step()
+            schedule.step()
+        checks.append(xn.functional.cross_entropy(model(points[53:]), labels[53:]).item())
+
+    parts = (data.TensorDataset(points[x], labels[x]) for x in (slice(53), slice(53, None)))
+    training, validation = (
+        data.DataLoader(x, n) for x, n in zip(parts, (16 // accumulate, 8), strict=True)
+    )
+    history = ours.fit(training, validation, epochs=5, accumulate=accumulate, progress=False)
+    assert_close([(x["loss"], x["lr"]) for x in history], losses, 1e-5)
+    assert_close([x["validation"]["loss"] for x in history[3::4]], checks, 1e-5)
+    assert [x["epoch"] for x in history] == [1 + n // 4 for n in range(20)]
+    f1 = trainees.metrics.f1_score(model(points[53:]), labels[53:])
+    assert (
+        ours.evaluate(validation)
+        == history[-1]["validation"]
+        == {"loss": pytest.approx(checks[-1], 1e-5), "f1": f1.item()}
+    )
+
+
+def test_a_run_leaves_a_log_a_plot_and_a_checkpoint(tmp_path, capsys):
+    history = train(tmp_path, progress=True).history
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint.safetensors", "log.jsonl", "loss.png"]
+    assert list(map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines())) == history
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+    out, err = capsys.readouterr()
+    assert not out and "step 20: loss" in err and "validation f1" in err
+    before = files(tmp_path)
+    for options, message in [
+        ({}, "already holds a checkpoint"),
+        ({"resume": True, "batch": 4}, "global_batch_size is 8 there and 4 here"),
+        ({"resume": True, "accumulate": 2}, "it has accumulate=1"),
+    ]:
+        with pytest.raises(ow.Error, match=message):
+            train(tmp_path, **options)
+    assert train(tmp_path, resume=True).history == history and files(tmp_path) == before
+
+
+def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
+    folder = shutil.copytree(TESTS / "fixtures" / "checkpoint-format-1", tmp_path / "run")
+    resumed = train(folder, dropout=0.2, resume=True)
+    assert resumed.history[0]["step"] == 11
+    assert_close(weights(resumed), weights(train(dropout=0.2)), 1e-5)
+
+
+@pytest.mark.parametrize("options", ["", "precision='float16', accumulate=2, patience=9"])
+def test_a_run_killed_at_any_line_resumes_bit_for_bit(tmp_path, options):
+    """Each attempt is a forked child, which dies at a line of the trainer's or a writer's."""
+    script = f"""
+        import itertools, os, random, signal, sys, pathlib
+        sys.modules["matplotlib"] = None
+        import trainees
+
+        def train(name):
+            folder = pathlib.Path({str(tmp_path)!r}, name)
+            trainees.train(folder, dropout=0.2, resume=True, checkpoint_every=3, {options})
+
+        def die_at(number, places):
+            lines = itertools.count()
+            def watch(frame, event, _):
+                if event == "line" and next(lines) == number:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return watch
+            sys.settrace(lambda x, *_: watch if x.f_code.co_filename.endswith(places) else None)
+
+        train("unbroken")
+        random.seed(0)
+        for kills in itertools.count():
+            if os.fork() == 0:
+                if kills % 2:
+                    die_at(random.randrange(60), ("opwright/files.py", "train/journal.py"))
+                else:
+                    die_at(random.randrange(500), ("train/run.py", "train/step.py"))
+                train("killed")
+                os._exit(0)
+            if (status := os.wait()[1]) != signal.SIGKILL:
+                break
+        print(status, kills)
+    """
+    status, kills = map(int, run_python(script, PYTHONPATH=TESTS).split())
+    assert status == 0 and kills > 10
+    assert files(tmp_path / "killed") == files(tmp_path / "unbroken")
+    assert not list(tmp_path.glob("killed/.*"))
+
+
+@pytest.mark.parametrize(
+    ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_an_interrupt_saves_after_a_whole_step(tmp_path, number, error):
+    before = signal.signal(number, signal.default_int_handler)
+    try:
+        with pytest.raises(error):
+            train(
+                tmp_path / "a",
+                dropout=0.2,
+                on_step=lambda n: n == 9 and signal.raise_signal(number),
+            )
+        assert signal.getsignal(number) is signal.default_int_handler
+    finally:
+        signal.signal(number, before)
+    assert ow.load(tmp_path / "a" / "checkpoint.safetensors")["step"] == 10
+    with (tmp_path / "a" / "log.jsonl").open("a") as log:
+        log.write('{"step": 11, "lo')
+    train(tmp_path / "a", dropout=0.2, resume=True)
+    train(tmp_path / "b", dropout=0.2)
+    assert files(tmp_path / "a") == files(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("poison", "message"),
+    [
+        (lambda y: y + np.inf, "The loss became nan at step 6"),
+        (
+            lambda y: y + ow.sqrt(y - y.detach()),
+            "The parameter weight stopped being finite at step 6",
+        ),
+    ],
+)
+def test_a_run_that_diverges_keeps_its_last_good_checkpoint(tmp_path, poison, message):
+    def loss(y, is_poisoned):
+        return ow.where(is_poisoned, poison(y), y).var()
+
+    model = nn.Linear(12, 5)
+    loader = data.DataLoader(data.TensorDataset(trainees.POINTS, np.arange(65)[:, None] == 42), 8)
+    trainee = Trainer(model, optim.SGD(model.parameters()), loss)
+    with pytest.raises(FloatingPointError, match=f"{message}.*still holds step 4"):
+        trainee.fit(loader, steps=9, folder=tmp_path, checkpoint_every=2, progress=False)
+    saved = ow.load(tmp_path / "checkpoint.safetensors")
+    assert saved["step"] == 4 and np.isfinite(saved["model"]["weight"].numpy()).all()
+
+
+def test_early_stopping_returns_to_the_best_weights_and_a_plateau_lowers_the_rate():
+    ow.seed(0)
+    trainee = trainer(lr=0.1, scheduler=None)
+    trainee.scheduler = optim.lr_scheduler.ReduceLROnPlateau(trainee.optimizer, patience=1)
+    training, validation = loaders(8)
+    history = trainee.fit(training, validation, epochs=99, patience=4, progress=False)
+    checks = [x["validation"]["loss"] for x in history if "validation" in x]
+    assert len(checks) == np.argmin(checks) + 1 + 4 < 99
+    assert trainee.evaluate(validation)["loss"] == min(checks)
+    assert history[-1]["lr"] < 0.011
+
+
+def test_validation_is_in_evaluation_mode_and_leaves_the_modes_alone():
+    trainee, (training, validation) = trainer(dropout=0.2), loaders(8)
+    trainee.model[0].eval()
+    trainee.fit(training, validation, steps=2, progress=False)
+    assert trainee.evaluate(validation) == trainee.evaluate(validation)
+    assert [layer.training for layer in trainee.model] == [False, True, True, True]
+
+
+def test_a_steps_draws_differ_and_follow_the_seed():
+    def losses(seed):
+        ow.seed(0)
+        trainee = trainer(dropout=0.2, lr=0.0)
+        loader = data.DataLoader(data.TensorDataset(trainees.POINTS[:8], trainees.LABELS[:8]), 8)
+        ow.seed(seed)
+        return [x["loss"] for x in trainee.fit(loader, steps=3, progress=False)]
+
+    assert_equal(losses(1), losses(1))
+    assert len({*losses(1), *losses(2)}) == 6
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "either epochs= or steps="),
+        ({"steps": 0}, "steps must be a whole number above 0"),
+        ({"steps": 1, "resume": True}, "need a folder"),
+        ({"steps": 1, "patience": 1}, "need validation data"),
+        ({"steps": 1, "validation": [1]}, "must be a DataLoader"),
+        ({"steps": 1, "validation": data.DataLoader([])}, "has no batches"),
+    ],
+)
+def test_a_plan_that_makes_no_sense_is_refused(options, message):
+    with pytest.raises(ow.Error, match=message):
+        trainer().fit(loaders(8)[0], **options)

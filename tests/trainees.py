@@ -1,0 +1,43 @@
+"""One training script, for the tests that run it whole, killed, and in several processes."""
+
+import numpy as np
+from numpy.random import default_rng
+
+import opwright as ow
+from opwright import data, metrics, nn, optim
+from opwright.train import Trainer
+
+POINTS = default_rng(0).standard_normal((65, 12), np.float32)
+LABELS = (POINTS @ default_rng(1).standard_normal((12, 5))).argmax(-1)
+
+
+def loaders(batch):
+    """49 to train on, so that an epoch ends with a batch of one."""
+    training, validation = data.random_split(data.TensorDataset(POINTS, LABELS), [49, 16])
+    return data.DataLoader(training, batch, shuffle=True), data.DataLoader(validation, batch)
+
+
+def trainer(dropout=0.0, lr=0.02, **options):
+    model = nn.Sequential(nn.Linear(12, 20), nn.GELU(), nn.Dropout(dropout), nn.Linear(20, 5))
+    optimizer = optim.AdamW(model.parameters(), lr)
+    defaults = {
+        "scheduler": optim.lr_scheduler.CosineAnnealingLR(optimizer, 40),
+        "max_grad_norm": 0.5,
+    }
+    scores = {"f1": metrics.f1_score}
+    return Trainer(model, optimizer, ow.cross_entropy, metrics=scores, **defaults | options)
+
+
+def train(folder=None, batch=8, dropout=0.0, precision="float32", on_step=None, **options):
+    ow.seed(0)
+    trainee = trainer(dropout, precision=precision)
+    if on_step:
+
+        class Watched(type(trainee.scheduler)):
+            def step(self):
+                super().step()
+                on_step(self.last_epoch)
+
+        trainee.scheduler.__class__ = Watched
+    trainee.fit(*loaders(batch), folder=folder, **{"steps": 20, "progress": False} | options)
+    return trainee
