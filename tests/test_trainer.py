@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import sys
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ from opwright import data, nn, optim
 from opwright.train import Trainer
 
 TESTS = Path(__file__).parent
+Outputs = namedtuple("Outputs", "logits more")
 
 
 def weights(trainee):
@@ -112,20 +115,24 @@ def test_a_run_killed_at_any_line_resumes_bit_for_bit(tmp_path, options):
 
         train("unbroken")
         random.seed(0)
-        for kills in itertools.count():
+        kinds = [
+            (500, ("train/run.py", "train/step.py")),
+            (50, ("opwright/files.py",)),
+            (60, ("train/journal.py",)),
+        ]
+        checkpoint = pathlib.Path({str(tmp_path)!r}, "killed", "checkpoint.safetensors")
+        for most, places in kinds * 4:
+            number = random.randrange(most)  # Here, since a fork seeds `random` afresh.
             if os.fork() == 0:
-                if kills % 2:
-                    die_at(random.randrange(60), ("opwright/files.py", "train/journal.py"))
-                else:
-                    die_at(random.randrange(500), ("train/run.py", "train/step.py"))
+                die_at(number, places)
                 train("killed")
                 os._exit(0)
-            if (status := os.wait()[1]) != signal.SIGKILL:
-                break
-        print(status, kills)
+            assert os.wait()[1] == signal.SIGKILL
+            print(trainees.ow.load(checkpoint)["step"] if checkpoint.exists() else 0)
+        train("killed")
     """
-    status, kills = map(int, run_python(script, PYTHONPATH=TESTS).split())
-    assert status == 0 and kills > 10
+    steps_saved = run_python(script, PYTHONPATH=TESTS).split()
+    assert len(set(steps_saved)) > 1, "the kills should fall on both sides of a checkpoint"
     assert files(tmp_path / "killed") == files(tmp_path / "unbroken")
     assert not list(tmp_path.glob("killed/.*"))
 
@@ -222,3 +229,72 @@ def test_a_steps_draws_differ_and_follow_the_seed():
 def test_a_plan_that_makes_no_sense_is_refused(options, message):
     with pytest.raises(ow.Error, match=message):
         trainer().fit(loaders(8)[0], **options)
+
+
+def plain(model, loss=ow.cross_entropy, more=(), **options):
+    return Trainer(model, optim.SGD([*model.parameters(), *more], 0.1), loss, **options)
+
+
+def test_evaluation_covers_a_loader_and_leaves_its_place_alone():
+    trainee, (loader, _) = trainer(dropout=0.2), loaders(8)
+    whole = trainee.evaluate(loader)
+    loader.load_state_dict(place := loader.state_dict() | {"batches": 3})
+    assert trainee.evaluate(loader) == whole and loader.state_dict() == place
+
+    def losses(shares_a_loader):
+        ow.seed(0)
+        trainee, (training, validation) = trainer(dropout=0.2), loaders(8)
+        validation = training if shares_a_loader else validation
+        history = trainee.fit(training, validation, steps=9, validate_every=3, progress=False)
+        return [x["loss"] for x in history]
+
+    assert losses(True) == losses(False)
+
+
+def test_what_follows_a_run_is_the_same_if_the_run_was_already_over(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+
+    def afterwards():
+        ow.seed(0)
+        trainee, (loader, _) = trainer(dropout=0.2), loaders(8)
+        trainee.fit(loader, steps=3, folder=tmp_path, resume=True, progress=False)
+        return ow.rand(2).tolist(), [labels.tolist() for _, labels in loader]
+
+    assert afterwards() == afterwards()
+
+
+def test_metrics_see_each_part_of_the_outputs_joined():
+    class Parts(nn.Linear):
+        def forward(self, x):
+            return Outputs(y := super().forward(x), {"size": y.mean(), "none": None})
+
+    def looks(outputs, targets):
+        assert_close(outputs.logits, model(ow.tensor(trainees.POINTS[:16])).logits)
+        assert outputs.more["size"].shape == (2,) and outputs.more["none"] is None
+        return len(targets)
+
+    model = Parts(12, 5)
+    trainee = plain(model, lambda y, t: ow.cross_entropy(y.logits, t), metrics={"items": looks})
+    items = data.TensorDataset(trainees.POINTS[:16], trainees.LABELS[:16])
+    assert trainee.evaluate(data.DataLoader(items, 8))["items"] == 16
+    ragged = data.DataLoader([(np.arange(n), np.arange(n)) for n in (2, 3)])
+    with pytest.raises(ow.ShapeError, match=r"shapes \(1, 2, 3\) and \(1, 3, 3\)"):
+        plain(nn.Embedding(3, 3), metrics={"items": looks}).evaluate(ragged)
+
+
+def test_a_buffer_that_diverges_spoils_no_checkpoint(tmp_path):
+    model = nn.Sequential(nn.BatchNorm1d(12), nn.Linear(12, 5))
+    model.register_buffer("mask", ow.full(2, -np.inf))
+    points = np.where(np.arange(64)[:, None] == 20, 1e30, trainees.POINTS[:64])
+    loader = data.DataLoader(data.TensorDataset(points, trainees.LABELS[:64]), 8)
+    with pytest.raises(FloatingPointError, match=r"buffer 0\.running_var .*still holds step 2"):
+        plain(model).fit(loader, steps=4, folder=tmp_path, checkpoint_every=1, progress=False)
+
+
+def test_what_a_checkpoint_cannot_hold_is_refused_before_the_first_step(tmp_path):
+    loose = [ow.ones((), requires_grad=True)]
+    for more, notes, message in [(loose, None, "not in the model"), ((), tmp_path, "notes")]:
+        trainee = plain(nn.Linear(12, 5), more=more)
+        with pytest.raises(ow.Error, match=message):
+            trainee.fit(loaders(8)[0], steps=1, folder=tmp_path, notes=notes)
+        assert not trainee.history

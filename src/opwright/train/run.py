@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import opwright as ow
-from opwright import data, distributed
+from opwright import data, distributed, nn, storage
 from opwright.errors import ArgumentError, MissingExtraError, NonFiniteError
 from opwright.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from opwright.train.interrupts import Interrupts, leave
@@ -50,13 +50,18 @@ class Run:
         parts |= {"model": steps.model, "optimizer": steps.optimizer}
         self._parts = {name: x for name, x in parts.items() if x is not None}
 
-        self._step, self._best = 0, Best()
+        self._step, self._seed, self._best = 0, 0, Best()
+        if plan.folder:
+            self._check_that_all_can_be_saved()
         self._seed, saved = distributed.on_first(
             lambda: (ow.get_rng_state(), journal and journal.saved_state(resume))
         )
         if saved:
             self._restore(saved)
-        distributed.broadcast([*self._model.parameters(), *self._model.buffers()])
+        distributed.broadcast(
+            dict.fromkeys([*self._model.parameters(), *self._model.buffers(), *steps.parameters()])
+        )
+        self._never_finite = _not_finite(self._model)  # Such as a mask.
         self.history = journal.rewind(self._step) if journal else []
         self._saved_step, self._saved_at = self._step, time.monotonic()
 
@@ -85,6 +90,14 @@ class Run:
             leave(stop)
         if plan.patience and self._best.weights:
             self._model.load_state_dict(self._best.weights)
+        # What the script does next must not depend on whether this process took the last step.
+        self._seed_draws(self._step + 1)
+        if (place := plan.training.state_dict())["batches"]:
+            plan.training.load_state_dict(place | {"epoch": place["epoch"] + 1, "batches": 0})
+
+    def _seed_draws(self, step: int) -> None:
+        """Each step of each process has draws of its own, which no checkpoint has to remember."""
+        ow.seed(self._seed << 96 | distributed.get_rank() << 64 | step)
 
     def _groups(self) -> Iterator[list[Batch]]:
         """The batches of each step. An epoch's last step takes what is left of it."""
@@ -96,8 +109,7 @@ class Run:
     def _advance(self, groups: Iterator[list[Batch]], interrupts: Interrupts) -> int:
         """Takes a step. Returns the signal that any process has had, so that all stop together."""
         plan, step = self._plan, self._step + 1
-        # Each step of each process has draws of its own, which no checkpoint has to remember.
-        ow.seed(self._seed << 96 | distributed.get_rank() << 64 | step)
+        self._seed_draws(step)
         rate = float(self._steps.optimizer.param_groups[0]["lr"])
         own_loss = self._steps.take(next(groups))
         losses, signals = zip(*distributed.gather((own_loss, interrupts.pending)), strict=True)
@@ -114,10 +126,7 @@ class Run:
         return int(max(signals))
 
     def _validate(self, loader: data.DataLoader) -> dict[str, float]:
-        # From the same place each time, or a shuffled order would depend on earlier passes.
-        place = loader.state_dict()
         scores = self._steps.evaluate(loader)
-        loader.load_state_dict(place)
         loss = self._finite("validation loss", scores["loss"])
         if isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step(loss)
@@ -159,16 +168,24 @@ class Run:
         if self._step == self._saved_step:
             return
         # A finite loss can have a gradient that is not, and the next loss would tell too late.
-        for name, weight in self._model.named_parameters():
-            if not np.isfinite(weight.numpy()).all():
-                raise self._diverged(f"The parameter {name} stopped being finite")
+        if spoilt := [x for x in _not_finite(self._model) if x not in self._never_finite]:
+            raise self._diverged(f"The {spoilt[0]} stopped being finite")
         if self._journal:
-            counts = {"step": self._step, "seed": self._seed, "accumulate": self._plan.accumulate}
-            parts = {name: part.state_dict() for name, part in self._parts.items()}
-            self._journal.save(
-                counts | parts | {"best": vars(self._best), "notes": self._plan.notes}
-            )
+            self._journal.save(self._state())
         self._saved_step, self._saved_at = self._step, time.monotonic()
+
+    def _state(self) -> dict[str, Any]:
+        counts = {"step": self._step, "seed": self._seed, "accumulate": self._plan.accumulate}
+        parts = {name: part.state_dict() for name, part in self._parts.items()}
+        return counts | parts | {"best": vars(self._best), "notes": self._plan.notes}
+
+    def _check_that_all_can_be_saved(self) -> None:
+        storage.flattened(self._state())
+        if {*self._steps.parameters()} - {*self._model.parameters(), *self._model.buffers()}:
+            raise ArgumentError(
+                "The optimizer trains a tensor that is not in the model, so checkpoints would "
+                "lack it. Assign it to an attribute of the model, as an nn.Parameter."
+            )
 
     def _restore(self, saved: dict[str, Any]) -> None:
         problem = f"Cannot resume from {self._plan.folder}"
@@ -182,3 +199,13 @@ class Run:
         except ow.Error as error:
             raise ArgumentError(f"{problem}: {error.message}") from None
         self._step, self._seed, self._best = saved["step"], saved["seed"], Best(**saved["best"])
+
+
+def _not_finite(model: nn.Module) -> list[str]:
+    kinds = {"parameter": model.named_parameters(), "buffer": model.named_buffers()}
+    return [
+        f"{kind} {name}"
+        for kind, members in kinds.items()
+        for name, x in members
+        if not np.isfinite(x.numpy()).all()
+    ]

@@ -1,5 +1,6 @@
 """One optimizer step, and one pass of validation."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -107,21 +108,38 @@ class Steps:
         return loss, outputs if keeps_outputs else None
 
     def evaluate(self, loader: data.DataLoader) -> dict[str, float]:
+        # A copy, since the loader may be in the middle of an epoch that has to go on.
+        loader = copy.copy(loader)
+        loader.load_state_dict(loader.state_dict() | {"epoch": 0, "batches": 0})
         parts, metrics = [], self._metrics
         with _evaluating(self.model):
             for batch in batches_of(loader):
+                loss, outputs = self._compiled_score(batch.arrays, bool(metrics))
+                pair = (outputs, batch.arrays[-1]) if metrics else None
                 if batch.own:
-                    loss, outputs = self._compiled_score(batch.arrays, bool(metrics))
-                    parts.append(
-                        (float(loss), batch.own, outputs, batch.arrays[-1] if metrics else None)
-                    )
-        losses, counts, outputs, targets = zip(*chain(*distributed.gather(parts)), strict=True)
+                    parts.append((float(loss), batch.own, pair))
+        losses, counts, pairs = zip(*chain(*distributed.gather(parts)), strict=True)
         scores = {"loss": math.fsum(np.multiply(losses, counts)) / sum(counts)}
-        if metrics:
-            # An F1 score is not the mean of its batches' scores.
-            whole = [ow.tensor(np.concatenate(pieces)) for pieces in (outputs, targets)]
-            scores |= {name: float(metric(*whole)) for name, metric in metrics.items()}
-        return scores
+        whole = _joined(pairs, pair)  # An F1 score is not the mean of its batches' scores.
+        return scores | {name: float(metric(*whole)) for name, metric in metrics.items()}
+
+
+def _joined(pieces: Sequence[Any], like: Any) -> Any:
+    """The batches as one, in the structure of `like`, whose named tuples no message keeps."""
+    if like is None:
+        return None
+    if isinstance(like, Mapping):
+        return {key: _joined([x[key] for x in pieces], part) for key, part in like.items()}
+    if isinstance(like, tuple | list):
+        parts = [_joined([x[n] for x in pieces], part) for n, part in enumerate(like)]
+        return getattr(type(like), "_make", type(like))(parts)
+    first, *others = arrays = [np.atleast_1d(np.asarray(x)) for x in pieces]
+    if shapes := [x.shape for x in others if x.shape[1:] != first.shape[1:]]:
+        raise ow.ShapeError(
+            "Metrics see the batches joined along their first axis, which cannot be done for the "
+            f"shapes {first.shape} and {shapes[0]}. Pad all batches alike."
+        )
+    return ow.tensor(np.concatenate(arrays))
 
 
 @contextmanager
