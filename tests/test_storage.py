@@ -107,6 +107,11 @@ def test_a_failed_save_keeps_the_old_file(tmp_path):
     ow.save("old", path)
     with pytest.raises(TypeError, match=r"the Linear at obj\['model'\].*state_dict"):
         ow.save({"model": nn.Linear(1, 1)}, path)
+    for dtype in (np.uint16, str, object):  # No tensor could hold these on loading.
+        with pytest.raises(ow.Error, match=r"array at obj\['key'\].*not supported"):
+            ow.save({"key": np.zeros(2, dtype)}, path)
+    with pytest.raises(IsADirectoryError, match=tmp_path.name):
+        ow.load(tmp_path)
     with pytest.raises(ValueError, match="contain itself"):
         ow.save(endless, path)
     with pytest.raises(FileNotFoundError, match="no folder"):

@@ -18,6 +18,7 @@ from opwright.files import replacing
 from opwright.frontend.hosts import host_of, settled
 from opwright.frontend.tape import TENSORS
 from opwright.frontend.tensor import Tensor
+from opwright.ir.dtypes import as_dtype
 
 FORMAT = 1
 DEEPEST = 100
@@ -45,6 +46,7 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str]) -> Any:
     """What `save` stored, with tensors for its arrays. Any other safetensors file gives a dict."""
+    Path(path).open("rb").close()  # The library's own errors name neither the path nor the cause.
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -87,7 +89,7 @@ class _Packer:
             raise ArgumentError(f"ow.save takes at most {DEEPEST} levels. Does it contain itself?")
         value = settled(value.item() if isinstance(value, np.generic) else value)
         if host := host_of(value):
-            return self._array(host.to_numpy(value), ".".join(map(str, trail)) or "tensor")
+            return self._array(host.to_numpy(value), trail)
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": repr(value)}
         if isinstance(value, _KEY_TYPES):
@@ -100,25 +102,34 @@ class _Packer:
             return {
                 "dict": [[self.pack(x, (*trail, key)) for x in (key, item)] for key, item in pairs]
             }
-        place = "".join(f"[{key!r}]" for key in trail)
         raise DTypeError(
-            f"ow.save cannot store the {type(value).__name__} at obj{place}. Nothing is pickled: "
-            "for a module or an optimizer, save its .state_dict()."
+            f"ow.save cannot store the {type(value).__name__} at {_place(trail)}. Nothing is "
+            "pickled: for a module or an optimizer, save its .state_dict()."
         )
 
-    def _array(self, array: NDArray[Any], name: str) -> Any:
+    def _array(self, array: NDArray[Any], trail: tuple[Any, ...]) -> Any:
         """Tied weights are the same memory under two names, and are stored once."""
+        try:
+            dtype = as_dtype(array.dtype)  # No tensor could hold any other on loading.
+        except DTypeError as error:
+            problem = f"ow.save cannot store the array at {_place(trail)}. {error.message}"
+            raise DTypeError(problem) from None
+        name = ".".join(map(str, trail)) or "tensor"
         memory = (array.ctypes.data, array.shape, array.strides, array.dtype)
         if memory not in self._seen:
             while name in self.arrays or name == "__metadata__":
                 name += "'"
-            stored, tag = np.asarray(array, array.dtype.newbyteorder("="), order="C"), "tensor"
+            stored, tag = np.asarray(array, dtype, order="C"), "tensor"
             if stored.dtype.kind == "c":
                 stored, tag = np.stack([stored.real, stored.imag], -1), "complex"
             self.arrays[name] = stored
             # The array is kept, so that no other can come to have its address.
             self._seen[memory] = ({tag: name}, array)
         return self._seen[memory][0]
+
+
+def _place(trail: tuple[Any, ...]) -> str:
+    return "obj" + "".join(f"[{key!r}]" for key in trail)
 
 
 def _verified_tree(facts: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> str:
