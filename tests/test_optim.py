@@ -143,12 +143,15 @@ def test_saved_state_continues_bit_for_bit(name, settings, schedule, tmp_path):
     assert_equal(resumed.train(range(8, 20)), unbroken.train(range(8, 20)))
 
 
-@pytest.mark.parametrize("name", ["Adam", "RMSprop", "Adagrad"])
-def test_pytorchs_own_state_carries_over(name):
-    theirs, ours = Run(torch, name, {"lr": 0.002}), Run(ow, name, {"lr": 5.0})
+@pytest.mark.parametrize(
+    ("name", "settings"), [("Adam", {}), ("RMSprop", {}), ("Adagrad", {}), OPTIMIZERS[1]]
+)
+def test_pytorchs_own_state_carries_over(name, settings):
+    theirs = Run(torch, name, {"lr": 0.002} | settings, SCHEDULES["milestones"])
+    ours = Run(ow, name, {"lr": 5.0}, SCHEDULES["milestones"])
     theirs.train(range(10))
-    ours.model.load_state_dict(theirs.model.state_dict())
-    ours.optimizer.load_state_dict(theirs.optimizer.state_dict())
+    for part in ("model", "optimizer", "schedule"):
+        getattr(ours, part).load_state_dict(getattr(theirs, part).state_dict())
     assert_close(ours.train(range(10, 20)), theirs.train(range(10, 20)), 1e-5)
 
 
@@ -162,10 +165,37 @@ def test_a_state_that_does_not_fit_changes_nothing():
         (made(optim.Adam, 2), r"groups of \[1\] parameters"),
         (made(optim.Adam, 2, 4), "'exp_avg' of parameter 1 needs shape"),
         (made(optim.SGD, 2, 3), "not from Adam"),
+        (torch.optim.AdamW([torch.ones(2), torch.ones(3)]), "Use AdamW"),
     ]:
         with pytest.raises(ow.Error, match=message):
             optimizer.load_state_dict(other.state_dict())
     assert optimizer.param_groups[0]["lr"] == 0.25
+
+
+def test_the_state_of_a_setting_that_is_now_off_is_kept():
+    weight = ow.ones(3, requires_grad=True)
+    optimizer = optim.RMSprop([weight], momentum=0.9)
+    optimizer.state[weight]["momentum_buffer"].fill_(2)
+    optimizer.param_groups[0]["momentum"] = 0.0
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_equal(optimizer.state[weight]["momentum_buffer"], np.full(3, 2))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "metric", "expected"),
+    [
+        (lambda s, o: s.LambdaLR(o, lambda n: 0.5**n), (), [0.25, 2]),
+        (lambda s, o: s.CosineAnnealingLR(o, 1), (), [1, 8]),
+        (lambda s, o: s.ReduceLROnPlateau(o, factor=0.5, patience=0), (1.0,), [0.5, 4]),
+    ],
+)
+def test_a_schedule_takes_on_a_group_that_is_added_later(schedule, metric, expected):
+    optimizer = optim.SGD([ow.ones(1, requires_grad=True)], 1.0)
+    schedule = schedule(optim.lr_scheduler, optimizer)
+    optimizer.add_param_group({"params": ow.ones(1, requires_grad=True), "lr": 8.0})
+    for _ in range(2):
+        schedule.step(*metric)
+    assert schedule.get_last_lr() == expected
 
 
 class Lion(optim.Optimizer):
@@ -221,6 +251,20 @@ def test_changed_settings_take_effect_or_are_refused(compiled):
     group["momentum"] = 0.9
     with pytest.raises(ow.Error, match="momentum was off when the optimizer was made"):
         step()
+
+
+@both_modes
+def test_a_group_replaced_by_a_plain_dictionary_is_still_followed(compiled):
+    weight = ow.ones(3, requires_grad=True)
+    weight.grad = ow.ones(3)
+    optimizer = optim.SGD([weight], lr=1.0)
+    group = optimizer.param_groups[0] = {**optimizer.param_groups[0], "lr": 2.0}
+    schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    step = compiled(lambda: (optimizer.step(), schedule.step()))
+    step()
+    group["lr"] *= 8
+    step()
+    assert_equal(weight, np.full(3, -9))
 
 
 def test_a_step_writes_in_place_and_a_copy_trains_alone():

@@ -33,6 +33,24 @@ class Group(dict[str, Any]):
         return super().__getitem__(name)
 
 
+class _View(Group):
+    """Of a plain dictionary that the user put in a group's place, and may go on changing."""
+
+    def __init__(self, source: dict[str, Any]) -> None:
+        super().__init__(source)
+        self._source = source
+
+    def key(self, name: str) -> tuple[Hashable, ...]:
+        return id(self._source), name
+
+    def _stored(self, name: str) -> Any:
+        return self._source[name]
+
+
+def as_group(group: dict[str, Any]) -> Group:
+    return group if isinstance(group, Group) else _View(group)
+
+
 def _live(key: tuple[Hashable, ...], read: Callable[[], Any]) -> Any:
     """A change to anything but a float traces again."""
 

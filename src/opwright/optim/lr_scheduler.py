@@ -4,6 +4,7 @@ As in PyTorch, most change the rate that they find, so several on one optimizer 
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from opwright.errors import ArgumentError
 from opwright.frontend.context import current
 from opwright.ops.checks import at_least, one_of
+from opwright.optim.groups import as_group
 from opwright.optim.optimizer import Optimizer
 
 __all__ = [
@@ -36,7 +38,8 @@ class LRScheduler:
         if not isinstance(optimizer, Optimizer):
             raise ArgumentError(f"A schedule needs an optimizer, not {type(optimizer).__name__}.")
         self.optimizer = optimizer
-        self.base_lrs = [x.setdefault("initial_lr", float(x["lr"])) for x in optimizer.param_groups]
+        self.base_lrs: list[float] = []
+        self._note_new_groups()
         self._start()
 
     def get_lr(self) -> list[float]:
@@ -50,19 +53,31 @@ class LRScheduler:
         if current.trace:
             current.trace.defer(self.step, changes=self._rate_keys())
             return
+        self._note_new_groups()
         self.last_epoch += 1
         self._set(self.get_lr())
 
+    def _note_new_groups(self) -> None:
+        new = self.optimizer.param_groups[len(self.base_lrs) :]
+        self.base_lrs = [*self.base_lrs, *(x.setdefault("initial_lr", float(x["lr"])) for x in new)]
+
+    def _for_each_group(self, values: list[Any]) -> list[Any]:
+        """A value that all groups share also serves those that were added later."""
+        groups = len(self.optimizer.param_groups)
+        if len(values) < groups and values.count(values[0]) < len(values):
+            raise ArgumentError("A parameter group was added after the schedule was made.")
+        return values + values[:1] * (groups - len(values))
+
     def _rate_keys(self) -> list[Hashable]:
-        return [group.key("lr") for group in self.optimizer.param_groups]
+        return [as_group(group).key("lr") for group in self.optimizer.param_groups]
 
     def _start(self) -> None:
         self.last_epoch = 0
         self._set(self.get_lr())
 
     def _set(self, rates: list[float]) -> None:
-        if len(rates) != len(self.optimizer.param_groups):
-            raise ArgumentError("A parameter group was added after the schedule was made.")
+        if len(rates) != (groups := len(self.optimizer.param_groups)):
+            raise ArgumentError(f"The schedule has {len(rates)} rates for {groups} groups.")
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = float(rate)
 
@@ -99,7 +114,7 @@ class LambdaLR(LRScheduler):
         super().__init__(optimizer)
 
     def get_lr(self) -> list[float]:
-        pairs = zip(self.base_lrs, self.lr_lambdas, strict=True)
+        pairs = zip(self.base_lrs, self._for_each_group(self.lr_lambdas), strict=True)
         return [rate * factor(self.last_epoch) for rate, factor in pairs]
 
 
@@ -163,7 +178,8 @@ class MultiStepLR(LRScheduler):
         super().__init__(optimizer)
 
     def get_lr(self) -> list[float]:
-        return self._scaled(self.gamma ** self.milestones.count(self.last_epoch))
+        # A state from PyTorch has the milestones as a table of counts.
+        return self._scaled(self.gamma ** Counter(self.milestones)[self.last_epoch])
 
 
 class ExponentialLR(LRScheduler):
@@ -271,7 +287,7 @@ class ReduceLROnPlateau(LRScheduler):
         rates = self.get_last_lr()
         if self.num_bad_epochs <= self.patience:
             return rates
-        lowered = map(max, self._scaled(self.factor), self.min_lrs)
+        lowered = map(max, self._scaled(self.factor), self._for_each_group(self.min_lrs))
         return [
             new if old - new > self.eps else old for old, new in zip(rates, lowered, strict=True)
         ]

@@ -13,7 +13,7 @@ from opwright.frontend.jit import jit
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trees import map_leaves
 from opwright.ops.create import tensor
-from opwright.optim.groups import Group
+from opwright.optim.groups import Group, as_group
 
 State = dict[str, Any]
 
@@ -94,9 +94,8 @@ class Optimizer:
         guard((id(self), number), lambda: id(self.param_groups[number]))
         # Copies, so that one entry's new value can be another's old one.
         copies = {name: value.clone() for name, value in state.items()}
-        value, changed = self.update(
-            weight.clone(), grad.clone(), copies, self.param_groups[number]
-        )
+        group = as_group(self.param_groups[number])
+        value, changed = self.update(weight.clone(), grad.clone(), copies, group)
         weight.copy_(value)
         for name, entry in (copies | changed).items():
             if name not in state:
@@ -150,18 +149,16 @@ class Optimizer:
 
 def _restored(fresh: State, saved: State | None, number: int) -> State:
     """PyTorch saves nothing for a parameter that it has never stepped."""
-    if not saved:
+    if not (saved := {name: x for name, x in (saved or {}).items() if x is not None}):
         return fresh
-    saved = map_leaves(lambda x: tensor(x) if host_of(x) else x, saved)
-    if not fresh:  # A subclass with its own `step` makes its state as it goes.
-        return {name: value for name, value in saved.items() if value is not None}
-    if saved.keys() != fresh.keys():
+    if not saved.keys() >= fresh.keys():
         raise ArgumentError(f"Parameter {number} needs {sorted(fresh)}, not {sorted(saved)}.")
-    for name, value in saved.items():
-        if np.shape(value) != fresh[name].shape:
+    for name, entry in fresh.items():
+        if (shape := np.shape(saved[name])) != entry.shape:
             raise ShapeError(
-                f"'{name}' of parameter {number} needs shape {fresh[name].shape}, not "
-                f"{np.shape(value)}."
+                f"'{name}' of parameter {number} needs shape {entry.shape}, not {shape}."
             )
-        fresh[name].copy_(value)
-    return fresh
+        entry.copy_(tensor(saved[name]) if host_of(saved[name]) else saved[name])
+    # These belong to a setting that is now off, or were made by a subclass's own `step`.
+    others = {name: x for name, x in saved.items() if name not in fresh}
+    return {**fresh, **map_leaves(lambda x: tensor(x) if host_of(x) else x, others)}

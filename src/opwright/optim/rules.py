@@ -1,6 +1,6 @@
 """The built-in optimizers. Each says how one parameter changes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from opwright.errors import ArgumentError
@@ -61,6 +61,16 @@ class SGD(_BuiltIn):
     def initial_state(self, weight: Tensor, group: Group) -> State:
         is_dampened = bool(group["momentum"] and group["dampening"])
         return _zeros(weight, step=is_dampened, momentum_buffer=group["momentum"])
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """PyTorch counts no steps for dampening: a buffer shows that the first is over."""
+        groups = state_dict.get("param_groups", ())
+        dampened = {n for group in groups if group.get("dampening") for n in group["params"]}
+        state = {
+            n: {"step": 1.0} | x if n in dampened and x.get("momentum_buffer") is not None else x
+            for n, x in state_dict.get("state", {}).items()
+        }
+        super().load_state_dict({**state_dict, "state": state} if state else state_dict)
 
     def update(
         self, weight: Tensor, grad: Array, state: State, group: Group
@@ -166,6 +176,8 @@ class Adam(_BuiltIn):
         super()._check(group)
         if len(betas := group["betas"]) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ArgumentError(f"betas must be two numbers from 0 up to 1, not {betas}.")
+        if group.get("decoupled_weight_decay") and not self._decays_weights_directly:
+            raise ArgumentError("Adam has no decoupled_weight_decay. Use AdamW.")
 
     def initial_state(self, weight: Tensor, group: Group) -> State:
         return _zeros(weight, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=group["amsgrad"])
