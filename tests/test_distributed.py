@@ -5,12 +5,11 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import assert_close, assert_equal
-from trainees import train
+from trainees import PYTHONPATH, train
 
 import opwright as ow
 
@@ -33,7 +32,7 @@ def torchrun(tmp_path):
         (tmp_path / "script.py").write_text(PRELUDE + textwrap.dedent(script))
         command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *options]
         command += ["--standalone", "--local-addr=127.0.0.1", "script.py"]
-        variables = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+        variables = os.environ | {"PYTHONPATH": PYTHONPATH}
         return subprocess.run(
             command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=200
         )

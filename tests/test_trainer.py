@@ -131,7 +131,7 @@ def test_a_run_killed_at_any_line_resumes_bit_for_bit(tmp_path, options):
             print(trainees.ow.load(checkpoint)["step"] if checkpoint.exists() else 0)
         train("killed")
     """
-    steps_saved = run_python(script, PYTHONPATH=TESTS).split()
+    steps_saved = run_python(script, PYTHONPATH=trainees.PYTHONPATH).split()
     assert len(set(steps_saved)) > 1, "the kills should fall on both sides of a checkpoint"
     assert files(tmp_path / "killed") == files(tmp_path / "unbroken")
     assert not list(tmp_path.glob("killed/.*"))

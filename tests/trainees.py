@@ -1,5 +1,8 @@
 """One training script, for the tests that run it whole, killed, and in several processes."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 from numpy.random import default_rng
 
@@ -7,6 +10,8 @@ import opwright as ow
 from opwright import data, metrics, nn, optim
 from opwright.train import Trainer
 
+PYTHONPATH = os.pathsep.join(map(str, [Path(__file__).parent, Path(ow.__file__).parents[1]]))
+"""For another process to find this file, and the Opwright that is under test."""
 POINTS = default_rng(0).standard_normal((65, 12), np.float32)
 LABELS = (POINTS @ default_rng(1).standard_normal((12, 5))).argmax(-1)
 
