@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench
+.PHONY: demo test bench gpu-check
 
 demo: .venv/base
 	$(BIN)/opwright demo
@@ -15,6 +15,15 @@ test: .venv/test
 
 bench: .venv/bench
 	$(BIN)/python -m bench $(ARGS)
+
+gpu-check: .venv-gpu/ready
+	.venv-gpu/bin/python -m bench.gpu_check $(ARGS)
+
+# It sees the machine's own packages, so that a PyTorch that suits the driver is used as it is.
+.venv-gpu/ready: pyproject.toml
+	$(PYTHON) -m venv --system-site-packages .venv-gpu
+	.venv-gpu/bin/pip install --quiet -e '.[gpu,plot]' pytest pytest-xdist scipy
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -20,6 +20,14 @@ CHECKED_CALL = 3
 ROUND_SECONDS = 0.4
 
 
+def torch_options(contender: str, device: str) -> dict[str, Any]:
+    """The dtype and device of its PyTorch tensors. The interpreter's memory is the CPU's."""
+    import torch
+
+    dtype = torch.float64 if contender == "reference" else torch.float32
+    return {"dtype": dtype, "device": "cpu" if device == "triton-cpu" else device}
+
+
 class Contender:
     """Starts with empty compiler caches. The "reference" writes the results that others check."""
 

@@ -1,9 +1,14 @@
 """Greedy generation with GPT-2, beside `transformers`. The weights come from the hub."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import numpy as np
+
+import opwright as ow
 from bench.contenders import Run
-from opwright.gpt import GPT
+from opwright.gpt import GPT, GPTConfig
 
 NAME = "openai-community/gpt2"
 PROMPT = [464, 3616, 286, 1204, 318]
@@ -18,6 +23,14 @@ class GenerationWorkload:
     peers: tuple[str, ...] = ("eager",)
     flops: int = 2 * _WEIGHTS_READ * TOKENS
     bytes: int = 4 * _WEIGHTS_READ * TOKENS
+
+    def reports(self) -> list[Any]:
+        """Its kernels for a GPU. All blocks have the same, so two will do, with any weights."""
+        sizes = {"vocab_size": 50_257, "context": 1024, "heads": 12, "width": 768}
+        model = GPT(GPTConfig(**sizes, layers=2, bias=True), partial(ow.gelu, approximate="tanh"))
+        cache = model.eval()._cache(np.array([PROMPT]), TOKENS).blocks
+        calls = [(np.zeros((1, n), np.int64), np.array(0), np.array(1), cache) for n in (8, 1)]
+        return [ow.explain(model._next_logits, *call, target="triton") for call in calls]
 
     def prepare(self, contender: str) -> Run:
         if contender == "opwright":

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from bench.contenders import Run
+import opwright as ow
+from bench.contenders import Run, torch_options
+from opwright import clifford
 from opwright.clifford.table import product_table
 
 
@@ -26,7 +29,13 @@ class OpWorkload:
         """Each input is read twice and its gradient written; the output and its gradient once."""
         return 4 * (3 * sum(map(math.prod, self.shapes)) + 2 * math.prod(self.shapes[0]))
 
-    def prepare(self, contender: str) -> Run:
+    def reports(self) -> list[Any]:
+        """Its kernels for a GPU."""
+        op = ow.primitive(partial(self.function, library("opwright")))
+        arrays = [np.empty(shape, np.float32) for shape in self.shapes]
+        return [ow.explain(op, *arrays, backward=True, target="triton")]
+
+    def prepare(self, contender: str, device: str = "cpu") -> Run:
         random = np.random.default_rng(0)
         *inputs, cotangent = (
             random.standard_normal(shape, np.float32) for shape in (*self.shapes, self.shapes[0])
@@ -41,14 +50,12 @@ class OpWorkload:
         import torch
 
         if contender == "opwright":
-            import opwright as ow
-
             function = ow.primitive(function)
         elif contender == "compiled":
             function = torch.compile(function, fullgraph=True)
-        dtype = torch.float64 if contender == "reference" else torch.float32
-        leaves = [torch.tensor(array, dtype=dtype, requires_grad=True) for array in inputs]
-        incoming = torch.tensor(cotangent, dtype=dtype)
+        kind = torch_options(contender, device)
+        leaves = [torch.tensor(array, **kind, requires_grad=True) for array in inputs]
+        incoming = torch.tensor(cotangent, **kind)
 
         def run() -> list[Any]:
             output = function(*leaves)
@@ -72,9 +79,6 @@ def _jax_run(function: Callable[..., Any], inputs: list[Any], cotangent: Any) ->
 def library(contender: str) -> SimpleNamespace:
     """Each library's best ordinary spelling of what the workloads need."""
     if contender == "opwright":
-        import opwright as ow
-        from opwright import clifford
-
         products = {
             (4, 2): clifford.fused_gelu_sgp_norm_2d,
             (8, 2): clifford.fused_gelu_sgp_norm_3d,

@@ -67,23 +67,29 @@ class StepWorkload:
         """Adam reads four arrays of the parameters' size and writes three."""
         return 4 * 7 * sum(parameter.size for parameter in self.model().parameters())
 
-    def prepare(self, contender: str) -> Run:
+    def reports(self) -> list[Any]:
+        """Its kernels for a GPU."""
+        return [ow.explain(self._step("cpu"), *self.data(), target="triton")]
+
+    def prepare(self, contender: str, device: str = "cpu") -> Run:
         if contender == "opwright":
-            return self._ours()
+            step = self._step(device)
+            inputs, targets = (ow.tensor(x, device=device) for x in self.data())
+            return lambda: [step(inputs, targets)]
         weights = {name: value.numpy() for name, value in self.model().state_dict().items()}
         if contender == "jax":
-            from bench.jax_models import make_run
-        else:
-            from bench.torch_models import make_run
-        return make_run(contender, self.config, weights, *self.data(), RATE)
+            from bench import jax_models
 
-    def _ours(self) -> Run:
-        model = self.model()
+            return jax_models.make_run(contender, self.config, weights, *self.data(), RATE)
+        from bench import torch_models
+
+        return torch_models.make_run(contender, self.config, weights, *self.data(), RATE, device)
+
+    def _step(self, device: str) -> Any:
+        model = self.model().to(device)
         is_gpt = isinstance(model, GPT)
         optimizer = make_optimizer(model, RATE) if is_gpt else optim.Adam(model.parameters(), RATE)
-        step = make_step(model, optimizer)
-        inputs, targets = map(ow.tensor, self.data())
-        return lambda: [step(inputs, targets)]
+        return make_step(model, optimizer)
 
 
 WORKLOADS = {

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from bench.contenders import Run
+from bench.contenders import Run, torch_options
 
 
 def mlp_logits(w: dict[str, Any], x: Any) -> Any:
@@ -36,11 +36,19 @@ def gpt_logits(config: Any, w: dict[str, Any], ids: Any) -> Any:
 
 
 def make_run(
-    contender: str, config: Any, weights: dict[str, Any], inputs: Any, targets: Any, rate: float
+    contender: str,
+    config: Any,
+    weights: dict[str, Any],
+    inputs: Any,
+    targets: Any,
+    rate: float,
+    device: str = "cpu",
 ) -> Run:
-    dtype = torch.float64 if contender == "reference" else torch.float32
-    w = {name: torch.tensor(x, dtype=dtype, requires_grad=True) for name, x in weights.items()}
-    inputs, targets = torch.tensor(inputs, dtype=None if config else dtype), torch.tensor(targets)
+    floats = torch_options(contender, device)
+    integers = floats | {"dtype": torch.int64}
+    w = {name: torch.tensor(x, **floats, requires_grad=True) for name, x in weights.items()}
+    inputs = torch.tensor(inputs, **(integers if config else floats))
+    targets = torch.tensor(targets, **integers)
     logits_of = partial(gpt_logits, config) if config else mlp_logits
 
     def loss_of(w: dict[str, Any], inputs: Any, targets: Any) -> Any:

@@ -27,3 +27,21 @@ def shakespeare():
 @pytest.fixture
 def mnist():
     return shared("mnist")
+
+
+@pytest.fixture(autouse=True)
+def target(request, monkeypatch):
+    """With OPWRIGHT_TEST_TARGET=triton, any test at all runs on the GPU target."""
+    if os.environ.get("OPWRIGHT_TEST_TARGET") == "triton":
+        from on_device import redirect
+
+        redirect(monkeypatch)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """The registers, spills and shared memory of the compiled GPU kernels."""
+    reports = (x for kind in ("passed", "failed") for x in terminalreporter.getreports(kind))
+    for line in sorted(
+        x for report in reports for name, x in report.user_properties if name == "resources"
+    ):
+        terminalreporter.write_line(line)

@@ -17,6 +17,7 @@ NOT_OPS = {
     *("Error", "ShapeError", "Tensor", "telemetry", "compare", "debug", "explain", "gradcheck"),
     *("grad", "value_and_grad", "jacobian", "hessian", "jvp", "vjp", "no_grad"),
     *("from_torch", "portable", "jit", "lazy", "primitive", "seed", "stats", "set_num_threads"),
+    *("GradScaler", "autocast", "get_rng_state", "set_rng_state", "load", "save", "profile"),
 }
 
 

@@ -12,6 +12,7 @@ from random_graphs import RandomProgram, strided_array
 
 import opwright as ow
 from opwright.compiler.plan import PROGRAM_PASSES, graph_passes
+from opwright.compiler.traits import Traits
 from opwright.frontend.arguments import Arguments
 from opwright.ir.graph import verify
 from opwright.ir.strides import contiguous
@@ -50,7 +51,9 @@ def test_random_program(seed):
     graph = graph_of(values_and_gradients, *wide)
     expected = evaluate(graph, [*wide[0], *wide[1]])
     verify(graph)
-    *passes, _leaves_the_core_ops = graph_passes([contiguous(x.shape) for x in graph.inputs])
+    *passes, _leaves_the_core_ops = graph_passes(
+        [contiguous(x.shape) for x in graph.inputs], Traits()
+    )
     for graph_pass in (*PROGRAM_PASSES, *passes):
         verify(graph := graph_pass(graph))
 

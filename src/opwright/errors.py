@@ -102,6 +102,10 @@ class NonFiniteError(Error, FloatingPointError):
     """A NaN or an infinity that `debug` found."""
 
 
+class DeviceError(Error, RuntimeError):
+    """A device that is not there, or tensors on several."""
+
+
 class JobError(Error, RuntimeError):
     """Another process of a `torchrun` job failed, or cannot be reached."""
 

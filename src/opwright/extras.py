@@ -5,16 +5,15 @@ from typing import Any
 
 from opwright.errors import MissingExtraError
 
-_LIBRARIES = {"hub": "huggingface_hub", "plot": "matplotlib"}
+_LIBRARIES = {"gpu": ("torch", "triton"), "hub": ("huggingface_hub",), "plot": ("matplotlib",)}
 
 
 def extra(module: str, name: str, user: str = "This") -> Any:
     """Imports a module that needs the extra called `name`."""
-    library = _LIBRARIES.get(name, name)
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != library:
+        if (library := (error.name or "").partition(".")[0]) not in _LIBRARIES.get(name, [name]):
             raise
         raise MissingExtraError(
             f"{user} needs {library}. Install it: pip install 'opwright[{name}]'"

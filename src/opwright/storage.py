@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from opwright.errors import ArgumentError, DTypeError, Error
 from opwright.files import replacing
 from opwright.frontend.hosts import host_of, settled
-from opwright.frontend.tape import TENSORS
 from opwright.frontend.tensor import Tensor
 from opwright.ir.dtypes import as_dtype
 
@@ -52,7 +51,9 @@ def load(path: str | os.PathLike[str]) -> Any:
             metadata = file.metadata() or {}
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _KEY not in metadata:
-            return {name: TENSORS.from_numpy(array) for name, array in arrays.items()}
+            return {
+                name: Tensor(array.view(as_dtype(array.dtype))) for name, array in arrays.items()
+            }
         return rebuilt(_verified_tree(json.loads(metadata[_KEY]), arrays), arrays)
     except Error as error:
         raise ArgumentError(f"Cannot load {path}: {error.message}") from None

@@ -24,6 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 Steps = Annotated[int, typer.Option(min=1, help="Optimizer steps.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N or triton-cpu.")]
 Size = Annotated[int, typer.Option(min=1)]
 
 
@@ -62,7 +63,9 @@ def train(
         int | None, typer.Option(min=256, help="Learn this many byte-pair tokens.")
     ] = None,
     batch: Annotated[int, typer.Option(min=1, help="Windows for each process.")] = Recipe.batch,
-    accumulate: Annotated[int, typer.Option(min=1, help="Batches in a step.")] = Recipe.accumulate,
+    accumulate: Annotated[
+        int, typer.Option(min=1, max=1 << 20, help="Batches in a step.")
+    ] = Recipe.accumulate,
     lr: Annotated[float, typer.Option(min=0, help="The peak learning rate.")] = Recipe.lr,
     precision: Precision = Precision.FLOAT32,
     gradient_checkpointing: Annotated[bool, typer.Option(help="Trade time for memory.")] = False,
@@ -74,11 +77,12 @@ def train(
         int | None, typer.Option(min=1, help="In steps. Default: each minute.")
     ] = None,
     seed: Annotated[int, typer.Option(min=0)] = Recipe.seed,
+    device: Device = "cpu",
 ) -> None:
     """Train a GPT on a text, and print its validation loss."""
     sources = {x.name: call.get_parameter_source(x.name) for x in fields(Recipe)}
     given = {name: call.params[name] for name, x in sources.items() if x and x.name != "DEFAULT"}
-    loss = language.train(text, out, given, resume)
+    loss = language.train(text, out, given, resume, device)
     if distributed.get_rank() == 0:
         print(f"validation loss {loss:.4f}")
 
@@ -98,11 +102,13 @@ def generate(
         float, typer.Option(help="Choose among the likeliest that add up to this.")
     ] = 1.0,
     seed: Annotated[int | None, typer.Option(min=0)] = None,
+    device: Device = "cpu",
 ) -> None:
     """Continue a prompt with a trained model."""
+    ow.zeros(0, device=device)  # A missing GPU should be named before a long download.
     gpt, tokenizer = language.load(model)
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    language.write(gpt, tokenizer, prompt, tokens, **sampling)
+    language.write(gpt.to(device), tokenizer, prompt, tokens, **sampling)
 
 
 def main() -> None:

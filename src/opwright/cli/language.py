@@ -119,8 +119,9 @@ def fit(
     return trainer.evaluate(validation)["loss"]
 
 
-def train(text: Path, out: Path, options: dict[str, Any], resume: bool) -> float:
+def train(text: Path, out: Path, options: dict[str, Any], resume: bool, device: str) -> float:
     """`options` are those that the user gave. Returns the validation loss."""
+    ow.zeros(0, device=device)  # A missing GPU should be named before a long text is read.
     earlier = distributed.on_first(lambda: _earlier_notes(out, resume))
     recipe = _resumed(earlier["recipe"], options, out) if earlier else Recipe(**options)
     if resume and not earlier:
@@ -146,7 +147,7 @@ def train(text: Path, out: Path, options: dict[str, Any], resume: bool) -> float
     model = GPT(
         recipe.config(tokenizer.vocab_size), gradient_checkpointing=recipe.gradient_checkpointing
     )
-    loss = fit(model, *loaders, recipe, folder=out, resume=resume, notes=notes)
+    loss = fit(model.to(device), *loaders, recipe, folder=out, resume=resume, notes=notes)
     _tell(f"Saved {distributed.on_first(lambda: str(model.save_pretrained(out, tokenizer)))}")
     return loss
 

@@ -11,6 +11,7 @@ from itertools import pairwise
 
 from opwright.compiler.indexing import Index, nests
 from opwright.compiler.statements import Buffer, Kind, Statement
+from opwright.compiler.traits import Traits
 
 _MOST_NODES = 6000
 """LLVM's time grows faster than a kernel's length."""
@@ -18,7 +19,8 @@ _PARTNERS_TRIED = 8
 
 
 class Group:
-    def __init__(self, statement: Statement, position: int) -> None:
+    def __init__(self, statement: Statement, position: int, traits: Traits) -> None:
+        self.traits = traits
         self.statements = {position: statement}
         self.size = statement.size
         self.width = statement.fold.width if statement.fold else None
@@ -27,6 +29,7 @@ class Group:
         self.product = statement.product
         self.scatters = statement.kind is Kind.SCATTER
         self.call = statement.call
+        self.row_folds = int(statement.kind is Kind.ROW_FOLD)
         self.nodes = len(statement.covered) + 1
         # For each later group, how many of its steps share one value read; None if not in step.
         self.readers: dict[Group, set[int | None]] = {}
@@ -47,9 +50,9 @@ class Group:
         return group
 
 
-def fuse(statements: Sequence[Statement]) -> list[Group]:
+def fuse(statements: Sequence[Statement], traits: Traits) -> list[Group]:
     """Groups in an order in which they can run."""
-    groups = [Group(statement, n) for n, statement in enumerate(statements)]
+    groups = [Group(statement, n, traits) for n, statement in enumerate(statements)]
     _link(statements, groups)
     # Last to first, so that a value needed only by the backward pass is computed there.
     for _ in range(2):
@@ -92,7 +95,7 @@ def obstacle(a: Group, b: Group) -> str | None:
         return "it would leave a single row, for a single thread"
     if not nests(_places(small, large) | widths):
         return "they cut their axes differently"
-    if a.nodes + b.nodes > _MOST_NODES:
+    if a.nodes + b.nodes > _MOST_NODES or a.row_folds + b.row_folds > a.traits.most_row_folds:
         return "the kernel would be too long"
     if _reaches_indirectly(a, b) or _reaches_indirectly(b, a):
         return "another kernel must run between them"
@@ -172,6 +175,7 @@ def _try_merge(a: Group, b: Group) -> bool:
     a.group_rows = a.group_rows or b.group_rows
     a.product = a.product or b.product
     a.nodes += b.nodes
+    a.row_folds += b.row_folds
     a.statements.update(b.statements)
     b.merged_into = a
     _take_edges(a, b)

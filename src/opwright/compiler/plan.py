@@ -21,8 +21,9 @@ from opwright.compiler.memory import place_temporaries
 from opwright.compiler.pruning import prune_loops
 from opwright.compiler.records import Record
 from opwright.compiler.schedule import schedule
-from opwright.compiler.statements import READ, Buffer, Call, Kind, View
+from opwright.compiler.statements import READ, Buffer, Call, Kind, Statement, View
 from opwright.compiler.tiles import tile_wide_products
+from opwright.compiler.traits import Traits
 from opwright.ir import dtypes, ops
 from opwright.ir.build import Bounds
 from opwright.ir.graph import Graph
@@ -37,14 +38,14 @@ Pass = Callable[[Graph], Graph]
 PROGRAM_PASSES: tuple[Pass, ...] = (prune_loops, complex_parts.as_real, halves.widen)
 
 
-def graph_passes(strides: Sequence[Strides]) -> tuple[Pass, ...]:
+def graph_passes(strides: Sequence[Strides], traits: Traits) -> tuple[Pass, ...]:
     """These run for the program, and again for the body of each loop."""
     return (
-        tile_wide_products,
+        partial(tile_wide_products, tile_elements=traits.tile_elements),
         partial(thin_products.as_sums, strides=strides),
         components.split_reductions,
         Rules(simplify.RULES, components.RULES).apply_to,
-        Rules(simplify.RULES, reductions.RULES).apply_to,
+        Rules(simplify.RULES, reductions.rules(traits), traits.last_rules).apply_to,
     )
 
 
@@ -86,10 +87,10 @@ class Repeat(Action):
         return [*(operand.buffer for operand in self.call.operands), *self.call.targets, self.frame]
 
 
-def make_plan(graph: Graph, strides: Sequence[Strides]) -> Plan:
+def make_plan(graph: Graph, strides: Sequence[Strides], traits: Traits) -> Plan:
     """Plans `graph` for inputs with these strides. Outputs are contiguous."""
     graph, strides, recorded = prepared(graph, strides)
-    plan = _plan(graph, strides, [])
+    plan = _plan(graph, strides, traits, [])
     plan.records = recorded
     return plan
 
@@ -104,18 +105,24 @@ def prepared(graph: Graph, strides: Sequence[Strides]) -> tuple[Graph, list[Stri
 
 
 def _plan(
-    graph: Graph, strides: Sequence[Strides], checks: list[Bounds], *, is_body: bool = False
+    graph: Graph,
+    strides: Sequence[Strides],
+    traits: Traits,
+    checks: list[Bounds],
+    *,
+    is_body: bool = False,
 ) -> Plan:
-    for graph_pass in graph_passes(strides):
+    for graph_pass in graph_passes(strides, traits):
         graph = graph_pass(graph)
     lowered = lower(graph, strides)
-    groups = fuse(lowered.statements)
+    groups = fuse(lowered.statements, traits)
 
     outputs = lowered.results[: len(graph.outputs)]
     arguments = {buffer: n for n, buffer in enumerate([*lowered.inputs, *outputs])}
     in_place, copies = _route_updates(graph, strides, lowered, groups, is_body)
     arguments |= in_place
-    groups = [x for x in (*groups, *copies) if not _copies_onto_itself(x, arguments)]
+    groups += [Group(statement, 0, traits) for statement in copies]
+    groups = [x for x in groups if not _copies_onto_itself(x, arguments)]
 
     needed = {*lowered.results, *lowered.inputs}
     for group in groups:
@@ -127,7 +134,7 @@ def _plan(
     for group in groups:
         overwrites = any(x.target in in_place for x in group.statements.values())
         if group.call:
-            action = _call(group.call, checks)
+            action = _call(group.call, traits, checks)
         else:
             action = schedule(group, needed, checks, overwrites=overwrites)
         action.obstacles = {
@@ -140,7 +147,7 @@ def _plan(
     return Plan(actions, arguments, temporaries, arena_bytes, checks)
 
 
-def _call(call: Call, checks: list[Bounds]) -> Action:
+def _call(call: Call, traits: Traits, checks: list[Bounds]) -> Action:
     origins = [call.node.origin] if call.node.origin else []
     if call.node.op is not ops.LOOP:
         moved = call.node.size * (call.node.dtype.itemsize + call.node.inputs[0].dtype.itemsize)
@@ -152,7 +159,7 @@ def _call(call: Call, checks: list[Bounds]) -> Action:
         for n, operand in enumerate(call.operands)
     ]
     graph = Graph(spec.body.inputs, stacked, dict(enumerate(following)))
-    body = _plan(graph, strides, checks, is_body=True)
+    body = _plan(graph, strides, traits, checks, is_body=True)
     moved = spec.iterations * sum(action.bytes for action in body.actions)
     flops = spec.iterations * sum(action.flops for action in body.actions)
     frame = Buffer(body.arena_bytes, dtypes.uint8)
@@ -167,7 +174,7 @@ def _checks_indices(node: Node) -> bool:
 
 def _route_updates(
     graph: Graph, strides: Sequence[Strides], lowered: Lowered, groups: list[Group], is_body: bool
-) -> tuple[dict[Buffer, int], list[Group]]:
+) -> tuple[dict[Buffer, int], list[Statement]]:
     """New state goes straight over the old where that is safe, and is otherwise copied last.
 
     Either way it is written after every index check, so a failed run changes nothing. What a loop
@@ -195,7 +202,7 @@ def _route_updates(
         if unread and n > last_check and is_contiguous(shape, strides[position]):
             in_place[new] = position
         else:
-            copies.append(Group(copy(new, View(old, Layout(0, strides[position])), shape), 0))
+            copies.append(copy(new, View(old, Layout(0, strides[position])), shape))
     return in_place, copies
 
 

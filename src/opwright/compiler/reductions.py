@@ -7,17 +7,17 @@ small, gives threads separate work, and makes the result the same for any number
 import math
 from typing import NamedTuple
 
+from opwright.compiler.traits import Traits
 from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, Shape, apply, cast
 from opwright.ir.ops import Op
 from opwright.ir.rewrite import Rules
 
-RULES = Rules()
+_RULES = Rules()
 
 ROW_FOLD = Op("row_fold")
 COLUMN_FOLD = Op("column_fold")
 
-CHUNK_ROWS = 64
 _LONGEST_ROW = 1 << 18
 _LONGEST_OF_FEW_ROWS = 1 << 15
 _FEW_ROWS = 16
@@ -32,7 +32,7 @@ class Fold(NamedTuple):
     """The input is read as rows of `width` elements.
 
     A row fold gives one value for each row. A column fold takes the rows in groups of
-    `group_rows`, and gives one row for each chunk of `CHUNK_ROWS` rows in each group.
+    `group_rows`, and gives one row for each chunk of the target's `chunk_rows` in each group.
     """
 
     combine: Op
@@ -40,8 +40,13 @@ class Fold(NamedTuple):
     group_rows: int = 0
 
 
-@RULES.on(ops.REDUCE)
-def fold(node: Node) -> Node:
+def rules(traits: Traits) -> Rules:
+    found = Rules(_RULES)
+    found.on(ops.REDUCE)(lambda node: fold(node, traits))
+    return found
+
+
+def fold(node: Node, traits: Traits) -> Node:
     """Reduces the last run of neighbouring axes. The rule fires again for earlier ones."""
     (x,) = node.inputs
     combine, axes = node.attr
@@ -58,7 +63,9 @@ def fold(node: Node) -> Node:
     if inner == 1:
         folded = _along_rows(build.reshape(x, (outer, length)), combine)
     else:
-        folded = _down_columns(build.reshape(x, (outer, length, inner)), combine)
+        folded = _down_columns(
+            build.reshape(x, (outer, length, inner)), combine, traits.chunk_rows(inner)
+        )
     shape = (*x.shape[:start], *[1] * (end - start), *x.shape[end:])
     return build.reduce(build.reshape(folded, shape), combine, axes)
 
@@ -90,19 +97,19 @@ def _along_rows(x: Node, combine: Op) -> Node:
     return apply(combine, total, _along_rows(build.slice_axis(x, 1, width - rest, rest), combine))
 
 
-def _down_columns(x: Node, combine: Op) -> Node:
+def _down_columns(x: Node, combine: Op, chunk_rows: int) -> Node:
     groups, _, width = x.shape
     # A weight's gradient always gets a finishing stage, so a larger batch needs no new kernel.
     stages_owed = 2 if groups == 1 and width <= _PARAMETER_WIDTH else 1
     while x.shape[1] > 1 or stages_owed > 0:
         rows = x.shape[1]
-        shape = (groups, math.ceil(rows / CHUNK_ROWS), width)
+        shape = (groups, math.ceil(rows / chunk_rows), width)
         x = Node(COLUMN_FOLD, (x,), shape, x.dtype, Fold(combine, width, rows))
         stages_owed -= 1
     return x
 
 
-@RULES.on(ops.SCATTER_ADD)
+@_RULES.on(ops.SCATTER_ADD)
 def long_scatter(node: Node) -> Node | None:
     """Updates that meet are added one after another. Where many may, that is done in float64."""
     base, index, updates = node.inputs
@@ -113,7 +120,7 @@ def long_scatter(node: Node) -> Node | None:
     return cast(build.scatter_add(base, index, updates, node.attr), node.dtype)
 
 
-@RULES.on(ops.MATMUL)
+@_RULES.on(ops.MATMUL)
 def deep_product(node: Node) -> Node | None:
     """The matmul kernel adds its slabs one after another, so very many become a batch."""
     left, right = node.inputs

@@ -19,8 +19,6 @@ from opwright.ir.ops import Op
 from opwright.ir.rewrite import Rules, rewrite
 from opwright.ir.strides import reshape_groups
 
-_TILE_ELEMENTS = 1 << 16
-"""A few tiles of this size fit the second-level cache together."""
 _FEWEST_ROWS = 96
 """Every block packs the uncut operands again, which fewer rows would not repay."""
 
@@ -36,12 +34,13 @@ def _part(node: Node, axis: int | None) -> _Part:
     return _Part(node, axis if axis is not None and node.shape[axis] > 1 else None)
 
 
-def tile_wide_products(graph: Graph) -> Graph:
+def tile_wide_products(graph: Graph, tile_elements: int) -> Graph:
     if not find_regions(ordered(graph.results), graph.results):
         return graph
     graph = simplify.RULES.apply_to(graph)
     nodes = ordered(graph.results)
-    regions = [x for x in find_regions(nodes, graph.results) if _has_many_blocks(x)]
+    rows = {x: _block_rows(x, tile_elements) for x in find_regions(nodes, graph.results)}
+    regions = [x for x in rows if _has_many_blocks(x, rows[x])]
     stages = _Stages(nodes, regions)
     exchanged: dict[Node, Node] = {}
     for region in regions:
@@ -49,23 +48,25 @@ def tile_wide_products(graph: Graph) -> Graph:
         for node in region.exits:
             by_stage[stages.inside[node]].append(node)
         for exits in by_stage.values():
-            exchanged |= zip(exits, _Tiling(region, stages, exits).results(), strict=True)
+            exchanged |= zip(
+                exits, _Tiling(region, stages, exits, rows[region]).results(), strict=True
+            )
     return prune_loops(graph.with_results(rewrite(graph.results, Rules(), exchanged)))
 
 
-def _block_rows(region: Region) -> int:
+def _block_rows(region: Region, tile_elements: int) -> int:
     first = next(iter(region.cut))
     length, width = first.shape[-2:]
-    most = max(_TILE_ELEMENTS // width, _FEWEST_ROWS, first.inputs[0].shape[-1])
+    most = max(tile_elements // width, _FEWEST_ROWS, first.inputs[0].shape[-1])
     if length <= most:
         return length
     # A remainder would need kernels of its own.
     return next((n for n in range(most * 3 // 2, most // 2, -1) if length % n == 0), most)
 
 
-def _has_many_blocks(region: Region) -> bool:
+def _has_many_blocks(region: Region, rows: int) -> bool:
     first = next(iter(region.cut))
-    return first.size > _block_rows(region) * first.shape[-1]
+    return first.size > rows * first.shape[-1]
 
 
 class _Stages:
@@ -112,8 +113,8 @@ class _Stages:
 class _Tiling:
     """One loop over the batch, and inside it one over the blocks."""
 
-    def __init__(self, region: Region, stages: _Stages, exits: list[Node]) -> None:
-        self.region, self.stages, self.exits = region, stages, exits
+    def __init__(self, region: Region, stages: _Stages, exits: list[Node], rows: int) -> None:
+        self.region, self.stages, self.exits, self.rows = region, stages, exits, rows
         *batch, self.length, _ = next(iter(region.cut)).shape
         self.batch = tuple(batch)
         self.goals = [_Part(node, self._axis_of_exit(node)) for node in exits]
@@ -206,7 +207,7 @@ class _Tiling:
         return inputs, [tiles[goal] for goal in self.goals]
 
     def _one_item(self) -> list[Node]:
-        rows = _block_rows(self.region)
+        rows = self.rows
         blocks, rest = divmod(self.length, rows)
         whole = self._inline(0, rows) if blocks == 1 else self._over_blocks(blocks, rows)
         if not rest:

@@ -65,7 +65,7 @@ def _at_most(x: Node, limit: float) -> Node:
     return where(x > limit, limit, x)
 
 
-def _with_sign_of(magnitude: Node, x: Node) -> Node:
+def with_sign_of(magnitude: Node, x: Node) -> Node:
     form = _FORMATS[x.dtype]
     sign = bitcast(x, form.integer) & -(1 << form.bits - 1)
     return bitcast(bitcast(magnitude, form.integer) | sign, x.dtype)
@@ -132,7 +132,7 @@ def hyperbolic(node: Node) -> Node:
     scale = _power_of_two(n & 1, x.dtype)
     grown = _fma(p, scale, scale - 1)
     near_zero = _fma(grown * grown / (grown + 1), -0.5, grown)
-    return _with_sign_of(where(abs(x) < 1, near_zero, half - 0.25 / half), x)
+    return with_sign_of(where(abs(x) < 1, near_zero, half - 0.25 / half), x)
 
 
 @RULES.on(ops.EXPM1)
@@ -149,7 +149,7 @@ def tanh(node: Node) -> Node:
     n, p = _split_exponential(_at_most(abs(x), 20) * 2)
     scale = _power_of_two(n, x.dtype)
     grown = _fma(p, scale, scale - 1)
-    return _with_sign_of(grown / (grown + 2), x)
+    return with_sign_of(grown / (grown + 2), x)
 
 
 @RULES.on(ops.LOG, ops.LOG2)
@@ -215,7 +215,7 @@ def arctangent(node: Node) -> Node:
     half_turns = where(steep, 0.5, cast(behind, x.dtype))
     angle = _fma(half_turns, form.pi[1], where(steep ^ behind, -angle, angle))
     angle = _fma(half_turns, form.pi[0], angle)
-    return _with_sign_of(angle, y)
+    return with_sign_of(angle, y)
 
 
 @RULES.on(ops.ERF)
@@ -225,7 +225,7 @@ def erf(node: Node) -> Node:
     near_zero = _fma(size, _polynomial(size * size, "erf"), size)
     n, p = _split_exponential(_polynomial(where(size < ERF_SPLIT, 0, size - ERF_SPLIT), "log_erfc"))
     scale = _power_of_two(n, x.dtype)
-    return _with_sign_of(where(size < ERF_SPLIT, near_zero, _fma(-p, scale, 1 - scale)), x)
+    return with_sign_of(where(size < ERF_SPLIT, near_zero, _fma(-p, scale, 1 - scale)), x)
 
 
 @RULES.on(ops.POW)
@@ -240,4 +240,4 @@ def power(node: Node) -> Node:
     whole = apply(ops.FLOOR, y).equals(y)
     odd = whole & apply(ops.FLOOR, y * 0.5).differs(y * 0.5)
     undefined = (x < 0) & (x > -math.inf) & (whole ^ True)
-    return where(undefined, math.nan, where(odd, _with_sign_of(size, x), size))
+    return where(undefined, math.nan, where(odd, with_sign_of(size, x), size))

@@ -1,33 +1,37 @@
 """Keeping the processes' copies of a model equal."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from opwright.distributed import link
 from opwright.distributed.place import get_rank, get_world_size
 from opwright.frontend.context import no_grad
-from opwright.frontend.tensor import Tensor
+from opwright.frontend.primitive import primitive
+from opwright.frontend.tensor import Array, Tensor, held_by
 from opwright.ir.dtypes import DType, widened
+from opwright.ops.create import zeros_like
+from opwright.ops.shape import concat
 
 BUCKET_BYTES = 25 << 20
 
 
+@primitive
+def _end_to_end(arrays: list[Array], factor: float | None, *, dtype: DType) -> Array:
+    flat = concat([x.reshape(x.size).astype(dtype) for x in arrays])
+    return flat if factor is None else flat * factor
+
+
+@no_grad()
 def broadcast(tensors: Iterable[Tensor]) -> None:
     """Overwrites every process's tensors with those of the first."""
-    if get_world_size() == 1:
-        return
-    for bucket in _buckets(tensors, lambda x: x.dtype):
-        flat = np.concatenate([x.numpy().ravel() for x in bucket])
-        link.copy_from_first(flat)
-        if get_rank() > 0:
-            with no_grad():
-                for x, part in zip(bucket, _parts(flat, bucket), strict=True):
-                    x.copy_(part)
+    for dtype, bucket in _buckets(tensors) if get_world_size() > 1 else ():
+        link.copy_from_first(flat := _end_to_end(bucket, None, dtype=dtype))
+        for x, part in zip(bucket, _parts(flat, bucket), strict=True) if get_rank() else ():
+            x.copy_(part)
 
 
+@no_grad()
 def average_gradients(parameters: Iterable[Tensor]) -> None:
     """Replaces each gradient by its mean over the processes, where a missing one counts as 0.
 
@@ -35,49 +39,38 @@ def average_gradients(parameters: Iterable[Tensor]) -> None:
     """
     if (processes := get_world_size()) == 1:
         return
-    trained = (x for x in parameters if x.requires_grad)
-    buckets, packed = list(_buckets(trained, lambda x: widened(x.dtype))), []
+    buckets, packed = list(_buckets(x for x in parameters if x.requires_grad)), []
 
-    def pack() -> Iterator[NDArray[Any]]:
-        for bucket in buckets:
-            packed.append(_packed(bucket, 1 / processes))
+    def pack() -> Iterator[Tensor]:
+        for dtype, bucket in buckets:
+            grads = [zeros_like(x) if x.grad is None else x.grad for x in bucket]
+            exist = np.array([x.grad is not None for x in bucket])
+            packed.append(_end_to_end([*grads, exist], 1 / processes, dtype=dtype))
             yield packed[-1]
 
     link.sum_each(pack())
-    for bucket, flat in zip(buckets, packed, strict=True):
-        for x, mean, holders in zip(
-            bucket, _parts(flat, bucket), flat[-len(bucket) :], strict=True
-        ):
-            x.grad = Tensor(mean.astype(x.dtype, copy=False)) if holders else None
+    for (_, bucket), flat in zip(buckets, packed, strict=True):
+        exist = flat[-len(bucket) :].tolist()
+        for x, mean, is_held in zip(bucket, _parts(flat, bucket), exist, strict=True):
+            x.grad = mean.to(x.dtype) if is_held else None
 
 
-def _packed(bucket: list[Tensor], factor: float) -> NDArray[Any]:
-    """The gradients end to end, and then a 1 for each that exists."""
-    flat = np.zeros(sum(x.size for x in bucket) + len(bucket), widened(bucket[0].dtype))
-    for x, part in zip(bucket, _parts(flat, bucket), strict=True):
-        if x.grad is not None:
-            np.multiply(x.grad.numpy(), factor, out=part, dtype=flat.dtype)
-    flat[-len(bucket) :] = [x.grad is not None for x in bucket]
-    return flat
-
-
-def _parts(flat: NDArray[Any], bucket: list[Tensor]) -> Iterator[NDArray[Any]]:
+def _parts(flat: Tensor, bucket: list[Tensor]) -> Iterator[Tensor]:
+    """Not as views, so that a compiled step takes each for a tensor of its own."""
     start = 0
     for x in bucket:
-        yield flat[start : start + x.size].reshape(x.shape)
+        yield Tensor(held_by(flat[start : start + x.size].reshape(x.shape)))
         start += x.size
 
 
-def _buckets(
-    tensors: Iterable[Tensor], sent_as: Callable[[Tensor], DType]
-) -> Iterator[list[Tensor]]:
-    """Each message has a fixed cost, so small tensors of one dtype travel together."""
-    filling: dict[DType, tuple[list[Tensor], int]] = {}
+def _buckets(tensors: Iterable[Tensor]) -> Iterator[tuple[DType, list[Tensor]]]:
+    """Each message has a fixed cost, so small tensors travel together. 16-bit ones are widened."""
+    filling: dict[tuple[DType, str], tuple[list[Tensor], int]] = {}
     for x in tensors:
-        bucket, size = filling.pop(dtype := sent_as(x), ([], 0))
+        bucket, size = filling.pop(kind := (widened(x.dtype), x.device), ([], 0))
         bucket.append(x)
-        if (size := size + x.size * dtype.itemsize) >= BUCKET_BYTES:
-            yield bucket
+        if (size := size + x.size * kind[0].itemsize) >= BUCKET_BYTES:
+            yield kind[0], bucket
         else:
-            filling[dtype] = bucket, size
-    yield from (bucket for bucket, _ in filling.values())
+            filling[kind] = bucket, size
+    yield from ((dtype, bucket) for (dtype, _), (bucket, _) in filling.items())

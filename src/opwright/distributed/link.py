@@ -1,4 +1,4 @@
-"""The collectives of `torch.distributed`, on NumPy's memory."""
+"""The collectives of `torch.distributed`, on the memory of our tensors and of NumPy's arrays."""
 
 import atexit
 import time
@@ -24,18 +24,18 @@ def _connected() -> Iterator[Any]:
     torch = extra("torch", "torch", "Training in several processes")
     try:
         if not torch.distributed.is_initialized():
-            _connect(torch.distributed)
+            _connect(torch.distributed, torch.cuda.is_available())
         yield torch
     except (RuntimeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise JobError(f"Cannot reach the job's other processes: {cause}") from None
 
 
-def _connect(library: Any) -> None:
+def _connect(library: Any, has_gpus: bool) -> None:
     store, rank, size = next(library.rendezvous("env://"))
     store = library.PrefixStore(_name_of_attempt(store, rank, size), store)
-    # With no backend named, PyTorch takes gloo for CPU memory and NCCL for a GPU's.
-    library.init_process_group(store=store, rank=rank, world_size=size)
+    backends = "cpu:gloo,cuda:nccl" if has_gpus and library.is_nccl_available() else "gloo"
+    library.init_process_group(backends, store=store, rank=rank, world_size=size)
     atexit.register(_disconnect, library)
 
 
@@ -64,17 +64,17 @@ def _disconnect(library: Any) -> None:
         library.destroy_process_group()
 
 
-def sum_each(arrays: Iterable[NDArray[Any]]) -> None:
+def sum_each(arrays: Iterable[Any]) -> None:
     """Adds up each array over all processes, in place. One travels while the next is made."""
     with _connected() as torch:
-        sent = [torch.distributed.all_reduce(torch.from_numpy(x), async_op=True) for x in arrays]
+        sent = [torch.distributed.all_reduce(torch.from_dlpack(x), async_op=True) for x in arrays]
         for transfer in sent:
             transfer.wait()
 
 
-def copy_from_first(array: NDArray[Any]) -> None:
+def copy_from_first(array: Any) -> None:
     with _connected() as torch:
-        torch.distributed.broadcast(torch.from_numpy(array.view(np.uint8)), 0)
+        torch.distributed.broadcast(torch.from_dlpack(array), 0)
 
 
 def gather(array: NDArray[Any]) -> NDArray[Any]:

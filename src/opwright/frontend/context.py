@@ -18,6 +18,8 @@ class _Context(threading.local):
     trace: Trace | None = None
     records_gradients = True
     autocast: DType | None = None
+    device: str | None = None
+    """Where programs run, while something is being made there from nothing."""
     portable = False
     debugging = False
     forward_line: Origin | None = None

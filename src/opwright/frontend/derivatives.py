@@ -40,7 +40,7 @@ def backward(output: Tensor, gradient: Array, keep: bool | None, record: bool) -
     if current.trace:
         _backward_in_trace(current.trace, output, gradient, keep, record)
         return
-    seed = Tensor(np.ones(output.shape, output.dtype))
+    seed = tape.moved(Tensor(np.ones(output.shape, output.dtype)), output.device)
     with recording_gradients(record):
         if gradient is not None:
             seed.copy_(gradient)

@@ -5,19 +5,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MethodType
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from opwright.compiler import kernel as k
 from opwright.compiler.kernel import Action, Launch
 from opwright.compiler.plan import Plan, Repeat, Routine, make_plan
+from opwright.compiler.traits import Traits
 from opwright.errors import ArgumentError, Origin
+from opwright.extras import extra
 from opwright.frontend.arguments import Arguments
 from opwright.frontend.jit import Jitted
 from opwright.frontend.operation import Flags, Operation
 from opwright.frontend.primitive import Primitive, converted
 from opwright.frontend.tape import TENSORS
+from opwright.ir.graph import Graph
 from opwright.ir.strides import Strides, contiguous
 from opwright.targets.cpu import machine, steps
+
+if TYPE_CHECKING:
+    from opwright.targets.gpu.text import Source
 
 _LINES_SHOWN = 3
 
@@ -37,13 +43,29 @@ class KernelReport:
     repeats: int
     """How often the loops around it run it. `bytes` and `flops` count every run."""
     _action: Action = field(repr=False)
+    _target: str = field(repr=False, default="cpu")
+    _triton: "Source | None" = field(repr=False, default=None)
 
     @cached_property
     def source(self) -> str:
-        """Its LLVM IR. A sort or an FFT has none: NumPy does those."""
-        return (
-            steps.source(self._action, machine.host()) if isinstance(self._action, Launch) else ""
-        )
+        """Its LLVM IR or its Triton. What a library does, such as a sort, has none."""
+        if self._triton:
+            return self._triton.text
+        is_ours = isinstance(self._action, Launch) and self._target == "cpu"
+        return steps.source(cast(Launch, self._action), machine.host()) if is_ours else ""
+
+    def assembly(self, arch: str = "sm_90") -> str:
+        """A Triton kernel as PTX, or as AMD's assembly for a name like "gfx942". Needs no GPU."""
+        return str(self._toolchain().assembly(self._triton, arch))
+
+    def resources(self, arch: str = "sm_90") -> Any:
+        """A Triton kernel's `.registers` for each thread, its `.spills` and its `.shared_bytes`."""
+        return self._toolchain().resources(self._triton, arch)
+
+    def _toolchain(self) -> Any:
+        if not self._triton:
+            raise ArgumentError(f"The kernel '{self.kind}' is not written in Triton.")
+        return extra("opwright.targets.gpu.toolchain", "gpu", "Compiling for a GPU")
 
 
 @dataclass
@@ -76,8 +98,8 @@ def explain(
     With `backward`, the gradient's kernels follow: for the arrays that require a gradient or, if
     none does, for every float array.
     """
-    if target != "cpu":
-        raise ArgumentError(f"There is no target {target!r}. The only one is 'cpu'.")
+    if target not in ("cpu", "triton"):
+        raise ArgumentError(f"There is no target {target!r}. They are 'cpu' and 'triton'.")
     if isinstance(method := getattr(fn, "__func__", None), Primitive | Jitted):
         fn, args = method, (cast(MethodType, fn).__self__, *args)
     compiled = fn if isinstance(fn, Primitive | Jitted) else Jitted(fn)
@@ -90,7 +112,7 @@ def explain(
         operation = variant.operation
     inputs = operation.graph.inputs
     strides = [tensor._strides for tensor in tensors] + [()] * (len(inputs) - len(tensors))
-    plans = {"forward": make_plan(operation.graph, strides)} if not backward else {}
+    graphs = {"forward": (operation.graph, strides)}
     if backward:
         given = [*zip(call.values, call.hosts, strict=True)]
         given += [(state, TENSORS) for state in tensors[len(given) :]]
@@ -99,23 +121,51 @@ def explain(
             wanted = [
                 bool(host) and x.is_inexact for (_, host), x in zip(given, inputs, strict=False)
             ]
-        plans = _both_ways(operation, (*wanted, *[False] * (len(inputs) - len(wanted))), strides)
+        graphs = _both_ways(operation, (*wanted, *[False] * (len(inputs) - len(wanted))), strides)
 
-    kernels: list[KernelReport] = []
-    for phase, plan in plans.items():
-        _report(phase, plan, 1, kernels)
-    return Report(compiled.signature.name, kernels, max(x.arena_bytes for x in plans.values()))
+    report = Report(compiled.signature.name, [], 0)
+    for phase, (graph, strides) in graphs.items():
+        (_add_cpu_kernels if target == "cpu" else _add_triton_kernels)(
+            report, phase, graph, strides
+        )
+    return report
 
 
-def _both_ways(operation: Operation, wanted: Flags, strides: list[Strides]) -> dict[str, Plan]:
+def _add_cpu_kernels(report: Report, phase: str, graph: Graph, strides: list[Strides]) -> None:
+    plan = make_plan(graph, strides, Traits())
+    report.arena_bytes = max(report.arena_bytes, plan.arena_bytes)
+    _report(phase, plan, 1, report.kernels)
+
+
+def _add_triton_kernels(report: Report, phase: str, graph: Graph, strides: list[Strides]) -> None:
+    from opwright.targets.gpu.planning import Planned
+    from opwright.targets.gpu.steps import KernelStep, flattened
+
+    planned, first = Planned(graph, strides), len(report.kernels)
+    found = planned.steps()
+    report.arena_bytes = max(report.arena_bytes, found.arena_bytes)
+    _report(phase, planned.plan, 1, report.kernels)
+    for kernel, (step, launches) in zip(
+        report.kernels[first:], flattened(found.steps), strict=True
+    ):
+        kernel._target, kernel.repeats = "triton", launches
+        if isinstance(step, KernelStep):
+            kernel._triton = step.invocation.source
+        else:
+            kernel.kind += " in PyTorch"
+
+
+def _both_ways(
+    operation: Operation, wanted: Flags, strides: list[Strides]
+) -> dict[str, tuple[Graph, list[Strides]]]:
     split = operation.differentiable(wanted)
     present = tuple(flag and n < len(operation.outputs) for n, flag in enumerate(split.tracked))
     graph = split.backward(present).operation.graph
     known = [*strides, *(contiguous(shape) for shape, _ in split.forward.outputs)]
     cotangents = [contiguous(node.shape) for node in graph.inputs[len(split.saved) :]]
     return {
-        "forward": make_plan(split.forward.graph, strides),
-        "backward": make_plan(graph, [*(known[n] for n in split.saved), *cotangents]),
+        "forward": (split.forward.graph, strides),
+        "backward": (graph, [*(known[n] for n in split.saved), *cotangents]),
     }
 
 

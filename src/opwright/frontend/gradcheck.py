@@ -65,7 +65,8 @@ def _is_float(value: Any) -> bool:
 def _in_float64(value: Any) -> Any:
     if (host := host_of(value)) is None:
         return value
-    return Tensor(in_full_precision(host.to_numpy(value)))
+    wide = Tensor(in_full_precision(host.to_numpy(value)))
+    return wide.to(value.device) if isinstance(value, Tensor) else wide
 
 
 def in_full_precision(array: NDArray[Any]) -> NDArray[Any]:
@@ -87,7 +88,7 @@ def _check(
 ) -> Function:
     """Checks the gradient of a random mix of the outputs, and returns it as the next function."""
     with no_grad():
-        weights = [Tensor(random_like(y, random)) for y in function(point)]
+        weights = [Tensor(random_like(y, random)).to(y.device) for y in function(point)]
     if not weights:
         raise ArgumentError("gradcheck needs a function that returns a float array.")
 
@@ -95,7 +96,8 @@ def _check(
         return [(y * weight).real for y, weight in zip(function(values), weights, strict=True)]
 
     def flat_terms(n: int, shift: Any) -> Any:
-        moved = [*point[:n], Tensor(np.asarray(point[n].numpy() + shift)), *point[n + 1 :]]
+        shifted = Tensor(np.asarray(point[n].numpy() + shift)).to(point[n].device)
+        moved = [*point[:n], shifted, *point[n + 1 :]]
         return np.concatenate([term.numpy().ravel() for term in terms(moved)])
 
     gradient = grad(lambda values: sum(term.sum() for term in terms(values)))

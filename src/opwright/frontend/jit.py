@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from opwright.autodiff.reverse import varying
@@ -10,12 +11,13 @@ from opwright.errors import GradientError, TraceError, caller
 from opwright.frontend import dynamo, generator, tape
 from opwright.frontend.arguments import Arguments
 from opwright.frontend.context import current
+from opwright.frontend.devices import made_on
 from opwright.frontend.hosts import Host, common_host, settled
 from opwright.frontend.operation import Operation
 from opwright.frontend.primitive import Compiled, converted, on_one_host
 from opwright.frontend.state import StatefulTrace, tracks_gradient
 from opwright.frontend.tape import TENSORS
-from opwright.frontend.tensor import Tensor, memory_of
+from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import Result, hold
 from opwright.frontend.trees import map_leaves
 from opwright.ir import ops
@@ -27,7 +29,7 @@ _MOST_VARIANTS = 16
 
 def _facts(tensor: Tensor) -> Hashable:
     """What a trace assumes of an input."""
-    layout = (tensor.shape, tensor.dtype, tensor._strides)
+    layout = (tensor.shape, tensor.dtype, tensor._strides, tensor.device)
     return layout, tensor._is_leaf_with_grad, tracks_gradient(tensor)
 
 
@@ -69,7 +71,8 @@ class Variant:
         self.without_grad = trace.without_grad
         self.sources = [slot.source for slot in trace.slots if slot.source]
         self.facts = [_facts(slot.first_value) for slot in trace.slots]
-        self.deferred = trace.deferred
+        self.deferred, self.device = trace.deferred, trace.device
+        self._launch = partial(tape.run, arguments=sum(not slot.source for slot in trace.slots))
         for_later = [node for _, arguments in self.deferred for node in arguments.nodes]
         graph = trace.graph([*result.nodes, *grads.values(), *for_later])
         graph, self.differentiable = _cut_spent_gradients(graph, trace)
@@ -114,11 +117,14 @@ class Variant:
         return found.intersection(candidates)
 
     def run(self, tensors: list[Tensor]) -> list[Tensor]:
-        if not all(memory_of(tensors[n]).flags.writeable for n in self.written):
+        if not all(tensors[n]._is_writeable for n in self.written):
             raise TraceError(f"{self.name} writes to a broadcast or read-only tensor.")
         if self.draws:
             tensors.append(Tensor(generator.take_keys(self.draws)))
-        outputs = (tape.call if self.differentiable else tape.run)(self.operation, tensors)
+        launch = partial(
+            tape.call if self.differentiable else self._launch, self.operation, tensors
+        )
+        outputs = made_on(self.device, launch) if self.device else launch()
         count = len(self.result.nodes)
         extras = iter(outputs[count:])
         for n in self.grads_set:
@@ -141,7 +147,9 @@ class Jitted(Compiled):
             return self(*map_leaves(settled, args), **map_leaves(settled, kwargs))
         host = common_host(self.signature.name, [host for host in call.hosts if host], TENSORS)
         variant, tensors = self.prepare(call)
-        if host is not TENSORS and not (variant.sources or variant.written or variant.deferred):
+        if host is not TENSORS and not (
+            variant.sources or variant.written or variant.deferred or variant.device
+        ):
             _, arrays = on_one_host(call)
             keys = [host.take_keys(variant.draws, arrays)] if variant.draws else []
             return variant.result.fill(host.call(variant.operation, [*arrays, *keys]))
@@ -153,7 +161,7 @@ class Jitted(Compiled):
         outputs = variant.run(tensors)
         # NumPy arguments give NumPy results, unless that would cut a gradient.
         if host is not TENSORS and not (host.yields and variant.differentiable):
-            outputs = [host.from_numpy(memory_of(output)) for output in outputs]
+            outputs = [host.from_numpy(TENSORS.to_numpy(output)) for output in outputs]
         return variant.result.fill(outputs)
 
     def _check_foreign_call(self, call: Arguments, variant: Variant, host: Host) -> None:

@@ -45,8 +45,10 @@ class Lazy(Methods):
         self._call, self._position = call, position
         if call:
             self._host, (self.shape, self.dtype) = call.host, call.operation.outputs[position]
+            self.device = next((x.device for x in call.arguments if x.device != "cpu"), "cpu")
         elif host := hosts.host_of(value):
             self._host, (self.shape, self.dtype) = host, host.describe(value)
+            self.device = value.device if host is TENSORS else "cpu"
             # A write to a NumPy array leaves no trace, so its present values are copied.
             self._settle(np.array(value) if host.yields else value)
         else:

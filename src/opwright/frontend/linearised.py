@@ -13,8 +13,8 @@ from opwright.frontend.bodies import Body
 from opwright.frontend.context import current, recording_gradients
 from opwright.frontend.hosts import host_of, settled
 from opwright.frontend.methods import METHODS
-from opwright.frontend.tape import TENSORS, Edge, Leaf
-from opwright.frontend.tensor import Tensor, memory_of
+from opwright.frontend.tape import TENSORS, Edge, Leaf, moved
+from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import Trace, node_of, wrap
 from opwright.frontend.trees import filled, leaves, map_leaves
 from opwright.frontend.views import clone, detach
@@ -137,7 +137,7 @@ class _OnTape(Linearised):
                 seeds[start] = tape.accumulate(seeds.get(start), cotangent)
         found = tape.propagate(seeds, self._targets, keep=True, record=record)
         return [
-            found[edge] if edge in found else Tensor(np.zeros(x.shape, x.dtype))
+            found[edge] if edge in found else moved(Tensor(np.zeros(x.shape, x.dtype)), x.device)
             for edge, x in zip(self._targets, self.variables, strict=True)
         ]
 
@@ -148,18 +148,21 @@ class _OnTape(Linearised):
             unit.flat[n] = 1
             rows.append(
                 self.pull(
-                    [Tensor(unit) if m == position else None for m in range(len(self.outputs))]
+                    [
+                        moved(Tensor(unit), y.device) if m == position else None
+                        for m in range(len(self.outputs))
+                    ]
                 )
             )
         return [
-            _stacked([row[n] for row in rows], x.dtype).reshape(y.shape + x.shape)
+            _stacked([row[n] for row in rows], x).reshape(y.shape + x.shape)
             for n, x in enumerate(self.variables)
         ]
 
 
-def _stacked(rows: list[Tensor], dtype: dtypes.DType) -> Tensor:
+def _stacked(rows: list[Tensor], like: Tensor) -> Tensor:
     if not any(row.requires_grad for row in rows):
-        return Tensor(np.array([memory_of(row) for row in rows], dtype))
+        return moved(Tensor(np.array([row.numpy() for row in rows], like.dtype)), like.device)
     # Pair by pair, so that a few small kernels serve any number of rows.
     blocks = [row[None] for row in rows]
     for _ in range(math.ceil(math.log2(len(rows)))):

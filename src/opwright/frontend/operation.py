@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from opwright.autodiff.reverse import varying, vjp
 from opwright.compiler.components import is_unrolled
@@ -11,6 +11,7 @@ from opwright.compiler.fma import place_fmas
 from opwright.compiler.plan import make_plan
 from opwright.compiler.regions import find_regions
 from opwright.compiler.roots import without_reshapes
+from opwright.compiler.traits import Traits
 from opwright.frontend.context import current
 from opwright.frontend.debug import EvaluatedProgram
 from opwright.ir import build, dtypes, ops
@@ -20,6 +21,10 @@ from opwright.ir.strides import Strides
 from opwright.targets.cpu.program import Program
 from opwright.targets.portable import Portable
 
+if TYPE_CHECKING:
+    from opwright.frontend.on_device import DeviceProgram
+    from opwright.targets.gpu.device import Device
+
 Flags = tuple[bool, ...]
 
 
@@ -28,14 +33,22 @@ class Operation:
         self.graph = place_fmas(graph)
         self.outputs = [(node.shape, node.dtype) for node in graph.outputs]
         self._programs: dict[tuple[Strides, ...], Program] = {}
+        self._device_programs: dict[tuple[Device, tuple[Strides, ...]], DeviceProgram] = {}
         self._differentiable: dict[Flags, Differentiable] = {}
 
     def program(self, strides: tuple[Strides, ...]) -> Program | EvaluatedProgram:
         if current.debugging or current.portable:
             return EvaluatedProgram(self.graph, strides)
         if strides not in self._programs:
-            self._programs[strides] = Program(make_plan(self.graph, strides))
+            self._programs[strides] = Program(make_plan(self.graph, strides, Traits()))
         return self._programs[strides]
+
+    def program_on(self, device: "Device", strides: tuple[Strides, ...]) -> "DeviceProgram":
+        if (key := (device, strides)) not in self._device_programs:
+            from opwright.frontend.on_device import DeviceProgram
+
+            self._device_programs[key] = DeviceProgram(self.graph, strides, device)
+        return self._device_programs[key]
 
     @cached_property
     def portable(self) -> Portable:

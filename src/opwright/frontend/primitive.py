@@ -17,6 +17,7 @@ from opwright.frontend import dynamo
 from opwright.frontend.arguments import Arguments, Signature
 from opwright.frontend.context import current
 from opwright.frontend.custom import CustomGradient
+from opwright.frontend.devices import made_on
 from opwright.frontend.generator import Key, scrambled
 from opwright.frontend.hosts import Host, common_host, host_of, readable_or_blank
 from opwright.frontend.operation import Operation
@@ -46,6 +47,7 @@ class Traced(NamedTuple):
     result: Result
     draws: int
     guards: Guards
+    device: str | None
 
 
 class Compiled(ABC):
@@ -109,6 +111,10 @@ class Primitive(Compiled):
         host, arrays = on_one_host(call)
         if found.draws:
             arrays.append(host.take_keys(found.draws, arrays))
+        if found.device:
+            return found.result.fill(
+                made_on(found.device, lambda: host.call(found.operation, arrays))
+            )
         return found.result.fill(host.call(found.operation, arrays))
 
     def sorted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -200,7 +206,7 @@ class Primitive(Compiled):
         if not result.nodes:
             raise TraceError(f"The primitive {self.signature.name} must return an array.")
         operation = Operation(trace.graph(result.nodes))
-        found = Traced(operation, result, trace.draws, tuple(trace.guards.values()))
+        found = Traced(operation, result, trace.draws, tuple(trace.guards.values()), trace.device)
         self._remember((call.key, current.autocast), found, call)
         return found
 

@@ -3,11 +3,11 @@
 import json
 import math
 import os
-import timeit
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,6 +46,7 @@ class KernelTime:
     kind: str
     lines: list[str]
     _place: str
+    _device: str
     calls: int = 0
     seconds: float = 0.0
     bytes: int = 0
@@ -54,7 +55,7 @@ class KernelTime:
     @property
     def share_of_limit(self) -> float:
         """The time that its bytes or its flops must take, over its own. Caches can beat 1."""
-        limits = _limits(team.size())
+        limits = _limits(self._device, team.size())
         least = max(self.bytes / limits.bytes_per_second, self.flops / limits.flops_per_second)
         return least / self.seconds if self.seconds else math.inf
 
@@ -78,17 +79,19 @@ class Profile:
 
     @property
     def limits(self) -> Limits:
-        """This machine's bandwidth and matmul rate, which are measured on first use."""
-        return _limits(team.size())
+        """The bandwidth and matmul rate of the busiest device, measured on first use."""
+        return _limits(next((x._device for x in self.kernels), "cpu"), team.size())
 
     @property
     def kernels(self) -> list[KernelTime]:
         """The slowest first."""
         found: dict[tuple[object, ...], KernelTime] = {}
-        for action, _, duration in self._events():
-            key = (kind := kind_of(action), *action.origins)
+        for action, device, _, duration in self._events():
+            key = (kind := kind_of(action), device, *action.origins)
             if key not in found:
-                found[key] = KernelTime(kind, list(map(str, action.origins)), brief(action.origins))
+                found[key] = KernelTime(
+                    kind, list(map(str, action.origins)), brief(action.origins), device
+                )
             kernel = found[key]
             kernel.calls += 1
             kernel.seconds += duration / 1e9
@@ -96,9 +99,11 @@ class Profile:
             kernel.flops += action.flops
         return sorted(found.values(), key=lambda kernel: -kernel.seconds)
 
-    def _events(self) -> Iterator[tuple[Action, int, int]]:
-        for actions, times, _ in self._recording.runs:
-            yield from zip(actions, times.tolist(), np.diff(times).tolist(), strict=False)
+    def _events(self) -> Iterator[tuple[Action, str, int, int]]:
+        for actions, times, _, device in self._recording.runs:
+            yield from zip(
+                actions, repeat(device), times.tolist(), np.diff(times).tolist(), strict=False
+            )
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a timeline for chrome://tracing or Perfetto."""
@@ -110,7 +115,7 @@ class Profile:
         events = [
             event(kind_of(x), "X", start, bytes=x.bytes, flops=x.flops, lines=brief(x.origins))
             | {"dur": duration / 1e3}
-            for x, start, duration in self._events()
+            for x, _, start, duration in self._events()
         ]
         for run in self._recording.runs:
             events.append(event("memory", "C", int(run.times[0]), bytes=run.bytes_in_use))
@@ -165,17 +170,22 @@ def _observed_by(recording: Recording | None) -> Iterator[None]:
 
 
 @cache
-def _limits(threads: int) -> Limits:
+def _limits(device: str, threads: int) -> Limits:
     """The best of a few runs of `x += y` and of a large matmul."""
+    # The interpreter would take minutes, and its speed means nothing.
+    device = device if device.startswith("cuda") else "cpu"
     x, y = (placeholder(_STREAMED_SHAPE, float32) for _ in range(2))
     a, b = (placeholder((_MULTIPLIED_SIDE,) * 2, float32) for _ in range(2))
     return Limits(
-        3 * x.size * x.dtype.itemsize / _best_time(Graph((x, y), (), {0: x + y})),
-        2 * _MULTIPLIED_SIDE**3 / _best_time(Graph((a, b), (build.matmul(a, b),))),
+        3 * x.size * x.dtype.itemsize / _best_time(device, Graph((x, y), (), {0: x + y})),
+        2 * _MULTIPLIED_SIDE**3 / _best_time(device, Graph((a, b), (build.matmul(a, b),))),
     )
 
 
-def _best_time(graph: Graph) -> float:
-    operation, tensors = Operation(graph), [Tensor(np.ones(x.shape, x.dtype)) for x in graph.inputs]
-    with _observed_by(None), setting("debugging", False), setting("portable", False):
-        return min(timeit.repeat(lambda: tape.run(operation, tensors), number=1, repeat=6))
+def _best_time(device: str, graph: Graph) -> float:
+    tensors = [tape.moved(Tensor(np.ones(x.shape, x.dtype)), device) for x in graph.inputs]
+    operation, recording = Operation(graph), Recording()
+    with _observed_by(recording), setting("debugging", False), setting("portable", False):
+        for _ in range(6):
+            tape.run(operation, tensors)
+    return min(int(np.ptp(run.times)) for run in recording.runs) / 1e9

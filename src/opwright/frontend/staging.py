@@ -16,8 +16,8 @@ from opwright.frontend.hosts import Host, common_host, host_of, readable_or_blan
 from opwright.frontend.jit import Variant
 from opwright.frontend.operation import Operation
 from opwright.frontend.state import StatefulTrace
-from opwright.frontend.tape import TENSORS
-from opwright.frontend.tensor import Array, Tensor, memory_of
+from opwright.frontend.tape import TENSORS, private_copy
+from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import Trace
 from opwright.frontend.trees import leaves, map_leaves
 from opwright.ir.graph import Graph
@@ -108,11 +108,11 @@ def _on_tensors(trace: _SingleCall, variant: Variant, host: Host) -> list[Array]
     if variant.differentiable:
         # The backward pass cannot see writes to another library's arrays.
         for n in trace.foreign.keys() - variant.written:
-            tensors[n] = Tensor(memory_of(tensors[n]).copy("K"))
+            tensors[n] = private_copy(tensors[n])
     outputs = variant.run(tensors)
     if host is TENSORS or variant.differentiable:
         return outputs
-    return [host.from_numpy(memory_of(output)) for output in outputs]
+    return [host.from_numpy(TENSORS.to_numpy(output)) for output in outputs]
 
 
 def _foreign_arrays(trace: _SingleCall, variant: Variant, host: Host) -> list[Array]:
@@ -127,7 +127,7 @@ def _foreign_arrays(trace: _SingleCall, variant: Variant, host: Host) -> list[Ar
             f"{trace.name} cannot update an array in place when it runs on {host.name}."
         )
     arrays = [
-        own[n] if n in own else host.from_numpy(memory_of(slot.first_value).copy("K"))
+        own[n] if n in own else host.from_numpy(TENSORS.to_numpy(slot.first_value).copy("K"))
         for n, slot in enumerate(trace.slots)
     ]
     keys = [host.take_keys(variant.draws, arrays)] if variant.draws else []

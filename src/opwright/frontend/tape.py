@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from opwright.errors import GradientError, caller
 from opwright.frontend import hosts
 from opwright.frontend.context import current, recording_gradients, setting
+from opwright.frontend.devices import Memory, copied_to, downloaded
 from opwright.frontend.operation import Differentiable, Operation
-from opwright.frontend.tensor import Tensor, Version, memory_of
+from opwright.frontend.placement import device_for, run_on
+from opwright.frontend.tensor import Tensor, Version, held_by
 from opwright.ir.dtypes import DType, as_dtype
 from opwright.ir.graph import Graph
 from opwright.ir.node import Node, Shape, placeholder
@@ -42,7 +44,7 @@ class Leaf:
 class _Saved(NamedTuple):
     """Not the tensor itself: a saved output would then keep its own entry alive."""
 
-    array: NDArray[Any]
+    array: Memory
     version: Version
     writes: int
 
@@ -51,11 +53,14 @@ _serials = itertools.count()
 
 
 class Entry:
+    home: str | None = None
+    """For a move between devices, the one that the gradient goes back to."""
+
     def __init__(self, split: Differentiable, edges: list[Edge | None], values: Sequence[Tensor]):
         self.split, self.edges, self.serial = split, edges, next(_serials)
         self.line = caller() if current.debugging else None
         self.saved: list[_Saved] | None = [
-            _Saved(memory_of(values[n]), values[n]._version, values[n]._version.count)
+            _Saved(held_by(values[n]), values[n]._version, values[n]._version.count)
             for n in split.saved
         ]
 
@@ -82,11 +87,16 @@ class Entry:
         return tensors
 
 
-def run(operation: Operation, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Runs with no tape."""
-    outputs = [Tensor(empty(shape, dtype)) for shape, dtype in operation.outputs]
-    program = operation.program(tuple([tensor._strides for tensor in tensors]))
-    program.run([tensor._address for tensor in (*tensors, *outputs)])
+def run(
+    operation: Operation, tensors: Sequence[Tensor], arguments: int | None = None
+) -> list[Tensor]:
+    """Runs with no tape. A `jit` function says how many of the tensors are its `arguments`."""
+    if device := device_for(tensors, operation.graph.updates):
+        outputs = run_on(device, operation, tensors, arguments)
+    else:
+        outputs = [Tensor(empty(shape, dtype)) for shape, dtype in operation.outputs]
+        program = operation.program(tuple([tensor._strides for tensor in tensors]))
+        program.run([tensor._address for tensor in (*tensors, *outputs)])
     for position in operation.graph.updates:
         tensors[position]._version.count += 1
     return outputs
@@ -96,16 +106,38 @@ def call(operation: Operation, tensors: Sequence[Tensor]) -> list[Tensor]:
     edges = [edge_of(tensor) for tensor in tensors] if current.records_gradients else []
     if not any(edges):
         return run(operation, tensors)
+    if device := device_for(tensors, operation.graph.updates):
+        tensors = [moved(tensor, device) for tensor in tensors]
+        edges = [edge_of(tensor) for tensor in tensors]
     split = operation.differentiable(tuple([edge is not None for edge in edges]))
     # State is about to be overwritten, but the backward pass needs it as it is now.
     overwritten = set(split.saved).intersection(operation.graph.updates)
-    before = [Tensor(memory_of(x).copy()) if n in overwritten else x for n, x in enumerate(tensors)]
+    before = [private_copy(x) if n in overwritten else x for n, x in enumerate(tensors)]
     outputs = run(split.forward, tensors)
     entry = Entry(split, edges, [*before, *outputs])
     for position, output in enumerate(outputs):
         if split.tracked[position]:
             output._edge = Edge(entry, position)
     return outputs[: len(operation.outputs)]
+
+
+def private_copy(tensor: Tensor) -> Tensor:
+    copy = Tensor(copied_to(tensor.device, held_by(tensor)))
+    copy._follows_any_device = tensor._follows_any_device
+    return copy
+
+
+def moved(tensor: Tensor, device: str) -> Tensor:
+    """The tensor itself, if it is there already."""
+    if tensor.device == device:
+        return tensor
+    result = Tensor(copied_to(device, held_by(tensor)))
+    if current.records_gradients and (edge := edge_of(tensor)):
+        entry = Entry(
+            _view_operation(tensor.shape, tensor.dtype, ()).differentiable((True,)), [edge], ()
+        )
+        entry.home, result._edge = tensor.device, Edge(entry, 0)
+    return result
 
 
 def edge_of(tensor: Tensor) -> Edge | None:
@@ -119,7 +151,9 @@ def edge_of(tensor: Tensor) -> Edge | None:
 
 
 @lru_cache(maxsize=1024)
-def _view_operation(shape: Shape, dtype: DType, steps: tuple[tuple[Op, Any, Shape]]) -> Operation:
+def _view_operation(
+    shape: Shape, dtype: DType, steps: tuple[tuple[Op, Any, Shape], ...]
+) -> Operation:
     node = base = placeholder(shape, dtype)
     for op, attr, after in steps:
         node = Node(op, (node,), after, dtype, attr)
@@ -178,6 +212,7 @@ def propagate(
             for position, result in zip(reaches, results, strict=True):
                 edge = entry.edges[position]
                 assert edge is not None
+                result = moved(result, entry.home) if entry.home else result
                 gradients[edge] = accumulate(gradients.get(edge), result)
     return gradients
 
@@ -187,7 +222,7 @@ class _TensorHost(hosts.Host):
 
     def describe(self, array: Tensor) -> tuple[Shape, DType]:
         if array._array is None:
-            memory_of(array)
+            held_by(array)
         return array.shape, array.dtype
 
     def requires_grad(self, array: Tensor) -> bool:
@@ -197,10 +232,12 @@ class _TensorHost(hosts.Host):
         return array._version.count
 
     def to_numpy(self, array: Tensor) -> NDArray[Any]:
-        return memory_of(array)
+        return downloaded(held_by(array))
 
     def from_numpy(self, array: NDArray[Any]) -> Tensor:
-        return Tensor(hosts.addressable(array).view(as_dtype(array.dtype)))
+        tensor = Tensor(hosts.addressable(array).view(as_dtype(array.dtype)))
+        tensor._follows_any_device = True
+        return tensor
 
     def call(self, operation: Operation, arrays: Sequence[Tensor]) -> list[Tensor]:
         return call(operation, arrays)

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from opwright.errors import DTypeError, GradientError, ShapeError, TraceError
-from opwright.frontend.context import current
+from opwright.errors import DeviceError, DTypeError, GradientError, ShapeError, TraceError
+from opwright.frontend.context import current, setting
+from opwright.frontend.devices import TRACED, Memory, copied_to, downloaded
 from opwright.frontend.hosts import register, strides_of
 from opwright.frontend.methods import METHODS, Methods, method
 from opwright.ir import ops
@@ -53,11 +54,13 @@ class Tensor(Methods):
     """An n-dimensional array that can record its gradient. Make one with `opwright.tensor`."""
 
     # A tensor in memory.
-    _array: NDArray[Any] | None = None
+    _array: Memory | None = None
     _address: int
     _strides: Strides
     _version: Version
     _edge: Edge | None = None
+    _follows_any_device = False
+    """It stands for another library's array."""
 
     # A tensor in a trace.
     _trace: Trace | None = None
@@ -80,20 +83,27 @@ class Tensor(Methods):
     """A leaf that `grad` or the like made for a function, which has returned."""
     _grad: Tensor | None = None
 
-    def __init__(self, array: NDArray[Any]) -> None:
-        if type(array) is not np.ndarray or array.dtype not in _DTYPES or not array.flags.aligned:
+    def __init__(self, array: Memory) -> None:
+        if type(array) is np.ndarray and array.dtype in _DTYPES and array.flags.aligned:
+            self.device, self._address, self._strides = "cpu", array.ctypes.data, strides_of(array)
+        elif not isinstance(array, np.ndarray) and hasattr(array, "owner"):
+            self.device, self._address, self._strides = (
+                array.device.name,
+                array.address,
+                array.strides,
+            )
+        else:
             raise DTypeError("Make a tensor with ow.tensor(data), which converts the data.")
-        self.shape, self.dtype = array.shape, array.dtype
-        self._array, self._address, self._strides = array, array.ctypes.data, strides_of(array)
+        self.shape, self.dtype, self._array = array.shape, array.dtype, array
         self._version = Version()
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A copy has memory of its own, so it must not inherit the address."""
-        return self.numpy().copy(), self.requires_grad, self._grad
+        return self.numpy().copy(), self.device, self.requires_grad, self._grad
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        array, self._is_leaf_with_grad, self._grad = state
-        Tensor.__init__(self, array)
+        array, device, self._is_leaf_with_grad, self._grad = state
+        Tensor.__init__(self, array if device == "cpu" else copied_to(device, array))
 
     @property
     def _base(self) -> Tensor | None:
@@ -102,17 +112,29 @@ class Tensor(Methods):
             self._viewed, self._steps = None, ()  # The base was converted, and left this memory.
         return self._viewed
 
-    def _convert(self, dtype: DType) -> None:
+    def _convert(self, device: str, dtype: DType) -> None:
         """Moves to new memory as the same object, which optimizers and traces may be holding."""
-        Tensor.__init__(self, memory_of(self.detach().astype(dtype)))
+        Tensor.__init__(self, held_by(self.detach().to(device, dtype)))
         vars(self).pop("_span", None)
         self._edge = None
-        self._grad = None if self._grad is None else self._grad.detach().astype(dtype)
+        self._grad = None if self._grad is None else self._grad.detach().to(device, dtype)
+
+    def _join(self, other: Tensor) -> None:
+        """Moves state to the device of the tensor that it serves, even while a step is traced."""
+        if other.device not in (self.device, TRACED):
+            with setting("trace", None):
+                self._convert(other.device, self.dtype)
 
     @cached_property
     def _span(self) -> tuple[int, int]:
         """The range of addresses in which its elements lie."""
-        return byte_bounds(memory_of(self)) if self.size else (0, 0)
+        if not self.size:
+            return 0, 0
+        return byte_bounds(x) if isinstance(x := held_by(self), np.ndarray) else x.span
+
+    @property
+    def _is_writeable(self) -> bool:
+        return x.flags.writeable if isinstance(x := held_by(self), np.ndarray) else x.is_writeable
 
     # Gradients
 
@@ -162,6 +184,10 @@ class Tensor(Methods):
             )
         if current.trace:
             current.trace.write_grad(self, value)
+        elif value is not None and value.device != self.device:
+            raise DeviceError(
+                f"A gradient on {value.device} does not fit a tensor on {self.device}."
+            )
         else:
             self._grad = value
 
@@ -176,7 +202,7 @@ class Tensor(Methods):
     # Reading
 
     def numpy(self) -> NDArray[Any]:
-        """The same memory, as a NumPy array."""
+        """The same memory, as a NumPy array. From another device than the CPU, a read-only copy."""
         if self._array is None and self._trace is not current.trace:
             raise escaped_error()
         if self._array is None or (current.trace and current.trace.has_state):
@@ -184,30 +210,39 @@ class Tensor(Methods):
                 "A tensor has no value while it is being traced, so Python cannot read it or "
                 "branch on it. Use ow.where(condition, a, b) to choose between results."
             )
-        return self._array.view()
+        array = downloaded(self._array).view()
+        if self.device != "cpu":
+            array.flags.writeable = False
+        return array
 
     def eval(self) -> Tensor:
         """Itself, so that code written for `lazy` tensors takes any."""
         return self
 
     def __dlpack__(self, **options: Any) -> Any:
+        # PyTorch aborts the process on a negative stride.
+        is_reversed = min(self._strides, default=0) < 0 if self._array is not None else False
+        if self.device != "cpu" and not isinstance(x := held_by(self), np.ndarray):
+            return (x.copied_to(x.device) if is_reversed else x).as_torch().__dlpack__(**options)
         array = self.numpy()
         if array.dtype == bfloat16:
             raise DTypeError("NumPy cannot pass bfloat16 by DLPack. Use .astype(ow.float32) first.")
-        # PyTorch aborts the process on a negative stride.
-        return (array.copy() if min(array.strides, default=0) < 0 else array).__dlpack__(**options)
+        return (array.copy() if is_reversed else array).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.numpy().__dlpack_device__()
+        x = held_by(self)
+        return (x if isinstance(x, np.ndarray) else x.owner).__dlpack_device__()
 
     def __str__(self) -> str:
-        return repr(self) if self._array is None else str(self._array)
+        return repr(self) if self._array is None else str(downloaded(self._array))
 
     def __repr__(self) -> str:
         if self._array is None:
             return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
-        values = np.array2string(self._array, separator=", ", prefix="tensor(")
-        return f"tensor({values}, dtype={self.dtype}{', requires_grad=True' * self.requires_grad})"
+        values = np.array2string(downloaded(self._array), separator=", ", prefix="tensor(")
+        notes = f", device={self.device!r}" * (self.device != "cpu")
+        notes += ", requires_grad=True" * self.requires_grad
+        return f"tensor({values}, dtype={self.dtype}{notes})"
 
     # Writing
 
@@ -278,14 +313,21 @@ def traced(trace: Trace, node: Node, *, weak: bool = False) -> Tensor:
     tensor = Tensor.__new__(Tensor)
     tensor.shape, tensor.dtype = node.shape, node.dtype
     tensor._trace, tensor._node, tensor._weak = trace, node, weak
-    tensor._scope = trace.scope
+    tensor._scope, tensor.device = trace.scope, TRACED
     return tensor
 
 
-def memory_of(tensor: Tensor) -> NDArray[Any]:
+def held_by(tensor: Tensor) -> Memory:
     if tensor._array is None:
         raise escaped_error()
     return tensor._array
+
+
+def memory_of(tensor: Tensor) -> NDArray[Any]:
+    """For a tensor that is known to be on the CPU."""
+    array = held_by(tensor)
+    assert isinstance(array, np.ndarray)
+    return array
 
 
 def escaped_error() -> TraceError:

@@ -12,7 +12,7 @@ from opwright.errors import DTypeError, GradientError, Origin, TraceError, calle
 from opwright.frontend.context import current, recording_gradients
 from opwright.frontend.hosts import host_of, settled
 from opwright.frontend.methods import METHODS
-from opwright.frontend.tensor import Array, Live, Tensor, escaped_error, memory_of, traced
+from opwright.frontend.tensor import Array, Live, Tensor, escaped_error, traced
 from opwright.frontend.trees import leaves, map_leaves
 from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType
@@ -80,6 +80,8 @@ class Trace:
     """The trace of a primitive, to which everything outside is constant. `jit` adds state."""
 
     has_state = False
+    device: str | None = None
+    """Where its program must run, if the traced code asked for a device."""
     reshapes_are_views = False
     """Set for code that has already decided, by its own strides, where a reshape must copy."""
 
@@ -236,7 +238,7 @@ class Trace:
                 f"{self.name} uses an array from outside that requires a gradient, or has no "
                 "value here. Captured arrays are constants, so pass it as an argument."
             )
-        values = memory_of(array) if isinstance(array, Tensor) else host.to_numpy(array)
+        values = host.to_numpy(array)
         found = self._from_outside(build.array(np.asarray(values, dtypes.as_dtype(values.dtype))))
         # Another library's array is read at each use, since the traced code may write to it.
         if isinstance(array, Tensor):

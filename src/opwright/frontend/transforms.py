@@ -12,8 +12,8 @@ from opwright.frontend.hosts import Host, common_host, host_of, settled
 from opwright.frontend.linearised import Linearised, as_tensor, linearise
 from opwright.frontend.methods import METHODS
 from opwright.frontend.staging import StagedCall, operation_for, run_staged
-from opwright.frontend.tape import TENSORS
-from opwright.frontend.tensor import Array, Tensor, memory_of
+from opwright.frontend.tape import TENSORS, moved
+from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import node_of, wrap
 from opwright.frontend.trees import arranged_as, filled, leaves, map_leaves, outline
 from opwright.ir import dtypes
@@ -34,9 +34,7 @@ def _returned(host: Host, result: Any) -> Any:
     tensors = [x for x in leaves(result) if isinstance(x, Tensor)]
     if host is TENSORS or any(x.requires_grad for x in tensors):
         return result
-    return map_leaves(
-        lambda x: host.from_numpy(memory_of(x)) if isinstance(x, Tensor) else x, result
-    )
+    return map_leaves(lambda x: host.from_numpy(x.numpy()) if isinstance(x, Tensor) else x, result)
 
 
 def _on_any_arrays(name: str, on_tensors: Function) -> Function:
@@ -75,7 +73,7 @@ def _by_argument(linear: Linearised, found: list[Tensor], argnums: Positions, co
 def _constant_like(y: Tensor, value: int) -> Tensor:
     if current.trace:
         return wrap(const(value, y.dtype, y.shape))
-    return Tensor(np.full(y.shape, value, y.dtype))
+    return moved(Tensor(np.full(y.shape, value, y.dtype)), y.device)
 
 
 def value_and_grad(

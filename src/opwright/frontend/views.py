@@ -1,24 +1,27 @@
 """Views that share their base's memory, and writes through them."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
 
 from opwright.autodiff.rules import RULES
 from opwright.errors import DTypeError, GradientError, ShapeError
+from opwright.frontend import tape
 from opwright.frontend.context import current
+from opwright.frontend.devices import Memory, made_on
 from opwright.frontend.hosts import host_of, settled
 from opwright.frontend.methods import METHODS
+from opwright.frontend.operation import Operation
 from opwright.frontend.primitive import primitive
 from opwright.frontend.state import tracks_gradient
 from opwright.frontend.tape import TENSORS
-from opwright.frontend.tensor import Array, Tensor, memory_of, traced
+from opwright.frontend.tensor import Array, Tensor, held_by, memory_of, traced
 from opwright.frontend.trace import active, node_of, source_line, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType
-from opwright.ir.graph import ordered
+from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Node, Shape, apply, cast, const, placeholder, where
 from opwright.ir.strides import Layout, contiguous, through_view
 from opwright.targets.evaluator import evaluate_node
@@ -45,10 +48,14 @@ def view(x: Tensor, make: Callable[[Node], Node]) -> Tensor:
             step.origin = source_line()
         viewed = traced(current.trace, result, weak=x._weak)
     else:
-        viewed = Tensor(reduce(lambda array, step: evaluate_node(step, array), steps, memory_of(x)))
-        viewed._version = x._version
+        viewed = Tensor(reduce(_seen_through, steps, held_by(x)))
+        viewed._version, viewed._follows_any_device = x._version, x._follows_any_device
     viewed._viewed, viewed._steps = base, (*x._steps, *steps)
     return viewed
+
+
+def _seen_through(memory: Memory, step: Node) -> Memory:
+    return evaluate_node(step, memory) if isinstance(memory, np.ndarray) else memory.through(step)
 
 
 def _layout(base: Tensor, steps: tuple[Node, ...]) -> Layout | None:
@@ -64,7 +71,7 @@ def detach(x: Tensor) -> Tensor:
     if current.trace or base._edge is None:
         return view(x, lambda node: apply(ops.STOP_GRADIENT, node))
     # As a view it would keep the tape behind `x` alive.
-    detached = Tensor(memory_of(x))
+    detached = Tensor(held_by(x))
     detached._version = x._version
     return detached
 
@@ -89,14 +96,28 @@ def assign(target: Tensor, value: Array) -> None:
         return
     if (host := host_of(value)) and host is not TENSORS:
         value = TENSORS.from_numpy(host.to_numpy(value))
+    if isinstance(value, Tensor):
+        value = tape.moved(value, target.device)
     if not (
         isinstance(value, Tensor) and (value.shape, value.dtype) == (target.shape, target.dtype)
     ):
-        value = _fitted(value, target.shape, target.dtype)
+        value = made_on(target.device, partial(_fitted, value, target.shape, target.dtype))
     if recorded and (base._edge or tracks_gradient(value)):
         base._edge = _written(base, value, steps=steps)._edge
-    np.copyto(memory_of(target), memory_of(value))
-    target._version.count += 1
+    if target.device == "cpu":
+        np.copyto(memory_of(target), memory_of(value))
+        target._version.count += 1
+    else:
+        # A kernel of ours, which writes nothing after an index check has failed.
+        overlaps = value._span[0] < target._span[1] and target._span[0] < value._span[1]
+        source = tape.private_copy(value) if overlaps else value
+        tape.run(_assignment(target.shape, target.dtype), [target, source])
+
+
+@lru_cache(maxsize=1024)
+def _assignment(shape: Shape, dtype: DType) -> Operation:
+    old, new = placeholder(shape, dtype), placeholder(shape, dtype)
+    return Operation(Graph((old, new), (), {0: new}))
 
 
 def update(target: Tensor, function: Callable[..., Array], other: Array) -> None:

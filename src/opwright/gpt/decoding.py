@@ -39,11 +39,12 @@ def _bucket(length: int, least: int, most: int) -> int:
 class Cache:
     """Room for each block's keys and values. It never grows, so one program serves all tokens."""
 
-    def __init__(self, config: GPTConfig, batch: int, tokens: int, dtype: Any) -> None:
+    def __init__(self, config: GPTConfig, batch: int, tokens: int, like: ow.Tensor) -> None:
         self.capacity = _bucket(tokens, _SMALLEST_CACHE, config.context)
         shape = (batch, config.heads, self.capacity, config.width // config.heads)
         self.blocks = [
-            (ow.zeros(shape, dtype), ow.zeros(shape, dtype)) for _ in range(config.layers)
+            (ow.zeros(shape, like.dtype, like.device), ow.zeros(shape, like.dtype, like.device))
+            for _ in range(config.layers)
         ]
 
     def clear(self) -> None:
@@ -105,7 +106,7 @@ def continuation(
     for _ in range(count):
         fresh = window.shape[1] - held
         padded = fresh if held else _bucket(fresh, _SHORTEST_PROMPT, cache.capacity)
-        ids = ow.tensor(np.pad(window[:, held:], [(0, 0), (0, padded - fresh)]))
+        ids = np.pad(window[:, held:], [(0, 0), (0, padded - fresh)])
         logits = read(ids, np.array(held), np.array(fresh), cache.blocks)
         tokens = choose(np.asarray(logits, np.result_type(logits.dtype, np.float32)))
         if stop is not None:

@@ -96,7 +96,7 @@ class GPT(nn.Module):
         return ow.tensor(np.concatenate([ids, *new], -1), ow.int64)
 
     def _cache(self, prompt: Ids, more: int) -> Cache:
-        return Cache(self.config, len(prompt), prompt.shape[1] + more, self.wte.weight.dtype)
+        return Cache(self.config, len(prompt), prompt.shape[1] + more, self.wte.weight)
 
     @cached_property
     def _next_logits(self) -> Any:

@@ -13,11 +13,11 @@ from opwright.extras import extra
 from opwright.frontend.context import current, guard, no_grad
 from opwright.frontend.derivatives import clear_gradients
 from opwright.frontend.hosts import host_of
-from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.tensor import Array, Tensor, held_by
 from opwright.ir import dtypes
 from opwright.nn.describe import describe
 from opwright.ops import create
-from opwright.ops.elementwise import check_device
+from opwright.ops.elementwise import device_and_dtype
 
 Member: TypeAlias = "Tensor | Module"
 """A tensor that is not a `Parameter` is a buffer."""
@@ -30,7 +30,7 @@ class Parameter(Tensor):
     """A tensor that a module lists as one of its own when it is assigned to an attribute."""
 
     def __init__(self, data: Array, requires_grad: bool = True) -> None:
-        super().__init__(create.tensor(data).numpy())
+        super().__init__(held_by(_own_copy(data)))
         self.requires_grad = requires_grad
 
 
@@ -246,21 +246,16 @@ class Module:
     # State
 
     def to(self, target: Any = None, dtype: Any = None, *, device: str | None = None) -> Self:
-        """Converts the float parameters, gradients and buffers. Each stays the same object."""
-        if isinstance(target, str):
-            device = target
-        elif target is not None:
-            dtype = target
-        check_device(device or "cpu")
-        if dtype is None:
-            return self
-        if dtypes.kind(dtype := dtypes.as_dtype(dtype)) != "f":
+        """Moves tensors and their gradients, and converts floats. Each stays the same object."""
+        device, dtype = device_and_dtype(target, dtype, device)
+        if dtype is not None and dtypes.kind(dtype) != "f":
             raise DTypeError(f"A module converts only to a float dtype, not to {dtype}.")
         if current.trace:
-            raise TraceError("A module cannot change its dtype while it is being traced.")
+            raise TraceError("A module cannot move or change its dtype while it is being traced.")
         for _, x in self._tensors():
-            if dtypes.kind(x.dtype) == "f" and x.dtype != dtype:
-                x._convert(dtype)
+            kept = dtype is None or dtypes.kind(x.dtype) != "f"
+            if (form := (device or x.device, x.dtype if kept else dtype)) != (x.device, x.dtype):
+                x._convert(*form)
         # A primitive may hold frozen parameters and buffers as constants.
         for module in self.modules():
             module._revision += 1
@@ -334,4 +329,8 @@ def _as_buffer(name: str, value: Array) -> Tensor:
         raise DTypeError(f"The buffer '{name}' must be an array, not {type(value).__name__}.")
     # A view is copied, since traces would read its base even after `to` or `to_torch`.
     owns_memory = type(value) is Tensor and value._base is None
-    return value if owns_memory else create.tensor(value)
+    return value if owns_memory else _own_copy(value)
+
+
+def _own_copy(data: Array) -> Tensor:
+    return create.tensor(data, device=data.device if isinstance(data, Tensor) else "cpu")

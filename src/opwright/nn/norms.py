@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opwright.errors import ArgumentError, ShapeError
-from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.tensor import Array
 from opwright.ir import dtypes
 from opwright.nn.checks import check_axes, name_of, size
 from opwright.nn.module import Module, Parameter
@@ -26,14 +26,16 @@ class _OverLastAxes(Module):
     normalized_shape: tuple[int, ...]
     weight: Parameter | None
 
-    def _weight_for(self, input: Array) -> Tensor | None:
+    def _weight_for(self, input: Array) -> Array:
         """The ops learn from the weight's shape how many axes to cover."""
         shape = self.normalized_shape
         if tuple(input.shape[-len(shape) :]) != shape:
             raise ShapeError(
                 f"{name_of(self)} needs a shape that ends in {shape}, not {input.shape}."
             )
-        return ones(shape, input.dtype) if self.weight is None and len(shape) > 1 else self.weight
+        return (
+            np.ones(shape, input.dtype) if self.weight is None and len(shape) > 1 else self.weight
+        )
 
 
 class LayerNorm(_OverLastAxes):

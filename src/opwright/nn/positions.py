@@ -1,5 +1,7 @@
 """Layers that tell a sequence of shape (..., time, width) where each of its steps lies."""
 
+import numpy as np
+
 from opwright.errors import ArgumentError, ShapeError
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
@@ -23,7 +25,7 @@ def _positions(layer: Module, x: Array, width: int, positions: Array) -> Array:
         )
     time = x.shape[-2]
     if positions is None:
-        return arange(time)
+        return np.arange(time)
     batched = [(batch, time) for batch in {x.shape[0], 1} if x.ndim > 2]
     check_axes(layer, "positions", positions, (time,), *batched)
     if positions.ndim == 1:

@@ -8,6 +8,7 @@ import numpy as np
 from opwright.errors import ArgumentError, DTypeError, ShapeError
 from opwright.frontend.context import current
 from opwright.frontend.derivatives import stop_gradient
+from opwright.frontend.devices import made_on
 from opwright.frontend.hosts import host_of
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
@@ -16,12 +17,12 @@ from opwright.ir import build, dtypes
 from opwright.ir.dtypes import DType, as_dtype
 from opwright.ir.node import Shape, const
 from opwright.ops.checks import as_shape, at_least, checked_index, integers, whole
-from opwright.ops.elementwise import check_device, floor, where
+from opwright.ops.elementwise import floor, where
 from opwright.ops.shape import broadcast_to
 
 
-def finished(result: Tensor, device: str, requires_grad: bool) -> Tensor:
-    check_device(device)
+def made(device: str, requires_grad: bool, op: Any, *args: Any, **kwargs: Any) -> Tensor:
+    result: Tensor = made_on(device, lambda: op(*args, **kwargs))
     return result.requires_grad_() if requires_grad else result
 
 
@@ -31,7 +32,7 @@ def tensor(
     """A copy of `data`. Python floats become float32, and arrays keep their dtype."""
     if isinstance(data, Tensor) and current.trace:
         own = default_dtype(data.dtype) if data._weak else data.dtype
-        return finished(stop_gradient(data).astype(dtype or own), device, requires_grad)
+        return made(device, requires_grad, stop_gradient(data).astype, dtype or own)
     if host := host_of(data):
         data = host.to_numpy(data)
     elif dtype is None:
@@ -42,7 +43,7 @@ def tensor(
     except (TypeError, ValueError, OverflowError) as error:
         raise DTypeError(f"This data does not form an array: {error}") from None
     result = wrap(build.array(array)) if current.trace else Tensor(array)
-    return finished(result, device, requires_grad)
+    return made(device, requires_grad, result.to, device)
 
 
 @primitive
@@ -59,15 +60,14 @@ def full(
     lengths = as_shape("full", shape)
     if isinstance(fill_value, Tensor):
         dtype = dtype or (dtypes.float32 if fill_value._weak else fill_value.dtype)
-        return finished(_filled(fill_value, lengths, as_dtype(dtype)), device, requires_grad)
+        return made(device, requires_grad, _filled, fill_value, lengths, as_dtype(dtype))
     if np.ndim(fill_value):
         raise DTypeError("full needs a single number to fill with. See ow.broadcast_to.")
     dtype = array_from_python(fill_value).dtype if dtype is None else as_dtype(dtype)
     value = dtypes.as_scalar(fill_value, dtype)
-    result = (
-        _filled(value, lengths, dtype) if current.trace else Tensor(np.full(lengths, value, dtype))
-    )
-    return finished(result, device, requires_grad)
+    if current.trace or device != "cpu":
+        return made(device, requires_grad, _filled, value, lengths, dtype)
+    return made(device, requires_grad, Tensor, np.full(lengths, value, dtype))
 
 
 def zeros(
@@ -112,7 +112,7 @@ def arange(
     exact = all(isinstance(x, int) for x in (start, stop, step))
     dtype = as_dtype(dtype or (dtypes.int64 if exact else dtypes.float32))
     count = max(0, math.ceil((stop - start) / step))
-    return finished(_steps(start, step, count, dtype), device, False)
+    return made(device, False, _steps, start, step, count, dtype)
 
 
 def linspace(
@@ -126,8 +126,8 @@ def linspace(
     """`num` evenly spaced values from `start` to `stop`."""
     count = at_least("linspace", "num", num, 0)
     start, stop = (x if isinstance(x, Tensor) else float(x) for x in (start, stop))
-    return finished(
-        _spaced(start, stop, count, endpoint, as_dtype(dtype or dtypes.float32)), device, False
+    return made(
+        device, False, _spaced, start, stop, count, endpoint, as_dtype(dtype or dtypes.float32)
     )
 
 
@@ -141,9 +141,7 @@ def _spaced(start: Array, stop: Array, count: int, endpoint: bool, dtype: DType)
 def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, device: str = "cpu") -> Tensor:  # noqa: N803
     """An `N` by `M` matrix of zeros, with ones on its `k`-th diagonal."""
     shape = as_shape("eye", (N, N if M is None else M))
-    return finished(
-        _eye(shape, whole("eye", "k", k), as_dtype(dtype or dtypes.float32)), device, False
-    )
+    return made(device, False, _eye, shape, whole("eye", "k", k), as_dtype(dtype or dtypes.float32))
 
 
 @primitive

@@ -5,9 +5,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from opwright.errors import ArgumentError, DTypeError
-from opwright.frontend.hosts import host_of
+from opwright.errors import DTypeError
+from opwright.frontend.context import current
+from opwright.frontend.devices import made_on, named
+from opwright.frontend.hosts import host_of, settled
 from opwright.frontend.primitive import primitive
+from opwright.frontend.tape import moved
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import default_dtype, node_of, wrap
 from opwright.ir import build, dtypes, ops
@@ -371,15 +374,20 @@ def astype(x: Array, dtype: Any) -> Array:
 @method
 def to(x: Tensor, target: Any = None, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """`x` on a device, with a dtype, or both. It is `x` itself if nothing changes."""
-    if isinstance(target, str):
+    device, dtype = device_and_dtype(target, dtype, device)
+    if device and current.trace:
+        made_on(device, lambda: None)
+    elif device:
+        x = moved(settled(x), device) if device != x.device else x
+    return x if dtype is None or dtype == x.dtype else x.astype(dtype)
+
+
+def device_and_dtype(
+    target: Any, dtype: Any, device: Any
+) -> tuple[str | None, dtypes.DType | None]:
+    """The arguments of `to`, whose first may be either."""
+    if isinstance(target, str) or type(target).__name__ == "device":
         device = target
     elif target is not None:
         dtype = target
-    check_device(device or "cpu")
-    unchanged = dtype is None or dtypes.as_dtype(dtype) == x.dtype
-    return x if unchanged else x.astype(dtype)
-
-
-def check_device(device: str) -> None:
-    if device != "cpu":
-        raise ArgumentError(f"There is no device {device!r}. The only one is 'cpu'.")
+    return device and named(device), None if dtype is None else dtypes.as_dtype(dtype)

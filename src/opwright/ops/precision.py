@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 from opwright.errors import DTypeError
+from opwright.frontend import devices
 from opwright.frontend.context import current, setting
 from opwright.frontend.hosts import host_of
 from opwright.frontend.trace import active
 from opwright.frontend.trees import map_leaves
 from opwright.ir.dtypes import HALVES, DType, as_dtype, bfloat16, float32
-from opwright.ops.elementwise import check_device
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -21,7 +21,7 @@ def autocast(device_type: str = "cpu", dtype: Any = None, enabled: bool = True) 
     """Inside it, matrix products take and give `dtype`, by default bfloat16, and losses float32."""
     if not isinstance(device_type, str):
         raise DTypeError(f"autocast takes a device first. Write autocast(dtype={device_type}).")
-    check_device(device_type)
+    devices.named(device_type)
     dtype = bfloat16 if dtype is None else as_dtype(dtype)
     if enabled and dtype not in HALVES:
         raise DTypeError(f"autocast takes float16 or bfloat16, not {dtype}.")

@@ -16,7 +16,7 @@ from opwright.ir import build, dtypes
 from opwright.ir.dtypes import DType, as_dtype
 from opwright.ir.node import Node, Shape, cast
 from opwright.ops.checks import as_shape, whole
-from opwright.ops.create import finished
+from opwright.ops.create import made
 from opwright.ops.elementwise import cos, log1p, sqrt
 
 _DIGITS = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24, dtypes.float64: 53}
@@ -80,7 +80,7 @@ def rand(
     key: Any = None,
 ) -> Tensor:
     """Uniform on [0, 1). The shape is a tuple, or separate lengths."""
-    return finished(_uniform(*_float_draw("rand", shape, dtype), key=key), device, requires_grad)
+    return made(device, requires_grad, _uniform, *_float_draw("rand", shape, dtype), key=key)
 
 
 def randn(
@@ -91,7 +91,7 @@ def randn(
     key: Any = None,
 ) -> Tensor:
     """Normal, with mean 0 and variance 1. The shape is a tuple, or separate lengths."""
-    return finished(_normal(*_float_draw("randn", shape, dtype), key=key), device, requires_grad)
+    return made(device, requires_grad, _normal, *_float_draw("randn", shape, dtype), key=key)
 
 
 def randint(
@@ -112,4 +112,4 @@ def randint(
     dtype = as_dtype(dtype or dtypes.int64)
     for bound in (low, high - 1):
         dtypes.as_scalar(bound, dtype)
-    return finished(_integers(low, high, as_shape("randint", size), dtype, key=key), device, False)
+    return made(device, False, _integers, low, high, as_shape("randint", size), dtype, key=key)

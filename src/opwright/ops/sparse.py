@@ -139,7 +139,8 @@ def sparse(indices: Any, values: Any = None, shape: Any = None) -> SparseTensor:
         values = tensor(values)
     if not (current.trace and isinstance(indices, Tensor)):
         indices = _private_indices(indices, shape)
-        indices = Tensor(indices) if isinstance(values, Tensor) and not current.trace else indices
+        if isinstance(values, Tensor) and not current.trace:
+            indices = Tensor(indices).to(values.device)
     if not shape or values.ndim != 1 or indices.shape != (len(shape), len(values)):
         raise ShapeError(
             f"sparse needs indices of shape ({len(shape)}, nnz) and values of shape (nnz,) for the "

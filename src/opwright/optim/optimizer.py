@@ -87,6 +87,8 @@ class Optimizer:
             for number, group in enumerate(self._watched_groups()):
                 for weight in group["params"]:
                     if (grad := weight.grad) is not None:
+                        for kept in self.state[weight].values():
+                            kept._join(weight)
                         self._compiled_update(weight, grad, self.state[weight], number)
         return loss
 

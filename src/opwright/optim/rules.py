@@ -26,7 +26,8 @@ def _zeros(weight: Tensor, *, step: bool = True, **wanted: Any) -> State:
     if weight.dtype.kind == "c":
         raise ArgumentError("Train a complex parameter as its real and imaginary parts.")
     # In float16, the square of an ordinary gradient would vanish.
-    averages = {name: zeros(weight.shape, widened(weight.dtype)) for name in wanted if wanted[name]}
+    form = (weight.shape, widened(weight.dtype), weight.device)
+    averages = {name: zeros(*form) for name in wanted if wanted[name]}
     return ({"step": zeros((), float64)} if step else {}) | averages
 
 

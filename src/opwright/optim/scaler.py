@@ -13,7 +13,8 @@ from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trees import leaves
 from opwright.ir.dtypes import float16, float32, int64, widened
 from opwright.ops.checks import at_least
-from opwright.ops.elementwise import check_device, isfinite, where
+from opwright.ops.create import tensor
+from opwright.ops.elementwise import isfinite, where
 from opwright.optim.optimizer import Optimizer
 
 _SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
@@ -48,7 +49,6 @@ class GradScaler:
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
-        check_device(device)
         if not (init_scale > 0 and growth_factor > 1 > backoff_factor > 0):
             raise ArgumentError(
                 "GradScaler needs init_scale > 0 and growth_factor > 1 > backoff_factor > 0."
@@ -56,8 +56,8 @@ class GradScaler:
         interval = at_least("GradScaler", "growth_interval", growth_interval, 1)
         self._settings = (growth_factor, backoff_factor, interval)
         self._enabled = enabled
-        self._scale = Tensor(np.array(init_scale, float32))
-        self._good_steps = Tensor(np.zeros((), int64))
+        self._scale = tensor(init_scale, float32, device)
+        self._good_steps = tensor(0, int64, device)
         self._rounds: WeakKeyDictionary[Optimizer, _Round] = WeakKeyDictionary()
 
     def scale(self, outputs: Array) -> Array:
@@ -74,6 +74,8 @@ class GradScaler:
         if optimizer not in self._rounds:
             self._rounds[optimizer] = _Round(*(Tensor(np.array(False)) for _ in _Round._fields))
         unscaled, overflowed = self._rounds[optimizer]
+        for kept in (unscaled, overflowed, self._scale, self._good_steps):
+            kept._join(optimizer._parameters()[0])
         factor, seen = where(unscaled, 1, 1 / self._scale), overflowed
         grads = [grad for x in optimizer._parameters() if (grad := x.grad) is not None]
         if any(grad.dtype == float16 for grad in grads):

@@ -60,7 +60,11 @@ class Steps:
             # In one process, the last backward pass and the update are a single program.
             is_all = processes == 1 and batch is batches[-1]
             run = self._compiled_both if is_all else self._compiled_backward
-            loss += float(run(batch.arrays, processes * batch.own / items)) * batch.own / items
+            loss += (
+                float(run(self._placed(batch.arrays), processes * batch.own / items))
+                * batch.own
+                / items
+            )
         if processes > 1:
             distributed.average_gradients(self.parameters())
             distributed.broadcast(self.model.buffers())
@@ -69,6 +73,10 @@ class Steps:
 
     def parameters(self) -> list[ow.Tensor]:
         return [x for group in self.optimizer.param_groups for x in group["params"]]
+
+    def _placed(self, arrays: Sequence[Any]) -> Any:
+        device = self.parameters()[0].device
+        return arrays if device == "cpu" else _on(device, arrays)
 
     def _forward(self, arrays: Sequence[Any]) -> tuple[Any, Any]:
         with ow.autocast(dtype=self._precision, enabled=self._precision != ow.float32):
@@ -114,7 +122,7 @@ class Steps:
         parts, metrics = [], self._metrics
         with _evaluating(self.model):
             for batch in batches_of(loader):
-                loss, outputs = self._compiled_score(batch.arrays, bool(metrics))
+                loss, outputs = self._compiled_score(self._placed(batch.arrays), bool(metrics))
                 pair = (outputs, batch.arrays[-1]) if metrics else None
                 if batch.own:
                     parts.append((float(loss), batch.own, pair))
@@ -122,6 +130,14 @@ class Steps:
         scores = {"loss": math.fsum(np.multiply(losses, counts)) / sum(counts)}
         whole = _joined(pairs, pair)  # An F1 score is not the mean of its batches' scores.
         return scores | {name: float(metric(*whole)) for name, metric in metrics.items()}
+
+
+def _on(device: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _on(device, part) for key, part in value.items()}
+    if isinstance(value, tuple | list):
+        return getattr(type(value), "_make", type(value))(_on(device, part) for part in value)
+    return value.to(device) if isinstance(value, ow.Tensor) else value
 
 
 def _joined(pieces: Sequence[Any], like: Any) -> Any:

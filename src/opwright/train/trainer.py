@@ -22,6 +22,7 @@ class Trainer:
 
     `loss` gives a batch's mean. `scheduler` steps after the optimizer or, if it watches for a
     plateau, after each validation. `precision` is float32, or the dtype for `ow.autocast`.
+    The model moves to `device`, and batches go wherever the model is.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class Trainer:
         metrics: Mapping[str, Measure] | None = None,
         max_grad_norm: float | None = None,
         precision: Any = ow.float32,
+        device: str | None = None,
         jit: bool = True,
     ) -> None:
         if not (isinstance(model, nn.Module) and isinstance(optimizer, optim.Optimizer)):
@@ -48,7 +50,7 @@ class Trainer:
             raise ArgumentError("The scheduler belongs to another optimizer.")
         if "loss" in (metrics or {}):
             raise ArgumentError("The name 'loss' is taken. Call the metric something else.")
-        self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
+        self.model, self.optimizer, self.scheduler = model.to(device), optimizer, scheduler
         self.history: list[Record] = []
         self._steps = Steps(
             model, optimizer, loss, dict(metrics or {}), max_grad_norm, precision, jit

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opwright.bridges.torch import memory, portable, sizes
+from opwright.bridges.torch import memory, portable, routes, sizes
 from opwright.errors import TraceError
 from opwright.frontend import derived
 from opwright.frontend.context import current
@@ -41,9 +41,7 @@ def operation_named(name: str, forms: Forms) -> Operation:
 def _op(name: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     operation = operation_named(name, forms_of(tensors))
     sizes.verify(name, tensors, operation)
-    return list(
-        (memory.run if all(map(memory.is_plain, tensors)) else portable.run)(operation, tensors)
-    )
+    return list(routes.run(operation, tensors))
 
 
 @_op.register_fake

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from opwright.bridges.torch import compiling, memory, portable
+from opwright.bridges.torch import compiling, memory, portable, routes
 from opwright.errors import Origin, TraceError, caller
 from opwright.frontend import derived
 from opwright.frontend.context import current, setting
@@ -41,7 +41,7 @@ def call(operation: Operation, tensors: Tensors) -> Tensors:
             _Call(operation.differentiable(wanted), current.portable, line), *tensors
         )
         return outputs[: len(operation.outputs)]  # type: ignore[no-any-return]
-    return (memory.run if plain and not current.portable else portable.run)(operation, tensors)
+    return routes.run(operation, tensors, plain)
 
 
 def _is_being_recorded(tensors: Tensors, plain: bool = False) -> bool:
@@ -58,12 +58,6 @@ def _refuse_nested_forward_mode() -> None:
             "PyTorch would lose a derivative in a jvp of a jvp through a custom op. Use "
             "torch.func.hessian, or ow.jvp, which nests."
         )
-
-
-def _run(operation: Operation, tensors: Tensors) -> tuple[torch.Tensor, ...]:
-    if all(map(memory.is_plain, tensors)) and not current.portable:
-        return memory.run(operation, tensors)
-    return portable.run(operation, tensors)
 
 
 @dataclass(slots=True)
@@ -110,7 +104,7 @@ class _Quick(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, how: _Call, *tensors: torch.Tensor) -> Any:
         with how.as_then():
-            outputs = _run(how.split.forward, tensors)
+            outputs = routes.run(how.split.forward, tensors)
         _keep(ctx, how, tensors, outputs)
         return outputs
 
@@ -122,7 +116,7 @@ class _Transformable(torch.autograd.Function):
     def forward(how: _Call, *tensors: torch.Tensor) -> Any:
         if _is_being_recorded(tensors):
             return tuple(compiling.record(how.split.forward, tensors))
-        return _run(how.split.forward, tensors)
+        return routes.run(how.split.forward, tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

@@ -20,7 +20,7 @@ from opwright.targets.cpu.team import OpenMP
 TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.SUPPORTED}
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
 _CPU = torch.device("cpu")
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def _find_openmp() -> OpenMP | None:
@@ -51,18 +51,18 @@ def shared(array: NDArray[Any]) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def _readable(tensor: torch.Tensor) -> torch.Tensor:
+def readable(tensor: torch.Tensor) -> torch.Tensor:
     """Some tensors carry a pending negation or conjugation, or are zeros with no memory."""
     pending = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
     return tensor.clone() if pending else tensor
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in _PLAIN and tensor.is_cpu
+    return type(tensor) in PLAIN and tensor.is_cpu
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
-    tensor = _readable(tensor).detach().cpu()
+    tensor = readable(tensor).detach().cpu()
     if tensor.dtype is torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(dtypes.bfloat16)
     return tensor.numpy()
@@ -85,7 +85,7 @@ def new_key() -> torch.Tensor:
 
 
 def run(operation: Operation, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    inputs = [_readable(tensor) for tensor in tensors]
+    inputs = [readable(tensor) for tensor in tensors]
     outputs = [_empty(shape, dtype) for shape, dtype in operation.outputs]
     program = operation.program(tuple([tensor.stride() for tensor in inputs]))
     program.run([tensor.data_ptr() for tensor in (*inputs, *outputs)], _OPENMP)

@@ -21,6 +21,7 @@ class Run(NamedTuple):
     times: NDArray[np.int64]
     """When each began, and then when the last one ended."""
     bytes_in_use: int
+    device: str
 
 
 class Recording:
@@ -35,8 +36,14 @@ class Recording:
     def _freed(self, size: int) -> None:
         self._result_bytes -= size
 
-    def ran(self, actions: list[Action], times: NDArray[np.int64], workspace_bytes: int) -> None:
-        self.runs.append(Run(actions, times, self._result_bytes + workspace_bytes))
+    def ran(
+        self,
+        actions: list[Action],
+        times: NDArray[np.int64],
+        workspace_bytes: int,
+        device: str = "cpu",
+    ) -> None:
+        self.runs.append(Run(actions, times, self._result_bytes + workspace_bytes, device))
 
 
 class _Observer(threading.local):

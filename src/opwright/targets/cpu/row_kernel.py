@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from opwright.compiler import kernel as k
+from opwright.compiler.extents import BY_LANE
 from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node
 from opwright.targets.cpu import abi, arithmetic
@@ -23,7 +24,7 @@ from opwright.targets.cpu.assembler import (
     literal,
     vector_literal,
 )
-from opwright.targets.cpu.sweeps import BY_LANE, Schedule, Sweep
+from opwright.targets.cpu.sweeps import Schedule, Sweep
 
 _VECTORS_PER_BLOCK = 64
 """A row's sum is taken in blocks of this many vectors, and the blocks are added in float64."""

@@ -10,15 +10,12 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from opwright.compiler import kernel as k
+from opwright.compiler.extents import BY_COLUMN, BY_LANE, BY_ROW, STRIDED, classify
 from opwright.compiler.kernel import Kernel
 from opwright.ir import ops
 from opwright.ir.graph import ordered
 from opwright.ir.node import Node
 
-BY_ROW, BY_SEGMENT, BY_LANE = 1, 2, 4
-_BY_COLUMN = BY_SEGMENT | BY_LANE
-_LEAVES = {k.ROW: BY_ROW, k.COLUMN: BY_SEGMENT, k.LANE: BY_LANE, k.PRODUCT: BY_ROW | BY_LANE}
-_STRIDED = frozenset({k.LOAD, k.STORE, k.ADD_TO, k.FOLD_COLUMN})
 _WRITES = frozenset({k.STORE, k.ADD_TO})
 
 _GATHER_COST = 16
@@ -41,10 +38,7 @@ class Sweep:
 class Schedule:
     def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
         self.kernel = kernel
-        self.varies: dict[Node, int] = {}
-        self._round: dict[Node, int] = {}
-        for node in kernel.nodes:
-            self._classify(node)
+        self.varies, self._round = classify(kernel)
         self.lanes = self._choose_lanes(vector_bytes)
 
         folds = [node for node in kernel.nodes if node.op is k.FOLD_ROW]
@@ -72,7 +66,7 @@ class Schedule:
         self.cells, self.cell_bytes = self._lay_out_scratch()
 
     def cost(self, node: Node) -> int:
-        if node.op in _STRIDED and self.varies[node] & BY_LANE:
+        if node.op in STRIDED and self.varies[node] & BY_LANE:
             offset, stride = node.inputs[:2]
             if self.varies[offset] & BY_LANE or not (stride.is_const(1) or stride.is_const(0)):
                 return _GATHER_COST
@@ -81,21 +75,8 @@ class Schedule:
     def instructions_per_vector(self) -> int:
         return sum(self.cost(node) for sweep in self.sweeps for node in sweep.nodes)
 
-    def _classify(self, node: Node) -> None:
-        varies, latest = _LEAVES.get(node.op, 0), 0
-        for source in node.inputs:
-            varies |= self.varies[source]
-            latest = max(latest, self._round[source])
-        if node.op in _STRIDED and not node.inputs[1].is_const(0):
-            varies |= BY_LANE
-        if node.op in (k.ADD_TO, k.FOLD_COLUMN, ops.CUMSUM):
-            varies |= BY_ROW | BY_LANE
-        if node.op is k.FOLD_ROW:
-            varies, latest = BY_ROW, latest + 1
-        self.varies[node], self._round[node] = varies, latest
-
     def _in_sweep(self, node: Node) -> bool:
-        return bool(self.varies[node] & _BY_COLUMN)
+        return bool(self.varies[node] & BY_COLUMN)
 
     def _choose_lanes(self, vector_bytes: int) -> int:
         if any(x.op is k.ADD_TO and x.inputs[1].is_const(0) for x in self.kernel.effects):

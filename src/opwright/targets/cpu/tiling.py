@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from opwright.compiler.kernel import Launch
-from opwright.compiler.reductions import CHUNK_ROWS
 from opwright.compiler.statements import Product
+from opwright.compiler.traits import Traits
 from opwright.targets.cpu.matmul_kernel import Tile
 
 # Work is counted in vector instructions. Handing a step to other threads costs about a thousand.
@@ -59,7 +59,7 @@ def tile_rows(launch: Launch, lanes: int, instructions: int, cell_bytes: int, co
     work = launch.rows * math.ceil(launch.width / lanes) * instructions + launch.bytes / 16
     wanted = _tasks_wanted(work, _TASKS_PER_CORE, cores)
     if launch.group_rows:
-        group_rows, chunk_rows = launch.group_rows, CHUNK_ROWS
+        group_rows, chunk_rows = launch.group_rows, Traits().chunk_rows(launch.width)
     else:
         group_rows = launch.rows
         chunk_rows = group_rows if launch.rows_in_order else _part(group_rows, wanted)

@@ -1,0 +1,59 @@
+"""Where an operation on PyTorch tensors runs: in our CPU kernels, our GPU kernels, or ATen's."""
+
+import functools
+import importlib.util
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from opwright.bridges.torch import memory, portable
+from opwright.frontend import devices
+from opwright.frontend.context import current
+from opwright.frontend.operation import Operation
+
+Tensors = Sequence[torch.Tensor]
+
+
+def run(
+    operation: Operation, tensors: Tensors, plain: bool | None = None
+) -> tuple[torch.Tensor, ...]:
+    """`plain` says whether all are ordinary tensors of the CPU, if the caller knows."""
+    if current.portable:
+        return portable.run(operation, tensors)
+    if all(map(memory.is_plain, tensors)) if plain is None else plain:
+        return memory.run(operation, tensors)
+    place = portable.device_of(tensors)
+    if place.type == "cuda" and all(type(x) in memory.PLAIN for x in tensors) and _has_triton():
+        return on_device(str(place), operation, tensors)
+    return portable.run(operation, tensors)
+
+
+@functools.cache
+def _has_triton() -> bool:
+    if not (found := importlib.util.find_spec("triton") is not None):
+        warnings.warn("Without Triton, ops on a GPU run unfused, as PyTorch's own.", stacklevel=1)
+    return found
+
+
+def on_device(name: str, operation: Operation, tensors: Tensors) -> tuple[torch.Tensor, ...]:
+    """In the tensors' own memory and on the current stream, with no wait for the device."""
+    from opwright.targets.gpu.memory import DeviceArray
+
+    device = devices.gpu(name)
+    inputs = [memory.readable(x).to(device.memory, non_blocking=True) for x in tensors]
+    outputs = [
+        torch.empty(shape, dtype=memory.TO_TORCH[dtype], device=device.memory)
+        for shape, dtype in operation.outputs
+    ]
+    forms = [*((x.shape, x.dtype) for x in operation.graph.inputs), *operation.outputs]
+    pairs = zip((*inputs, *outputs), forms, strict=True)
+    arrays = [DeviceArray(device, x, x.data_ptr(), *form, x.stride()) for x, form in pairs]
+    program = operation.program_on(device, tuple([x.stride() for x in inputs]))
+    if not program.checks:
+        program.run(arrays)
+        return tuple(outputs)
+    # We never see the host read these results, so a bad index ends as in PyTorch's own kernels.
+    program.run(arrays, status := device.new_status())
+    torch._assert_async(status[0] == 0, "An index given to an Opwright op is out of range.")
+    return tuple(outputs)

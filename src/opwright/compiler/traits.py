@@ -1,0 +1,23 @@
+"""The little that planning needs to know about a target."""
+
+import math
+from typing import NamedTuple
+
+from opwright.ir.rewrite import Rules
+
+
+class Traits(NamedTuple):
+    """The defaults suit a CPU."""
+
+    fewest_chunk_rows: int = 64
+    chunk_elements: int = 0
+    tile_elements: int = 1 << 16
+    """The size of a block of attention's scores. A few fit a CPU's second-level cache together."""
+    most_row_folds: float = math.inf
+    """In one kernel. On a GPU, each needs registers of its own."""
+    last_rules: Rules = Rules()
+    """Rewrites into what its kernels can do, or do better."""
+
+    def chunk_rows(self, width: int) -> int:
+        """How many rows one task adds up before it stores a partial sum of their columns."""
+        return max(self.fewest_chunk_rows, self.chunk_elements >> (width - 1).bit_length())

@@ -1,0 +1,91 @@
+"""A program's launches as one CUDA graph, which the host starts with a single call.
+
+A graph holds addresses. State keeps its own from call to call. Inputs that move, such as a batch,
+are copied into memory of the graph's, and its results are copied out.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import NamedTuple
+
+from opwright.ir.graph import Graph
+from opwright.ir.strides import is_contiguous
+from opwright.targets.cpu.recording import observer
+from opwright.targets.gpu.memory import DeviceArray
+from opwright.targets.gpu.program import Program, matmul_precision
+from opwright.targets.gpu.steps import flattened
+
+_FEWEST_LAUNCHES = 4
+_BYTES_PER_LAUNCH = 1 << 22
+"""About what a GPU copies in the time that Python takes to launch a kernel."""
+_MOST_GRAPHS = 4
+
+
+class _Captured(NamedTuple):
+    start: Callable[[], None]
+    arrays: list[DeviceArray]
+    own: list[int]
+    """Those of the arrays that stand in for the caller's."""
+
+
+class Replayer:
+    def __init__(self, program: Program, graph: Graph) -> None:
+        self._program, self._inputs, self._written = program, len(graph.inputs), set(graph.updates)
+        self._moving: set[int] = set()
+        self._last: list[int] | None = None
+        self._last_key: Hashable = None
+        self._graphs: dict[Hashable, _Captured] = {}
+        self._lock = threading.Lock()
+
+    def run(self, arrays: Sequence[DeviceArray], fresh: Container[int]) -> None:
+        """The `fresh` inputs are expected to move, such as the function's arguments."""
+        device = self._program.device
+        with self._lock, device.selected():
+            if (graph := self._graph_for(arrays, fresh)) is None:
+                self._program.run(arrays)
+                return
+            for n in graph.own:
+                if n < self._inputs:
+                    graph.arrays[n].overwrite(arrays[n])
+            graph.start()
+            for n in range(self._inputs, len(arrays)):
+                arrays[n].overwrite(graph.arrays[n])
+            device.may_have_failed |= bool(self._program.checks)
+
+    def _graph_for(self, arrays: Sequence[DeviceArray], fresh: Container[int]) -> _Captured | None:
+        """It is captured when a call finds its state where the last one did."""
+        program, addresses = self._program, [x.address for x in arrays[: self._inputs]]
+        if (
+            observer.recording
+            or program.plan.records
+            or (stream := program.device.stream()) is None
+        ):
+            return None
+        if addresses != self._last:
+            pairs = enumerate(zip(addresses, self._last or addresses, strict=True))
+            moved = {n for n, (new, old) in pairs if new != old or n in fresh} - self._written
+            self._moving |= {n for n in moved if is_contiguous(arrays[n].shape, arrays[n].strides)}
+            self._last = addresses
+        fixed = tuple([0 if n in self._moving else x for n, x in enumerate(addresses)])
+        key, earlier = (stream, matmul_precision(), fixed), self._last_key
+        self._last_key = key
+        own = [*sorted(self._moving), *range(self._inputs, len(arrays))]
+        if key not in self._graphs and key == earlier and self._is_worthwhile(arrays, own):
+            if len(self._graphs) == _MOST_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            self._graphs[key] = self._captured(arrays, own)
+        return self._graphs.get(key)
+
+    def _is_worthwhile(self, arrays: Sequence[DeviceArray], own: list[int]) -> bool:
+        steps = self._program.loaded(arrays).steps
+        launches = sum(repeats for _, repeats in flattened(steps.steps))
+        copied = sum(math.prod(arrays[n].shape) * arrays[n].dtype.itemsize for n in own)
+        return not steps.live.size and launches >= max(_FEWEST_LAUNCHES, copied / _BYTES_PER_LAUNCH)
+
+    def _captured(self, given: Sequence[DeviceArray], own: list[int]) -> _Captured:
+        program, arrays = self._program, list(given)
+        for n in own:
+            arrays[n] = DeviceArray.empty(program.device, given[n].shape, given[n].dtype)
+        program.loaded(arrays)  # Loading waits for the device, which a capture forbids.
+        return _Captured(program.device.capture(lambda: program.run(arrays)), arrays, own)
