@@ -14,6 +14,7 @@ from opwright.ir.node import Node, bitcast, cast, placeholder, rounded, where
 from opwright.ir.rewrite import Rules
 
 RULES = Rules()
+GRAPH_RULES = Rules()
 
 _MOVES = ops.VIEWS | {ops.GATHER}
 _SIGN, _MAGNITUDE = -(1 << 31), (1 << 31) - 1
@@ -65,6 +66,20 @@ def _wide(node: Node, inputs: list[Node]) -> Node:
     if node.op in (ops.RESULT, ops.INPUT):
         return node.with_inputs(inputs) if inputs else node
     return Node(node.op, tuple(inputs), node.shape, dtype, node.attr)
+
+
+@GRAPH_RULES.on(ops.MATMUL)
+def narrow_operands(node: Node) -> Node | None:
+    """A matmul kernel reads them as they are stored, and adds up in float32."""
+    stored = tuple(x.inputs[0] for x in node.inputs if x.op is ops.CAST)
+    is_narrow = (
+        len(stored) == 2 and stored[0].dtype == stored[1].dtype and stored[0].dtype in HALVES
+    )
+    return (
+        Node(ops.MATMUL, stored, node.shape, float32)
+        if is_narrow and node.dtype == float32
+        else None
+    )
 
 
 @RULES.on(ops.CAST)

@@ -45,7 +45,9 @@ def graph_passes(strides: Sequence[Strides], traits: Traits) -> tuple[Pass, ...]
         partial(thin_products.as_sums, strides=strides),
         components.split_reductions,
         Rules(simplify.RULES, components.RULES).apply_to,
-        Rules(simplify.RULES, reductions.rules(traits), traits.last_rules).apply_to,
+        Rules(
+            simplify.RULES, reductions.rules(traits), halves.GRAPH_RULES, traits.last_rules
+        ).apply_to,
     )
 
 

@@ -106,6 +106,8 @@ def _required(nodes: Sequence[Node], results: Sequence[Node], uses: Counter[Node
     for node in nodes:
         if node.op in _ALWAYS or (node.op is ops.CONCAT and node not in nested):
             roots.add(node)
+        if node.op is ops.CAST and node.attr and node.inputs[0].op not in GIVEN:
+            roots.add(node)  # If anything is stored for later, it should be the 16-bit form.
         if node.op is ops.MATMUL:
             roots.update(map(_storage_behind, node.inputs))
         elif node.op is ops.LOOP:

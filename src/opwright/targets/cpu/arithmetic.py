@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+from opwright.compiler import halves
 from opwright.ir import ops
-from opwright.ir.dtypes import DType
-from opwright.ir.node import Node
+from opwright.ir.dtypes import DType, float32
+from opwright.ir.graph import ordered
+from opwright.ir.node import Node, placeholder
 from opwright.ir.ops import Op
+from opwright.ir.rewrite import rewrite
 from opwright.targets.cpu.assembler import (
     I1,
     PTR,
@@ -73,6 +76,19 @@ def binary(f: Function, op: Op, dtype: DType, a: Value, b: Value) -> Value:
     if op in (ops.DIV, ops.REM) and dtype.kind != "f":
         return _divide_integers(f, op, dtype, a, b)
     return f.binary(_INSTRUCTIONS[op][column], a, b)
+
+
+def from_sixteen_bits(f: Function, bits: Value, dtype: DType) -> Value:
+    """By the rule that row kernels use."""
+    source = placeholder((), dtype)
+    nodes = ordered(rewrite([Node(ops.CAST, (source,), (), float32)], halves.RULES))
+    values = {source: bits}
+    for node in nodes:
+        if node.op is ops.CONST:
+            values[node] = literal(node.attr, bits.type.of(element_of(node.dtype)))
+        elif node is not source:
+            values[node] = elementwise(f, node, [values[x] for x in node.inputs])
+    return values[nodes[-1]]
 
 
 def fold_lanes(f: Function, combine: Op, dtype: DType, x: Value) -> Value:

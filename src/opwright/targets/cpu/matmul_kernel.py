@@ -9,8 +9,8 @@ ordinary row kernel, while it is still in cache.
 
 from typing import NamedTuple
 
-from opwright.ir.dtypes import DType
-from opwright.targets.cpu import abi
+from opwright.ir.dtypes import HALVES, DType, widened
+from opwright.targets.cpu import abi, arithmetic
 from opwright.targets.cpu.assembler import (
     I1,
     I64,
@@ -76,15 +76,16 @@ class Tile(NamedTuple):
 
 def register_tile(machine: Machine, dtype: DType) -> Tile:
     vectors = 4 if machine.vector_registers >= 32 else 2
-    return Tile(6, vectors, machine.vector_bytes // dtype.itemsize)
+    return Tile(6, vectors, machine.vector_bytes // widened(dtype).itemsize)
 
 
-def write_matmul_kernel(tile: Tile, dtype: DType) -> str:
+def write_matmul_kernel(tile: Tile, stored: DType) -> str:
+    """Operands that are `stored` in 16 bits become float32 as they are copied."""
     module = Module()
-    vector = Type(element_of(dtype), tile.lanes)
-    _write_block(module, tile, vector.element)
+    vector = Type(element_of(widened(stored)), tile.lanes)
+    _write_block(module, tile, vector.element, element_of(stored))
     _write_band(module, tile, vector.element)
-    _write_copy(module, vector)
+    _write_copy(module, vector, stored)
     for vectors in range(1, tile.vectors + 1):
         _write_micro_kernel(module, tile, vector, vectors)
     return str(module)
@@ -102,7 +103,7 @@ def _per_line(element: str) -> int:
     return _LINE_BYTES // (4 if element == "float" else 8)
 
 
-def _write_block(module: Module, tile: Tile, element: str) -> None:
+def _write_block(module: Module, tile: Tile, element: str, stored: str) -> None:
     f = module.function(abi.ENTRY, *abi.PARAMETERS, exported=True)
     given = {
         name: abi.argument(f, 2 * SLOTS + n, PTR if name in _ADDRESSES else I64)
@@ -112,24 +113,24 @@ def _write_block(module: Module, tile: Tile, element: str) -> None:
     left_strides = given["left_row_stride"], given["left_depth_stride"]
     right_strides = given["right_depth_stride"], given["right_column_stride"]
     rows, columns = f.sub(abi.END_ROW, abi.FIRST_ROW), f.sub(abi.END_COLUMN, abi.FIRST_COLUMN)
-    left, right, result = _block_addresses(f, given, element)
+    left, right, result = _block_addresses(f, given, (stored, stored, element))
     fused = f.compare("ne", given["epilogue"], Value(PTR, "null"))
     result = f.select(fused, f.at(abi.SCRATCH, element, given["result_start"]), result)
     # With one slab, bands are finished at once, so all of them can pass through the same memory.
     recycles = f.binary("and", fused, f.compare("sge", slab, depth))
-    copies = f.compare("ne", left_strides[1], 1)
+    copies = f.compare("ne", left_strides[1], 1) if stored == element else literal(1, I1)
     copy, copy_stride = f.at(abi.SCRATCH, element, given["band_start"]), f.add(slab, ROW_PADDING)
 
     with f.loop(0, depth, slab) as start:
         count = f.least(slab, f.sub(depth, start))
         with f.loop(0, columns, tile.columns) as column:
-            source = _element_at(f, right, element, (start, column), right_strides)
+            source = _element_at(f, right, stored, (start, column), right_strides)
             panel = f.at(abi.SCRATCH, element, f.mul(column, slab))
             width = f.least(f.sub(columns, column), tile.columns)
             f.call(VOID, "copy", panel, tile.columns, source, *right_strides, count, width)
         with f.loop(0, rows, BAND_ROWS) as first:
             height = f.least(f.sub(rows, first), BAND_ROWS)
-            band = _element_at(f, left, element, (first, start), left_strides)
+            band = _element_at(f, left, stored, (first, start), left_strides)
             with f.when(copies):
                 f.call(VOID, "copy", copy, copy_stride, band, *left_strides, height, count)
             target = f.at(result, element, f.mul(f.select(recycles, 0, first), stride))
@@ -150,7 +151,9 @@ def _element_at(
     return f.at(base, element, f.add(f.mul(place[0], strides[0]), f.mul(place[1], strides[1])))
 
 
-def _block_addresses(f: Function, given: dict[str, Value], element: str) -> list[Value]:
+def _block_addresses(
+    f: Function, given: dict[str, Value], elements: tuple[str, ...]
+) -> list[Value]:
     """Where this task's part of each operand and of the result begins."""
     batch = f.binary("udiv", abi.FIRST_ROW, given["rows"])
     row = f.sub(abi.FIRST_ROW, f.mul(batch, given["rows"]))
@@ -163,7 +166,7 @@ def _block_addresses(f: Function, given: dict[str, Value], element: str) -> list
         f.add(right, f.mul(abi.FIRST_COLUMN, given["right_column_stride"])),
         f.add(f.mul(abi.FIRST_ROW, given["result_stride"]), abi.FIRST_COLUMN),
     )
-    return [f.at(abi.slot_address(f, n), element, offset) for n, offset in enumerate(offsets)]
+    return [f.at(abi.slot_address(f, n), elements[n], x) for n, x in enumerate(offsets)]
 
 
 def _write_band(module: Module, tile: Tile, element: str) -> None:
@@ -200,7 +203,7 @@ def _write_band(module: Module, tile: Tile, element: str) -> None:
                 f.call(VOID, f"micro{vectors}", *arguments)
 
 
-def _write_copy(module: Module, vector: Type) -> None:
+def _write_copy(module: Module, vector: Type, stored: DType) -> None:
     """Copies a matrix of any strides to contiguous rows, in whole vectors and squares of them."""
     target, source = _pointers("target", "source")
     target_stride, down, across, rows, columns = _words(
@@ -213,26 +216,30 @@ def _write_copy(module: Module, vector: Type) -> None:
         return f.at(target, element, f.add(f.mul(row, target_stride), column))
 
     def at(row: Value, column: Value) -> Value:
-        return _element_at(f, source, element, (row, column), (down, across))
+        return _element_at(f, source, element_of(stored), (row, column), (down, across))
+
+    def load(address: Value, mask: Value) -> Value:
+        x = f.load(vector.of(element_of(stored)), address, mask)
+        return arithmetic.from_sixteen_bits(f, x, stored) if stored in HALVES else x
 
     by_rows = f.compare("eq", across, 1)
     by_columns = f.select(by_rows, literal(0, I1), f.compare("eq", down, 1))
     with f.when(by_rows), f.loop(0, rows) as row, f.loop(0, columns, lanes) as column:
         f.prefetch(at(f.add(row, _COPY_ROWS_AHEAD), column), level=2)
         mask = f.first_lanes(f.sub(columns, column), lanes)
-        f.store(f.load(vector, at(row, column), mask), to(row, column))
+        f.store(load(at(row, column), mask), to(row, column))
     with f.when(by_columns), f.loop(0, columns, lanes) as column, f.loop(0, rows, lanes) as row:
         mask = f.first_lanes(f.sub(rows, row), lanes)
         # Columns past the edge repeat the last one. Nothing that comes of them is stored.
         starts = [at(row, f.least(f.add(column, n), f.sub(columns, 1))) for n in range(lanes)]
-        square = _transpose(f, [f.load(vector, start, mask) for start in starts])
+        square = _transpose(f, [load(start, mask) for start in starts])
         for n, line in enumerate(square):
             f.store(line, to(f.add(row, n), column))
     neither = f.binary("xor", f.binary("or", by_rows, by_columns), 1)
     with f.when(neither), f.loop(0, rows) as row, f.loop(0, columns, lanes) as column:
         spread = f.mul(vector_literal("i64", range(lanes)), f.splat(across, lanes))
         mask = f.first_lanes(f.sub(columns, column), lanes)
-        f.store(f.load(vector, f.at(at(row, column), element, spread), mask), to(row, column))
+        f.store(load(f.at(at(row, column), element_of(stored), spread), mask), to(row, column))
 
 
 def _transpose(f: Function, rows: list[Value]) -> list[Value]:

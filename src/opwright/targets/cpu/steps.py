@@ -13,7 +13,7 @@ from opwright.compiler.kernel import Kernel, Launch, Pointer
 from opwright.compiler.memory import aligned
 from opwright.compiler.statements import Product, View
 from opwright.ir import ops
-from opwright.ir.dtypes import DType, Scalar
+from opwright.ir.dtypes import DType, Scalar, widened
 from opwright.ir.rewrite import Rules, rewrite
 from opwright.targets.cpu import abi, cache, matmul_kernel, tiling
 from opwright.targets.cpu.machine import Machine, host
@@ -105,9 +105,10 @@ def _product_step(
     launch: Launch, product: Product, locate: Locate, guarded: bool, cores: int
 ) -> Step:
     dtype = product.left.buffer.dtype
+    itemsize = widened(dtype).itemsize
     routine = cache.library(("matmul", dtype), lambda: _matmul_source(host(), dtype), (abi.ENTRY,))
     tiles = tiling.tile_product(
-        launch, product, matmul_kernel.register_tile(host(), dtype), dtype.itemsize, cores
+        launch, product, matmul_kernel.register_tile(host(), dtype), itemsize, cores
     )
     slab = tiling.slab_depth(product)
     band_start = slab * tiles.block_columns
@@ -138,7 +139,7 @@ def _product_step(
     )
     slots = [word for pointer in (*pointers, launch.pointers[0]) for word in locate(pointer)]
     args = np.array([*slots, *arguments], np.int64)
-    scratch_bytes = aligned((result_start + result_rows * stride) * dtype.itemsize)
+    scratch_bytes = aligned((result_start + result_rows * stride) * itemsize)
     words = (routine[abi.ENTRY], args.ctypes.data, *tiles)
     return Step(words, scratch_bytes, tiles.shared, (args, offsets, epilogue_args))
 

@@ -8,7 +8,7 @@ from opwright.compiler.extents import STRIDED
 from opwright.compiler.kernel import Kernel, Launch
 from opwright.compiler.traits import Traits
 from opwright.ir import build, dtypes, ops
-from opwright.ir.dtypes import HALVES, DType
+from opwright.ir.dtypes import DType
 from opwright.ir.node import Node, apply, cast, const, where
 from opwright.ir.rewrite import Rules, rewrite
 
@@ -34,17 +34,6 @@ def scatter_of_bytes(node: Node) -> Node | None:
     base, index, updates = node.inputs
     base, updates = (cast(x, dtypes.int32) for x in (base, updates))
     return cast(build.scatter_add(base, index, updates, node.attr), node.dtype)
-
-
-@_GRAPH_RULES.on(ops.MATMUL)
-def sixteen_bit_operands(node: Node) -> Node | None:
-    """Tensor cores take them as they are, and add up in float32."""
-    stored = tuple(x.inputs[0] for x in node.inputs if x.op is ops.CAST)
-    if len(stored) < 2 or stored[0].dtype != stored[1].dtype or stored[0].dtype not in HALVES:
-        return None
-    return (
-        Node(ops.MATMUL, stored, node.shape, node.dtype) if node.dtype == dtypes.float32 else None
-    )
 
 
 @_KERNEL_RULES.on(ops.CAST)
