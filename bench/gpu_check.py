@@ -90,6 +90,7 @@ def _results(run: Run) -> list[Any]:
 
 def measure(workload: Any, peers: Sequence[str], device: str) -> dict[str, float]:
     """Nothing is timed unless it agrees with float64."""
+    torch.compiler.reset()  # All rows pass through one function, which it would stop compiling.
     exact, runs = _results(workload.prepare("reference", device)), {}
     for name in ("opwright", *peers):
         runs[name] = workload.prepare(name, device)
@@ -130,6 +131,7 @@ def table(
 
 def _warm_up(rows: Sequence[str], peers: Sequence[str], device: str) -> None:
     for row in rows:
+        torch.compiler.reset()
         for name in ("opwright", *peers):
             WORKLOADS[row].prepare(name, device)()
 

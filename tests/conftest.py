@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -9,8 +10,17 @@ if "OPWRIGHT_TEST_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="opwright-tests-")
     os.environ["OPWRIGHT_TEST_CACHE"] = _cache.name
 os.environ["OPWRIGHT_CACHE_DIR"] = os.environ["OPWRIGHT_TEST_CACHE"]
+# Idle threads of one worker would spin on the core that the other needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_collection_finish():
+    """With four frameworks loaded, the collector would spend its time walking their objects."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 def shared(name):

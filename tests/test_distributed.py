@@ -56,7 +56,8 @@ def test_two_processes_match_one_with_the_doubled_batch(torchrun, tmp_path):
         distributed.gradients.BUCKET_BYTES = 40
         shapes = [(7, "f"), (9, ow.bfloat16), ((3, 2), "f"), ((), ow.float64), (2, "f")]
         weights = [ow.randn(shape, dtype=dtype, requires_grad=True) for shape, dtype in shapes]
-        distributed.broadcast(weights)
+        distributed.broadcast([*weights, counts := ow.tensor(np.int16([rank + 5]))])
+        assert counts.item() == 5
         for x in weights[: 3 + rank]:
             x.grad = ow.full(x.shape, 1 + 2 * rank, x.dtype)
         distributed.average_gradients(weights)

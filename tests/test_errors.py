@@ -25,7 +25,7 @@ MISTAKES = [
     (ValueError, "negative", lambda: ow.zeros((2, -1))),
     (ValueError, r"labels of shape \(3,\)", lambda: ow.cross_entropy(X, np.arange(4))),
     (ValueError, "'none', 'tanh'", lambda: ow.gelu(X, "fast")),
-    (ValueError, "no device 'cuda'", lambda: ow.ones(2, device="cuda")),
+    (ValueError, "no device 'cuda:99'", lambda: ow.ones(2, device="cuda:99")),
     (ValueError, "returns a single float", lambda: ow.grad(ow.sin)(X)),
     (ValueError, "broadcast tensor", lambda: T.broadcast_to((2, 3, 4)).copy_(0)),
     (ValueError, r"value of shape \(5,\)", lambda: ow.zeros(3).copy_(V)),

@@ -201,13 +201,22 @@ def test_a_replayed_function_follows_state_that_moves(replays):
         expected = np.sort(np.sort(x @ layer.weight.numpy().T + layer.bias.numpy()).T)
         for _ in range(3):
             with ow.no_grad():
-                assert_close(function(there(x)), expected)
+                assert_close(function(there(np.repeat(x[::-1], 2, 1))[::-1, ::2]), expected)
 
     check()
     assert len(replays) == 2
     layer.to("cpu").load_state_dict({"weight": normal(3, 3), "bias": normal(3)})
     layer.to(DEVICE)
     check()
+
+
+def test_state_that_keeps_moving_is_not_captured_for_ever(monkeypatch):
+    captures, device = [], devices.gpu(NAME)
+    monkeypatch.setattr(device, "capture", lambda run: captures.append(run) or run)
+    update = ow.jit(lambda state: state.copy_(ow.sort(ow.sort(state).T)))
+    for state in [there(normal(2, 2)) for _ in range(9)]:
+        update(state), update(state)
+    assert 1 < len(captures) < 9
 
 
 def test_a_clifford_layer_trains_with_the_cpus_losses():
@@ -321,6 +330,8 @@ def test_pytorchs_tensors_run_where_they_lie(torch_device):
     gradients = [torch.autograd.grad(y.sin().sum(), (x, weight)) for y in (found, expected)]
     for ours, theirs in zip((found, *gradients[0]), (expected, *gradients[1]), strict=True):
         assert_close(ours, theirs, 1e-5)
+    layer = nn.Linear(2, 2).to(DEVICE)
+    assert layer.to_torch().weight.data_ptr() == torch.from_dlpack(layer.weight).data_ptr()
     if NAME == "triton-cpu":  # On a GPU, this would end the process's use of it.
         with pytest.raises(RuntimeError, match="out of range"):
             ow.embedding(torch.tensor([38]), x)

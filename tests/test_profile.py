@@ -2,9 +2,11 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from helpers import assert_close, assert_equal, normal
 
 import opwright as ow
@@ -63,3 +65,12 @@ def test_loops_second_tries_and_errors_work_as_without_it():
             ow.embedding(ow.tensor([4]), ow.ones((4, 2)))
     assert any(kernel.kind.startswith("50 times") for kernel in profile.kernels)
     assert all(kernel.seconds > 0 for kernel in profile.kernels)
+
+
+def test_it_follows_pytorchs_backward_pass_to_another_thread_while_it_is_open():
+    x = torch.ones(40, requires_grad=True)
+    with ow.profile() as profile, ThreadPoolExecutor() as pool:
+        early, late = ow.sin(x).sum(), ow.sin(x).sum()
+        pool.submit(early.backward).result()
+    late.backward()
+    assert sum(kernel.calls for kernel in profile.kernels) == 3

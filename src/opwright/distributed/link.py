@@ -73,8 +73,9 @@ def sum_each(arrays: Iterable[Any]) -> None:
 
 
 def copy_from_first(array: Any) -> None:
+    """As bytes, since gloo does not know every dtype."""
     with _connected() as torch:
-        torch.distributed.broadcast(torch.from_dlpack(array), 0)
+        torch.distributed.broadcast(torch.from_dlpack(array).view(torch.uint8), 0)
 
 
 def gather(array: NDArray[Any]) -> NDArray[Any]:

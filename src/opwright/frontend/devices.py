@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.errors import ArgumentError, DeviceError
+from opwright.errors import ArgumentError
 from opwright.extras import extra
 from opwright.frontend.context import current, setting
 
@@ -44,14 +44,18 @@ def named(device: object) -> str:
 def _present_gpu(torch: Any, name: str, number: str | None) -> str:
     if not (count := torch.cuda.device_count()):
         cause = "finds no GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
-        raise DeviceError(
+        raise ArgumentError(
             f"There is no device {name!r}, since PyTorch {torch.__version__} {cause}. The device "
             "'triton-cpu' runs the same kernels, slowly, in Triton's interpreter."
         )
     # Under `torchrun`, each process of a machine takes a GPU of its own.
     index = int(number or os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
     if index >= count:
-        raise DeviceError(f"There is no device 'cuda:{index}'. This machine's last is {count - 1}.")
+        raise ArgumentError(
+            f"There is no device 'cuda:{index}'. This machine's last is {count - 1}."
+        )
+    if not number:
+        torch.cuda.set_device(index)  # NCCL and DLPack go by the current one.
     return f"cuda:{index}"
 
 

@@ -26,7 +26,7 @@ from opwright.ir.dtypes import float32
 from opwright.ir.graph import Graph
 from opwright.ir.node import placeholder
 from opwright.targets.cpu import team
-from opwright.targets.cpu.recording import Recording, now, observer
+from opwright.targets.cpu.recording import Recording, now, observed_by, observer
 
 _ROWS_SHOWN = 20
 _STREAMED_SHAPE = (8192, 4096)
@@ -152,21 +152,12 @@ def profile() -> Iterator[Profile]:
     found = Profile()
     outer = observer.recording
     try:
-        with _observed_by(found._recording):
+        with observed_by(found._recording):
             yield found
     finally:
-        found._end = now()
+        found._end, found._recording.is_open = now(), False
         if outer:
             outer.runs += found._recording.runs
-
-
-@contextmanager
-def _observed_by(recording: Recording | None) -> Iterator[None]:
-    outer, observer.recording = observer.recording, recording
-    try:
-        yield
-    finally:
-        observer.recording = outer
 
 
 @cache
@@ -185,7 +176,7 @@ def _limits(device: str, threads: int) -> Limits:
 def _best_time(device: str, graph: Graph) -> float:
     tensors = [tape.moved(Tensor(np.ones(x.shape, x.dtype)), device) for x in graph.inputs]
     operation, recording = Operation(graph), Recording()
-    with _observed_by(recording), setting("debugging", False), setting("portable", False):
+    with observed_by(recording), setting("debugging", False), setting("portable", False):
         for _ in range(6):
             tape.run(operation, tensors)
     return min(int(np.ptp(run.times)) for run in recording.runs) / 1e9

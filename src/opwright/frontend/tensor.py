@@ -223,7 +223,10 @@ class Tensor(Methods):
         # PyTorch aborts the process on a negative stride.
         is_reversed = min(self._strides, default=0) < 0 if self._array is not None else False
         if self.device != "cpu" and not isinstance(x := held_by(self), np.ndarray):
-            return (x.copied_to(x.device) if is_reversed else x).as_torch().__dlpack__(**options)
+            with x.device.selected():
+                return (
+                    (x.copied_to(x.device) if is_reversed else x).as_torch().__dlpack__(**options)
+                )
         array = self.numpy()
         if array.dtype == bfloat16:
             raise DTypeError("NumPy cannot pass bfloat16 by DLPack. Use .astype(ow.float32) first.")

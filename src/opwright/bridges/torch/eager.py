@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from opwright.frontend import derived
 from opwright.frontend.context import current, setting
 from opwright.frontend.derived import Tangent
 from opwright.frontend.operation import Differentiable, Operation
+from opwright.targets.cpu.recording import Recording, observed_by, observer
 
 Tensors = Sequence[torch.Tensor]
 
@@ -65,12 +66,17 @@ class _Call:
     split: Differentiable
     portable: bool
     line: Origin | None
+    recording: Recording | None = field(default_factory=lambda: observer.recording)
 
     def as_then(self) -> Any:
         """The backward pass runs in the same way, even after the `with` block has ended."""
         if self.line:
             return setting("forward_line", self.line)
-        return setting("portable", True) if self.portable else _NOTHING
+        if self.portable:
+            return setting("portable", True)
+        # PyTorch runs a GPU's backward pass on a thread of its own, which a profile must follow.
+        is_followed = self.recording and self.recording.is_open and not observer.recording
+        return observed_by(self.recording) if is_followed else _NOTHING
 
 
 def _keep(ctx: Any, how: _Call, tensors: Tensors, outputs: Tensors) -> list[torch.Tensor]:

@@ -5,11 +5,16 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from opwright.bridges.torch import memory
 from opwright.frontend.primitive import Primitive
 from opwright.frontend.tensor import Tensor, memory_of
 from opwright.frontend.trace import active
+
+
+def _shared(x: Tensor) -> torch.Tensor:
+    return memory.shared(memory_of(x)) if x.device == "cpu" else from_dlpack(x)
 
 
 class TorchModule(torch.nn.Module):
@@ -20,9 +25,9 @@ class TorchModule(torch.nn.Module):
         self._module, self._op = module, Primitive(self._forward)
         self._our_parameters: dict[str, Tensor] = dict(module.named_parameters())
         self._our_buffers: dict[str, Tensor] = dict(module.named_buffers())
-        theirs = {id(x): memory.shared(memory_of(x)) for x in self._our_buffers.values()}
+        theirs = {id(x): _shared(x) for x in self._our_buffers.values()}
         for x in self._our_parameters.values():
-            theirs[id(x)] = torch.nn.Parameter(memory.shared(memory_of(x)), x.requires_grad)
+            theirs[id(x)] = torch.nn.Parameter(_shared(x), x.requires_grad)
         saved = module.state_dict()
         for name, ours in module._tensors():
             *path, last = name.split(".")

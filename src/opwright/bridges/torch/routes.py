@@ -8,9 +8,11 @@ from collections.abc import Sequence
 import torch
 
 from opwright.bridges.torch import memory, portable
+from opwright.errors import TraceError
 from opwright.frontend import devices
 from opwright.frontend.context import current
 from opwright.frontend.operation import Operation
+from opwright.ir.dtypes import uint64
 
 Tensors = Sequence[torch.Tensor]
 
@@ -36,12 +38,24 @@ def _has_triton() -> bool:
     return found
 
 
+def _brought(x: torch.Tensor, place: torch.device) -> torch.Tensor:
+    """A number is written by a kernel, which a CUDA graph can hold where it cannot hold a copy."""
+    if x.is_cpu and not x.ndim:
+        return torch.full((), x.item(), dtype=x.dtype, device=place)
+    return memory.readable(x).to(place, non_blocking=True)
+
+
 def on_device(name: str, operation: Operation, tensors: Tensors) -> tuple[torch.Tensor, ...]:
     """In the tensors' own memory and on the current stream, with no wait for the device."""
     from opwright.targets.gpu.memory import DeviceArray
 
     device = devices.gpu(name)
-    inputs = [memory.readable(x).to(device.memory, non_blocking=True) for x in tensors]
+    if device.stream() is None and any(
+        x.is_cpu and x.dtype == torch.int64 and y.dtype == uint64
+        for x, y in zip(tensors, operation.graph.inputs, strict=True)
+    ):
+        raise TraceError("A CUDA graph would repeat these random draws. Pass key= a CUDA tensor.")
+    inputs = [_brought(x, device.memory) for x in tensors]
     outputs = [
         torch.empty(shape, dtype=memory.TO_TORCH[dtype], device=device.memory)
         for shape, dtype in operation.outputs

@@ -3,6 +3,8 @@
 import threading
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +29,7 @@ class Run(NamedTuple):
 class Recording:
     def __init__(self) -> None:
         self.runs: list[Run] = []
-        self._result_bytes = 0
+        self.is_open, self._result_bytes = True, 0
 
     def allocated(self, owner: Any, size: int) -> None:
         self._result_bytes += size
@@ -51,3 +53,12 @@ class _Observer(threading.local):
 
 
 observer = _Observer()
+
+
+@contextmanager
+def observed_by(recording: Recording | None) -> Iterator[None]:
+    outer, observer.recording = observer.recording, recording
+    try:
+        yield
+    finally:
+        observer.recording = outer

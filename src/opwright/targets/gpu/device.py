@@ -26,7 +26,7 @@ class Device:
 
     def __init__(self, name: str, memory: torch.device) -> None:
         self.name, self.memory = name, memory
-        self.may_have_failed = False
+        self.runs_checks = False
 
     def empty(self, size: int) -> torch.Tensor:
         """PyTorch's allocator reuses a block only on the stream that it was taken on."""
@@ -44,17 +44,16 @@ class Device:
     @functools.cached_property
     def status(self) -> torch.Tensor:
         """While its first word is set, no kernel on this device writes any state."""
-        return self.upload(np.zeros(STATUS_WORDS, np.int64), wait=True).view(torch.int64)
+        with torch.inference_mode(False):  # It has to be cleared later, in any mode.
+            return self.upload(np.zeros(STATUS_WORDS, np.int64), wait=True).view(torch.int64)
 
     def raise_failures(self) -> None:
         """Raises for an index that was out of range since the host last read from the device."""
-        if self.may_have_failed:
-            self.may_have_failed, words = False, self.status.tolist()
-            if number := words[0]:
-                self.status.zero_()
-                raise out_of_bounds(
-                    list(CHECKS)[number - 1], words[1 + number % (STATUS_WORDS - 1)]
-                )
+        # It is asked for good, since a check on another stream may fail after this read.
+        if self.runs_checks and (number := int(self.status[0])):
+            index = int(self.status[1 + number % (STATUS_WORDS - 1)])
+            self.status.zero_()
+            raise out_of_bounds(list(CHECKS)[number - 1], index)
 
     def selected(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -93,7 +92,9 @@ class Cuda(Device):
 
     def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        # The default stream for captures belongs to whichever GPU captured first.
+        stream = torch.cuda.Stream(self.memory)
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             launches()
         return graph.replay
 

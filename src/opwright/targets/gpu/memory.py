@@ -78,6 +78,18 @@ class DeviceArray:
         view = torch.empty(0, dtype=kind, device=self.device.memory)
         return view.set_(storage, start, self.shape, tuple(map(abs, self.strides)))
 
+    def stretch(self) -> torch.Tensor:
+        """All the bytes from its first element in memory to its last."""
+        low, high = (0, 0) if 0 in self.shape else self.span
+        return DeviceArray(
+            self.device, self.owner, low, (high - low,), dtypes.uint8, (1,)
+        ).as_torch()
+
+    def twin(self) -> "DeviceArray":
+        """New memory with the same strides."""
+        owner = self.device.empty(len(self.stretch()))
+        return replace(self, owner=owner, address=owner.data_ptr() + self.address - self.span[0])
+
     def copied_to(self, device: Device) -> "DeviceArray":
         source, copy = (
             self.as_torch(_BITS[self.dtype.itemsize]),

@@ -17,6 +17,8 @@ from opwright.targets.gpu.text import Writer, literal
 
 STATUS_WORDS = 1024
 """Word 0 has the number of a failed index check, and word 1 + number % 1023 the index."""
+_MOST_ROWS_IN_FLOAT32 = 64
+"""Triton does not promise to add a block's rows pairwise, and its interpreter does not."""
 
 
 class Positions(NamedTuple):
@@ -120,6 +122,11 @@ class Printer:
     def fold(self, node: Node, values: str, combine: ops.Op, axis: int) -> str:
         if self.block[axis] == 1:
             return values
+        if axis == 0 and self.block.rows > _MOST_ROWS_IN_FLOAT32 and node.dtype == dtypes.float32:
+            wide = text.reduced(
+                self.w, combine, dtypes.float64, self.w.let(f"{values}.to(tl.float64)"), 0
+            )
+            return f"{wide}.to(tl.float32)"
         return text.reduced(self.w, combine, node.dtype, values, axis)
 
     def _cumulative_sum(self, node: Node) -> str:

@@ -74,7 +74,7 @@ class Program:
                 run.timed(observer.recording)
             else:
                 run.steps(loaded.steps.steps, ())
-        device.may_have_failed |= bool(self.plan.checks) and status is None
+        device.runs_checks |= bool(self.plan.checks) and status is None
         if records:
             deliver(records, [x.to_numpy() for x in extra])
 

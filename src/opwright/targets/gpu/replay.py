@@ -4,13 +4,13 @@ A graph holds addresses. State keeps its own from call to call. Inputs that move
 are copied into memory of the graph's, and its results are copied out.
 """
 
-import math
 import threading
 from collections.abc import Callable, Container, Hashable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from opwright.ir.graph import Graph
-from opwright.ir.strides import is_contiguous
 from opwright.targets.cpu.recording import observer
 from opwright.targets.gpu.memory import DeviceArray
 from opwright.targets.gpu.program import Program, matmul_precision
@@ -20,13 +20,14 @@ _FEWEST_LAUNCHES = 4
 _BYTES_PER_LAUNCH = 1 << 22
 """About what a GPU copies in the time that Python takes to launch a kernel."""
 _MOST_GRAPHS = 4
+_REPLAYS_PER_CAPTURE = 10
+"""A capture waits for the device. If state moves more often than this, captures stop."""
 
 
 class _Captured(NamedTuple):
     start: Callable[[], None]
-    arrays: list[DeviceArray]
-    own: list[int]
-    """Those of the arrays that stand in for the caller's."""
+    stand_ins: dict[int, torch.Tensor]
+    """The graph's own memory for some of the caller's arrays, by position."""
 
 
 class Replayer:
@@ -36,6 +37,7 @@ class Replayer:
         self._last: list[int] | None = None
         self._last_key: Hashable = None
         self._graphs: dict[Hashable, _Captured] = {}
+        self._credit = _MOST_GRAPHS * _REPLAYS_PER_CAPTURE
         self._lock = threading.Lock()
 
     def run(self, arrays: Sequence[DeviceArray], fresh: Container[int]) -> None:
@@ -45,13 +47,13 @@ class Replayer:
             if (graph := self._graph_for(arrays, fresh)) is None:
                 self._program.run(arrays)
                 return
-            for n in graph.own:
+            for n, stretch in graph.stand_ins.items():
                 if n < self._inputs:
-                    graph.arrays[n].overwrite(arrays[n])
+                    stretch.copy_(arrays[n].stretch())
             graph.start()
             for n in range(self._inputs, len(arrays)):
-                arrays[n].overwrite(graph.arrays[n])
-            device.may_have_failed |= bool(self._program.checks)
+                arrays[n].stretch().copy_(graph.stand_ins[n])
+            self._credit += 1
 
     def _graph_for(self, arrays: Sequence[DeviceArray], fresh: Container[int]) -> _Captured | None:
         """It is captured when a call finds its state where the last one did."""
@@ -64,8 +66,9 @@ class Replayer:
             return None
         if addresses != self._last:
             pairs = enumerate(zip(addresses, self._last or addresses, strict=True))
-            moved = {n for n, (new, old) in pairs if new != old or n in fresh} - self._written
-            self._moving |= {n for n in moved if is_contiguous(arrays[n].shape, arrays[n].strides)}
+            self._moving |= {
+                n for n, (new, old) in pairs if new != old or n in fresh
+            } - self._written
             self._last = addresses
         fixed = tuple([0 if n in self._moving else x for n, x in enumerate(addresses)])
         key, earlier = (stream, matmul_precision(), fixed), self._last_key
@@ -78,14 +81,18 @@ class Replayer:
         return self._graphs.get(key)
 
     def _is_worthwhile(self, arrays: Sequence[DeviceArray], own: list[int]) -> bool:
+        if self._credit < 0:
+            return False
         steps = self._program.loaded(arrays).steps
         launches = sum(repeats for _, repeats in flattened(steps.steps))
-        copied = sum(math.prod(arrays[n].shape) * arrays[n].dtype.itemsize for n in own)
+        copied = sum(len(arrays[n].stretch()) for n in own)
         return not steps.live.size and launches >= max(_FEWEST_LAUNCHES, copied / _BYTES_PER_LAUNCH)
 
     def _captured(self, given: Sequence[DeviceArray], own: list[int]) -> _Captured:
         program, arrays = self._program, list(given)
         for n in own:
-            arrays[n] = DeviceArray.empty(program.device, given[n].shape, given[n].dtype)
+            arrays[n] = given[n].twin()
         program.loaded(arrays)  # Loading waits for the device, which a capture forbids.
-        return _Captured(program.device.capture(lambda: program.run(arrays)), arrays, own)
+        self._credit -= _REPLAYS_PER_CAPTURE
+        start = program.device.capture(lambda: program.run(arrays))
+        return _Captured(start, {n: arrays[n].stretch() for n in own})

@@ -34,10 +34,6 @@ Launcher = Callable[[int, Sequence[Any]], None]
 
 # The interpreter patches `triton.language` while it runs, and has one state for all threads.
 _lock = threading.RLock()
-_RESOURCES = {
-    "cuda": (r"Used (\d+) registers", r"(\d+) bytes spill stores"),
-    "hip": (r"\.vgpr_count:\s+(\d+)", r"\.vgpr_spill_count:\s+(\d+)"),
-}
 
 
 class Resources(NamedTuple):
@@ -94,7 +90,8 @@ def compiled(source: Source, target: GPUTarget, device: int | None = None) -> An
         "enable_fp_fusion": False,
     }
     if target.backend == "cuda":
-        options["enable_reflect_ftz"] = False
+        # Left to itself, the assembler spills a little to fit more blocks on a multiprocessor.
+        options |= {"enable_reflect_ftz": False, "maxnreg": min(255, 2048 // source.warps)}
     with _lock:
         tree = ASTSource(names[source.name], signature, attrs=hints)
         return triton.compile(tree, target=target, options=options)
@@ -106,24 +103,31 @@ def assembly(source: Source, arch: str) -> str:
 
 
 def resources(source: Source, arch: str) -> Resources:
-    target, report = target_named(arch), assembly(source, arch)
-    if target.backend == "cuda":
-        # Only the assembler tells spills from the stack that a sine of a huge angle needs.
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "kernel.ptx").write_text(report)
-            name = re.findall(r"\.target (\w+)", report)[0]
-            command = [
-                get_ptxas(target.arch).path,
-                "-v",
-                "--fmad=false",
-                f"--gpu-name={name}",
-                "kernel.ptx",
-            ]
-            report = subprocess.run(
-                command, cwd=folder, capture_output=True, text=True, check=True
-            ).stderr
-    registers, spills = (max(map(int, re.findall(x, report))) for x in _RESOURCES[target.backend])
-    return Resources(registers, spills, compiled(source, target).metadata.shared)
+    target = target_named(arch)
+    kernel = compiled(source, target)
+    if target.backend == "hip":
+        report = kernel.asm["amdgcn"]
+        counts = (_number(rf"\.vgpr_{x}:\s+(\d+)", report) for x in ("count", "spill_count"))
+        return Resources(next(counts), next(counts), kernel.metadata.shared)
+    report = _output([triton.knobs.nvidia.cuobjdump.path, "-res-usage"], kernel.asm["cubin"])
+    registers, spills = _number(r"REG:(\d+)", report), _number(r"STACK:(\d+)", report)
+    if spills:  # Only the assembler tells spills from the stack that a sine of a huge angle needs.
+        name = re.findall(r"\.target (\w+)", ptx := kernel.asm["ptx"])[0]
+        command = [get_ptxas(target.arch).path, "-v", "--fmad=false", f"--gpu-name={name}"]
+        spills = _number(r"(\d+) bytes spill stores", _output(command, ptx.encode()))
+    return Resources(registers, spills, kernel.metadata.shared)
+
+
+def _number(pattern: str, report: str) -> int:
+    return max(map(int, re.findall(pattern, report)))
+
+
+def _output(command: list[str], content: bytes) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel").write_bytes(content)
+        return subprocess.check_output(
+            [*command, "kernel"], cwd=folder, stderr=subprocess.STDOUT, text=True
+        )
 
 
 def on_gpu(source: Source, device: int) -> Launcher:
