@@ -11,6 +11,7 @@ test: .venv/test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q src bench
 	$(BIN)/pytest -n 2
 
 bench: .venv/bench

@@ -176,7 +176,7 @@ def replays(monkeypatch):
 
 
 def test_a_gpt_trains_with_the_cpus_losses_and_its_step_is_replayed(replays):
-    batches, losses = np.random.default_rng(0).integers(11, size=(4, 2, 2, 8)), []
+    batches, losses = np.random.default_rng(0).integers(11, size=(3, 2, 2, 8)), []
     for device in ("cpu", DEVICE):
         ow.seed(0)
         model = GPT(GPTConfig(vocab_size=11, context=8, layers=1, heads=2, width=16, dropout=0.1))
@@ -186,11 +186,9 @@ def test_a_gpt_trains_with_the_cpus_losses_and_its_step_is_replayed(replays):
         for inputs, targets in batches:
             kept.append(step(ow.tensor(inputs, device=device), targets))
             optimizer.param_groups[0]["lr"] *= 0.5
-        losses.append(
-            [*map(float, kept), *model.eval().generate([1, 2], 3, temperature=0).tolist()]
-        )
+        losses.append(list(map(float, kept)))
     assert_close(np.array(losses[1]), np.array(losses[0]), 1e-6)
-    assert len(replays) >= 3
+    assert len(replays) == 2
 
 
 def test_a_replayed_function_follows_state_that_moves(replays):

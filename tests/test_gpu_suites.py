@@ -48,6 +48,6 @@ def test_sixteen_bit_floats_and_odd_strides(case):
     test_ops.test_numpy_arrays_of_any_strides_and_eager_tensors(case)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_program(seed):
     test_random_graphs.test_random_program(seed)

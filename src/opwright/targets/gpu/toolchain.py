@@ -90,11 +90,15 @@ def compiled(source: Source, target: GPUTarget, device: int | None = None) -> An
         "enable_fp_fusion": False,
     }
     if target.backend == "cuda":
-        # Left to itself, the assembler spills a little to fit more blocks on a multiprocessor.
-        options |= {"enable_reflect_ftz": False, "maxnreg": min(255, 2048 // source.warps)}
+        options["enable_reflect_ftz"] = False
     with _lock:
         tree = ASTSource(names[source.name], signature, attrs=hints)
-        return triton.compile(tree, target=target, options=options)
+        kernel = triton.compile(tree, target=target, options=options)
+        if target.backend == "cuda" and _resources(kernel, target).spills:
+            # Left to itself, the assembler may spill to fit one more block on a multiprocessor.
+            options["maxnreg"] = min(255, 2048 // source.warps)
+            kernel = triton.compile(tree, target=target, options=options)
+        return kernel
 
 
 def assembly(source: Source, arch: str) -> str:
@@ -104,7 +108,11 @@ def assembly(source: Source, arch: str) -> str:
 
 def resources(source: Source, arch: str) -> Resources:
     target = target_named(arch)
-    kernel = compiled(source, target)
+    return _resources(compiled(source, target), target)
+
+
+@functools.cache
+def _resources(kernel: Any, target: GPUTarget) -> Resources:
     if target.backend == "hip":
         report = kernel.asm["amdgcn"]
         counts = (_number(rf"\.vgpr_{x}:\s+(\d+)", report) for x in ("count", "spill_count"))
