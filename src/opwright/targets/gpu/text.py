@@ -33,7 +33,7 @@ _OPERATORS = {
     ops.EQ: "==",
     ops.NE: "!=",
 }
-_FUNCTIONS = {ops.FMA: "tl.fma", ops.FLOOR: "tl.floor", ops.WHERE: "tl.where"}
+_FUNCTIONS = {ops.FMA: "fma", ops.FLOOR: "tl.floor", ops.WHERE: "tl.where"}
 _COMBINERS = {ops.ADD: "add", ops.MAX: "greater", ops.MIN: "lesser"}
 
 

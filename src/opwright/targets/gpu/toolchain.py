@@ -77,7 +77,7 @@ def present_target() -> GPUTarget:
 def compiled(source: Source, target: GPUTarget, device: int | None = None) -> Any:
     """Triton keeps the result on disk. Loaded code belongs to one `device`."""
     text = source.text + prelude.FOR_COMPILER[target.backend]
-    names = _defined(source.name, text, libdevice=libdevice)
+    names = _defined(source.name, text, libdevice=libdevice, fma=tl.fma)
     names |= {x: triton.JITFunction(names[x]) for x in re.findall(r"def (\w+)", text)}
     signature = {x.name: x.type for x in source.parameters}
     hints = {
