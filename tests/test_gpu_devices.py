@@ -122,7 +122,7 @@ def test_tiled_attention_in_groups_of_heads(monkeypatch):
         "opwright.targets.gpu.planning.TRAITS", rewrites.TRAITS._replace(tile_elements=1)
     )
     monkeypatch.setattr(steps, "_MOST_SIDE_BY_SIDE", 2)
-    q, k, v = normal(2, 2, 200, 8), normal(2, 1, 70, 8, seed=1), normal(2, 1, 70, 8, seed=2)
+    q, k, v = normal(4, 200, 8), normal(1, 70, 8, seed=1), normal(1, 70, 8, seed=2)
     attend = ow.primitive(lambda q, k, v: ow.attention(q, k, v, dropout=0.1))
     kernels = ow.explain(attend, q, k, v, target="triton").kernels
     assert any("table" in x.source and "tl.dot" in x.source and x.repeats == 2 * 2 for x in kernels)

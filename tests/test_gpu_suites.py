@@ -18,7 +18,7 @@ ONLY_ON_A_GPU = {"test_long_sums_in_every_contraction"}
 """Its millions of terms would take the interpreter minutes."""
 
 globals().update(
-    (name, test)
+    (f"{name}_of_{module.__name__.removeprefix('test_')}", test)  # Some names are in both.
     for module in (test_edge_cases, test_edge_kinds)
     for name, test in vars(module).items()
     if name.startswith("test_") and (name not in ONLY_ON_A_GPU or DEVICE != "triton-cpu")

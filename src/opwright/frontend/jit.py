@@ -100,21 +100,19 @@ class Variant:
         self, tensors: Sequence[Tensor], candidates: range, exclusive: list[int]
     ) -> set[int]:
         """The candidates that overlap one another or a later input, where either is exclusive."""
-        if not (candidates and exclusive):
-            return set()
-        spans = sorted(
-            (*tensors[n]._span, n)
-            for n in range(candidates.start, len(tensors))
-            if n not in self.pinned
-        )
-        found, unended = set(), list[tuple[int, int]]()
-        for start, end, n in spans:
-            unended = [earlier for earlier in unended if earlier[0] > start]
-            for _, other in unended:
-                if n in exclusive or other in exclusive:
-                    found |= {n, other}
-            unended.append((end, n))
-        return found.intersection(candidates)
+        first, found = candidates.start, set()
+        spans = [(n, *tensors[n]._span) for n in exclusive if n >= first and n not in self.pinned]
+        # A read-only candidate can clash only with an exclusive input, and so the rest is skipped.
+        if any(n in candidates for n, _, _ in spans):
+            spans = [
+                (n, *x._span) for n, x in enumerate(tensors) if n >= first and n not in self.pinned
+            ]
+        for n in candidates:
+            start, end = tensors[n]._span
+            for other, low, high in spans:
+                if start < high and low < end and other != n and {n, other}.intersection(exclusive):
+                    found.add(n)
+        return found - self.pinned.keys()
 
     def run(self, tensors: list[Tensor]) -> list[Tensor]:
         if not all(tensors[n]._is_writeable for n in self.written):

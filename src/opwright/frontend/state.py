@@ -68,7 +68,6 @@ class StatefulTrace(Trace):
                 f"{self.name} steps a schedule before its optimizer, but the new rate is only "
                 "known after the call. Step the schedule last."
             )
-        self.guard((key, "tensor"), lambda: isinstance(now := read(), Tensor) and id(now))
         if isinstance(value := read(), Tensor):
             return value
         if key not in self._captured:
@@ -109,6 +108,6 @@ class StatefulTrace(Trace):
 
 def tracks_gradient(tensor: Tensor) -> bool:
     """`requires_grad` of a tensor in memory, also while a trace is running."""
-    if tensor._base is not None:
+    if tensor._viewed is not None and tensor._base is not None:
         return not tensor._is_detached and tracks_gradient(tensor._base)
     return tensor._is_leaf_with_grad or tensor._edge is not None

@@ -115,7 +115,8 @@ class Tensor(Methods):
     def _convert(self, device: str, dtype: DType) -> None:
         """Moves to new memory as the same object, which optimizers and traces may be holding."""
         Tensor.__init__(self, held_by(self.detach().to(device, dtype)))
-        vars(self).pop("_span", None)
+        for name in ("_span", "_is_writeable"):
+            vars(self).pop(name, None)
         self._edge = None
         self._grad = None if self._grad is None else self._grad.detach().to(device, dtype)
 
@@ -132,7 +133,7 @@ class Tensor(Methods):
             return 0, 0
         return byte_bounds(x) if isinstance(x := held_by(self), np.ndarray) else x.span
 
-    @property
+    @cached_property
     def _is_writeable(self) -> bool:
         return x.flags.writeable if isinstance(x := held_by(self), np.ndarray) else x.is_writeable
 

@@ -1,12 +1,15 @@
 """Parameter groups, whose settings a compiled step follows."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opwright.frontend.context import current, guard, live_setting
 from opwright.frontend.tensor import Tensor
+
+_FLOATS, _SEQUENCES = (float, np.floating), (tuple, list)
 
 
 class Group(dict[str, Any]):
@@ -15,7 +18,7 @@ class Group(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if not current.trace or name == "params":
             return self._stored(name)
-        return _live(self.key(name), lambda: self._stored(name))
+        return _live(self.key(name), partial(super().__getitem__, name))
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
@@ -55,10 +58,11 @@ def _live(key: tuple[Hashable, ...], read: Callable[[], Any]) -> Any:
     """A change to anything but a float traces again."""
 
     def fixed_part() -> Any:
-        now = read()
-        if isinstance(now, tuple | list):
+        if isinstance(now := read(), _FLOATS):
+            return float
+        if isinstance(now, _SEQUENCES):
             return tuple, len(now)
-        return float if isinstance(now, float | np.floating | Tensor) else now
+        return (Tensor, id(now)) if isinstance(now, Tensor) else now
 
     def item(n: int) -> Any:
         return _live((*key, n), lambda: read()[n])
@@ -66,4 +70,4 @@ def _live(key: tuple[Hashable, ...], read: Callable[[], Any]) -> Any:
     guard(key, fixed_part)
     if isinstance(value := read(), tuple | list):
         return tuple(map(item, range(len(value))))
-    return live_setting(key, read) if fixed_part() is float else value
+    return live_setting(key, read) if isinstance(value, (*_FLOATS, Tensor)) else value
