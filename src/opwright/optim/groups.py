@@ -18,7 +18,7 @@ class Group(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if not current.trace or name == "params":
             return self._stored(name)
-        return _live(self.key(name), partial(super().__getitem__, name))
+        return _live(self.key(name), partial(self._stored, name))
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
