@@ -63,6 +63,7 @@ def test_the_example_blocks_learn(block):
         ".distributed",
         ".train",
         ".gpt",
+        ".blueprint",
         ".clifford",
         ".clifford.torch",
     ],

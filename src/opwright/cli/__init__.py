@@ -10,7 +10,7 @@ import typer
 
 import opwright as ow
 from opwright import distributed
-from opwright.cli import language
+from opwright.cli import blueprints, language
 from opwright.cli.demo import run_demo
 from opwright.cli.language import Recipe
 from opwright.cli.text import pieces_of
@@ -32,6 +32,11 @@ class Precision(StrEnum):
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
+
+
+class Picture(StrEnum):
+    MERMAID = "mermaid"
+    GRAPHVIZ = "graphviz"
 
 
 @app.command()
@@ -109,6 +114,19 @@ def generate(
     gpt, tokenizer = language.load(model)
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     language.write(gpt.to(device), tokenizer, prompt, tokens, **sampling)
+
+
+@app.command()
+def check(
+    file: Annotated[Path, typer.Argument(help="A blueprint, as JSON.")],
+    size: Annotated[
+        list[str] | None, typer.Option(help="A named length, as in batch=8. Others count as 32.")
+    ] = None,
+    draw: Annotated[Picture | None, typer.Option(help="Print a picture's source instead.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Answer in JSON, for programs.")] = False,
+) -> None:
+    """Check a blueprint, and print its shapes and its cost."""
+    blueprints.check(file, size or [], draw, as_json)
 
 
 def main() -> None:

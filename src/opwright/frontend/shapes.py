@@ -76,6 +76,10 @@ class Sizes:
         self.batch: Shape = ()
         self._lengths: dict[str, tuple[int, str]] = {}
 
+    @property
+    def lengths(self) -> dict[str, int]:
+        return {axis: length for axis, (length, _) in self._lengths.items()}
+
     def match(self, name: str, pattern: Pattern, shape: Shape) -> Shape:
         """Returns the axes that `...` took."""
         named = [axis for axis in pattern if axis != _ANY]

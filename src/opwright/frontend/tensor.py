@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from opwright.frontend.tape import Edge
     from opwright.frontend.trace import Scope, Trace
 
-Array: TypeAlias = Any
-"""A `Tensor`, or an array of a library that has a bridge."""
+Array: TypeAlias = Annotated[Any, "array"]
+"""A `Tensor`, or an array of a library that has a bridge. The catalogue of ops looks for it."""
 
 _DTYPES = frozenset(SUPPORTED)
 

@@ -17,7 +17,7 @@ from opwright.frontend.operation import Operation
 from opwright.frontend.primitive import primitive
 from opwright.frontend.state import tracks_gradient
 from opwright.frontend.tape import TENSORS
-from opwright.frontend.tensor import Array, Tensor, held_by, memory_of, traced
+from opwright.frontend.tensor import Array, Tensor, held_by, memory_of
 from opwright.frontend.trace import active, node_of, source_line, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType
@@ -46,7 +46,7 @@ def view(x: Tensor, make: Callable[[Node], Node]) -> Tensor:
     if current.trace:
         for step in steps:
             step.origin = source_line()
-        viewed = traced(current.trace, result, weak=x._weak)
+        viewed = current.trace.wrap(result, weak=x._weak)
     else:
         viewed = Tensor(reduce(_seen_through, steps, held_by(x)))
         viewed._version, viewed._follows_any_device = x._version, x._follows_any_device

@@ -208,11 +208,26 @@ def _pad(x: Array, pad_width: Any, mode: str, *, constant_values: float) -> Arra
         elif before or after:
             if not x.shape[axis]:
                 raise ShapeError(f"pad cannot extend an empty axis of {x.shape} in mode {mode!r}.")
-            positions = np.pad(np.arange(x.shape[axis]), (before, after), mode)  # type: ignore[call-overload]
-            padded = rows_at(padded, build.array(positions), axis)
+            padded = rows_at(padded, _sources(x.shape[axis], before, after, mode), axis)
     if constant_values == 0 or mode != "constant":
         return wrap(padded)
     return where(wrap(inside), wrap(padded), wrap(const(constant_values, x.dtype)))
+
+
+def _sources(length: int, before: int, after: int, mode: str) -> Node:
+    """For each position of a padded axis, the one that it copies."""
+
+    def margin(places: Any) -> Node:
+        if mode == "edge" or length == 1:
+            return build.array(places.clip(0, length - 1))
+        if mode == "wrap":
+            return build.array(places % length)
+        period = 2 * length - 2 * (mode == "reflect")
+        places = places % period
+        return build.array(np.minimum(places, period - (mode == "symmetric") - places))
+
+    left, right = margin(np.arange(-before, 0)), margin(np.arange(length, length + after))
+    return build.concat([left, build.iota(length), right], 0)
 
 
 def repeat(x: Array, repeats: int | Sequence[int], axis: int | None = None) -> Array:

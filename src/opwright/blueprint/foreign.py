@@ -1,0 +1,113 @@
+"""Calling the function that a backend has for a layer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import opwright as ow
+from opwright.blueprint.backends import Arrays, Backend
+from opwright.blueprint.errors import BlueprintError, refusal
+from opwright.blueprint.flow import Foreign, Step
+from opwright.blueprint.lowering import REGISTERED
+from opwright.blueprint.outcomes import Form, Outcome, text_of
+from opwright.blueprint.tape import Pullback
+from opwright.errors import GradientError, ShapeError
+from opwright.frontend.hosts import host_of
+from opwright.frontend.primitive import Primitive
+from opwright.frontend.tensor import Array
+from opwright.ir import dtypes
+
+
+class Function:
+    def __init__(self, step: Step, backend: Backend) -> None:
+        assert isinstance(step.op, Foreign)
+        self.step, self.op, self.backend = step, step.op, backend
+        self.function, self.gradient = REGISTERED[step.op.name][backend.name]
+
+    def arguments(self, values: Arrays, training: bool) -> dict[str, Any]:
+        given = self.step.arguments(values.__getitem__, len, training)
+        for port in (x for x in self.op.untrained if x in self.step.inputs):
+            given[port] = self.backend._detached_copy(given[port])
+        return {port: given[port] for port in self.op.ports}
+
+    def __call__(self, arguments: Mapping[str, Any]) -> list[Array]:
+        returned = self.function(*arguments.values())
+        found = list(returned) if isinstance(returned, tuple | list) else [returned]
+        found = [np.asarray(x) if isinstance(x, np.generic) else x for x in found]
+        if len(found) != self.op.results or any(
+            host_of(x) is not self.backend._host for x in found
+        ):
+            raise BlueprintError(
+                "arity",
+                self.step.id,
+                f"The function for {self.op.name!r} must give {self.op.results} arrays of "
+                f"{self.backend._host.name}, but gave {[type(x).__name__ for x in found]}.",
+            )
+        return found
+
+    def probe(self, forms: Mapping[str, Any]) -> Outcome:
+        """Runs it on made-up arrays, to see what it gives and which of them it changes."""
+        generator, backend = np.random.default_rng(0), self.backend
+        values = {
+            port: (generator.uniform(0.25, 0.75, x.shape) * dtypes.is_inexact(x.dtype))
+            for port, x in forms.items()
+            if type(x) is Form
+        }
+        given = {port: backend.array(x, forms[port].dtype) for port, x in values.items()}
+        before = {port: backend.to_numpy(x).copy() for port, x in given.items()}
+        try:
+            with np.errstate(all="ignore"):
+                results = self({port: given.get(port, forms[port]) for port in self.op.ports})
+        except BlueprintError:
+            raise
+        except Exception as error:
+            raise refusal("shape", None, f"Its function raised {text_of(error)}") from error
+        written = [x for x in given if not np.array_equal(before[x], backend.to_numpy(given[x]))]
+        if odd := [port for port in written if port not in self.op.untrained]:
+            message = f"Its function changes {odd[0]!r}. Declare that with differentiable=False."
+            raise BlueprintError("wiring", None, message)
+        return Outcome(
+            tuple(Form(*backend._host.describe(x)) for x in results), written=(*written,)
+        )
+
+    def pullback(self, arguments: Mapping[str, Any], results: list[Array]) -> Pullback:
+        """For NumPy, which has no autodiff of its own."""
+        ports = [port for port in arguments if port in self.step.inputs]
+
+        def pull(cotangents: list[Array]) -> list[tuple[str, Array]]:
+            grad, output = (x[0] if len(results) == 1 else tuple(x) for x in (cotangents, results))
+            found = self._gradients(grad, output, arguments, ports)
+            found = list(found) if isinstance(found, tuple | list) else [found]
+            owners = ports if len(found) == len(ports) else list(arguments)
+            if len(found) != len(owners):
+                raise GradientError(
+                    f"The gradient of {self.op.name!r} must give one result for each of {ports}, "
+                    f"but gave {len(found)}."
+                )
+            pairs = {
+                port: g
+                for port, g in zip(owners, found, strict=True)
+                if g is not None and port in ports and port not in self.op.untrained
+            }
+            for port, g in pairs.items():
+                if np.shape(g) != arguments[port].shape:
+                    raise ShapeError(
+                        f"The gradient of {self.op.name!r} gave {np.shape(g)} for {port!r}, whose "
+                        f"shape is {arguments[port].shape}."
+                    )
+            return [(str(self.step.inputs[port]), g) for port, g in pairs.items()]
+
+        return pull
+
+    def _gradients(self, grad: Any, output: Any, given: Mapping[str, Any], ports: list[str]) -> Any:
+        if self.gradient:
+            return self.gradient(grad, output, *given.values())
+        if not isinstance(self.function, Primitive):
+            raise GradientError(
+                f"NumPy cannot differentiate {self.op.name!r}, at node {self.step.id!r}. Give its "
+                "gradient too: NumpyBackend.register_primitive(name, function, gradient)."
+            )
+        floats = {x: given[x] for x in ports if dtypes.is_inexact(given[x].dtype)}
+        (found,) = ow.vjp(lambda x: self.function(*{**given, **x}.values()), floats)[1](grad)
+        return [found.get(port) for port in ports]

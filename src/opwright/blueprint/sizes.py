@@ -1,0 +1,80 @@
+"""Lengths that have a name, such as "batch", and no value yet.
+
+Ops only know numbers. So each name stands in as a pair of numbers, each op is traced once with the
+first of every pair and once with the second, and a length is the pair that comes out. The pairs are
+distinct primes times a unit with many divisors: lengths that are equal both times are equal for all
+sizes, and one that is the same both times depends on no name.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from itertools import combinations_with_replacement
+from typing import TypeAlias
+
+from opwright.blueprint import limits
+from opwright.blueprint.errors import BlueprintError
+
+Size: TypeAlias = tuple[int, int]
+
+LARGE_UNIT = 2**6 * 3 * 5 * 7
+SMALL_UNIT = 8
+"""For when a foreign function must be run on arrays of these sizes."""
+
+_PRIMES = [n for n in range(3, 2000, 2) if all(n % d for d in range(3, math.isqrt(n) + 1))]
+_FACTOR = r"(?:[^\W\d]\w*|[0-9]{1,12})"
+_TERM = rf"{_FACTOR}(?:\*{_FACTOR}){{0,7}}(?:/[1-9][0-9]{{0,11}})?"
+_FORMULA = re.compile(rf"-?{_TERM}(?:[+-]{_TERM}){{0,7}}")
+_MOST_FACTORS = 3
+
+
+def names_in(text: str) -> list[str]:
+    """Those of a formula such as "batch*time" or "time/2-1". Other text has none."""
+    return re.findall(r"[^\W\d]\w*", text) if _FORMULA.fullmatch(text) else []
+
+
+def evaluate(formula: str, length_of: Callable[[str], int]) -> int:
+    total = 0
+    for sign, product, divisor in re.findall(r"([+-]?)([^+\-/]+)/?([0-9]*)", formula):
+        factors = (int(x) if x[0].isdecimal() else length_of(x) for x in product.split("*"))
+        total += (-1 if sign == "-" else 1) * (math.prod(factors) // int(divisor or 1))
+    return total
+
+
+class Names:
+    """The stand-ins of one model."""
+
+    def __init__(self, unit: int) -> None:
+        self.unit = unit
+        self.sizes: dict[str, Size] = {}
+
+    def add(self, name: str) -> Size:
+        if len(self.sizes) == limits.NAMED_SIZES:
+            raise BlueprintError(
+                "limit", None, f"A model can leave at most {limits.NAMED_SIZES} lengths open."
+            )
+        self.sizes[name] = next(self.spare())
+        return self.sizes[name]
+
+    def spare(self) -> Iterator[Size]:
+        """Stand-ins that no name has."""
+        for n in range(2 * len(self.sizes), len(_PRIMES) - 1, 2):
+            yield self.unit * _PRIMES[n], self.unit * _PRIMES[n + 1]
+
+    def describe(self, size: Size) -> int | str | None:
+        """A number, a name, or a multiple of a product of names plus a number. Or else None."""
+        if size[0] == size[1]:
+            return size[0]
+        for count in range(1, _MOST_FACTORS + 1):
+            for names in combinations_with_replacement(self.sizes, count):
+                low, high = (math.prod(self.sizes[x][n] for x in names) for n in (0, 1))
+                if (size[1] - size[0]) * self.unit % (high - low):
+                    continue
+                factor = Fraction(size[1] - size[0], high - low)
+                rest = size[0] - factor * low
+                if factor > 0 and rest.denominator == 1 and abs(rest) < self.unit:
+                    factors = [str(factor.numerator)] * (factor.numerator > 1) + list(names)
+                    divided = f"/{factor.denominator}" * (factor.denominator > 1)
+                    return "*".join(factors) + divided + (f"{int(rest):+}" if rest else "")
+        return None
