@@ -1,15 +1,18 @@
 """The `opwright` command, as a user runs it."""
 
+import json
 import os
 import re
 import signal
 import sys
 import unicodedata
+from pathlib import Path
 
 import pytest
 from helpers import assert_equal
 
 import opwright as ow
+from opwright import blueprint
 from opwright.cli import main, text
 from opwright.gpt import BPETokenizer
 from opwright.train.progress import Display
@@ -162,3 +165,16 @@ def test_the_demo(opwright):
 def test_shakespeare_is_learned(opwright, shakespeare, tmp_path):
     # Knowing only how common each character is gives 3.35.
     assert loss_in(opwright("train", shakespeare, "--out", tmp_path, "--steps", 200)) < 2.6
+
+
+def test_check_prints_a_blueprints_shapes_and_cost(opwright, tmp_path):
+    path = Path(__file__).parent / "fixtures" / "blueprint-format-1.json"
+    printed = opwright("check", path, "--size", "time=3")
+    assert re.search(r"rows +view.* float32\[3\*batch, 4\]", printed)
+    cost = blueprint.load(path).cost(batch=32, time=3)
+    assert f"20 parameters, {cost.flops:,} flops" in printed
+    assert json.loads(opwright("check", path, "--json"))["shapes"]["result"] == ["batch*time", 2]
+    assert opwright("check", path, "--draw", "graphviz").startswith("digraph")
+    (tmp_path / "wrong.json").write_text(path.read_text().replace('"gains"]', '"gain"]'))
+    message = opwright("check", tmp_path / "wrong.json", fails=True)
+    assert message.endswith("Did you mean 'gains'? [dangling]")

@@ -17,6 +17,7 @@ from opwright.errors import ArgumentError, DTypeError
 from opwright.frontend.methods import METHODS
 from opwright.frontend.primitive import Primitive
 from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.trace import node_of, wrap
 
 _ALIASES = {
     "convolution_1d": "conv1d",
@@ -171,11 +172,16 @@ def _getitem(x: Array, index: Sequence[Any]) -> Array:
     return x[tuple(items)]
 
 
+def _metric(name: str, field: str) -> Array:
+    """What a probe last recorded, such as its "grad_variance"."""
+    return wrap(node_of(ow.telemetry.metric(name, field)))
+
+
 @functools.cache
 def entries() -> dict[str, Entry]:
     public = {name: getattr(ow, name) for name in ow.__all__}
     functions = {name: x for name, x in (METHODS | public).items() if _is_op(x)}
-    functions |= {"getitem": _getitem, "telemetry_metric": ow.telemetry.metric}
+    functions |= {"getitem": _getitem, "telemetry_metric": _metric}
     found = {name: _entry(name, x) for name, x in functions.items()}
     return dict(sorted((found | {x: found[name] for x, name in _ALIASES.items()}).items()))
 

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from opwright.blueprint import limits
 from opwright.blueprint.errors import BlueprintError
 from opwright.blueprint.facts import Facts, Unknown
-from opwright.blueprint.flow import Flow, Step
+from opwright.blueprint.flow import Flow, Foreign, Step
 from opwright.blueprint.trial import Assumed, Trial
 from opwright.ir import dtypes
 from opwright.ir.dtypes import DType
@@ -20,26 +21,34 @@ _MOST_TRIALS = 64
 
 class Guesser:
     def __init__(self, flow: Flow, facts: Facts, default: DType) -> None:
-        self.data, self.facts, self.default = set(flow.having("data")), facts, default
+        self.facts, self.default = facts, default
+        self.data = set(flow.having("data"))
+        self.awaited: set[str] = set()
+        """What comes from a foreign function will be measured, and needs no guess."""
+        for step in flow.steps:
+            if isinstance(step.op, Foreign) or not self.awaited.isdisjoint(step.edges):
+                self.awaited.update(step.outputs.values())
+        self.awaited |= flow.free.keys() - self.data
 
     def guess(self, step: Step) -> None:
-        shapeless = {edge for edge in step.edges if self.facts.axes(edge) is None}
-        if not shapeless:
-            self._adopt(step, self._choice(step) or {})
-        elif shapeless <= self.data:
+        weights = step.weights.values()
+        shapeless = {x for x in step.edges if self.facts.axes(x) is None and x not in weights}
+        if shapeless and self.awaited.isdisjoint(shapeless):
             self._guess_ranks(step, sorted(shapeless))
+        elif all(self.facts.axes(edge) is not None for edge in step.edges):
+            self._adopt(step, self._choice(step) or {})
 
     def _guess_ranks(self, step: Step, edges: list[str]) -> None:
         """An input with no shape may have as many axes as a result, or as another input."""
-        others = [
-            *step.outputs.values(),
-            *(x for x in step.edges if x not in step.weights.values()),
-        ]
+        peers = [x for x in step.edges if x not in step.weights.values()]
+        others = [*step.outputs.values(), *(peers if self.data.issuperset(edges) else ())]
         shapes = [self.facts.shapes[edge] for edge in edges]
         for rank in dict.fromkeys(len(x) for x in map(self.facts.axes, others) if x is not None):
             for shape in shapes:
                 shape.value = [Unknown() for _ in range(rank)]
-            if (assumed := self._choice(step)) is not None:
+            # Weights that have no shape yet will be made to fit.
+            can_try = all(self.facts.axes(edge) is not None for edge in step.edges)
+            if (assumed := self._choice(step) if can_try else {}) is not None:
                 for shape in shapes:
                     self.facts.fix(shape, shape.value, step.id)
                 self._adopt(step, assumed)
@@ -65,7 +74,19 @@ class Guesser:
             candidates = self._inverses(step, plain, results)
         kinds = list(self._dtypes(step))
         pairs = (x | y for x in candidates for y in kinds)
-        return next((x for x in islice(pairs, _MOST_TRIALS) if self._fits(step, x)), None)
+        fitting = (x for x in islice(pairs, _MOST_TRIALS) if self._fits(step, x))
+        return next((x for x in fitting if self._is_forced(step, x)), None)
+
+    def _is_forced(self, step: Step, assumed: Assumed) -> bool:
+        """A length is a mere possibility if the next one fits too, as a kernel's would."""
+        for axis, model in assumed.items():
+            if isinstance(model, Unknown):
+                size = model.value or next(islice(self.facts.names.spare(), limits.AXES, None))
+                rest = {x: Unknown(size) for x in (model, *assumed) if assumed.get(x, x) is model}
+                for other in ((size[0] + n, size[1] + n) for n in (-1, 1) if size[0] + n > 1):
+                    if self._fits(step, {**assumed, **rest, axis: Unknown(other)}):
+                        return False
+        return True
 
     def _dtypes(self, step: Step) -> Iterator[dict[Unknown, Any]]:
         data = [edge for edge in step.edges if edge not in step.weights.values()]

@@ -13,5 +13,5 @@ OPTION_DEPTH = 8
 OPTION_ITEMS = 4096
 OPTION_TOTAL = 1 << 22
 """The whole numbers of one option, added up. An op may loop or allocate by them."""
-NODE_CORE_OPS = 50_000
+NODE_CORE_OPS = 20_000
 CORE_OPS = 2_000_000

@@ -98,5 +98,7 @@ def _catalogued(step: Step, op: Foreign, entry: Entry) -> Step:
         for port, x in step.inputs.items()
     }
     options = {names[port]: x for port, x in step.options.items()}
+    if options.get("training") is True:  # As for a function, inference must turn it off.
+        del options["training"]
     made = step_for(step.id, entry, wiring, options, step.outputs, op.name)
     return replace(made, scope=step.scope)

@@ -105,6 +105,6 @@ def _flops(nodes: list[Node]) -> int:
             total += 5 * node.size * (length - 1).bit_length()
         elif node.op in (ops.REDUCE, ops.CUMSUM) and node.is_inexact:
             total += node.inputs[0].size
-        elif node.op.elementwise and node.op.cost and node.is_inexact:
+        elif node.op.elementwise and node.op.cost and node.inputs[-1].is_inexact:
             total += node.size * (node.op not in (ops.CAST, ops.WHERE))
     return total

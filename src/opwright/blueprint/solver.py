@@ -44,6 +44,7 @@ class Solution:
         """For the steps that are solved."""
         self.sizes: dict[Step, dict[str, Unknown]] = {}
         self._stuck: OrderedDict[Step, None] = OrderedDict()
+        self._guesser = Guesser(flow, self.facts, default)
         self._core_ops = 0
 
         for name, length in given.items():
@@ -102,11 +103,10 @@ class Solution:
         self._settle()
 
     def _settle(self) -> None:
-        guesser = Guesser(self.flow, self.facts, self._default)
         while self.facts.woken or self._stuck:
             if not self.facts.woken:
                 if (step := self._stuck.popitem(last=False)[0]) not in self.outcomes:
-                    guesser.guess(step)
+                    self._guesser.guess(step)
             elif isinstance(item := self.facts.woken.popitem(last=False)[0], Constraint):
                 constrained(item, self.facts)
                 self.facts.watch(item, item.edges.values())

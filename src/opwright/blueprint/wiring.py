@@ -47,11 +47,11 @@ class Board:
         for edge, is_exposed in self.named.items():
             if is_exposed or edge == "output" or edge not in used:
                 flow.outputs[edge] = edge
-        if self.last and self.last not in (*flow.outputs.values(), *used):
+        if self.last is None:
+            raise BlueprintError("wiring", None, "The model has no layer.")
+        if not flow.outputs or self.last not in (*flow.outputs.values(), *used):
             is_taken = "output" in flow.outputs or "output" in flow.free
             flow.outputs[self.last if is_taken else "output"] = self.last
-        if not flow.outputs:
-            raise BlueprintError("wiring", None, "The model has no output.")
         return flow
 
     def add(self, layer: Any, ports: dict[str, Any], inner: Flow | None, chain: bool) -> None:
