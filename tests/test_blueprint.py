@@ -396,3 +396,14 @@ def test_a_graft_must_fit():
     with pytest.raises(ow.ShapeError, match="must give what it takes"):
         bp.graft(host, "0", bp.load(document(node("y", "sum", "x"))))
     assert np.shape(host(ow.ones((1, 4)))) == (1, 8)
+
+
+@pytest.mark.parametrize("formula", ["time-1", "time/2+1", "time/2+time/2", "batch+time"])
+def test_a_formula_is_written_as_it_was_read(formula):
+    given = document(node("y", "arange", start=formula), shape=["batch", "time"])
+    assert bp.load(given).to_dict()["nodes"][0]["options"] == {"start": formula}
+
+
+def test_a_length_is_described_by_its_own_name():
+    given = document(node("y", "getitem", "x", index=["...", [1, None, None]]), shape=["b", "t"])
+    assert bp.load(given).shapes()["y"] == ("b", "t-1")

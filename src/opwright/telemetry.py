@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.errors import ArgumentError, DTypeError
-from opwright.frontend.context import no_grad
+from opwright.frontend.context import no_grad, recordable
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Live, Tensor, memory_of
 from opwright.frontend.trace import active, node_of, wrap
@@ -172,6 +172,7 @@ def read(name: str) -> Record:
     return history(name)[-1]
 
 
+@recordable
 def metric(name: str, field: str) -> Tensor:
     """A tensor that always holds one field of a probe, such as "grad_variance". It starts at 0."""
     one_of("metric", "field", field, _METRICS)

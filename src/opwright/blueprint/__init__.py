@@ -10,6 +10,7 @@ from opwright.blueprint.compiled import compile
 from opwright.blueprint.document import schema
 from opwright.blueprint.entries import catalogue, register
 from opwright.blueprint.errors import BlueprintError
+from opwright.blueprint.extraction import from_module
 from opwright.blueprint.grafting import graft
 from opwright.blueprint.layers import Operator, PrimitiveModel
 from opwright.blueprint.model import Model, load
@@ -29,6 +30,7 @@ __all__ = [
     "Updates",
     "catalogue",
     "compile",
+    "from_module",
     "graft",
     "load",
     "models",

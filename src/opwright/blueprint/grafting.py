@@ -69,7 +69,8 @@ class Graft:
 
     @alpha.setter
     def alpha(self, value: float) -> None:
-        self._site.graft.alpha.fill_(float(value))
+        alpha = self._site.graft.alpha
+        alpha.fill_(ow.tensor(value, alpha.dtype) if isinstance(alpha, ow.Tensor) else float(value))
 
     def parameters(self) -> Iterator[Any]:
         """The new ones alone, for an optimizer."""

@@ -8,7 +8,7 @@ sizes, and one that is the same both times depends on no name.
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from itertools import combinations_with_replacement
 from typing import TypeAlias
@@ -23,7 +23,8 @@ SMALL_UNIT = 8
 """For when a foreign function must be run on arrays of these sizes."""
 
 _PRIMES = [n for n in range(3, 2000, 2) if all(n % d for d in range(3, math.isqrt(n) + 1))]
-_FACTOR = r"(?:[^\W\d]\w*|[0-9]{1,12})"
+_NAME = r"[^\W\d]\w*"
+_FACTOR = rf"(?:{_NAME}|[0-9]{{1,12}})"
 _TERM = rf"{_FACTOR}(?:\*{_FACTOR}){{0,7}}(?:/[1-9][0-9]{{0,11}})?"
 _FORMULA = re.compile(rf"-?{_TERM}(?:[+-]{_TERM}){{0,7}}")
 _MOST_FACTORS = 3
@@ -31,7 +32,7 @@ _MOST_FACTORS = 3
 
 def names_in(text: str) -> list[str]:
     """Those of a formula such as "batch*time" or "time/2-1". Other text has none."""
-    return re.findall(r"[^\W\d]\w*", text) if _FORMULA.fullmatch(text) else []
+    return re.findall(_NAME, text) if _FORMULA.fullmatch(text) else []
 
 
 def evaluate(formula: str, length_of: Callable[[str], int]) -> int:
@@ -40,6 +41,23 @@ def evaluate(formula: str, length_of: Callable[[str], int]) -> int:
         factors = (int(x) if x[0].isdecimal() else length_of(x) for x in product.split("*"))
         total += (-1 if sign == "-" else 1) * (math.prod(factors) // int(divisor or 1))
     return total
+
+
+def formula_for(factor: Fraction, names: Sequence[str], rest: int) -> str:
+    up, down = abs(factor).as_integer_ratio()
+    term = "*".join([str(up)] * (up > 1) + list(names)) + f"/{down}" * (down > 1)
+    return "-" * (factor < 0) + term + (f"{rest:+}" if rest else "")
+
+
+def substituted(formula: str, lengths: Mapping[str, int | str | None]) -> int | str | None:
+    """With other text for each name. None if the result would need brackets."""
+    if formula in lengths:
+        return lengths[formula]
+    texts = {name: str(x) for name, x in lengths.items()}
+    if None in lengths.values() or re.search("[-+/]", "".join(texts.values())):
+        return None
+    found = re.sub(_NAME, lambda name: texts[name[0]], formula)
+    return found if re.search(_NAME, found) else evaluate(found, int)
 
 
 class Names:
@@ -66,6 +84,15 @@ class Names:
         """A number, a name, or a multiple of a product of names plus a number. Or else None."""
         if size[0] == size[1]:
             return size[0]
+        best: tuple[Fraction, str] | None = None
+        for rest, text in self._readings(size):
+            # "time-1" is also "2*batch" plus a large number, so the smallest number wins.
+            best = min(best or (rest, text), (rest, text), key=lambda x: x[0])
+            if rest * rest < self.unit:
+                break
+        return best and best[1]
+
+    def _readings(self, size: Size) -> Iterator[tuple[Fraction, str]]:
         for count in range(1, _MOST_FACTORS + 1):
             for names in combinations_with_replacement(self.sizes, count):
                 low, high = (math.prod(self.sizes[x][n] for x in names) for n in (0, 1))
@@ -74,7 +101,4 @@ class Names:
                 factor = Fraction(size[1] - size[0], high - low)
                 rest = size[0] - factor * low
                 if factor > 0 and rest.denominator == 1 and abs(rest) < self.unit:
-                    factors = [str(factor.numerator)] * (factor.numerator > 1) + list(names)
-                    divided = f"/{factor.denominator}" * (factor.denominator > 1)
-                    return "*".join(factors) + divided + (f"{int(rest):+}" if rest else "")
-        return None
+                    yield abs(rest), formula_for(factor, names, int(rest))

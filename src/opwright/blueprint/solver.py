@@ -247,8 +247,11 @@ class Solution:
             lengths = {name: self.facts.named[name].root.value for name in step.names}
             if not all(lengths.values()):
                 return formula
-            first, second = (step.length(formula, lambda x: lengths[x][n]) for n in (0, 1))  # noqa: B023
-            found = (names or self.names).describe((first, second))
+            describe = (names or self.names).describe
+            texts = {x: describe(lengths[step.scope + x]) for x in sizes.names_in(formula)}
+            if (found := sizes.substituted(formula, texts)) is None:
+                pair = (step.length(formula, lambda x: lengths[x][n]) for n in (0, 1))  # noqa: B023
+                found = describe((next(pair), next(pair)))
             return formula if found is None else found
 
         if not step.names or not isinstance(op := step.op, Entry):

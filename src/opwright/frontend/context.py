@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from opwright.errors import Origin
 from opwright.ir.dtypes import DType
 
 if TYPE_CHECKING:
     from opwright.frontend.trace import Trace
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Context(threading.local):
@@ -66,3 +69,15 @@ def guard(key: Hashable, read: Callable[[], Any]) -> None:
 def live_setting(key: Hashable, read: Callable[[], Any]) -> Any:
     """A number that a `jit` program reads afresh on each call, such as a learning rate."""
     return current.trace.live_setting(key, read) if current.trace else float(read())
+
+
+def recordable(function: _Function) -> _Function:
+    """For an op that is not one primitive. A trace's `recorder` sees its call, not its parts."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (trace := current.trace) and trace.recorder:
+            return trace.recorder(call, args, kwargs)
+        return function(*args, **kwargs)
+
+    return cast(_Function, call)

@@ -91,8 +91,10 @@ class Primitive(Compiled):
         BY_NUMBER[self.number] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if current.trace:
-            return self._inline(current.trace, args, kwargs)
+        if trace := current.trace:
+            if trace.recorder:
+                return trace.recorder(self, args, kwargs)
+            return self._inline(trace, args, kwargs)
         if dynamo.is_compiling():
             if current.autocast is not None:  # The graph would outlive the setting.
                 return dynamo.call_outside_graph(self.run, args, kwargs)

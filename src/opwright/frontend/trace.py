@@ -84,6 +84,8 @@ class Trace:
     """Where its program must run, if the traced code asked for a device."""
     reshapes_are_views = False
     """Set for code that has already decided, by its own strides, where a reshape must copy."""
+    recorder: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any] | None = None
+    """If it is set, it is handed each call of an op, and makes the call itself."""
 
     def __init__(self, name: str) -> None:
         self.name = name

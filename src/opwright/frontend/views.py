@@ -9,7 +9,7 @@ import numpy as np
 from opwright.autodiff.rules import RULES
 from opwright.errors import DTypeError, GradientError, ShapeError
 from opwright.frontend import tape
-from opwright.frontend.context import current
+from opwright.frontend.context import current, recordable
 from opwright.frontend.devices import Memory, made_on
 from opwright.frontend.hosts import host_of, settled
 from opwright.frontend.methods import METHODS
@@ -66,6 +66,7 @@ def _layout(base: Tensor, steps: tuple[Node, ...]) -> Layout | None:
     return layout
 
 
+@recordable
 def detach(x: Tensor) -> Tensor:
     base = x if x._base is None else x._base
     if current.trace or base._edge is None:
@@ -76,6 +77,7 @@ def detach(x: Tensor) -> Tensor:
     return detached
 
 
+@recordable
 def assign(target: Tensor, value: Array) -> None:
     """Overwrites `target`, and so its base and that base's other views."""
     base, value = target if target._base is None else target._base, settled(value)

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from opwright.errors import ArgumentError
+from opwright.frontend.context import recordable
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
 from opwright.ops.checks import floats, one_of
@@ -79,6 +80,7 @@ def _drop(x: Array, p: float) -> Array:
     return where(rand(x.shape) >= p, x * where(p < 1, 1 / where(p < 1, 1 - p, 1), 0), 0)
 
 
+@recordable
 def dropout(x: Array, p: float = 0.5, training: bool = True, *, key: Any = None) -> Array:
     """Zeroes each element with probability `p`, and scales the rest by `1 / (1 - p)`."""
     is_number = isinstance(p, int | float)

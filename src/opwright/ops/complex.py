@@ -2,6 +2,7 @@
 
 import math
 
+from opwright.frontend.context import recordable
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
 from opwright.frontend.trace import node_of, wrap
@@ -21,11 +22,13 @@ def _marked(part: Array) -> Array:
 
 
 @method
+@recordable
 def real(x: Array) -> Array:
     return _marked(_part(x, 0)) if x.dtype.kind == "c" else x
 
 
 @method
+@recordable
 def imag(x: Array) -> Array:
     return _marked(_part(x, 1))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import ArgumentError, DTypeError, ShapeError
-from opwright.frontend.context import current
+from opwright.frontend.context import current, recordable
 from opwright.frontend.derivatives import stop_gradient
 from opwright.frontend.devices import made_on
 from opwright.frontend.hosts import host_of
@@ -26,6 +26,7 @@ def made(device: str, requires_grad: bool, op: Any, *args: Any, **kwargs: Any) -
     return result.requires_grad_() if requires_grad else result
 
 
+@recordable
 def tensor(
     data: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
 ) -> Tensor:
@@ -53,6 +54,7 @@ def _filled(value: Array, shape: Shape, dtype: DType) -> Tensor:
     return spread
 
 
+@recordable
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
 ) -> Tensor:
@@ -70,12 +72,14 @@ def full(
     return made(device, requires_grad, Tensor, np.full(lengths, value, dtype))
 
 
+@recordable
 def zeros(
     shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
 ) -> Tensor:
     return full(as_shape("zeros", shape), 0.0, dtype, device, requires_grad)
 
 
+@recordable
 def ones(shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
     return full(as_shape("ones", shape), 1.0, dtype, device, requires_grad)
 
@@ -99,6 +103,7 @@ def _steps(start: float, step: float, count: int, dtype: DType) -> Tensor:
     )
 
 
+@recordable
 def arange(
     start: float, stop: float | None = None, step: float = 1, dtype: Any = None, device: str = "cpu"
 ) -> Tensor:
@@ -115,6 +120,7 @@ def arange(
     return made(device, False, _steps, start, step, count, dtype)
 
 
+@recordable
 def linspace(
     start: float,
     stop: float,
@@ -138,6 +144,7 @@ def _spaced(start: Array, stop: Array, count: int, endpoint: bool, dtype: DType)
     return (values if dtypes.is_inexact(dtype) else floor(values)).astype(dtype)
 
 
+@recordable
 def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, device: str = "cpu") -> Tensor:  # noqa: N803
     """An `N` by `M` matrix of zeros, with ones on its `k`-th diagonal."""
     shape = as_shape("eye", (N, N if M is None else M))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opwright.errors import DTypeError
-from opwright.frontend.context import current
+from opwright.frontend.context import current, recordable
 from opwright.frontend.devices import made_on, named
 from opwright.frontend.hosts import host_of, settled
 from opwright.frontend.primitive import primitive
@@ -142,6 +142,7 @@ def _raise_to(x1: Array, x2: Array = None, *, fixed: float | None = None) -> Arr
 
 
 @method
+@recordable
 def power(x1: Array, x2: Array) -> Array:
     # Such exponents become multiplications or a square root, so they are worth a kernel each.
     if isinstance(x2, float) and x2 in (-2, -1, -0.5, 0.5, 2, 3, 4):
@@ -327,11 +328,13 @@ def _is_comparable(value: Any) -> bool:
 
 
 @method
+@recordable
 def equal(x1: Array, x2: Array) -> Array:
     return _equal(x1, x2, True) if _is_comparable(x2) else NotImplemented
 
 
 @method
+@recordable
 def not_equal(x1: Array, x2: Array) -> Array:
     return _equal(x1, x2, False) if _is_comparable(x2) else NotImplemented
 
@@ -367,6 +370,7 @@ def _cast(x: Array, dtype: dtypes.DType) -> Array:
 
 
 @method
+@recordable
 def astype(x: Array, dtype: Any) -> Array:
     return _cast(x, dtypes.as_dtype(dtype))
 

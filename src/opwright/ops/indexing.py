@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError, TraceError
-from opwright.frontend.context import current
+from opwright.frontend.context import current, recordable
 from opwright.frontend.hosts import host_of
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
@@ -124,6 +124,7 @@ def _parsed(x: Tensor, index: tuple[Any, ...]) -> tuple[Tensor, _Picks | None]:
 
 
 @method
+@recordable
 def getitem(x: Array, index: Any) -> Array:
     index = _without_masks(index, x.shape)
     if not isinstance(x, Tensor):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from opwright.errors import ArgumentError, ShapeError
-from opwright.frontend.context import no_grad
+from opwright.frontend.context import no_grad, recordable
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
 from opwright.frontend.trace import node_of, wrap
@@ -93,6 +93,7 @@ def group_norm(
     return _scaled(x, _standardised(groups, [2], eps)[0].reshape(x.shape), weight, bias)
 
 
+@recordable
 def batch_norm(
     x: Array,
     running_mean: Array = None,

@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 from opwright.errors import ArgumentError, DTypeError
+from opwright.frontend.context import recordable
 from opwright.frontend.generator import scrambled
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Tensor
@@ -72,6 +73,7 @@ def _float_draw(op: str, shape: tuple[Any, ...], dtype: Any) -> tuple[Shape, DTy
     return as_shape(op, shape[0] if len(shape) == 1 else shape), dtype
 
 
+@recordable
 def rand(
     *shape: Any,
     dtype: Any = None,
@@ -83,6 +85,7 @@ def rand(
     return made(device, requires_grad, _uniform, *_float_draw("rand", shape, dtype), key=key)
 
 
+@recordable
 def randn(
     *shape: Any,
     dtype: Any = None,
@@ -94,6 +97,7 @@ def randn(
     return made(device, requires_grad, _normal, *_float_draw("randn", shape, dtype), key=key)
 
 
+@recordable
 def randint(
     low: int,
     high: int | None = None,

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from opwright.errors import ArgumentError, ShapeError
+from opwright.frontend.context import recordable
 from opwright.frontend.derivatives import stop_gradient
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
@@ -87,6 +88,7 @@ def prod(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
 
 
 @method
+@recordable
 def norm(x: Array, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Array:
     """As `numpy.linalg.norm`, without the norms of singular values. At 0 its gradient is 0."""
     return _norm(x, ord=ord, axis=axis, keepdims=keepdims)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import DTypeError, ShapeError
+from opwright.frontend.context import recordable
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import default_dtype, node_of, wrap
@@ -47,7 +48,7 @@ def viewing(function: Callable[..., Any]) -> Callable[..., Any]:
         args, kwargs = map_leaves(_listed, (args, kwargs))
         return (function if isinstance(x, Tensor) else compiled)(x, *args, **kwargs)
 
-    return call
+    return recordable(call)
 
 
 @method
@@ -120,6 +121,7 @@ def broadcast_shapes(*shapes: Any) -> tuple[int, ...]:
     return common_shape("broadcast_shapes", [as_shape("broadcast_shapes", x) for x in shapes])
 
 
+@recordable
 def broadcast_arrays(*arrays: Array) -> tuple[Array, ...]:
     shape = common_shape("broadcast_arrays", [tuple(np.shape(x)) for x in arrays])
     return tuple(broadcast_to(x, shape) for x in arrays)
@@ -184,6 +186,7 @@ def stack(arrays: Sequence[Array], axis: int = 0) -> Array:
     return wrap(build.concat([build.reshape(node, shape) for node in nodes], axis))
 
 
+@recordable
 def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: float = 0) -> Array:
     """Widens `x`. `pad_width` is (before, after) for each axis, and `mode` is as in NumPy."""
     if isinstance(constant_values, tuple | list):
@@ -230,6 +233,7 @@ def _sources(length: int, before: int, after: int, mode: str) -> Node:
     return build.concat([left, build.iota(length), right], 0)
 
 
+@recordable
 def repeat(x: Array, repeats: int | Sequence[int], axis: int | None = None) -> Array:
     """Each element `repeats` times, or as often as its own entry there says."""
     return _repeat(x, _listed(np.asarray(repeats)), axis)

@@ -1,0 +1,180 @@
+"""`from_module`: the blueprint must compute what the module does, at lengths it never saw."""
+
+import json
+
+import numpy as np
+import pytest
+from helpers import assert_close, assert_equal
+
+import opwright as ow
+from opwright import blueprint as bp
+from opwright import nn
+from opwright.blueprint.entries import entries
+from opwright.gpt import GPT, GPTConfig
+
+
+def inputs(*shape, dtype="float32"):
+    return {"x": {"shape": list(shape), "dtype": dtype}}
+
+
+def rebuilt(module, given, **lengths):
+    model, weights = bp.from_module(module, given, **lengths)
+    twin = bp.load(json.loads(json.dumps(model.to_dict()))).build()
+    twin.load_state_dict(weights)
+    return twin
+
+
+def test_a_gpt_keeps_its_values_gradients_and_shared_weights():
+    gpt = GPT(GPTConfig(vocab_size=11, context=16, layers=1, heads=2, width=8, dropout=0.1))
+    twin = rebuilt(gpt, inputs("batch", "time", dtype="int64")).eval()
+    assert gpt.training
+    ids = ow.randint(0, 11, (3, 5))
+    found = twin(ids)
+    gpt.eval()
+    assert_close(found, gpt(ids))
+    for y in (found, gpt(ids)):
+        (y * y).sum().backward()
+    gradients = {name: x.grad for name, x in twin.named_parameters()}
+    assert gradients.keys() == dict(gpt.named_parameters()).keys()
+    for name, x in gpt.named_parameters():
+        assert_close(gradients[name], x.grad)
+    assert not np.allclose(twin.train()(ids).detach(), found.detach())
+
+
+def test_batch_norm_follows_the_mode_and_moves_its_statistics():
+    module = nn.Sequential(nn.Conv1d(2, 3, 2), nn.BatchNorm1d(3, momentum=0.3), nn.Flatten())
+    twin, x = rebuilt(module, inputs("batch", 2, "time")), ow.randn(3, 2, 5)
+    assert_close(twin(x), module(x))
+    assert_close(twin.state_dict()["1.running_var"], module[1].running_var)
+    assert_close(twin.eval()(x), module.eval()(x))
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        self.register_buffer("total", ow.zeros(3))
+
+    def forward(self, x):
+        self.total += x.detach().sum(0)
+        return x + self.total
+
+
+def test_a_buffer_that_forward_updates_is_state():
+    twin, x = rebuilt(Counting(), inputs("n", 3)), ow.ones((2, 3))
+    assert [twin(x)[0, 0].item() for _ in range(2)] == [3, 5]
+
+
+@ow.primitive
+def gated(x, *, sharpness):
+    x *= sharpness
+    return x * ow.sigmoid(x)
+
+
+def without_gradient(x):
+    with ow.no_grad():
+        scale = x.max()
+    return x / scale
+
+
+def in_place(x):
+    y = x * 2
+    y += x
+    return y
+
+
+def first(y):
+    return y[0] if isinstance(y, tuple) else y
+
+
+TABLE = np.arange(4, dtype=np.float32)
+FUNCTIONS = {
+    "formulas": lambda x: x.reshape(len(x) * x.shape[1], 4)[: x.shape[1] // 2 + 1] / len(x),
+    "from the end": lambda x: x[:, -x.shape[1] + 1 :] + ow.arange(x.shape[1] - 1)[:, None],
+    "table": lambda x: x + ow.arange(64.0).reshape(16, 4)[None, 1 : x.shape[1] + 1, ...],
+    "several results": lambda x: (ow.concat(ow.split(x, 2, axis=-1)[::-1], -1), x.T, x.T),
+    "constants": lambda x: x * TABLE + ow.tensor([1.0, 2.0, 3.0, 4.0]),
+    "index array": lambda x: x[..., [3, 0], None] + x[:, :, np.array([[1], [2]])],
+    "primitive": lambda x: gated(x, sharpness=2.0) + x,
+    "no_grad": without_gradient,
+    "in place": in_place,
+    "numbers": lambda x: ow.clip(ow.where(x > 0, 2**x, -np.inf).astype(np.float64), 0, 2),
+}
+
+
+@pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+def test_a_function_keeps_its_values_and_gradients(function):
+    twin = rebuilt(function, inputs("batch", "time", 4))
+    x = ow.tensor(np.random.default_rng(0).normal(size=(3, 7, 4)), ow.float32)
+
+    @ow.jit
+    def values_and_gradients(x):
+        def both(f):
+            y = f(x)
+            y = ow.concat([z.reshape(-1) for z in (y if isinstance(y, tuple) else [y])])
+            return y, ow.grad(lambda x: (ow.sin(first(f(x)))).sum())(x)
+
+        return both(twin), both(function)
+
+    for found, expected in zip(*values_and_gradients(x), strict=True):
+        assert_close(found, expected)
+
+
+def stale_view(x):
+    y = x * 2
+    row = y[0]
+    y += 1
+    return row
+
+
+def write_to_slice(x):
+    y = x * 2
+    y[0] = 1
+    return y
+
+
+class Moody(nn.Module):
+    def forward(self, x):
+        return x * 2 if self.training else x
+
+
+@ow.primitive
+def straight_through(x):
+    return ow.round(x)
+
+
+straight_through.defvjp(lambda grad, output, x: grad)
+
+REFUSED = {
+    "No formula says how its multiply": lambda x: x * len(x) ** -0.5,
+    "how its getitem": lambda x: x[: min(len(x), 64)],
+    "how what it computes": lambda x: sum(list(x)),
+    "how .* depends on n": lambda x: x + np.full(4, len(x), np.float32),
+    "another view": stale_view,
+    "write to a slice": write_to_slice,
+    "scan": lambda x: ow.scan(lambda c, y: (c + y, c), x[0], x)[1],
+    "between train and eval": Moody(),
+    "straight_through has a gradient": straight_through,
+    "one array": lambda x: x[ow.arange(2), ow.arange(2)],
+    "a key": lambda x: ow.dropout(x, key=1),
+    "must return arrays": lambda x: {"y": x},
+}
+
+
+@pytest.mark.parametrize(("cause", "module"), REFUSED.items(), ids=REFUSED)
+def test_what_a_blueprint_cannot_say_is_refused(cause, module):
+    with pytest.raises(bp.BlueprintError, match=cause):
+        bp.from_module(module, inputs("n", 4))
+
+
+def test_other_lengths_can_be_tried():
+    pool = nn.Sequential(nn.Conv1d(1, 1, 10))
+    with pytest.raises(ow.ShapeError, match=r"time=\(16, 32, 48\)"):
+        bp.from_module(pool, inputs(1, 1, "time"))
+    model, weights = bp.from_module(pool, inputs(1, 1, "time"), time=(16, 32, 48))
+    assert model.shapes(time=12)["conv1d_0"] == (1, 1, 3)
+    assert_equal(weights["0.weight"], pool[0].weight)
+
+
+def test_every_op_of_the_catalogue_is_seen_by_a_recorder():
+    for name, entry in entries().items():
+        is_seen = hasattr(entry.function, "__wrapped__")
+        assert is_seen or name in ("getitem", "telemetry_metric"), name
