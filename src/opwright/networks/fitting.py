@@ -1,0 +1,158 @@
+"""The loops of `fit`: epochs over one set of data, and Reptile's rounds over several."""
+
+from collections.abc import Callable, Iterator, Mapping
+from operator import itemgetter
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+import opwright as ow
+from opwright import data, nn
+from opwright.errors import ArgumentError, DTypeError, ShapeError
+from opwright.networks.algorithm import MetaLearning
+from opwright.networks.learner import Learner, snapshot
+from opwright.networks.specs import is_sparse
+from opwright.train import Trainer
+
+Loss = Callable[[Any, Any], Any]
+_USUAL_BATCH = 32
+
+
+def usual_loss(outputs: Any, targets: Any) -> Any:
+    """Squared error for floats, and cross-entropy for labels."""
+    return (ow.mse_loss if _is_float(targets) else _of_logits)(outputs, targets)
+
+
+def _of_logits(outputs: Any, targets: Any) -> Any:
+    if outputs.shape[-1] == 1:
+        raise ShapeError(
+            "Cross-entropy over one output is always 0. Give an output for each class, or float "
+            "targets, or a loss such as ow.binary_cross_entropy."
+        )
+    return ow.cross_entropy(outputs, targets)
+
+
+def _of_probabilities(outputs: Any, targets: Any) -> Any:
+    """The softmax of a logarithm gives the probabilities back. The floor keeps it finite."""
+    wide = outputs if outputs.dtype == ow.float64 else outputs.astype(ow.float32)
+    return _of_logits(ow.log(wide + float(np.finfo(wide.dtype).tiny)), targets)
+
+
+def chosen_loss(loss: str | Loss | None, gives_probabilities: bool) -> Loss:
+    if callable(loss):
+        return loss
+    losses: dict[str | None, Loss] = {
+        None: _of_probabilities if gives_probabilities else usual_loss,
+        "cross_entropy": _of_probabilities if gives_probabilities else _of_logits,
+        "mse": ow.mse_loss,
+    }
+    if not isinstance(loss, str | None) or loss not in losses:
+        raise ArgumentError(f"A loss is 'cross_entropy', 'mse' or a function, not {loss!r}.")
+    return losses[loss]
+
+
+class Batcher:
+    """Makes loaders. Floats that are not yet tensors take the network's dtype."""
+
+    def __init__(self, dtype: Any, batch_size: int | None, shuffle: bool, is_graph: bool) -> None:
+        if is_graph and batch_size is not None:
+            raise ArgumentError("A graph trains whole, so it takes no batch_size.")
+        self._dtype, self._shuffle, self._is_graph = dtype, shuffle, is_graph
+        self._size = batch_size or _USUAL_BATCH
+
+    def loader(self, what: str, given: Any, *, trains: bool = True) -> data.DataLoader:
+        if isinstance(given, data.DataLoader):
+            return given
+        if not isinstance(given, tuple | list) or len(given) != 2:
+            raise DTypeError(f"The {what} must be a pair (inputs, targets), or a DataLoader.")
+        inputs, targets = given
+        if targets is None:
+            raise ArgumentError(f"The {what} has no targets.")
+        arrays = [
+            *map(self._tensor, (*(inputs if isinstance(inputs, tuple) else [inputs]), targets))
+        ]
+        if self._is_graph or any(map(is_sparse, arrays)):
+            return data.DataLoader([arrays], collate_fn=itemgetter(0), shard=False)
+        return data.DataLoader(data.TensorDataset(*arrays), self._size, self._shuffle and trains)
+
+    def _tensor(self, x: Any) -> Any:
+        if is_sparse(x) or isinstance(x, ow.Tensor):
+            return x if is_sparse(x) else x.detach()
+        made = ow.tensor(x)
+        return ow.tensor(x, self._dtype) if _is_float(made) else made
+
+
+def _is_float(x: Any) -> bool:
+    return "float" in x.dtype.name
+
+
+def plain_epochs(trainer: Trainer, loader: data.DataLoader) -> Iterator[dict[str, Any]]:
+    while True:
+        yield {"loss": _mean_loss(trainer.fit(loader, epochs=1, progress=False), loader)}
+
+
+def _mean_loss(steps: list[Any], loader: data.DataLoader) -> float:
+    """An epoch's last batch may be shorter than the others, and then counts for less."""
+    last = loader.counts[1]
+    others = (len(loader.dataset) - last) / max(len(steps) - 1, 1)
+    weights = None if loader.drop_last else [others] * (len(steps) - 1) + [last]
+    return fmean([x["loss"] for x in steps], weights)
+
+
+def reptile_rounds(
+    trainer: Trainer, learner: Learner, domains: Mapping[str, data.DataLoader], meta: MetaLearning
+) -> Iterator[dict[str, Any]]:
+    """In a round, each domain in turn adapts the weights, which then go part of the way back."""
+    while True:
+        losses = {}
+        for domain, loader in domains.items():
+            start = snapshot(trainer.model)
+            learner.forget_moments()
+            try:
+                steps = trainer.fit(loader, steps=meta.inner_steps, progress=False)
+            except BaseException:
+                trainer.model.load_state_dict(start)
+                raise
+            _keep_share(trainer.model, start, meta.outer_rate)
+            losses[domain] = steps[-1]["loss"]
+        learner.forget_moments()
+        yield {"loss": fmean(losses.values()), "domains": losses}
+
+
+@ow.no_grad()
+def _keep_share(model: nn.Module, start: Mapping[str, ow.Tensor], share: float) -> None:
+    for name, weight in model.named_parameters():
+        weight.copy_(_between(start[name], weight, share))
+
+
+@ow.primitive
+def _between(start: Any, end: Any, share: float) -> Any:
+    return start + share * (end - start)
+
+
+def run_epochs(
+    epochs: Iterator[dict[str, Any]],
+    count: int,
+    trainer: Trainer,
+    learner: Learner,
+    validation: data.DataLoader | None,
+) -> list[dict[str, Any]]:
+    history, modes = [], [(x, x.training) for x in trainer.model.modules()]
+    learner.restart_stopping()
+    trainer.model.train()
+    try:
+        for number in range(1, count + 1):
+            rates = learner.status()["learning_rates"]
+            record = {"epoch": number, **next(epochs), "learning_rates": rates}
+            if validation is not None:
+                record["validation_loss"] = trainer.evaluate(validation)["loss"]
+            learner.observe(record.get("validation_loss", record["loss"]))
+            history.append(record | {"stopped": learner.status()["stopped"]})
+            if learner.has_stopped:
+                break
+    finally:
+        learner.restart_stopping()
+        for module, mode in modes:
+            module.training = mode
+    return history

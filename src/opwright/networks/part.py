@@ -1,0 +1,103 @@
+"""What neurons, layers and networks share."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import msgspec
+import numpy as np
+
+import opwright as ow
+from opwright import nn
+from opwright.errors import ArgumentError, DTypeError, ShapeError
+from opwright.networks import configs
+from opwright.networks.specs import check_array
+from opwright.networks.values import plain
+
+
+class Part(nn.Module):
+    """Each field of `_config_type` is an attribute, and an argument of the constructor."""
+
+    _config_type: ClassVar[type[configs.Config]]
+
+    @property
+    def input_size(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> Any:
+        return next(self.parameters()).dtype
+
+    def example_inputs(self) -> dict[str, dict[str, Any]]:
+        """The inputs, in the form that `blueprint.from_module` takes."""
+        return {"x": {"shape": ["batch", self.input_size], "dtype": self.dtype.name}}
+
+    def required_checks(self) -> tuple[str, ...]:
+        """The names of the checks that publishing demands."""
+        return ("structure", "metadata")
+
+    def to_config(self) -> dict[str, Any]:
+        """Everything but the weights, as JSON data."""
+        config: dict[str, Any] = plain({"format": configs.FORMAT} | self._fields())
+        return config
+
+    def _fields(self) -> dict[str, Any]:
+        fields = {"kind": self._config_type.__struct_config__.tag}
+        for name in self._config_type.__struct_fields__:
+            value = self.dtype.name if name == "dtype" else getattr(self, name)
+            fields[name] = [x._fields() for x in value] if name in ("neurons", "layers") else value
+        return fields
+
+    @classmethod
+    def from_config(cls, config: Any) -> Self:
+        """With fresh weights. The data is checked, and can only name code that is registered."""
+        parsed = configs.parsed(config)
+        if not isinstance(parsed, cls._config_type):
+            raise ArgumentError(f"The config is of a {config['kind']}, not of a {cls.__name__}.")
+        return cls._built(parsed)
+
+    @classmethod
+    def _built(cls, config: Any) -> Self:
+        return cls(**msgspec.structs.asdict(config))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the config and the weights, for `networks.load`."""
+        config = self.to_config()
+        configs.parsed(config)  # A file that cannot be loaded must not replace one that can.
+        ow.save({"config": config, "weights": self.state_dict()}, path)
+
+    def _check_features(self, owner: str, x: Any) -> None:
+        check_array(f"The input of {owner}", x)
+        if tuple(x.shape[-1:]) != (self.input_size,):
+            raise ShapeError(
+                f"The input of {owner} needs {self.input_size} features on its last axis, but has "
+                f"shape {tuple(x.shape)}."
+            )
+
+
+def float_dtype(dtype: Any) -> Any:
+    choices = (ow.float16, ow.bfloat16, ow.float32, ow.float64)
+    try:
+        found = np.dtype(ow.float32 if dtype is None else dtype)
+    except TypeError:
+        found = None
+    if found is None or found not in choices:
+        raise DTypeError(f"Weights need a float dtype, such as ow.float32, not {dtype!r}.")
+    return found
+
+
+def members(owner: str, given: Any, kind: type[Part], dtype: Any) -> nn.ModuleList:
+    """The parts of a layer or a network: at least one, none twice, and all of one dtype."""
+    if isinstance(given, Part) or not hasattr(given, "__iter__"):
+        raise DTypeError(f"{owner} takes a list of {kind.__name__}s, not {type(given).__name__}.")
+    parts: Sequence[Any] = list(given)
+    if not parts:
+        raise ArgumentError(f"{owner} needs at least one {kind.__name__}.")
+    if strangers := [x for x in parts if not isinstance(x, kind)]:
+        raise DTypeError(f"{owner} holds {kind.__name__}s, not {type(strangers[0]).__name__}.")
+    weights = [weight for part in parts for weight in part.parameters()]
+    if len(set(map(id, weights))) < len(weights):
+        raise ArgumentError(f"{owner} got the same neuron twice. Make another, or a deep copy.")
+    if dtype is None and len(dtypes := {x.dtype.name for x in weights}) > 1:
+        raise DTypeError(f"{owner} got weights of {' and '.join(sorted(dtypes))}. Pass a dtype.")
+    return nn.ModuleList(parts)
