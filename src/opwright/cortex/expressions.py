@@ -1,0 +1,276 @@
+"""Turns each expression into a closure, once. Plain numbers and arrays take the shortest path."""
+
+from collections.abc import Callable
+from typing import Any
+
+import opwright as ow
+from opwright.cortex import operators
+from opwright.cortex.access import as_key, element, is_indexable, member
+from opwright.cortex.builtins import Builtins
+from opwright.cortex.functions import MISSING, OUTER, Code, Frame, Function, Runtime, function_key
+from opwright.cortex.native import as_callable
+from opwright.cortex.source import CortexError, located, suggestion
+from opwright.cortex.syntax import Node
+from opwright.cortex.values import kind_of, truthy
+from opwright.errors import ArgumentError, DTypeError
+from opwright.frontend.context import current
+
+
+def call_problem(arguments: list[Node]) -> CortexError | None:
+    """What makes these no arguments for a function, if anything does."""
+    seen: set[str] = set()
+    for node in arguments:
+        if node.keyword in seen:
+            return CortexError(f"{node.keyword} is given twice.", node.place)
+        if node.keyword:
+            seen.add(node.keyword)
+        elif node.kind in ("slice", "ellipsis"):
+            return CortexError("A function takes values, or name: value.", node.place)
+        elif seen:
+            return CortexError("An argument with no name cannot follow a named one.", node.place)
+    return None
+
+
+class Expressions:
+    def __init__(self, runtime: Runtime, builtins: Builtins) -> None:
+        self.runtime, self.builtins = runtime, builtins
+        self._within_lazy = False
+        """The argument of `lazy[...]` is being compiled."""
+        self._deferring = False
+        """It is running, and `lazy` was the builtin."""
+
+    def compile(self, node: Node) -> Code:
+        code: Code = getattr(self, "_" + node.kind)(node)
+        if node.kind not in ("name", "member", "apply") or not self._within_lazy:
+            return code
+
+        def deferred(frame: Frame) -> Any:
+            value = code(frame)
+            return ow.lazy(value) if self._deferring and isinstance(value, ow.Tensor) else value
+
+        return deferred
+
+    def condition(self, node: Node) -> Callable[[Frame], bool]:
+        code = self.compile(node)
+
+        def test(frame: Frame) -> bool:
+            if (value := code(frame)) is True or value is False:
+                return value
+            try:
+                return truthy(value)
+            except Exception as error:
+                raise located(error, node.place) from None
+
+        return test
+
+    def _literal(self, node: Node) -> Code:
+        value = node.value
+        return lambda frame: value
+
+    def _group(self, node: Node) -> Code:
+        return self.compile(node.parts[0])
+
+    def _ellipsis(self, node: Node) -> Code:
+        return lambda frame: ...
+
+    def _name(self, node: Node) -> Code:
+        name, lookup = node.value, self.runtime.lookup
+
+        def read(frame: Frame) -> Any:
+            if name in frame:
+                return frame[name]
+            if (value := lookup(frame, name)) is MISSING:
+                value = self._function_named(name, frame)
+            if value is MISSING:
+                raise self.unknown(node, frame)
+            return value
+
+        return read
+
+    def _function_named(self, name: str, frame: Frame) -> Any:
+        found = self.runtime.lookup(frame, function_key(name))
+        return self.builtins.get(name) if found is MISSING else found
+
+    def unknown(self, node: Node, frame: Frame | None) -> CortexError:
+        known = set(self.builtins.names)
+        while frame is not None:
+            known.update(key.split(" ")[-1] for key in frame if key[0] != " ")
+            frame = frame[OUTER]
+        return CortexError(
+            f"{node.value} is not defined.{suggestion(node.value, known)}", node.place
+        )
+
+    def _array(self, node: Node) -> Code:
+        items = [self.compile(x) for x in node.parts]
+        return lambda frame: [item(frame) for item in items]
+
+    def _dictionary(self, node: Node) -> Code:
+        parts = [self.compile(x) for x in node.parts]
+        entries = list(zip(node.parts[::2], parts[::2], parts[1::2], strict=True))
+
+        def build(frame: Frame) -> Any:
+            made = {}
+            for where, key, value in entries:
+                given = key(frame)
+                try:
+                    given = as_key(given)
+                except DTypeError as error:
+                    raise located(error, where.place) from None
+                made[given] = value(frame)
+            return made
+
+        return build
+
+    def _logical(self, node: Node) -> Code:
+        left, right = (self.condition(x) for x in node.parts)
+        if node.value == "&&":
+            return lambda frame: left(frame) and right(frame)
+        return lambda frame: left(frame) or right(frame)
+
+    def _unary(self, node: Node) -> Code:
+        return self._one_operand(node, lambda value: operators.unary(node.value, value))
+
+    def _member(self, node: Node) -> Code:
+        return self._one_operand(node, lambda owner: member(owner, node.value))
+
+    def _one_operand(self, node: Node, operation: Callable[[Any], Any]) -> Code:
+        operand = self.compile(node.parts[0])
+
+        def evaluate(frame: Frame) -> Any:
+            value = operand(frame)
+            try:
+                return operation(value)
+            except Exception as error:
+                raise located(error, node.place) from None
+
+        return evaluate
+
+    def _binary(self, node: Node) -> Code:
+        symbol, (left, right) = node.value, [self.compile(x) for x in node.parts]
+        on_numbers = operators.ON_NUMBERS.get(symbol)
+
+        def evaluate(frame: Frame) -> Any:
+            a, b = left(frame), right(frame)
+            try:
+                if type(a) is float and type(b) is float and on_numbers:
+                    return on_numbers(a, b)
+                return operators.binary(symbol, a, b)
+            except Exception as error:
+                raise located(error, node.place) from None
+
+        return evaluate
+
+    def index(self, arguments: list[Node]) -> Callable[[Frame], list[Any]]:
+        return _Brackets(self, arguments).index
+
+    def _apply(self, node: Node) -> Code:
+        head, *arguments = node.parts
+        is_lazy = head.kind == "name" and head.value == "lazy"
+        before, self._within_lazy = self._within_lazy, self._within_lazy or is_lazy
+        brackets = _Brackets(self, arguments)
+        self._within_lazy = before
+        target = self.target(head) if head.kind == "name" else self.compile(head)
+        only = brackets.only
+
+        def apply(frame: Frame) -> Any:
+            found = target(frame)
+            if type(found) is list and only:
+                position = only(frame)
+                if type(position) is float and 0 <= position < len(found) and not position % 1:
+                    return found[int(position)]
+                return self._element(node, found, [position], frame)
+            if type(found) is not Function:
+                if not callable(found):
+                    return self._element(node, found, brackets.index(frame), frame)
+                found = as_callable(found)
+            if is_lazy and found is self.builtins.get("lazy"):
+                args, keywords = self._deferred(brackets, frame)
+            else:
+                args, keywords = brackets.arguments(frame)
+            try:
+                return found.invoke(args, keywords)
+            except Exception as error:
+                raise located(error, node.place) from None
+
+        # `net.parameters` is an array already, but Python's habit of calling it works too.
+        is_listing = head.kind == "member" and head.value == "parameters" and not arguments
+        return target if is_listing else apply
+
+    def _deferred(self, brackets: "_Brackets", frame: Frame) -> Any:
+        before, self._deferring = self._deferring, not current.trace
+        try:
+            return brackets.arguments(frame)
+        finally:
+            self._deferring = before
+
+    def _element(self, node: Node, container: Any, index: list[Any], frame: Frame) -> Any:
+        try:
+            return element(container, index)
+        except Exception as error:
+            head = node.parts[0]
+            if head.kind == "name" and is_indexable(container):
+                error = self._noting_hidden(error, head.value, container, frame)
+            raise located(error, node.place) from None
+
+    def _noting_hidden(self, error: Exception, name: str, value: Any, frame: Frame) -> Exception:
+        if not isinstance(error, ow.Error) or self._function_named(name, frame) is MISSING:
+            return error
+        return ArgumentError(
+            f"{error.message} {name} is {kind_of(value)}, which hides the function."
+        )
+
+    def target(self, node: Node) -> Code:
+        """What `name[...]` indexes or calls."""
+        name, lookup, key = node.value, self.runtime.lookup, function_key(node.value)
+        builtin = self.builtins.get
+
+        def resolve(frame: Frame) -> Any:
+            if type(value := frame.get(name)) is list:
+                return value
+            value = lookup(frame, name)
+            if value is not MISSING and (is_indexable(value) or callable(value)):
+                return value
+            if (function := lookup(frame, key)) is not MISSING:
+                return function
+            if callable(function := builtin(name)):
+                return function
+            if value is MISSING and (value := function) is MISSING:
+                raise self.unknown(node, frame)
+            return value
+
+        return resolve
+
+
+class _Brackets:
+    """What stands between [ and ], read as an index or as arguments once the target is known."""
+
+    def __init__(self, compiler: Expressions, nodes: list[Node]) -> None:
+        self._nodes, self._is_callable = nodes, call_problem(nodes) is None
+        self._parts: list[Code] = []
+        self._positional: list[Code] = []
+        self._named: dict[str, Code] = {}
+        for node in nodes:
+            if node.kind != "slice":
+                self._positional.append(compiler.compile(node))
+                self._parts.append(self._positional[-1])
+                continue
+            ends = [compiler.compile(x) if x else None for x in node.parts]
+            self._parts.append(_slice_of(ends))
+            if node.keyword and ends[1]:
+                self._named[node.keyword] = ends[1]
+        self.only = self._parts[0] if len(nodes) == 1 else None
+
+    def index(self, frame: Frame) -> list[Any]:
+        return [part(frame) for part in self._parts]
+
+    def arguments(self, frame: Frame) -> tuple[list[Any], dict[str, Any]]:
+        if not self._is_callable and (problem := call_problem(self._nodes)):
+            raise problem
+        if self._named:
+            args = [part(frame) for part in self._positional]
+            return args, {name: part(frame) for name, part in self._named.items()}
+        return [self.only(frame)] if self.only else [part(frame) for part in self._parts], {}
+
+
+def _slice_of(ends: list[Code | None]) -> Code:
+    return lambda frame: slice(*[end(frame) if end else None for end in ends])

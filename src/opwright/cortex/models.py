@@ -1,0 +1,89 @@
+"""Builtins for networks, the registry and blending, whose packages load on first use."""
+
+import importlib
+import inspect
+import operator
+from typing import Any
+
+import opwright as ow
+from opwright import nn, optim
+from opwright.cortex.native import Builtin, Native
+from opwright.cortex.values import kind_of, leaves_of, number
+from opwright.errors import ArgumentError, DTypeError
+
+_FUNCTIONS = {
+    "create_neuron": "networks.Neuron",
+    "create_layer": "networks.Layer",
+    "dense_layer": "networks.Layer.dense",
+    "compose_network": "networks.NeuralNetwork",
+    "learning_algorithm": "networks.LearningAlgorithm",
+    "register_activation": "networks.register_activation",
+    "open_registry": "registry.LayerRegistry",
+    "analyze_compatibility": "blending.analyze_compatibility",
+    "blend_layers": "blending.blend_layers",
+}
+_OF_THE_DEFAULT_REGISTRY = {
+    "register_layer": "register_layer",
+    "import_layer": "import_layer",
+    "validate_layer": "validate_layer",
+    "search_layers": "search",
+    "show_layer": "show",
+    "resolve_layers": "resolve",
+    "export_layer": "export",
+    "import_archive": "import_archive",
+    "push_layers": "push",
+    "pull_layers": "pull",
+}
+NAMES = frozenset({*_FUNCTIONS, *_OF_THE_DEFAULT_REGISTRY, "update_parameters"})
+
+
+def builtin(name: str) -> Builtin:
+    if name == "update_parameters":
+        return Builtin(name, _update_parameters)
+    function = _found(_FUNCTIONS[name]) if name in _FUNCTIONS else _of_the_default_registry(name)
+    return Native(name, function, traceable=False)
+
+
+def _found(path: str) -> Any:
+    package, _, attribute = path.partition(".")
+    return operator.attrgetter(attribute)(importlib.import_module(f"opwright.{package}"))
+
+
+def _of_the_default_registry(name: str) -> Any:
+    registry = _found("registry.LayerRegistry")
+    method = getattr(registry, _OF_THE_DEFAULT_REGISTRY[name])
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return method(registry(), *args, **kwargs)
+
+    signature = inspect.signature(method)
+    vars(call)["__signature__"] = signature.replace(parameters=[*signature.parameters.values()][1:])
+    return call
+
+
+def _update_parameters(target: Any, gradients: Any, learning_rate: Any = None) -> Any:
+    """One step of a network or of an optimizer, which is given back."""
+    if isinstance(target, optim.Optimizer):
+        if learning_rate is not None:
+            raise ArgumentError("An optimizer has its own learning rate. Leave this one out.")
+        _step(target, leaves_of(gradients))
+    elif isinstance(target, nn.Module) and hasattr(target, "update_parameters"):
+        rate = () if learning_rate is None else (number(learning_rate, "The learning rate"),)
+        target.update_parameters(gradients, *rate)
+    else:
+        raise DTypeError(
+            f"update_parameters needs a network or an optimizer, not {kind_of(target)}."
+        )
+    return target
+
+
+def _step(optimizer: optim.Optimizer, gradients: list[Any]) -> None:
+    parameters = optimizer._parameters()
+    if len(gradients) != len(parameters) or not all(isinstance(x, ow.Tensor) for x in gradients):
+        raise ArgumentError(f"This optimizer needs {len(parameters)} gradients, each a tensor.")
+    try:
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient.detach()
+        optimizer.step()
+    finally:
+        optimizer.zero_grad()

@@ -1,0 +1,119 @@
+"""The library's public names as builtins, and the few that Cortex spells differently."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+import opwright as ow
+from opwright import optim
+from opwright.cortex.conversion import as_indices, tensor_of, with_integers
+from opwright.cortex.native import Builtin, Native, as_callable
+from opwright.cortex.values import kind_of, leaves_of, mapped
+from opwright.errors import ArgumentError, DTypeError
+from opwright.frontend.hosts import settled
+
+_NOT_FOR_CORTEX = {"Error", "ShapeError", "Tensor", "Optimizer", "LRScheduler", "from_torch"}
+_ACT_AT_ONCE = {
+    "seed",
+    "get_rng_state",
+    "set_rng_state",
+    "set_num_threads",
+    "stats",
+    "save",
+    "load",
+}
+_FLOAT64_BY_DEFAULT = {"full", "eye", "arange", "linspace"}
+
+
+def _tensor(
+    *data: Any,
+    shape: Any = None,
+    dtype: Any = None,
+    device: Any = "cpu",
+    requires_grad: Any = False,
+) -> Any:
+    if not data:
+        raise ArgumentError("tensor needs data. For a blank one, use zeros.")
+    given = data[0] if len(data) == 1 else list(data)
+    if type(given) is not dict and all(type(x) in (float, bool) for x in leaves_of(given)):
+        made = ow.tensor(given, dtype or ow.float64, device)
+    else:
+        made = tensor_of(given).eval()
+        # Cut off in silence, it would give gradients of zero.
+        if made.requires_grad and not requires_grad:
+            made = made.to(device, dtype or made.dtype).clone()
+        else:
+            made = ow.tensor(made, dtype, device)
+    if shape is not None:
+        made = made.reshape(with_integers(shape)).clone()
+    return made.requires_grad_() if requires_grad else made
+
+
+def _sparse(indices: Any, values: Any, shape: Any) -> Any:
+    return ow.sparse(as_indices(indices), tensor_of(values), with_integers(shape))
+
+
+def _lazy(value: Any) -> Any:
+    return mapped(lambda x: ow.lazy(x) if isinstance(x, ow.Tensor) else x, value)
+
+
+def _taking_lengths(create: Callable[..., Any]) -> Callable[..., Any]:
+    """`zeros[2, 3]`, `zeros[[2, 3]]` and `zeros[shape: [2, 3]]` are the same."""
+
+    def made(*lengths: Any, shape: Any = None, dtype: Any = ow.float64, **options: Any) -> Any:
+        if shape is None:
+            shape = lengths[0] if len(lengths) == 1 else lengths
+        elif lengths:
+            raise ArgumentError(f"{create.__name__} got both lengths and a shape.")
+        return create(shape, dtype=dtype, **options)
+
+    return made
+
+
+def _within(name: str, context: Callable[..., Any]) -> Builtin:
+    """Cortex has no `with`, so `no_grad[f]` gives a function that runs `f` in that setting."""
+
+    def wrap(function: Any, **options: Any) -> Builtin:
+        if not callable(function):
+            raise DTypeError(f"{name} needs a function to run, not {kind_of(function)}.")
+
+        def run(*args: Any, **keywords: Any) -> Any:
+            with context(**options) as report:
+                result = as_callable(function).invoke(list(args), keywords)
+            return result if report is None else [result, report]
+
+        return Builtin(name, run)
+
+    return Builtin(name, wrap)
+
+
+def _adapted(name: str, value: Any) -> Any:
+    if isinstance(value, np.dtype):
+        return str(value)
+    if isinstance(value, ModuleType):
+        return value
+    if inspect.isgeneratorfunction(inspect.unwrap(value)):
+        return _within(name, value)
+    if name in ("zeros", "ones", "rand", "randn"):
+        return Native(name, _taking_lengths(value))
+    if name in _FLOAT64_BY_DEFAULT:
+        return Native(name, functools.partial(value, dtype=ow.float64))
+    return Native(name, value, traceable=name not in _ACT_AT_ONCE and not inspect.isclass(value))
+
+
+LIBRARY: dict[str, Any] = {
+    **{
+        name: _adapted(name, getattr(module, name))
+        for module in (ow, optim, optim.lr_scheduler)
+        for name in module.__all__
+        if name not in _NOT_FOR_CORTEX
+    },
+    "tensor": Builtin("tensor", _tensor),
+    "sparse": Builtin("sparse", _sparse),
+    "lazy": Builtin("lazy", _lazy),
+    "force": Builtin("force", lambda value: mapped(settled, value)),
+}
