@@ -314,6 +314,11 @@ def disguised(document, rng):
     old = [*document["inputs"], *document["parameters"], *(x["id"] for x in document["nodes"])]
     names = dict(zip(old, (f"v{n}" for n in rng.sample(range(1000), len(old))), strict=True))
 
+    # Inputs are also passed by key, so their alphabetical order counts.
+    names |= zip(
+        sorted(document["inputs"]), sorted(map(names.get, document["inputs"])), strict=True
+    )
+
     def renamed(ref):
         if not isinstance(ref, str):
             return ref

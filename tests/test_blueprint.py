@@ -407,3 +407,57 @@ def test_a_formula_is_written_as_it_was_read(formula):
 def test_a_length_is_described_by_its_own_name():
     given = document(node("y", "getitem", "x", index=["...", [1, None, None]]), shape=["b", "t"])
     assert bp.load(given).shapes()["y"] == ("b", "t-1")
+
+
+@pytest.mark.parametrize(
+    ("last", "shape", "expected"),
+    [
+        (node("y", "relu", "x"), [*"abcdef"], (*"abcdef",)),
+        (node("y", "attention", "x", "x", "x", causal=True), [*"bht", 64], (*"bht", 64)),
+        (node("y", "reshape", "x", shape=[-1, 9, 128]), ["t"], ("t/1152", 9, 128)),
+        (node("y", "top_k", "x", k=50_000), ["t"], ("t",)),
+    ],
+)
+def test_named_lengths_may_be_many_long_and_divisible(last, shape, expected):
+    assert bp.load(document(last, shape=shape)).shapes()["y"] == expected
+
+
+def test_a_length_with_no_name_can_be_given():
+    model = bp.load(document(node("y", "exp", "x"), shape=[None, "t"]))
+    assert model.cost(size=3, t=2).flops == 6
+    assert bp.load(model.to_dict()).hash() == model.hash()
+
+
+def test_first_values_count_in_the_hash_and_are_checked():
+    def model(name, role="parameters", **facts):
+        given = {role: {name: {"shape": [8], **facts}}}
+        return bp.load(document(node("y", "add", "x", name), **given))
+
+    assert model("bias").hash() == model("b", start=0).hash() != model("b").hash()
+    assert bp.load(model("b", start="-inf").to_dict()).build().b.tolist() == [-np.inf] * 8
+    for code, facts in (
+        ("dtype", {"dtype": "int8", "start": 300}),
+        ("limit", {"shape": [1 << 36, 1, 1, 8]}),
+    ):
+        with pytest.raises(bp.BlueprintError, check=lambda error: error.code == code):  # noqa: B023
+            model("s", "state", **facts)
+
+
+def test_odd_text_is_refused_or_works():
+    with pytest.raises(bp.BlueprintError):
+        bp.load(document(node("y", "gelu", "x", approximate="\ud800")))
+    with pytest.raises(bp.BlueprintError, match="cannot also hold"):
+        weights = {"w": {"shape": [8]}, "w.b": {"shape": [8]}}
+        bp.load(document(node("y", "add", "w", "w.b"), parameters=weights))
+    assert not bp.load(document(node("training", "layer_norm", "x"))).build().eval().training
+
+
+def test_a_graft_is_not_skipped_by_pytorchs_fast_path():
+    host, x = (
+        torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(),
+        torch.randn(1, 5, 8),
+    )
+    bp.graft(host, "linear2", bp.load(document(node("y", "multiply", "x", 3)))).alpha = 1
+    expected = host(x)
+    with torch.no_grad():
+        assert_close(host(x), expected)

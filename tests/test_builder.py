@@ -320,10 +320,11 @@ def test_state_is_returned_and_no_argument_changes(kind):
     assert_close(found, reference.eval()(torch.tensor(x)), 1e-5)
 
 
-def test_a_function_may_not_change_an_ordinary_input():
-    bp.TorchBackend.register_primitive("rude", torch.Tensor.neg_)
-    with refused("wiring", "changes 'input'"):
-        bp.compile(chain(Keyed("rude")), bp.TorchBackend(), shapes={"input": [2]})
+def test_a_function_may_not_change_its_weight():
+    bp.NumpyBackend.register_primitive("decay", lambda x, w: x * np.multiply(w, 0.5, out=w))
+    layer = Keyed("decay", w=IOKey(shape=[2], differentiable=True))
+    with refused("wiring", "changes 'w'"):
+        bp.compile(chain(layer), bp.NumpyBackend(), shapes={"input": [2]})
 
 
 def test_bound_state_is_carried(backend):
@@ -508,3 +509,74 @@ def test_evaluate_checks_its_arguments():
     ]:
         with pytest.raises(ow.Error, match=words):
             compiled.evaluate(*arguments)
+
+
+@pytest.mark.parametrize("kind", [bp.NumpyBackend, bp.TorchBackend, bp.MlxBackend])
+def test_a_function_that_works_in_place_spoils_nothing(kind):
+    def rectify(x):
+        x *= x > 0
+        return x
+
+    kind.register_primitive("rectify", rectify)
+    model = chain(Keyed("rectify")(input="input"), models.Subtract()(right="input"))
+    backend = kind()
+    x = backend.array([[1.0, -2.0]])
+    found = bp.compile(model, backend, shapes={"input": [1, 2]}).evaluate({}, {"input": x})
+    assert found["output"].tolist() == [[0, 2]] and x.tolist() == [[1, -2]]
+
+
+def test_an_update_that_made_up_values_do_not_trigger_is_kept_or_refused():
+    def count_large(x, n):
+        n += (x > 5).sum()
+        return x + n
+
+    def compiled(**wiring):
+        layer = Keyed("count", "c", n=IOKey(shape=[1], differentiable=False))
+        return bp.compile(chain(layer(**wiring)), bp.NumpyBackend(), shapes={"input": [2]})
+
+    bp.NumpyBackend.register_primitive("count", count_large)
+    data = {"input": np.float32([6, 7])}
+    assert compiled().evaluate({}, data)["c.n"].tolist() == [2]
+    with refused("wiring", "changed 'n'"):
+        compiled(n="n").evaluate({}, data | {"n": np.float32([0])})
+
+
+def evaluated(model, x):
+    compiled = bp.compile(model, bp.NumpyBackend(), shapes={"input": [len(x)]})
+    return compiled.evaluate(compiled.randomize_params(), {"input": np.float32(x)})
+
+
+def test_a_nested_model_passes_on_its_cout():
+    inner = chain(models.Relu()(output=IOKey("aux")), models.Negative()(output=IOKey("main")))
+    assert evaluated(chain(inner, models.Add()(right=1)), [3])["output"].tolist() == [-2]
+
+
+def test_a_named_value_is_one_edge_and_may_be_trained():
+    scale = models.Multiply()(left="input", right=IOKey("c", value=2.0, differentiable=True))
+    model = chain(scale, models.Add()(right="c"))
+    assert evaluated(model, [3])["output"].tolist() == [8]
+    assert bp.compile(model, bp.NumpyBackend(), shapes={"input": [1]}).parameter_keys == ["c"]
+    with refused("duplicate", "two values"):
+        model += models.Add()(right=IOKey("c", value=5.0))
+
+
+def test_the_hash_tells_keys_and_namesakes_apart():
+    def digest(layer):
+        model = chain(layer)
+        for key in model._board.finished().having("data"):
+            model.declare(key, [3])
+        return model.hash()
+
+    def relu_times(factor):
+        @ow.primitive
+        def relu(x):
+            return x * factor
+
+        return relu
+
+    layers = [models.Subtract()(left=a, right=b) for a, b in ("ab", "ba")]
+    layers += [models.Relu(), relu_times(2), relu_times(3)]
+    assert len(set(map(digest, layers))) == len(layers)
+    assert digest(relu_times(2)) == digest(relu_times(2))
+    with refused("unknown_op", "another name"):
+        chain(relu_times(2)).to_dict()

@@ -65,6 +65,9 @@ class Backend(ABC):
         return self._host.describe(self._placed(np.zeros(0, dtype)))[1]
 
     @abstractmethod
+    def _copy(self, array: Array) -> Array: ...
+
+    @abstractmethod
     def _detached_copy(self, array: Array) -> Array: ...
 
     def _pulled_back(
@@ -87,8 +90,10 @@ class NumpyBackend(Backend):
         """`gradient(grad, output, *args)` gives a gradient, or None, for each array of `args`."""
         cls._register(name, fn, gradient)
 
-    def _detached_copy(self, array: Array) -> Array:
+    def _copy(self, array: Array) -> Array:
         return array.copy()
+
+    _detached_copy = _copy
 
 
 class TorchBackend(Backend):
@@ -100,6 +105,9 @@ class TorchBackend(Backend):
 
     def _placed(self, values: NDArray[Any]) -> Array:
         return super()._placed(values).to(self.device)
+
+    def _copy(self, array: Array) -> Array:
+        return array.clone()
 
     def _detached_copy(self, array: Array) -> Array:
         return array.detach().clone()
@@ -127,6 +135,9 @@ class JaxBackend(Backend):
         self._jax = extra("jax", "jax", self.name)
         super().__init__(self._jax.numpy.zeros(0), dtype)
 
+    def _copy(self, array: Array) -> Array:
+        return array
+
     def _detached_copy(self, array: Array) -> Array:
         return self._jax.lax.stop_gradient(array)
 
@@ -149,6 +160,9 @@ class MlxBackend(Backend):
     def __init__(self, dtype: Any = dtypes.float32) -> None:
         self._mx = extra("mlx.core", "mlx", self.name)
         super().__init__(self._mx.zeros(0), dtype)
+
+    def _copy(self, array: Array) -> Array:
+        return self._mx.array(array)
 
     def _detached_copy(self, array: Array) -> Array:
         return self._mx.stop_gradient(array)

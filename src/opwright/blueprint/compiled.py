@@ -10,7 +10,8 @@ from opwright.blueprint.flow import Flow, Foreign, Role, Step
 from opwright.blueprint.foreign import Function
 from opwright.blueprint.lowering import check_computable, lowered, ordered
 from opwright.blueprint.model import Model, declaration
-from opwright.blueprint.running import Contract, Run, first_values, stages
+from opwright.blueprint.parameters import check_parameters, first_values
+from opwright.blueprint.running import Contract, Run, stages
 from opwright.blueprint.solver import Solution
 from opwright.blueprint.tape import Tape
 from opwright.errors import ArgumentError, DTypeError, ShapeError
@@ -46,7 +47,7 @@ def compile(
     solution = Solution(
         ordered(flow), {}, backend.dtype, lambda step, forms: Function(step, backend).probe(forms)
     )
-    solution.check_parameters()
+    check_parameters(solution)
     return CompiledModel(solution, backend, not inference)
 
 
@@ -78,7 +79,7 @@ class CompiledModel:
 
         self.data_keys, self.parameter_keys = flow.having("data"), flow.having("parameter")
         self.state_keys, self.output_keys = list(self._following), list(flow.outputs)
-        edges = {x: x for x in (*flow.free, *flow.producers())} | flow.outputs
+        edges = flow.edges_by_key()
         self.shapes = {key: solution.pattern(edge) for key, edge in edges.items()}
         self.dtypes = {key: solution.facts.dtype(edge) for key, edge in edges.items()}
 
@@ -86,8 +87,10 @@ class CompiledModel:
         if not isinstance(step.op, Foreign):
             return step.updated
         found = self._solution.outcomes.get(step)
-        ports = found.written if found and found.results else step.op.untrained
-        return [step.weights[port] for port in ports if port in step.weights]
+        seen = found.written if found and found.results else step.op.untrained
+        # Made-up values need not trigger an update, so a layer's own port is state in any case.
+        edges = {port: step.weights[port] for port in step.op.untrained if port in step.weights}
+        return [x for port, x in edges.items() if port in seen or x == f"{step.id}.{port}"]
 
     def randomize_params(self) -> Arrays:
         """Fresh weights. After `ow.seed(n)` they are the same on every backend."""
@@ -166,7 +169,9 @@ class CompiledModel:
             if tape:
                 tape.note(step.edges, results, stage.pullback(arguments, [*results.values()]))
             copies = {edge: arguments[port] for port, edge in step.weights.items()}
-            values |= results | {edge: copies[edge] for edge in self._updated(step)}
+            updated = self._updated(step)
+            stage.check_unchanged(arguments, values, updated)
+            values |= results | {edge: copies[edge] for edge in updated}
         return {name: values[x] for name, x in (self._flow.outputs | self._following).items()}
 
     def _cotangents(self, given: Mapping[str, Array]) -> Arrays:

@@ -36,7 +36,7 @@ class Input(msgspec.Struct, forbid_unknown_fields=True):
 class Parameter(msgspec.Struct, forbid_unknown_fields=True):
     shape: list[_Length] | None = None
     dtype: str | None = None
-    start: Literal["uniform", "normal"] | float | list[Any] | None = None
+    start: Literal["uniform", "normal", "inf", "-inf"] | float | list[Any] | None = None
 
 
 class State(Parameter, forbid_unknown_fields=True):
@@ -60,6 +60,7 @@ class Blueprint(msgspec.Struct, forbid_unknown_fields=True):
     parameters: dict[str, Parameter] = {}
     state: dict[str, State] = {}
     output_names: list[str] | None = None
+    schema: str | None = msgspec.field(name="$schema", default=None)
 
 
 def schema() -> dict[str, Any]:
@@ -85,7 +86,7 @@ def read(source: Mapping[str, Any] | str | os.PathLike[str]) -> Flow:
             raise BlueprintError("limit", None, f"A model can have at most {limits.NODES:,} nodes.")
     try:
         return _Reader(msgspec.convert(data, Blueprint)).flow
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         at = re.search(r"\$\.nodes\[(\d+)\]", str(error))
         node = data["nodes"][int(at[1])] if at else None
         name = node.get("id") if isinstance(node, Mapping) else None
@@ -260,6 +261,9 @@ def _node(
     solution: Solution, step: Step, references: dict[str, str], implied: set[str]
 ) -> dict[str, Any]:
     assert isinstance(step.op, Entry)
+    if step.spelling in entries() and not step.op.is_registered:
+        message = f"The op of node {step.id!r} is not the catalogue's {step.spelling!r}."
+        raise BlueprintError("unknown_op", step.id, f"{message} Register it under another name.")
     fixed = solution.options(step)
     if step.weights and implied.issuperset(step.weights.values()):
         sizes = solution.sizes.get(step, {}).items()

@@ -67,6 +67,10 @@ class Entry:
     def sizes(self) -> tuple[str, ...]:
         return self.weights.sizes if self.weights else ()
 
+    @property
+    def is_registered(self) -> bool:
+        return self.name in entries() and entries()[self.name].function is self.function
+
     def call(self, arguments: Mapping[str, Any]) -> Any:
         """Takes inputs and options by name."""
         args, kwargs = list[Any](), {}

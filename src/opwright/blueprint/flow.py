@@ -169,6 +169,9 @@ class Flow:
     def producers(self) -> dict[str, Step]:
         return {edge: step for step in self.steps for edge in step.outputs.values()}
 
+    def edges_by_key(self) -> dict[str, str]:
+        return {x: x for x in (*self.free, *self.producers())} | self.outputs
+
     def places(self) -> dict[str, tuple[str, int]]:
         """For each named size, the first edge and axis that have it."""
         found: dict[str, tuple[str, int]] = {}
@@ -217,7 +220,7 @@ class Flow:
                 self.meet(edge, Free("state" if is_state else "parameter"))
 
     def start_with(self, edge: str, start: Any) -> None:
-        if isinstance(start, str | None):
+        if isinstance(start, str | None) and start not in ("inf", "-inf"):
             if start not in ("uniform", "normal", None):
                 message = f"{edge!r} can start as 'uniform', 'normal' or numbers, not {start!r}."
                 raise BlueprintError("option", edge, message)
@@ -228,12 +231,14 @@ class Flow:
         if values.ndim:
             self.declared.append(Declared(edge, values.shape, None, edge))
 
-    def constant(self, edge: str, value: Any, dtype: DType | None) -> None:
-        """State that nothing updates."""
+    def constant(
+        self, edge: str, value: Any, dtype: DType | None, is_trained: bool = False
+    ) -> None:
+        """State that nothing updates, or else a parameter's first value."""
         values = _numbers(edge, value)
         if dtype is None and (hasattr(value, "dtype") or values.dtype.kind != "f"):
             dtype = as_dtype(values.dtype)
-        self.meet(edge, Free("state", values))
+        self.meet(edge, Free("parameter" if is_trained else "state", values))
         self.declared.append(Declared(edge, values.shape, dtype, edge))
 
     def meet(self, edge: str, free: Free) -> None:

@@ -32,7 +32,10 @@ class Function:
         return {port: given[port] for port in self.op.ports}
 
     def __call__(self, arguments: Mapping[str, Any]) -> list[Array]:
-        returned = self.function(*arguments.values())
+        """The function may work in place on its data, which others still need."""
+        data = self.step.inputs.keys() - self.step.weights.keys()
+        given = (self.backend._copy(x) if port in data else x for port, x in arguments.items())
+        returned = self.function(*given)
         found = list(returned) if isinstance(returned, tuple | list) else [returned]
         found = [np.asarray(x) if isinstance(x, np.generic) else x for x in found]
         if len(found) != self.op.results or any(
@@ -45,6 +48,15 @@ class Function:
                 f"{self.backend._host.name}, but gave {[type(x).__name__ for x in found]}.",
             )
         return found
+
+    def check_unchanged(self, used: Mapping[str, Any], values: Arrays, state: list[str]) -> None:
+        """An update of what is not state would be lost."""
+        read, is_readable = self.backend.to_numpy, self.backend._host.is_readable
+        for port, edge in self.step.weights.items():
+            is_watched = port in self.op.untrained and edge not in state and is_readable(used[port])
+            if is_watched and read(used[port]).tobytes() != read(values[edge]).tobytes():
+                message = f"Node {self.step.id!r} changed {edge!r}. Leave that port unwired."
+                raise BlueprintError("wiring", self.step.id, message)
 
     def probe(self, forms: Mapping[str, Any]) -> Outcome:
         """Runs it on made-up arrays, to see what it gives and which of them it changes."""

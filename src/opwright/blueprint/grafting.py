@@ -99,6 +99,9 @@ def graft(host: Any, after: str, blueprint: Model, /, **sizes: int) -> Graft:
         raise BlueprintError("dangling", after, message)
     _check_keeps_shape(blueprint, sizes)
 
+    if type(layers[after]).forward is base.forward:
+        raise BlueprintError("wiring", after, f"{after!r} only holds layers. Name one of them.")
+
     blend: Any = _Blend(blueprint.build(**sizes)).train(layers[after].training)
     blend = blend if is_ours else blend.to_torch()
     weights = (*layers[after].parameters(), *host.parameters())
@@ -106,6 +109,9 @@ def graft(host: Any, after: str, blueprint: Model, /, **sizes: int) -> Graft:
         blend.to(floats[0].device, floats[0].dtype)
     path, _, name = after.rpartition(".")
     site = _site_class(base)(layers[after], blend)
+    if not is_ours:
+        # PyTorch's transformer layers skip their children in inference, unless one has a hook.
+        site.register_forward_hook(lambda *_: None)
     site.training = layers[after].training
     setattr(layers[path], name, site)
     return Graft(layers[path], name, site)

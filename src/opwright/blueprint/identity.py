@@ -5,12 +5,12 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from opwright.blueprint import sizes
 from opwright.blueprint.entries import Entry
 from opwright.blueprint.flow import Number, Step
+from opwright.blueprint.parameters import starts
 from opwright.blueprint.solver import Solution
+from opwright.frontend.hosts import host_of
 from opwright.frontend.trees import map_leaves
 
 
@@ -22,14 +22,15 @@ def digest(solution: Solution) -> str:
     """
     walk = _Walk(solution)
     flow = solution.live
-    walk.visit(flow.having("data"))
+    # Inputs are passed by position or by key, so both orders count.
+    inputs = walk.visit(flow.having("data")), walk.visit(sorted(flow.having("data")))
     outputs = walk.visit(flow.outputs.values())
     # What only has effects has no order of its own.
     shapes = walk.shapes()
     for step in sorted(flow.steps, key=lambda step: shapes[step]):
         walk.visit(step.outputs.values())
     walk.visit(sorted(flow.free, key=lambda edge: _hashed(walk.free(edge))))
-    return _hashed([outputs, walk.lines])
+    return _hashed([inputs, outputs, walk.lines])
 
 
 def _hashed(value: Any) -> str:
@@ -41,9 +42,15 @@ class _Walk:
         self.solution, self.flow = solution, solution.live
         self.results = {x: (step, n) for step in self.flow.steps for n, x in step.outputs.items()}
         self.numbers: dict[str | Step, int] = {}
+        self.starts = starts(solution)
         self.lines: list[Any] = []
         self.names = sizes.Names(solution.names.unit)
-        self.names.sizes = {f"n{n}": x for n, x in enumerate(solution.names.sizes.values())}
+        axes = (
+            x.value for edge in self.flow.having("data") for x in solution.facts.axes(edge) or ()
+        )
+        named = solution.names.sizes.values()
+        in_order = dict.fromkeys(x for x in (*axes, *named) if x in named)
+        self.names.sizes = {f"n{n}": x for n, x in enumerate(in_order)}
 
     def visit(self, edges: Iterable[str]) -> list[Any]:
         pending: list[str | Step] = []
@@ -101,13 +108,17 @@ class _Walk:
                 for name, x in options.items()
                 if name in own and not (name in defaults and x == defaults[name])
             }
+            if not step.op.is_registered:  # Its name could be anyone's.
+                found = self.solution.outcomes.get(step)
+                options["traced as"] = found.digest if found else id(step.op.function)
         return step.op.name, map_leaves(_plain, options)
 
     def free(self, edge: str) -> Any:
         free, axes = self.flow.free[edge], self.solution.facts.axes(edge)
         shape = None if axes is None else [x.value and self.names.describe(x.value) for x in axes]
-        return free.role, shape, str(self.solution.facts.dtype(edge)), _plain(free.start)
+        start = None if free.role == "data" else self.starts[edge][0]
+        return free.role, shape, str(self.solution.facts.dtype(edge)), _plain(start)
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray) else value
+    return host.to_numpy(value).tolist() if (host := host_of(value)) else value

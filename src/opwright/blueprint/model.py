@@ -14,6 +14,7 @@ from opwright.blueprint.flow import Declared, Flow, Free, Pattern
 from opwright.blueprint.layers import PrimitiveModel, Wiring
 from opwright.blueprint.lowering import check_computable, lowered, ordered
 from opwright.blueprint.module import BuiltModel
+from opwright.blueprint.parameters import check_parameters
 from opwright.blueprint.ports import Port, dtype_of, pattern_of
 from opwright.blueprint.solver import Solution
 from opwright.blueprint.weights import Start
@@ -58,7 +59,7 @@ class Model:
             layer = PrimitiveModel(layer)
         if layer is self:
             raise BlueprintError("cycle", self.name, "A model cannot hold itself.")
-        inner = layer._board.finished() if isinstance(layer, Model) else None
+        inner = layer._board if isinstance(layer, Model) else None
         self._board.add(layer, ports, inner, chain)
         self._solved = None
         return self
@@ -105,7 +106,7 @@ class Model:
     def shapes(self, **sizes: int) -> dict[str, Pattern | None]:
         """For each edge and output. A length is a number, a formula of names, or None."""
         solution = self._solution(sizes)
-        edges = {x: x for x in (*solution.flow.free, *solution.flow.producers())}
+        edges = solution.flow.edges_by_key()
         edges |= {x.id: x.outputs[0] for x in solution.flow.steps if solution.is_single(x)}
         return {name: solution.pattern(x) for name, x in (edges | solution.flow.outputs).items()}
 
@@ -152,7 +153,7 @@ def load(source: Mapping[str, Any] | str | os.PathLike[str], /, **sizes: int) ->
     model._board = Board(flow)
     solution = model._solution({})
     if all(solution.pattern(edge) is not None for edge in flow.having("data")):
-        solution.check_parameters()
+        check_parameters(solution)
         for step in solution.flow.steps:
             if step not in solution.outcomes:
                 unknown = (x for x in step.edges if solution.facts.shape(x) is None)
@@ -168,7 +169,7 @@ def checked_sizes(sizes: Mapping[str, Any]) -> dict[str, int]:
 
 
 def edge_named(flow: Flow, key: str) -> str:
-    edges = {x: x for x in (*flow.free, *flow.producers())} | flow.outputs
+    edges = flow.edges_by_key()
     if key not in edges:
         message = f"The model has no key {shown(key)}.{suggestion(str(key), list(edges))}"
         raise BlueprintError("dangling", key, message)

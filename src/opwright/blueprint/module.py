@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from opwright.blueprint.errors import BlueprintError
-from opwright.blueprint.running import Contract, Run, first_values, stages
+from opwright.blueprint.parameters import check_parameters, first_values
+from opwright.blueprint.running import Contract, Run, stages
 from opwright.blueprint.solver import Solution
 from opwright.errors import DTypeError
 from opwright.frontend.context import no_grad
@@ -13,26 +13,24 @@ from opwright.frontend.hosts import host_of
 from opwright.frontend.primitive import Primitive
 from opwright.frontend.tensor import Array, Tensor
 from opwright.ir import dtypes
-from opwright.nn.module import Member, Module, Parameter
+from opwright.nn.module import Module, Parameter
 
 
 class Group(Module):
     """The weights whose names share a prefix. A name may be any text, even "forward"."""
 
     def place(self, name: str, tensor: Tensor) -> None:
-        owner, (*path, last) = self, name.split(".")
+        *path, last = name.split(".")
+        owner: Any = self
         for part in path:
-            member: Member = owner._members.setdefault(part, Group())
-            if not isinstance(member, Group):
-                break
-            owner = member
-        else:
-            if owner._members.setdefault(last, tensor) is tensor:
-                if not isinstance(tensor, Parameter):
-                    owner._persists[last] = True
-                return
-        message = f"{name!r} cannot be a weight, since one weight's name would start another's."
-        raise BlueprintError("duplicate", name, message)
+            owner = owner._members.setdefault(part, Group())
+        owner._members[last] = tensor
+        if not isinstance(tensor, Parameter):
+            owner._persists[last] = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A member may be called "training" too."""
+        (object if name == "training" else Module).__setattr__(self, name, value)
 
     def tensor_at(self, name: str) -> Any:
         found: Any = self
@@ -77,7 +75,7 @@ class _Plan:
 
 class BuiltModel(Group):
     def __init__(self, solution: Solution) -> None:
-        solution.check_parameters()
+        check_parameters(solution)
         self._plan = _Plan(solution)
         for edge, value in first_values(solution, self._plan.kept).items():
             is_trained = solution.flow.free[edge].role == "parameter"

@@ -109,6 +109,12 @@ def names_used(entry: Entry, options: Mapping[str, Any]) -> list[str]:
     return list(dict.fromkeys(name for x in formulas for name in sizes.names_in(x)))
 
 
+def divisors(options: Mapping[str, Any]) -> list[int]:
+    """What an op with these options may need a length to be a multiple of, or at least."""
+    given = (leaves(options.get(name)) for name in ("shape", "sections", "num_groups", "k"))
+    return [math.prod(x for x in numbers if type(x) is int and x > 0) for numbers in given]
+
+
 def as_json(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return [as_json(item) for item in value]

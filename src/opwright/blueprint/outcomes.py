@@ -35,6 +35,8 @@ class Outcome(NamedTuple):
     has_effects: bool = False
     written: tuple[str, ...] = ()
     """The ports whose arrays a foreign function changed."""
+    digest: str = ""
+    """Of the graph of a user's op."""
 
 
 class _BoundedTrace(Trace):
@@ -89,7 +91,8 @@ def _traced(entry: Entry, arguments: tuple[tuple[str, Any], ...], kinds: str) ->
     is_view = all(x.op is ops.INPUT or x.op in ops.VIEWS for x in nodes)
     read = [Form(x.shape, x.dtype) for x in nodes if x.op is ops.INPUT]
     moved = 0 if is_view else sum(x.bytes for x in (*read, *forms))
-    return Outcome(forms, _flops(nodes), moved, len(nodes), bool(trace.effects))
+    digest = trace.graph(results).digest() if entry.is_users else ""
+    return Outcome(forms, _flops(nodes), moved, len(nodes), bool(trace.effects), digest=digest)
 
 
 def _flops(nodes: list[Node]) -> int:

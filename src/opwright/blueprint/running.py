@@ -1,28 +1,21 @@
 """Computing a solved model: its steps as fused runs, its first weights, and its inputs' checks."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-import numpy as np
-
-import opwright as ow
 from opwright.blueprint.entries import Entry
 from opwright.blueprint.errors import refusal
 from opwright.blueprint.flow import Flow, Foreign, Step, needs, reads
-from opwright.blueprint.outcomes import Form, code_of
+from opwright.blueprint.outcomes import code_of
 from opwright.blueprint.solver import Solution
 from opwright.errors import Error, ShapeError
-from opwright.frontend.generator import take_keys
 from opwright.frontend.primitive import Primitive
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import Stream, active
 from opwright.frontend.trees import leaves
-from opwright.ir import dtypes
 
 _KEYS_PER_RUN = 1 << 32
-_FIRST_STATE = {"running_var": 1.0}
 
 
 class Run(NamedTuple):
@@ -90,41 +83,6 @@ def _called(step: Step, arguments: Mapping[str, Any]) -> list[Array]:
         raise refusal(
             code_of(error), step.id, f"Node {step.id!r} fails. {error.message}"
         ) from error
-
-
-def first_values(solution: Solution, edges: Sequence[str]) -> dict[str, Tensor]:
-    """As PyTorch's layers start. They are drawn from the stream of `ow.seed`."""
-    flow = solution.live
-    users = {x: (step, port) for step in flow.steps[::-1] for port, x in step.weights.items()}
-    found = {}
-    for edge in edges:
-        (shape, dtype), free = solution.form(edge), flow.free[edge]
-        step, port = users.get(edge, (None, edge.rpartition(".")[2]))
-        start = free.start
-        if start is None and step and isinstance(step.op, Entry) and step.op.weights:
-            start = step.op.weights.starts[port]
-        if start is None and free.role == "state":
-            start = _FIRST_STATE.get(port, 0.0)
-        if start is None:
-            start = "uniform" if len(shape) > 1 else float(port != "bias")
-        if not isinstance(start, str):
-            found[edge] = ow.tensor(np.broadcast_to(start, shape), dtype)
-            continue
-        # A bias is as small as its layer's weights.
-        peers = (solution.pattern(x) or () for x in (step.weights.values() if step else ()))
-        matrix: Any = next((x for x in (shape, *peers) if len(x) > 1), (1, *shape))
-        fan = math.prod(x for x in matrix[1:] if isinstance(x, int))
-        found[edge] = _drawn(start, Form(shape, dtype), 1 / math.sqrt(max(fan, 1)))
-    return found
-
-
-def _drawn(start: str, form: Form, bound: float) -> Tensor:
-    """By NumPy, since a search would otherwise compile a kernel for each new shape."""
-    generator = np.random.default_rng(take_keys(1).item())
-    wide = np.float64 if dtypes.real_of(form.dtype) == dtypes.float64 else np.float32
-    if start == "normal":
-        return ow.tensor(generator.standard_normal(form.shape, wide), form.dtype)
-    return ow.tensor((generator.random(form.shape, wide) * 2 - 1) * bound, form.dtype)
 
 
 class Contract:

@@ -8,7 +8,7 @@ sizes, and one that is the same both times depends on no name.
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from itertools import combinations_with_replacement
 from typing import TypeAlias
@@ -28,6 +28,7 @@ _FACTOR = rf"(?:{_NAME}|[0-9]{{1,12}})"
 _TERM = rf"{_FACTOR}(?:\*{_FACTOR}){{0,7}}(?:/[1-9][0-9]{{0,11}})?"
 _FORMULA = re.compile(rf"-?{_TERM}(?:[+-]{_TERM}){{0,7}}")
 _MOST_FACTORS = 3
+_LARGEST_UNIT = 1 << 26
 
 
 def names_in(text: str) -> list[str]:
@@ -41,6 +42,14 @@ def evaluate(formula: str, length_of: Callable[[str], int]) -> int:
         factors = (int(x) if x[0].isdecimal() else length_of(x) for x in product.split("*"))
         total += (-1 if sign == "-" else 1) * (math.prod(factors) // int(divisor or 1))
     return total
+
+
+def unit_for(least: int, divisors: Iterable[int]) -> int:
+    """A multiple of what the model divides its lengths by, as far as that stays moderate."""
+    for divisor in sorted(set(divisors)):
+        if divisor > 0 and math.lcm(least, divisor) <= _LARGEST_UNIT:
+            least = math.lcm(least, divisor)
+    return least
 
 
 def formula_for(factor: Fraction, names: Sequence[str], rest: int) -> str:
@@ -66,6 +75,7 @@ class Names:
     def __init__(self, unit: int) -> None:
         self.unit = unit
         self.sizes: dict[str, Size] = {}
+        self._described: dict[Size, str | None] = {}
 
     def add(self, name: str) -> Size:
         if len(self.sizes) == limits.NAMED_SIZES:
@@ -73,6 +83,7 @@ class Names:
                 "limit", None, f"A model can leave at most {limits.NAMED_SIZES} lengths open."
             )
         self.sizes[name] = next(self.spare())
+        self._described.clear()
         return self.sizes[name]
 
     def spare(self) -> Iterator[Size]:
@@ -84,13 +95,15 @@ class Names:
         """A number, a name, or a multiple of a product of names plus a number. Or else None."""
         if size[0] == size[1]:
             return size[0]
-        best: tuple[Fraction, str] | None = None
-        for rest, text in self._readings(size):
+        if size not in self._described:
+            readings = []
+            for reading in self._readings(size):
+                readings.append(reading)
+                if reading[0] ** 2 < self.unit:
+                    break
             # "time-1" is also "2*batch" plus a large number, so the smallest number wins.
-            best = min(best or (rest, text), (rest, text), key=lambda x: x[0])
-            if rest * rest < self.unit:
-                break
-        return best and best[1]
+            self._described[size] = min(readings)[1] if readings else None
+        return self._described[size]
 
     def _readings(self, size: Size) -> Iterator[tuple[Fraction, str]]:
         for count in range(1, _MOST_FACTORS + 1):

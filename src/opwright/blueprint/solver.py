@@ -16,9 +16,9 @@ from opwright.blueprint import limits, sizes
 from opwright.blueprint.entries import Entry
 from opwright.blueprint.errors import BlueprintError, refusal
 from opwright.blueprint.facts import Facts, Unknown
-from opwright.blueprint.flow import Constraint, Declared, Flow, Foreign, Free, Pattern, Step, pruned
+from opwright.blueprint.flow import Constraint, Declared, Flow, Foreign, Pattern, Step, pruned
 from opwright.blueprint.guesses import Guesser
-from opwright.blueprint.options import with_lengths
+from opwright.blueprint.options import divisors, with_lengths
 from opwright.blueprint.outcomes import Form, Outcome
 from opwright.blueprint.ports import constrained
 from opwright.blueprint.trial import Probe, Trial
@@ -38,14 +38,17 @@ class Solution:
     ) -> None:
         self.flow, self._default, self._probe = flow, default, probe
         runs_code = probe and any(isinstance(step.op, Foreign) for step in flow.steps)
-        self.names = sizes.Names(sizes.SMALL_UNIT if runs_code else sizes.LARGE_UNIT)
+        unit = sizes.unit_for(
+            sizes.LARGE_UNIT, (n for x in flow.steps for n in divisors(x.options))
+        )
+        self.names = sizes.Names(sizes.SMALL_UNIT if runs_code else unit)
         self.facts = Facts(flow, self.names)
         self.outcomes: dict[Step, Outcome] = {}
         """For the steps that are solved."""
         self.sizes: dict[Step, dict[str, Unknown]] = {}
         self._stuck: OrderedDict[Step, None] = OrderedDict()
         self._guesser = Guesser(flow, self.facts, default)
-        self._core_ops = 0
+        self._core_ops, self._given, self._left_open = 0, given, set[str]()
 
         for name, length in given.items():
             self.facts.fix(self.facts.named[name], (length, length), name)
@@ -92,9 +95,11 @@ class Solution:
 
     def _leave_open(self, axis: Unknown, name: str, edge: str) -> None:
         if not axis.value:
-            while name in self.names.sizes:
+            while name in self._left_open:
                 name += "_"
-            self.facts.fix(axis, self.names.add(name), edge)
+            self._left_open.add(name)
+            length = self._given.get(name)
+            self.facts.fix(axis, self.names.add(name) if length is None else (length, length), edge)
 
     def _default_dtypes(self, edges: Iterable[str]) -> None:
         for edge in edges:
@@ -272,20 +277,6 @@ class Solution:
         if shape is None or dtype is None or not all(isinstance(x, int) for x in shape):
             raise self.unresolved(edge)
         return Form(shape, dtype)
-
-    def check_parameters(self) -> None:
-        for step in self.flow.steps:
-            for edge in step.updated:
-                if self.flow.free.get(edge, Free()).role != "state":
-                    message = f"Node {step.id!r} updates {edge!r}, which must therefore be state."
-                    raise BlueprintError("wiring", step.id, message)
-        for edge in self.flow.having("parameter"):
-            if not dtypes.is_inexact(dtype := self.form(edge).dtype):
-                raise refusal("dtype", edge, f"A parameter cannot hold {dtype}, as {edge!r} does.")
-        total = sum(math.prod(self.form(x).shape) for x in self.flow.having("parameter"))
-        if total > limits.PARAMETERS:
-            message = f"The model has {total:,} parameters. The limit is {limits.PARAMETERS:,}."
-            raise BlueprintError("limit", None, message)
 
     def unresolved(self, edge: str) -> BlueprintError:
         step = next((x for x in self.flow.steps if edge in (*x.edges, *x.outputs.values())), None)

@@ -54,8 +54,8 @@ class Board:
             flow.outputs[self.last if is_taken else "output"] = self.last
         return flow
 
-    def add(self, layer: Any, ports: dict[str, Any], inner: Flow | None, chain: bool) -> None:
-        """`inner` is the layer's flow, if it is a model. After a refusal, nothing has changed."""
+    def add(self, layer: Any, ports: dict[str, Any], inner: Board | None, chain: bool) -> None:
+        """`inner` is the layer's own, if it is a model. After a refusal, nothing has changed."""
         if layer in self._ports:
             raise BlueprintError(
                 "wiring",
@@ -66,7 +66,7 @@ class Board:
         stem = "model" if inner else layer.formula_key
         joint = _Joint(self, self._id(layer.name, stem), self.last if chain else None)
         if inner:
-            joint.nest(inner, ports)
+            joint.nest(inner.finished(), inner.last, ports)
         elif layer._entry:
             joint.catalogued(layer, layer._entry, ports)
         else:
@@ -174,7 +174,7 @@ class _Joint:
         self.flow.add(Step(self.id, op, inputs, options, results, layer.formula_key))
         self._declare_ports(layer)
 
-    def nest(self, inner: Flow, ports: dict[str, Any]) -> None:
+    def nest(self, inner: Flow, cout: str | None, ports: dict[str, Any]) -> None:
         self._check_ports(ports, [*inner.free, *inner.outputs])
         data, renamed = inner.having("data"), {}
         first = "input" if "input" in data else next(iter(data), None)
@@ -184,7 +184,7 @@ class _Joint:
             elif port in data:
                 renamed[port] = self._unwired(port, is_first=port == first)
         self.edges, passed = dict(renamed), []
-        for port, edge in sorted(inner.outputs.items(), key=lambda x: x[0] != "output"):
+        for port, edge in sorted(inner.outputs.items(), key=lambda x: x[1] != cout):
             self.edges[port] = self._output(ports.get(port), f"{self.id}.{port}.0")
             if edge in renamed or edge in inner.free:
                 passed.append((port, renamed.get(edge, f"{self.id}.{edge}")))
@@ -221,7 +221,8 @@ class _Joint:
 
     def _input(self, given: Any, port: str = "input") -> str | Number:
         value = _value(given)
-        if isinstance(value, np.generic | int | float):
+        is_named = isinstance(given, IOKey) and (given.name or given.differentiable)
+        if isinstance(value, np.generic | int | float) and not is_named:
             return Number(value.item() if isinstance(value, np.generic) else value)
         return self._edge(given, port)
 
@@ -236,7 +237,11 @@ class _Joint:
             if not host and not isinstance(key.value, int | float | list):
                 message = f"{port!r} of node {self.id!r} cannot be wired to {shown(key.value)}."
                 raise BlueprintError("wiring", self.id, message)
-            self.flow.constant(edge, host.to_numpy(key.value) if host else key.value, key.dtype)
+            value = host.to_numpy(key.value) if host else key.value
+            earlier = self.flow.free.get(edge, self.board.flow.free.get(edge, Free())).start
+            if earlier is not None and not np.array_equal(earlier, value):
+                raise BlueprintError("duplicate", self.id, f"{edge!r} is given two values.")
+            self.flow.constant(edge, value, key.dtype, is_trained=bool(key.differentiable))
         role = {None: None, True: "parameter", False: "data"}[key.differentiable]
         self.flow.meet(edge, Free(role))  # type: ignore[arg-type]
         self.flow.start_with(edge, key.start)

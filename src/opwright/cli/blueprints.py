@@ -5,6 +5,7 @@ import re
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from opwright import blueprint
 from opwright.errors import ArgumentError
@@ -27,16 +28,24 @@ def _size(text: str) -> tuple[str, int]:
     return parts[1], int(parts[2])
 
 
+def _names(shapes: dict[str, Any]) -> list[str]:
+    lengths = (str(x) for shape in shapes.values() for x in shape or () if x is not None)
+    return list(dict.fromkeys(filter(str.isidentifier, lengths)))
+
+
 def _report(path: Path, sizes: dict[str, int], draw: str | None, as_json: bool) -> None:
     model = blueprint.load(path, **sizes)
+    if sizes:
+        known = _names(blueprint.load(path).shapes())
+        if unknown := sizes.keys() - known:
+            raise ArgumentError(f"The model has no length named {min(unknown)!r}. It has {known}.")
     if draw:
         print(model.draw(draw), end="")  # type: ignore[arg-type]
         return
-    shapes = model.shapes()
-    names = [x for shape in shapes.values() for x in shape or () if str(x).isidentifier()]
-    assumed = dict.fromkeys(map(str, names), SAMPLE_LENGTH)
+    shapes = model.shapes(**sizes)
+    assumed = dict.fromkeys(_names(shapes), SAMPLE_LENGTH)
     try:
-        cost = asdict(model.cost(**assumed))
+        cost = asdict(model.cost(**assumed, **sizes))
     except blueprint.BlueprintError as error:
         cost = {}
         print(f"For its cost, give --size. {error.message}", file=sys.stderr)

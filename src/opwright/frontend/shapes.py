@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import ArgumentError, ShapeError
+from opwright.ir.build import broadcast_together
 from opwright.ir.node import Shape
 
 _ANY = "..."
@@ -100,10 +101,9 @@ class Sizes:
         return shape[at : at + spare]
 
     def add_batch(self, name: str, batch: Shape) -> None:
-        try:
-            self.batch = np.broadcast_shapes(self.batch, batch)
-        except ValueError:
+        if (common := broadcast_together([self.batch, batch])) is None:
             raise ShapeError(
                 f'{self.owner} cannot broadcast the "..." of {name}, {batch}, with that of the '
                 f"arguments before it, {self.batch}."
-            ) from None
+            )
+        self.batch = common

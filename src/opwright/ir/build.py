@@ -7,6 +7,7 @@ arrive here, so the assertions guard our own code.
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,6 +97,13 @@ def move_axis(x: Node, source: int, target: int) -> Node:
 
 def transpose_matrices(x: Node) -> Node:
     return permute(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def broadcast_together(shapes: Sequence[Shape]) -> Shape | None:
+    """NumPy's own refuses shapes too large to allocate, and blueprints are checked on those."""
+    axes = [set(x) - {1} for x in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    fits = all(len(lengths) < 2 for lengths in axes)
+    return tuple(max(lengths, default=1) for lengths in reversed(axes)) if fits else None
 
 
 def broadcast(x: Node, shape: Shape) -> Node:

@@ -11,6 +11,7 @@ from opwright.frontend.methods import METHODS
 from opwright.frontend.tensor import Array
 from opwright.frontend.trace import active, default_dtype, node_of, source_line
 from opwright.ir import build, dtypes, ops
+from opwright.ir.build import broadcast_together
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Node, Shape, cast, const, rounded
 
@@ -72,11 +73,10 @@ def one_of(op: str, name: str, value: Any, choices: Sequence[str]) -> None:
 def common_shape(op: str, shapes: Sequence[Shape]) -> Shape:
     if len(set(shapes)) == 1:
         return shapes[0]
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
+    if (shape := broadcast_together(shapes)) is None:
         listed = " and ".join(map(str, shapes))
-        raise ShapeError(f"{op} cannot broadcast the shapes {listed} together.") from None
+        raise ShapeError(f"{op} cannot broadcast the shapes {listed} together.")
+    return shape
 
 
 def promoted(
