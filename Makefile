@@ -16,6 +16,7 @@ test: .venv/test
 
 bench: .venv/bench
 	$(BIN)/python -m bench $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m bench.candidates)
 
 gpu-check: .venv-gpu/ready
 	.venv-gpu/bin/python -m bench.gpu_check $(ARGS)
