@@ -8,7 +8,16 @@ from msgspec import Meta, field
 import opwright as ow
 from opwright import optim
 from opwright.errors import ArgumentError, DTypeError
-from opwright.networks.values import Amount, Count, Name, Options, Settings, Table, check_options
+from opwright.networks.values import (
+    Amount,
+    Count,
+    Name,
+    Options,
+    Settings,
+    Table,
+    check_options,
+    checked,
+)
 from opwright.optim import lr_scheduler
 
 OPTIMIZERS: Table[Callable[..., optim.Optimizer]] = Table(
@@ -26,6 +35,11 @@ _SCHEDULES: dict[str, Callable[..., lr_scheduler.LRScheduler]] = {
     "exponential": lr_scheduler.ExponentialLR,
     "cosine": lr_scheduler.CosineAnnealingLR,
     "plateau": lr_scheduler.ReduceLROnPlateau,
+}
+_SCHEDULE_OPTIONS: dict[str, Any] = {
+    "mode": Literal["min"],  # A plateau schedule watches the loss.
+    "threshold_mode": str,
+    "milestones": list[Count],
 }
 _Overrides = dict[Literal["learning_rate", "l1", "l2"], Amount]
 
@@ -102,15 +116,8 @@ class Schedule:
         check_options(f"the scheduler {name!r}", _SCHEDULES[name], options)
         if (options.get("eta_min") or options.get("min_lr")) and not algorithm.learning_rate:
             raise ArgumentError("A schedule's lowest rate needs the layer's own learning_rate.")
-        if options.get("mode", "min") != "min":
-            raise ArgumentError("A plateau schedule watches the loss, so its mode is 'min'.")
         for option, value in options.items():
-            if not isinstance(value, str) and not _is_amounts(value):
-                raise ArgumentError(f"The scheduler's {option} must be 0 or more, not {value}.")
-        if not isinstance(options.get("gamma", 1.0), int | float):
-            raise ArgumentError(
-                f"The scheduler's gamma must be a number, not {options['gamma']!r}."
-            )
+            checked(f"scheduler's {option}", value, _SCHEDULE_OPTIONS.get(option, Amount))
         self._start, self.watches_loss = algorithm.learning_rate or 1.0, name == "plateau"
         clock = optim.SGD([_stand_in()], self._start)
         self.scheduler = _built(f"the scheduler {name!r}", _SCHEDULES[name], clock, options)
@@ -118,12 +125,6 @@ class Schedule:
     @property
     def factor(self) -> float:
         return float(self.scheduler.get_last_lr()[0] / self._start)
-
-
-def _is_amounts(value: Any) -> bool:
-    return value is not None and all(
-        x >= 0 for x in (value if isinstance(value, tuple) else [value])
-    )
 
 
 def _stand_in() -> ow.Tensor:

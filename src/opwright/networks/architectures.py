@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import opwright as ow
 from opwright import nn
-from opwright.errors import ArgumentError, DTypeError, ShapeError
+from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from opwright.networks.specs import check_array, is_sparse
 from opwright.networks.values import Count, Table, check_options, checked
 
@@ -134,7 +134,10 @@ class Graph(Sequential):
 
     def forward(self, layers: Layers, x: Any, edges: Any) -> Any:  # type: ignore[override]
         received = _messages(x, edges)
-        degrees = 1 + received(ow.ones_like(x[:, :1]))
+        try:
+            degrees = 1 + received(ow.ones_like(x[:, :1]))
+        except BoundsError:
+            raise BoundsError(f"An edge names a node outside 0 to {len(x) - 1}.") from None
         for layer in layers:
             if self.aggregate == "symmetric":
                 x = x * ow.rsqrt(degrees)

@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
 from opwright.errors import ArgumentError
 from opwright.networks.algorithm import LearningAlgorithm, MetaLearning
 from opwright.networks.architectures import most_extra_parameters
-from opwright.networks.specs import Float, Specs
+from opwright.networks.specs import Float, ListedSpecs
 from opwright.networks.values import Count, Name, Names, Options, Text, checked
 
 FORMAT = 1
@@ -47,11 +47,11 @@ class NetworkConfig(_Config, tag="network"):
     global_optimizer: Name
     architecture_type: Name
     meta_learning: MetaLearning | None
-    input_specs: Specs
+    input_specs: ListedSpecs
     validation_required: bool
     compliance_level: Literal["general", "audited", "regulated"]
-    optimizer_options: Options = field(default_factory=dict)
-    architecture_options: Options = field(default_factory=dict)
+    optimizer_options: Options
+    architecture_options: Options
 
 
 Config = NeuronConfig | LayerConfig | NetworkConfig
@@ -65,8 +65,7 @@ def parsed(data: Any) -> Config:
         shown = found if isinstance(found, int) and abs(found) < 2**31 else "unknown"
         raise ArgumentError(f"The config's format is {shown}, and this release reads {FORMAT}.")
     config: Config = checked("config", {k: x for k, x in data.items() if k != "format"}, Config)
-    neurons = neurons_of(config)
-    parameters = sum((x.input_size + 1) * x.output_size for x in neurons)
+    parameters = neuron_parameters(config)
     if isinstance(config, NetworkConfig):
         widths = [
             (x.neurons[0].input_size, sum(neuron.output_size for neuron in x.neurons))
@@ -74,7 +73,7 @@ def parsed(data: Any) -> Config:
         ]
         parameters += most_extra_parameters(config.architecture_type, widths)
     for what, count, most in (
-        ("neurons", len(neurons), MOST_NEURONS),
+        ("neurons", len(_neurons(config)), MOST_NEURONS),
         ("parameters", parameters, MOST_PARAMETERS),
     ):
         if count > most:
@@ -82,7 +81,11 @@ def parsed(data: Any) -> Config:
     return config
 
 
-def neurons_of(config: Config) -> list[NeuronConfig]:
+def neuron_parameters(config: Config) -> int:
+    return sum((x.input_size + 1) * x.output_size for x in _neurons(config))
+
+
+def _neurons(config: Config) -> list[NeuronConfig]:
     if isinstance(config, NetworkConfig):
         return [neuron for layer in config.layers for neuron in layer.neurons]
     return config.neurons if isinstance(config, LayerConfig) else [config]

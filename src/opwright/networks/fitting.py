@@ -1,5 +1,6 @@
 """The loops of `fit`: epochs over one set of data, and Reptile's rounds over several."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from operator import itemgetter
 from statistics import fmean
@@ -9,7 +10,7 @@ import numpy as np
 
 import opwright as ow
 from opwright import data, nn
-from opwright.errors import ArgumentError, DTypeError, ShapeError
+from opwright.errors import ArgumentError, DTypeError, NonFiniteError, ShapeError
 from opwright.networks.algorithm import MetaLearning
 from opwright.networks.learner import Learner, snapshot
 from opwright.networks.specs import is_sparse
@@ -73,7 +74,7 @@ class Batcher:
             *map(self._tensor, (*(inputs if isinstance(inputs, tuple) else [inputs]), targets))
         ]
         if self._is_graph or any(map(is_sparse, arrays)):
-            return data.DataLoader([arrays], collate_fn=itemgetter(0), shard=False)
+            return data.DataLoader([arrays], collate_fn=itemgetter(0))
         return data.DataLoader(data.TensorDataset(*arrays), self._size, self._shuffle and trains)
 
     def _tensor(self, x: Any) -> Any:
@@ -109,11 +110,7 @@ def reptile_rounds(
         for domain, loader in domains.items():
             start = snapshot(trainer.model)
             learner.forget_moments()
-            try:
-                steps = trainer.fit(loader, steps=meta.inner_steps, progress=False)
-            except BaseException:
-                trainer.model.load_state_dict(start)
-                raise
+            steps = trainer.fit(loader, steps=meta.inner_steps, progress=False)
             _keep_share(trainer.model, start, meta.outer_rate)
             losses[domain] = steps[-1]["loss"]
         learner.forget_moments()
@@ -131,6 +128,27 @@ def _between(start: Any, end: Any, share: float) -> Any:
     return start + share * (end - start)
 
 
+def _undone_if_it_diverges(
+    epochs: Iterator[dict[str, Any]], number: int, learner: Learner, model: nn.Module
+) -> dict[str, Any]:
+    start = snapshot(model)
+    try:
+        return next(epochs)
+    except NonFiniteError:
+        model.load_state_dict(start)
+        learner.forget_moments()
+        raise NonFiniteError(
+            f"The loss or a weight stopped being finite in epoch {number}, which was undone. Lower "
+            "the learning rate, or check the data."
+        ) from None
+
+
+def _validation_loss(trainer: Trainer, loader: data.DataLoader) -> float:
+    if not math.isfinite(loss := trainer.evaluate(loader)["loss"]):
+        raise NonFiniteError(f"The validation loss is {loss}. Check the validation data.")
+    return loss
+
+
 def run_epochs(
     epochs: Iterator[dict[str, Any]],
     count: int,
@@ -143,10 +161,10 @@ def run_epochs(
     trainer.model.train()
     try:
         for number in range(1, count + 1):
-            rates = learner.status()["learning_rates"]
-            record = {"epoch": number, **next(epochs), "learning_rates": rates}
+            record = {"epoch": number, "learning_rates": learner.status()["learning_rates"]}
+            record |= _undone_if_it_diverges(epochs, number, learner, trainer.model)
             if validation is not None:
-                record["validation_loss"] = trainer.evaluate(validation)["loss"]
+                record["validation_loss"] = _validation_loss(trainer, validation)
             learner.observe(record.get("validation_loss", record["loss"]))
             history.append(record | {"stopped": learner.status()["stopped"]})
             if learner.has_stopped:

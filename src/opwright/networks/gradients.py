@@ -1,5 +1,6 @@
 """Gradients that a user hands in, matched to parameters."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -44,6 +45,16 @@ def _copy(name: str, weight: nn.Parameter, given: Any) -> ow.Tensor | None:
     if not _is_finite(gradient).item():
         raise NonFiniteError(f"The gradient of {name} is not finite. Nothing was updated.")
     return gradient
+
+
+def finite_loss(loss: Any) -> float:
+    try:
+        value = float(loss)
+    except (TypeError, ValueError):
+        raise DTypeError(f"The loss must be one number, not {loss!r}.") from None
+    if not math.isfinite(value):
+        raise NonFiniteError(f"The loss is {value}. Nothing was updated.")
+    return value
 
 
 @ow.primitive

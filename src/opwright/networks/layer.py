@@ -1,10 +1,8 @@
 """`Layer`: neurons side by side."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, groupby
 from typing import Any, Self
-
-import msgspec
 
 import opwright as ow
 from opwright.errors import ArgumentError, ShapeError
@@ -29,9 +27,9 @@ class Layer(Part):
         *,
         name: str = "layer",
         domain: str = "general",
-        capabilities: Iterable[str] = (),
+        capabilities: Sequence[str] = (),
         version: str = "1.0.0",
-        dependencies: Iterable[str] = (),
+        dependencies: Sequence[str] = (),
         api_version: str = _API_VERSIONS[-1],
         dtype: Any = None,
     ) -> None:
@@ -78,9 +76,8 @@ class Layer(Part):
         return cls([neuron], learning_algorithm, **settings)
 
     @classmethod
-    def _built(cls, config: Any) -> Self:
-        neurons = [Neuron._built(x) for x in config.neurons]
-        return cls(**msgspec.structs.asdict(config) | {"neurons": neurons})
+    def _arguments(cls, config: Any) -> dict[str, Any]:
+        return super()._arguments(config) | {"neurons": [Neuron._built(x) for x in config.neurons]}
 
     @property
     def input_size(self) -> int:

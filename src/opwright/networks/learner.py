@@ -26,8 +26,8 @@ class _Section:
         algorithm: LearningAlgorithm,
         fallback: tuple[str, Mapping[str, Any]],
     ) -> None:
-        own = algorithm.optimizer, algorithm.optimizer_options
-        name, options = (own[0], own[1]) if own[0] else fallback
+        own = algorithm.optimizer
+        name, options = (own, algorithm.optimizer_options) if own else fallback
         self.algorithm, self.progress = algorithm, _Progress()
         self.optimizer = made_optimizer(name, options, [{"params": x["params"]} for x in groups])
         self.schedule = Schedule(algorithm) if algorithm.scheduler else None
@@ -57,10 +57,15 @@ def _penalised(grad: Any, weight: Any, l1: float, l2: float) -> Any:
 
 
 def _groups(layer: Layer) -> list[dict[str, Any]]:
-    algorithm, by_domain = layer.learning_algorithm, {}  # type: LearningAlgorithm, dict[str, Any]
-    usual = {"learning_rate": algorithm.learning_rate, "l1": algorithm.l1, "l2": algorithm.l2}
+    algorithm = layer.learning_algorithm
+    by_domain: dict[str, dict[str, Any]] = {}
+    usual: dict[Any, Any] = {
+        "learning_rate": algorithm.learning_rate,
+        "l1": algorithm.l1,
+        "l2": algorithm.l2,
+    }
     for neuron in layer.neurons:
-        settings = {**usual, **algorithm.domain_config.get(neuron.domain, {})}  # type: ignore[dict-item]
+        settings: dict[Any, Any] = usual | algorithm.domain_config.get(neuron.domain, {})
         group = by_domain.setdefault(neuron.domain, settings | {"params": [], "penalised": []})
         group["params"] += neuron.parameters()
         group["penalised"].append(neuron.weights)
@@ -69,6 +74,9 @@ def _groups(layer: Layer) -> list[dict[str, Any]]:
 
 class Learner(optim.Optimizer):
     """Has a group for each layer, and a last one for the architecture's own weights, if any."""
+
+    _lowest: float
+    _best: dict[str, ow.Tensor]
 
     def __init__(
         self, network: nn.Module, layers: Sequence[Layer], fallback: tuple[str, Mapping[str, Any]]
@@ -120,8 +128,7 @@ class Learner(optim.Optimizer):
         self._refresh()
 
     def restart_stopping(self) -> None:
-        self._lowest = math.inf
-        self._best: dict[str, ow.Tensor] = {}
+        self._lowest, self._best = math.inf, {}
         for section in self._sections:
             section.progress = _Progress()
         self._refresh()

@@ -1,5 +1,6 @@
 """Neurons, layers and networks from data that nobody vouches for."""
 
+import math
 import os
 from typing import Any
 
@@ -39,6 +40,9 @@ def _restored(saved: Any) -> _Loaded:
         isinstance(name, str) and isinstance(x, ow.Tensor) for name, x in weights.items()
     ):
         raise ArgumentError("Its weights are not tensors by name.")
+    needed = configs.neuron_parameters(config)
+    if (held := sum(math.prod(x.shape) for x in weights.values())) < needed:
+        raise ArgumentError(f"Its neurons need {needed:,} weights, but it holds {held:,}.")
     part = _CLASSES[type(config)]._built(config)
     for name, own in part.state_dict().items():
         if name in weights and weights[name].dtype != own.dtype:

@@ -4,8 +4,6 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-import msgspec
-
 from opwright.data import DataLoader
 from opwright.errors import ArgumentError, DTypeError, ShapeError
 from opwright.networks import fitting
@@ -18,11 +16,11 @@ from opwright.networks.architectures import (
     made_architecture,
 )
 from opwright.networks.configs import NetworkConfig
-from opwright.networks.gradients import matched
+from opwright.networks.gradients import finite_loss, matched
 from opwright.networks.layer import Layer
 from opwright.networks.learner import Learner, Schedules
 from opwright.networks.part import Part, float_dtype, members
-from opwright.networks.specs import check_inputs, checked_specs
+from opwright.networks.specs import by_name, check_inputs, checked_specs, listed
 from opwright.networks.values import Amount, Count, Options, checked, plain
 from opwright.train import Trainer
 
@@ -68,13 +66,20 @@ class NeuralNetwork(Part):
         self.architecture = made_architecture(architecture_type, list(self.layers), options)
         self.input_specs = checked_specs(input_specs or {})
         self._check_specs()
-        self.to(dtype=self.dtype if dtype is None else float_dtype(dtype))
+        first = next(self.parameters())
+        self.to(first.device, first.dtype if dtype is None else float_dtype(dtype))
         self.reset_training()
 
     @classmethod
-    def _built(cls, config: Any) -> Self:
+    def _arguments(cls, config: Any) -> dict[str, Any]:
         layers = [Layer._built(x) for x in config.layers]
-        return cls(**msgspec.structs.asdict(config) | {"layers": layers})
+        return super()._arguments(config) | {
+            "layers": layers,
+            "input_specs": by_name(config.input_specs),
+        }
+
+    def _fields(self) -> dict[str, Any]:
+        return super()._fields() | {"input_specs": listed(self.input_specs)}
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts to learn afresh, since a compiled step holds the original's tensors."""
@@ -91,7 +96,7 @@ class NeuralNetwork(Part):
     @property
     def input_names(self) -> tuple[str, ...]:
         """Of the inputs that a call needs, in order: as declared, or as the architecture has it."""
-        own = input_names(self.architecture.forward)
+        own = input_names(self.architecture.forward) or ("x",)
         return (*self.input_specs, *own[len(self.input_specs) :])
 
     @property
@@ -182,7 +187,7 @@ class NeuralNetwork(Part):
         """
         pairs, learner = matched(self, gradients), self._learner(learning_rate)
         if loss is not None:
-            learner.observe(float(loss))
+            learner.observe(finite_loss(loss))
         elif learner.needs_loss:
             message = "Early stopping and plateau schedules need update_parameters(..., loss=)."
             warnings.warn(message, stacklevel=2)

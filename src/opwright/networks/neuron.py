@@ -29,6 +29,14 @@ def _softmax(x: Any, temperature: float = 1.0) -> Any:
     return ow.softmax(x if temperature == 1 else x / temperature)
 
 
+def _leaky_relu(x: Any, negative_slope: float = 0.01) -> Any:
+    return ow.leaky_relu(x, negative_slope)
+
+
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    return ow.gelu(x, approximate=approximate)
+
+
 def _swish(x: Any, beta: float = 1.0) -> Any:
     return ow.silu(x) if beta == 1 else x * ow.sigmoid(beta * x)
 
@@ -36,10 +44,10 @@ def _swish(x: Any, beta: float = 1.0) -> Any:
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "linear": lambda x: x,
     "relu": lambda x: ow.relu(x),
-    "leaky_relu": lambda x, negative_slope=0.01: ow.leaky_relu(x, negative_slope),
+    "leaky_relu": _leaky_relu,
     "sigmoid": lambda x: ow.sigmoid(x),
     "tanh": lambda x: ow.tanh(x),
-    "gelu": lambda x, approximate="none": ow.gelu(x, approximate=approximate),
+    "gelu": _gelu,
     "swish": _swish,
     "softplus": lambda x: ow.softplus(x),
 }
@@ -75,6 +83,10 @@ class Neuron(Part):
         self.custom_params = checked("custom_params", custom_params or {}, Options)
         function = _ACTIVATIONS[activation]
         check_options(f"the activation {activation!r}", function, self.custom_params)
+        if activation == "softmax" and shape[1] == 1:
+            raise ArgumentError("A softmax over one output is always 1. Give the neuron more.")
+        if self.custom_params and activation in (*_ELEMENTWISE, "softmax"):
+            function(ow.zeros(2), **self.custom_params)  # A bad value is refused now, not later.
         # Drawn by NumPy, so that no kernel is compiled for each shape. `ow.seed` still decides.
         draws = np.random.default_rng(int(ow.randint(0, 2**62).item()))
         bound = math.sqrt((6 if activation in _HALVE_THE_VARIANCE else 3) / shape[0])

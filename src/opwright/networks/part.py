@@ -42,7 +42,7 @@ class Part(nn.Module):
         return config
 
     def _fields(self) -> dict[str, Any]:
-        fields = {"kind": self._config_type.__struct_config__.tag}
+        fields: dict[str, Any] = {"kind": self._config_type.__struct_config__.tag}
         for name in self._config_type.__struct_fields__:
             value = self.dtype.name if name == "dtype" else getattr(self, name)
             fields[name] = [x._fields() for x in value] if name in ("neurons", "layers") else value
@@ -58,7 +58,11 @@ class Part(nn.Module):
 
     @classmethod
     def _built(cls, config: Any) -> Self:
-        return cls(**msgspec.structs.asdict(config))
+        return cls(**cls._arguments(config))
+
+    @classmethod
+    def _arguments(cls, config: Any) -> dict[str, Any]:
+        return msgspec.structs.asdict(config)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the config and the weights, for `networks.load`."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
-from opwright.errors import DTypeError, ShapeError
+from opwright.errors import ArgumentError, DTypeError, ShapeError
 from opwright.networks.values import Count, Name, checked, plain
 
 Float = Literal["float16", "bfloat16", "float32", "float64"]
@@ -17,7 +17,25 @@ class Spec(Struct, forbid_unknown_fields=True):
     dtype: Literal[Float, "int8", "uint8", "int32", "int64", "bool"] | None = None
 
 
-Specs = Annotated[dict[Name, Spec], Meta(max_length=16)]
+class NamedSpec(Spec, kw_only=True):
+    name: Name
+
+
+_MOST_INPUTS = Meta(max_length=16)
+Specs = Annotated[dict[Name, Spec], _MOST_INPUTS]
+ListedSpecs = Annotated[list[NamedSpec], _MOST_INPUTS]
+
+
+def listed(specs: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """For a config. Their order matters, and a JSON object need not keep it."""
+    return [{"name": name, **spec} for name, spec in checked_specs(specs).items()]
+
+
+def by_name(specs: Sequence[NamedSpec]) -> dict[str, Spec]:
+    named = {x.name: Spec(x.shape, x.dtype) for x in specs}
+    if len(named) < len(specs):
+        raise ArgumentError("input_specs declares one name twice.")
+    return named
 
 
 def checked_specs(given: Any) -> dict[str, dict[str, Any]]:
@@ -44,8 +62,8 @@ def check_inputs(specs: Mapping[str, Mapping[str, Any]], inputs: Sequence[Any]) 
             for wanted, actual in zip(shape, x.shape, strict=True)
         )
         if not fits:
-            listed = ", ".join(f"{n}={known[n]}" if n in known else str(n) for n in shape)
-            raise ShapeError(f"The input {name!r} needs shape ({listed}), not {tuple(x.shape)}.")
+            wanted = ", ".join(f"{n}={known[n]}" if n in known else str(n) for n in shape)
+            raise ShapeError(f"The input {name!r} needs shape ({wanted}), not {tuple(x.shape)}.")
         if dtype and (actual := str(x.dtype).rpartition(".")[2]) != dtype:
             raise DTypeError(f"The input {name!r} needs dtype {dtype}, not {actual}.")
 

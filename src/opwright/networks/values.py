@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Meta
 from packaging.version import InvalidVersion, Version
 
-from opwright.errors import ArgumentError, DTypeError
+from opwright.errors import ArgumentError, DTypeError, Error
 
 _LARGEST = sys.float_info.max
 _DEEPEST = 12
@@ -45,8 +45,8 @@ def checked(what: str, value: Any, kind: Any) -> Any:
     """A copy of `value` as the type `kind`."""
     try:
         return msgspec.convert(plain(value), kind)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        reason = error.__cause__.message if isinstance(error.__cause__, ArgumentError) else error
+    except msgspec.ValidationError as error:
+        reason = error.__cause__.message if isinstance(error.__cause__, Error) else error
         raise ArgumentError(f"Cannot use the {what}: {str(reason).rstrip('.')}.") from None
 
 
@@ -65,12 +65,21 @@ def plain(value: Any) -> Any:
             tag = part.__struct_config__.tag
             part = ({"kind": tag} if tag else {}) | msgspec.structs.asdict(part)
         if isinstance(part, Mapping):
-            return {key: visit(item, depth + 1) for key, item in part.items()}
+            return {_writable(key): visit(item, depth + 1) for key, item in part.items()}
         if isinstance(part, list | tuple):
             return [visit(item, depth + 1) for item in part]
-        return part.item() if isinstance(part, np.generic) else part
+        return _writable(part.item() if isinstance(part, np.generic) else part)
 
     return visit(value, 0)
+
+
+def _writable(value: Any) -> Any:
+    if isinstance(value, str) and not value.isascii():
+        try:
+            value.encode()
+        except UnicodeError:
+            raise ArgumentError(f"The text {value[:40]!a} is not valid Unicode.") from None
+    return value
 
 
 def checked_version(version: Any) -> str:
