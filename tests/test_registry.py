@@ -670,6 +670,7 @@ def test_other_mistakes_with_git(mine, remote, monkeypatch):
 WRITER = """
 import os, sys
 from opwright.registry import ConflictError, LayerRegistry
+print("ready", flush=True)
 for line in sys.stdin:
     if line.strip() == "stall":
         os.fsync = lambda _: (print("writing", flush=True), sys.stdin.read())
@@ -690,18 +691,22 @@ def test_concurrent_and_killed_writers_lose_nothing(mine, plant):
         plant(source, f"a:own{n}:{round_}.0.0")
         plant(source, f"a:shared:{round_}.0.0", author=str(n))
         shutil.make_archive(source.folder.name, "zip", source.folder)
-    with python(WRITER) as first, python(WRITER) as second:
+    with python(WRITER) as other:
+        assert other.stdout.readline() == "ready\n"
         for round_ in range(5):
-            for n, writer in enumerate((first, second)):
-                tell(writer, f"{n}-{round_}.zip")
-            answers = [x.stdout.readline().strip() for x in (first, second)]
+            tell(other, f"0-{round_}.zip")
+            try:
+                own = str(len(mine.import_archive(f"1-{round_}.zip")))
+            except ConflictError:
+                own = "conflict"
+            answers = [other.stdout.readline().strip(), own]
             assert sorted(answers) == ["2", "conflict"]
             assert mine.show(f"a:shared:{round_}").metadata.author == str(answers.index("2"))
-        tell(first, "stall", "0-5.zip")
-        assert first.stdout.readline() == "writing\n"
+        tell(other, "stall", "0-5.zip")
+        assert other.stdout.readline() == "writing\n"
         publish(mine)
         assert len(list(mine.folder.glob(".local/drafts/*"))) == 1
-        first.kill()
+        other.kill()
     assert len([mine.show(x) for x in mine.search(all_versions=True)]) == 16
     assert len(mine.import_archive("0-5.zip")) == 2
     assert not list(mine.folder.glob(".local/drafts/*"))

@@ -16,7 +16,7 @@ from opwright.registry.names import EntryId, entry_at
 from opwright.registry.store import Store
 from opwright.registry.transfers import Source, receive
 
-_UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError)
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
 
 
 def write(store: Store, entries: Sequence[EntryId], path: Path) -> None:
@@ -44,7 +44,7 @@ class _Export(Source):
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         plain = (x for x in archive.infolist() if not stat.S_ISLNK(x.external_attr >> 16))
-        sizes = {x.filename: x.file_size for x in plain}
+        sizes = {x.filename: x.file_size for x in plain if x.header_offset >= 0}
         super().__init__(str(archive.filename), archive.namelist(), sizes)
 
     @contextmanager

@@ -93,7 +93,7 @@ class Repository:
     def commit(self, tree: str, parent: str | None, message: str) -> str:
         """Under the user's own name, if git knows it."""
         words = ["commit-tree", "--no-gpg-sign", *(["-p", parent] if parent else []), tree]
-        variables = {}
+        variables: dict[str, str] = {}
         for role in ("AUTHOR", "COMMITTER"):
             try:
                 self.run("var", f"GIT_{role}_IDENT")

@@ -25,7 +25,7 @@ def made_up(inputs: Mapping[str, Any], lengths: Mapping[str, Sequence[int]]) -> 
         if spec["shape"] is None or None in spec["shape"]:
             raise RegistryError(f"The input {name!r} needs a number or a name for each length.")
         for axis in (x for x in spec["shape"] if isinstance(x, str) and x not in named):
-            choices = lengths.get(axis, _LENGTHS)
+            choices = np.atleast_1d(lengths.get(axis, _LENGTHS)).tolist()
             named[axis] = choices[(1 + len(named) % 2) % len(choices)]
         shape, dtype = [named.get(x, x) for x in spec["shape"]], np.dtype(spec["dtype"])
         values = random.standard_normal(shape) if is_inexact(dtype) else random.random(shape) < 0.5
@@ -77,13 +77,17 @@ def identical(first: Arrays, second: Arrays) -> bool:
 
 def disagreement(module: Module, other: Module, example: Arrays) -> str | None:
     """In evaluation, and in training too unless that draws random numbers."""
-    narrow = [x.dtype for x in (*module.parameters(), *example)]
+    narrow = [x.dtype for x in module.parameters()] + [x.dtype for x in example]
     if found := _difference(outputs(module, example), outputs(other, example), narrow):
         return found
     expected, again = (outputs(module, example, training=True, seed=n) for n in (0, 1))
     if identical(expected, again):
         found = _difference(expected, outputs(other, example, training=True), narrow)
     return found and f"{found}, in training mode"
+
+
+def _epsilon(dtype: Any) -> float:
+    return float(ml_dtypes.finfo(dtype).eps)  # type: ignore[no-untyped-call]
 
 
 def _difference(expected: Arrays, got: Arrays, dtypes: list[Any]) -> str | None:
@@ -93,7 +97,7 @@ def _difference(expected: Arrays, got: Arrays, dtypes: list[Any]) -> str | None:
         return f"it gives {', '.join(forms[1])} for {', '.join(forms[0])}"
     for n, (x, y) in enumerate(zip(expected, got, strict=True)):
         if is_inexact(x.dtype):
-            eps = max(float(ml_dtypes.finfo(t).eps) for t in (x.dtype, *dtypes) if is_inexact(t))
+            eps = max(_epsilon(t) for t in (x.dtype, *dtypes) if is_inexact(t))
             x, y = (np.asarray(z, complex if z.dtype.kind == "c" else float) for z in (x, y))
             sizes = np.abs(x[np.isfinite(x)])
             allowed = eps**0.5 * sizes.mean() + eps if sizes.size else 0.0
