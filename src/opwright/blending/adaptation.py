@@ -1,0 +1,84 @@
+"""Training a blend on both sources' data, by its own learning algorithms."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+import opwright as ow
+from opwright.blending.config import BlendConfig
+from opwright.blending.datasets import NO_LABEL, Dataset, tensors_for
+from opwright.blending.drafts import Config, Draft, is_float, keeping_the_random_stream
+from opwright.data import DataLoader
+from opwright.frontend.context import recording_gradients
+from opwright.networks import NeuralNetwork
+
+BATCH = 32
+
+
+def adapted(draft: Draft, datasets: Sequence[Dataset], config: BlendConfig) -> Draft:
+    if not config.adaptation_epochs:
+        return draft
+    layers = [_without_rates(x) if config.learning_rate else x for x in draft.layers]
+    model = Draft(draft.with_layers(layers), draft.tensors).built()
+    is_softmax = [x["activation"] for x in layers[-1]["neurons"]] == ["softmax"]
+    batches = _batches(draft, datasets, np.random.default_rng(config.seed))
+    with keeping_the_random_stream(), recording_gradients(True):
+        ow.seed(config.seed)
+        (model if draft.is_network else NeuralNetwork([model])).fit(
+            DataLoader(batches, shuffle=True, collate_fn=itemgetter(0), shard=False),
+            epochs=config.adaptation_epochs,
+            learning_rate=config.learning_rate,
+            loss=_loss_of_probabilities if is_softmax else _loss,
+        )
+    return Draft(draft.config, Draft.of(model, "After adaptation, the blend").tensors)
+
+
+def _without_rates(layer: Config) -> Config:
+    algorithm = layer["learning_algorithm"]
+    overrides = {
+        domain: {key: x for key, x in own.items() if key != "learning_rate"}
+        for domain, own in algorithm["domain_config"].items()
+    }
+    plain = {"learning_rate": None, "scheduler": None, "scheduler_options": {}}
+    return layer | {"learning_algorithm": algorithm | plain | {"domain_config": overrides}}
+
+
+def _loss(outputs: Any, targets: Any) -> Any:
+    if not is_float(targets):
+        return ow.cross_entropy(outputs, targets, ignore_index=NO_LABEL)
+    counts = ~ow.isnan(targets)
+    errors = ow.where(counts, outputs - ow.where(counts, targets, 0), 0)
+    return (errors * errors).sum() / counts.sum()
+
+
+def _loss_of_probabilities(outputs: Any, targets: Any) -> Any:
+    if is_float(targets):
+        return _loss(outputs, targets)
+    wide = outputs if outputs.dtype == ow.float64 else outputs.astype(ow.float32)
+    return _loss(ow.log(wide + float(np.finfo(wide.dtype).tiny)), targets)
+
+
+def _batches(draft: Draft, datasets: Sequence[Dataset], random: np.random.Generator) -> list[Any]:
+    """Both sets are mixed where their shapes agree. A last batch is filled from the start."""
+    wide = np.float64 if draft.dtype == "float64" else np.float32
+    whole = [
+        [*tensors_for(draft, x.inputs), ow.tensor(x.targets, None if x.has_labels else wide)]
+        for x in datasets
+    ]
+    if draft.architecture == "graph":
+        return whole
+    groups: dict[Hashable, list[Any]] = defaultdict(list)
+    for tensors in whole:
+        groups[tuple((x.shape[1:], x.dtype) for x in tensors)].append([x.numpy() for x in tensors])
+    batches = []
+    for group in groups.values():
+        arrays = [np.concatenate(x) for x in zip(*group, strict=True)]
+        count = len(arrays[0])
+        shape = math.ceil(count / BATCH), min(count, BATCH)
+        order = np.resize(random.permutation(count), shape)
+        batches += [[ow.tensor(x[rows]) for x in arrays] for rows in order]
+    return batches
