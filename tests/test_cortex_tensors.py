@@ -33,6 +33,8 @@ def run(program):
         ("zeros[2, 3]", np.zeros((2, 3))),
         ("ones[[2, 2]] + eye[2]", 1 + np.eye(2)),
         ("arange[1, 3]", A[0]),
+        ('arange[1, 3, 1, "int32"]', np.int32([1, 2])),
+        ("sum[sparse[[[0], [1]], [2], [2, 2]]]", np.float64(2)),
         ("rand[2, 2] * 0 + randn[a.shape] * 0", A * 0),
         ("randint[4, 5, [2]] + 1", np.int64([5, 5])),
         ("1 + a @ a.T", 1 + A @ A.T),

@@ -10,7 +10,7 @@ import typer
 
 import opwright as ow
 from opwright import distributed
-from opwright.cli import blueprints, language
+from opwright.cli import blueprints, language, registry
 from opwright.cli.demo import run_demo
 from opwright.cli.language import Recipe
 from opwright.cli.text import pieces_of
@@ -23,6 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(registry.app, name="registry")
 Steps = Annotated[int, typer.Option(min=1, help="Optimizer steps.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N or triton-cpu.")]
 Size = Annotated[int, typer.Option(min=1)]
@@ -117,16 +118,39 @@ def generate(
 
 
 @app.command()
+def run(file: Annotated[Path, typer.Argument(help="A Cortex program.")]) -> None:
+    """Run a Cortex program."""
+    from opwright.cli import programs
+
+    programs.run(file)
+
+
+@app.command()
+def repl() -> None:
+    """Run Cortex statements as they are typed."""
+    from opwright.cli import programs
+
+    programs.repl()
+
+
+@app.command()
 def check(
-    file: Annotated[Path, typer.Argument(help="A blueprint, as JSON.")],
+    file: Annotated[Path, typer.Argument(help="A Cortex program (.ctx), or a JSON blueprint.")],
     size: Annotated[
         list[str] | None, typer.Option(help="A named length, as in batch=8. Others count as 32.")
     ] = None,
     draw: Annotated[Picture | None, typer.Option(help="Print a picture's source instead.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Answer in JSON, for programs.")] = False,
 ) -> None:
-    """Check a blueprint, and print its shapes and its cost."""
-    blueprints.check(file, size or [], draw, as_json)
+    """Find the mistakes in a Cortex program or a blueprint, and print a blueprint's cost."""
+    if file.suffix.lower() != ".ctx":
+        blueprints.check(file, size or [], draw, as_json)
+    elif size or draw:
+        raise typer.BadParameter("--size and --draw are for blueprints.")
+    else:
+        from opwright.cli import programs
+
+        programs.check(file, as_json)
 
 
 def main() -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opwright.cortex.assignments import constant_error, unbound_error
+from opwright.cortex.brackets import call_problem
 from opwright.cortex.builtins import Builtins
-from opwright.cortex.expressions import call_problem
 from opwright.cortex.functions import in_order
 from opwright.cortex.source import CortexError, suggestion
 from opwright.cortex.statements import misplaced

@@ -1,5 +1,6 @@
 """`jit[f]`. The library follows tensors. This adds numbers, and variables from outside `f`."""
 
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -12,6 +13,7 @@ from opwright.frontend.context import current
 from opwright.frontend.hosts import settled
 
 _Slot = tuple[int, str]
+_TOLERATED_TRACES = 16
 
 
 class _Outside(Watch):
@@ -71,6 +73,7 @@ class Compiled(Builtin):
         super().__init__(function.__name__, function)
         self._function, self._runtime, self._outside = function, runtime, _Outside()
         self._numbers: list[float] = []
+        self._traces = 0
 
         def program(form: _Form, tensors: list[Any]) -> Any:
             return self._traced(form, tensors)
@@ -88,6 +91,14 @@ class Compiled(Builtin):
         return mapped(lambda x: x.read() if type(x) is Varying else x, result)
 
     def _traced(self, form: _Form, tensors: list[Any]) -> Any:
+        self._traces += 1
+        if self._traces == _TOLERATED_TRACES:
+            warnings.warn(
+                f"{self.__name__} has been compiled {self._traces} times: once for each shape, "
+                "and for each value of a number that decides a branch, a count or an index.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
         stand_ins, positions = iter(tensors), iter(range(len(self._numbers)))
 
         def stand_in(value: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import opwright as ow
+from opwright import nn
 from opwright.cortex.operators import live
 from opwright.cortex.values import DENSE, TENSORS, Varying, fixed, leaves_of, mapped
 from opwright.errors import DTypeError
@@ -37,7 +38,7 @@ def from_python(value: Any) -> Any:
     if isinstance(value, Mapping) or (isinstance(value, tuple) and hasattr(value, "_asdict")):
         entries = value if isinstance(value, Mapping) else value._asdict()
         return {from_python(key): from_python(x) for key, x in entries.items()}
-    if isinstance(value, list | tuple | Set | Iterator):
+    if isinstance(value, list | tuple | Set | Iterator | nn.ModuleList):
         return [from_python(x) for x in value]
     return value
 
@@ -121,4 +122,7 @@ def converter_for(parameter: inspect.Parameter) -> Converter:
         return as_array
     if re.match(r"[\w.]*Sequence\[((typing\.)?Annotated\[.*'array'\]|Array)\]", text):
         return each(as_tensor)
-    return with_floats if re.search(r"\bfloat\b", text) else with_integers
+    if parameter.name in ("x", "inputs", "targets"):
+        return as_tensors
+    wants_floats = re.search(r"\bfloat\b", text) and not re.search(r"\b(int|dict|Mapping)\b", text)
+    return with_floats if wants_floats else with_integers

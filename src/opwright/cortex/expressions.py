@@ -1,11 +1,13 @@
 """Turns each expression into a closure, once. Plain numbers and arrays take the shortest path."""
 
 from collections.abc import Callable
+from math import floor
 from typing import Any
 
 import opwright as ow
 from opwright.cortex import operators
 from opwright.cortex.access import as_key, element, is_indexable, member
+from opwright.cortex.brackets import Brackets
 from opwright.cortex.builtins import Builtins
 from opwright.cortex.functions import MISSING, OUTER, Code, Frame, Function, Runtime, function_key
 from opwright.cortex.native import as_callable
@@ -14,21 +16,6 @@ from opwright.cortex.syntax import Node
 from opwright.cortex.values import kind_of, truthy
 from opwright.errors import ArgumentError, DTypeError
 from opwright.frontend.context import current
-
-
-def call_problem(arguments: list[Node]) -> CortexError | None:
-    """What makes these no arguments for a function, if anything does."""
-    seen: set[str] = set()
-    for node in arguments:
-        if node.keyword in seen:
-            return CortexError(f"{node.keyword} is given twice.", node.place)
-        if node.keyword:
-            seen.add(node.keyword)
-        elif node.kind in ("slice", "ellipsis"):
-            return CortexError("A function takes values, or name: value.", node.place)
-        elif seen:
-            return CortexError("An argument with no name cannot follow a named one.", node.place)
-    return None
 
 
 class Expressions:
@@ -161,13 +148,13 @@ class Expressions:
         return evaluate
 
     def index(self, arguments: list[Node]) -> Callable[[Frame], list[Any]]:
-        return _Brackets(self, arguments).index
+        return Brackets(self.compile, arguments).index
 
     def _apply(self, node: Node) -> Code:
         head, *arguments = node.parts
         is_lazy = head.kind == "name" and head.value == "lazy"
         before, self._within_lazy = self._within_lazy, self._within_lazy or is_lazy
-        brackets = _Brackets(self, arguments)
+        brackets = Brackets(self.compile, arguments)
         self._within_lazy = before
         target = self.target(head) if head.kind == "name" else self.compile(head)
         only = brackets.only
@@ -194,9 +181,9 @@ class Expressions:
 
         # `net.parameters` is an array already, but Python's habit of calling it works too.
         is_listing = head.kind == "member" and head.value == "parameters" and not arguments
-        return target if is_listing else apply
+        return target if is_listing else _with_shortcut(node, apply)
 
-    def _deferred(self, brackets: "_Brackets", frame: Frame) -> Any:
+    def _deferred(self, brackets: Brackets, frame: Frame) -> Any:
         before, self._deferring = self._deferring, not current.trace
         try:
             return brackets.arguments(frame)
@@ -241,36 +228,29 @@ class Expressions:
         return resolve
 
 
-class _Brackets:
-    """What stands between [ and ], read as an index or as arguments once the target is known."""
+def _with_shortcut(node: Node, general: Code) -> Code:
+    """For `a[i]` and `a[i][j]` on local names, which fill inner loops and are safe to reread."""
+    names: list[str] = []
+    while node.kind == "apply" and len(node.parts) == 2 and node.parts[1].kind == "name":
+        names.insert(0, node.parts[1].value)
+        node = node.parts[0]
+    if node.kind != "name" or not names:
+        return general
+    root = node.value
 
-    def __init__(self, compiler: Expressions, nodes: list[Node]) -> None:
-        self._nodes, self._is_callable = nodes, call_problem(nodes) is None
-        self._parts: list[Code] = []
-        self._positional: list[Code] = []
-        self._named: dict[str, Code] = {}
-        for node in nodes:
-            if node.kind != "slice":
-                self._positional.append(compiler.compile(node))
-                self._parts.append(self._positional[-1])
-                continue
-            ends = [compiler.compile(x) if x else None for x in node.parts]
-            self._parts.append(_slice_of(ends))
-            if node.keyword and ends[1]:
-                self._named[node.keyword] = ends[1]
-        self.only = self._parts[0] if len(nodes) == 1 else None
+    def read(frame: Frame) -> Any:
+        found = frame.get(root)
+        for name in names:
+            at = frame.get(name)
+            if (
+                type(found) is list
+                and type(at) is float
+                and 0.0 <= at < len(found)
+                and at.is_integer()
+            ):
+                found = found[floor(at)]
+            else:
+                return general(frame)
+        return found
 
-    def index(self, frame: Frame) -> list[Any]:
-        return [part(frame) for part in self._parts]
-
-    def arguments(self, frame: Frame) -> tuple[list[Any], dict[str, Any]]:
-        if not self._is_callable and (problem := call_problem(self._nodes)):
-            raise problem
-        if self._named:
-            args = [part(frame) for part in self._positional]
-            return args, {name: part(frame) for name, part in self._named.items()}
-        return [self.only(frame)] if self.only else [part(frame) for part in self._parts], {}
-
-
-def _slice_of(ends: list[Code | None]) -> Code:
-    return lambda frame: slice(*[end(frame) if end else None for end in ends])
+    return read

@@ -8,7 +8,8 @@ from typing import Any
 import opwright as ow
 from opwright import nn, optim
 from opwright.cortex.native import Builtin, Native
-from opwright.cortex.values import kind_of, leaves_of, number
+from opwright.cortex.tensors import in_float64
+from opwright.cortex.values import kind_of, leaves_of
 from opwright.errors import ArgumentError, DTypeError
 
 _FUNCTIONS = {
@@ -18,6 +19,7 @@ _FUNCTIONS = {
     "compose_network": "networks.NeuralNetwork",
     "learning_algorithm": "networks.LearningAlgorithm",
     "register_activation": "networks.register_activation",
+    "load_network": "networks.load",
     "open_registry": "registry.LayerRegistry",
     "analyze_compatibility": "blending.analyze_compatibility",
     "blend_layers": "blending.blend_layers",
@@ -41,7 +43,8 @@ def builtin(name: str) -> Builtin:
     if name == "update_parameters":
         return Builtin(name, _update_parameters)
     function = _found(_FUNCTIONS[name]) if name in _FUNCTIONS else _of_the_default_registry(name)
-    return Native(name, function, traceable=False)
+    makes_weights = name in ("create_neuron", "dense_layer")
+    return Native(name, in_float64(function) if makes_weights else function, traceable=False)
 
 
 def _found(path: str) -> Any:
@@ -61,15 +64,17 @@ def _of_the_default_registry(name: str) -> Any:
     return call
 
 
-def _update_parameters(target: Any, gradients: Any, learning_rate: Any = None) -> Any:
+def _update_parameters(
+    target: Any, gradients: Any, learning_rate: Any = None, *, loss: Any = None
+) -> Any:
     """One step of a network or of an optimizer, which is given back."""
     if isinstance(target, optim.Optimizer):
-        if learning_rate is not None:
-            raise ArgumentError("An optimizer has its own learning rate. Leave this one out.")
+        if learning_rate is not None or loss is not None:
+            raise ArgumentError("An optimizer takes only gradients. It has its own learning rate.")
         _step(target, leaves_of(gradients))
     elif isinstance(target, nn.Module) and hasattr(target, "update_parameters"):
-        rate = () if learning_rate is None else (number(learning_rate, "The learning rate"),)
-        target.update_parameters(gradients, *rate)
+        step = Native("A network's update_parameters", target.update_parameters, traceable=False)
+        step.invoke([gradients, learning_rate], {"loss": loss})
     else:
         raise DTypeError(
             f"update_parameters needs a network or an optimizer, not {kind_of(target)}."

@@ -80,6 +80,8 @@ _OPERANDS = (*TENSORS, *_NUMBERS, bool)
 
 
 def binary(symbol: str, a: Any, b: Any) -> Any:
+    if type(a) is float and type(b) is float and symbol in ON_NUMBERS:
+        return ON_NUMBERS[symbol](a, b)
     if symbol == "..":
         return array_of_range(a, b)
     if isinstance(a, _NUMBERS) and isinstance(b, _NUMBERS) and symbol in ON_NUMBERS:

@@ -7,7 +7,7 @@ import sys
 
 from opwright.cortex.functions import headroom
 from opwright.cortex.interpreter import FRAMES, Interpreter
-from opwright.cortex.source import CortexError, Source, source_of
+from opwright.cortex.source import CortexError, Place, Source, located, source_of
 from opwright.cortex.syntax import awaits_more, parse
 from opwright.cortex.values import text_of
 from opwright.errors import Error
@@ -61,12 +61,19 @@ class Repl:
         try:
             source = source_of("\n".join(lines), _NAME, self._lines_read - len(lines) + 1)
             with headroom(FRAMES):
-                if (value := self._interpreter._execute(source)) is not None:
-                    print(text_of(value))
+                _echo(self._interpreter._execute(source), Place(source, 0))
         except Error as error:
             sys.stdout.flush()
             print(error.message, file=sys.stderr)
         sys.stdout.flush()
+
+
+def _echo(value: object, place: Place) -> None:
+    try:
+        if value is not None:
+            print(text_of(value))
+    except Exception as error:
+        raise located(error, place) from None
 
 
 def _may_take_else(text: str) -> bool:

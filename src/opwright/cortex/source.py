@@ -81,6 +81,8 @@ class CortexError(Error):
 
 def located(error: Exception, place: Place) -> CortexError:
     """Whatever went wrong while the code at `place` ran, as an error that points there."""
+    if isinstance(error, BrokenPipeError):
+        raise error  # The output's reader has left, which is no fault of the program.
     if isinstance(error, CortexError):
         error._called_from(place)
         return error.with_traceback(None)  # It would hold every frame of a deep recursion.
@@ -95,6 +97,9 @@ def _reason(error: Exception) -> str:
         )
     if isinstance(error, Error):
         return error.message
+    if isinstance(error, UnicodeEncodeError):
+        character = ascii(error.object[error.start])
+        return f"The encoding {error.encoding} cannot write {character}. Set PYTHONUTF8=1."
     if isinstance(error, ZeroDivisionError):
         return "Division by zero."
     if isinstance(error, RecursionError):

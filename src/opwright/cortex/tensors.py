@@ -15,6 +15,7 @@ from opwright.cortex.native import Builtin, Native, as_callable
 from opwright.cortex.values import kind_of, leaves_of, mapped
 from opwright.errors import ArgumentError, DTypeError
 from opwright.frontend.hosts import settled
+from opwright.ops.sparse import SparseTensor
 
 _NOT_FOR_CORTEX = {"Error", "ShapeError", "Tensor", "Optimizer", "LRScheduler", "from_torch"}
 _ACT_AT_ONCE = {
@@ -65,6 +66,8 @@ def _taking_lengths(create: Callable[..., Any]) -> Callable[..., Any]:
     """`zeros[2, 3]`, `zeros[[2, 3]]` and `zeros[shape: [2, 3]]` are the same."""
 
     def made(*lengths: Any, shape: Any = None, dtype: Any = ow.float64, **options: Any) -> Any:
+        if unknown := options.keys() - inspect.signature(create).parameters.keys():
+            raise ArgumentError(f"{create.__name__} has no option {min(unknown)}.")
         if shape is None:
             shape = lengths[0] if len(lengths) == 1 else lengths
         elif lengths:
@@ -72,6 +75,22 @@ def _taking_lengths(create: Callable[..., Any]) -> Callable[..., Any]:
         return create(shape, dtype=dtype, **options)
 
     return made
+
+
+def in_float64(create: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function, with float64 as the default of its dtype."""
+    signature = inspect.signature(create)
+
+    @functools.wraps(create, updated=())
+    def made(*args: Any, **kwargs: Any) -> Any:
+        is_given = "dtype" in kwargs or "dtype" in signature.bind(*args, **kwargs).arguments
+        return create(*args, **kwargs) if is_given else create(*args, **kwargs, dtype=ow.float64)
+
+    return made
+
+
+def _sum(x: Any, *args: Any, **kwargs: Any) -> Any:
+    return x.sum(*args, **kwargs) if isinstance(x, SparseTensor) else ow.sum(x, *args, **kwargs)
 
 
 def _within(name: str, context: Callable[..., Any]) -> Builtin:
@@ -101,7 +120,7 @@ def _adapted(name: str, value: Any) -> Any:
     if name in ("zeros", "ones", "rand", "randn"):
         return Native(name, _taking_lengths(value))
     if name in _FLOAT64_BY_DEFAULT:
-        return Native(name, functools.partial(value, dtype=ow.float64))
+        return Native(name, in_float64(value))
     return Native(name, value, traceable=name not in _ACT_AT_ONCE and not inspect.isclass(value))
 
 
@@ -114,6 +133,7 @@ LIBRARY: dict[str, Any] = {
     },
     "tensor": Builtin("tensor", _tensor),
     "sparse": Builtin("sparse", _sparse),
+    "sum": Native("sum", functools.wraps(ow.sum, updated=())(_sum)),
     "lazy": Builtin("lazy", _lazy),
     "force": Builtin("force", lambda value: mapped(settled, value)),
 }

@@ -131,6 +131,8 @@ def equal(a: Any, b: Any, depth: int = 0) -> bool:
         return a.shape == b.shape and bool((a == b).all())
     if type(a) is not type(b):
         return False
+    if isinstance(a, SparseTensor):
+        raise DTypeError("Sparse tensors are not compared. Use .to_dense[].")
     if type(a) not in (list, dict):
         return bool(a == b)
     _check_depth(depth)
@@ -180,7 +182,8 @@ def text_of(value: Any, depth: int = 0) -> str:
         return "null" if value is None else str(value).lower()
     if isinstance(value, Tensor) and value._array is None:
         raise TraceError("A tensor has no text while its function is compiled. Pass it to print.")
-    return str(value)
+    has_text = type(value).__repr__ is not object.__repr__
+    return str(value) if has_text else f"<{type(value).__name__}>"
 
 
 def _text_of_items(items: Any, depth: int) -> str:

@@ -1,0 +1,80 @@
+"""Networks, the registry and blending, as Cortex programs reach them."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+from opwright.cortex import CortexError, Interpreter, check
+
+NETWORK = """
+seed[3]
+let first := create_neuron[2, 2, "tanh", domain: "left"]
+let second := create_neuron[input_size: 2, output_size: 2, activation: "linear"]
+let model := compose_network[
+  layers: [
+    create_layer[neurons: [first], domain: "left", name: "front"],
+    create_layer[neurons: [second]],
+  ],
+  global_optimizer: "sgd",
+]
+let xs := tensor[[1, 2], [3, 4]]
+"""
+
+
+def started(program):
+    assert check(NETWORK + program) == []
+    cortex = Interpreter()
+    cortex.run(NETWORK)
+    return cortex
+
+
+def test_a_step_of_training_matches_numpy():
+    step = """
+        for [pass in range[0, 1]] {
+          model := update_parameters[model, ∇[sum[model.forward[xs]], model.parameters], 0.5]
+        }
+        model.layers[1].neurons[0].weights
+    """
+    cortex = started(step)
+    w, b, out, _ = (x.numpy().copy() for x in cortex.run("model.parameters[]"))
+    hidden = np.tanh(cortex["xs"].numpy() @ w + b)
+    expected = out - 0.5 * hidden.T @ np.ones((2, 2))
+    np.testing.assert_allclose(cortex.run(step).numpy(), expected, rtol=1e-12, strict=True)
+
+
+def test_an_activation_written_in_cortex():
+    program = """
+        func cube[t] | return t ** 3 ^
+        register_activation["cortex_cube", cube, replace: true]
+        let unit := create_neuron[2, 2, "cortex_cube"]
+        unit.weights[:] := eye[2]; unit.bias += 1
+        unit[xs].tolist[]
+    """
+    assert started(program).run(program) == [[8, 27], [64, 125]]
+
+
+def test_layers_travel_through_a_remote(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPWRIGHT_REGISTRY", str(tmp_path / "mine"))
+    subprocess.run(["git", "init", "-q", "--bare", "shared.git"], check=True)
+    cortex = started("")
+    cortex.run('let layer := model.layers[0]; register_layer[layer, version: "1.2.0", author: "A"]')
+    found = cortex.run("""[
+        validate_layer[layer].passed, search_layers["front"][0].id,
+        resolve_layers["left:front"][0].id, show_layer["left:front"].metadata.author,
+        export_layer["left:front", "a.zip"], push_layers["shared.git"],
+    ]""")
+    name = "left:front:1.2.0"
+    assert found == [True, name, name, "A", [name], [name]]
+    assert cortex.run('open_registry["third"].import_archive["a.zip"]') == [name]
+    monkeypatch.setenv("OPWRIGHT_REGISTRY", str(tmp_path / "theirs"))
+    with pytest.raises(CortexError, match="no left:front"):
+        cortex.run('import_layer["left:front"]')
+    assert cortex.run('pull_layers["shared.git"]; [import_layer["left:front"][xs]] == [layer[xs]]')
+
+
+def test_a_shape_error_in_a_network_points_at_its_call():
+    with pytest.raises(CortexError, match="needs 2 features") as caught:
+        started("").run("\nprint[model[ones[3]]]")
+    assert (caught.value.line, caught.value.column) == (2, 7)
