@@ -78,3 +78,16 @@ def test_a_shape_error_in_a_network_points_at_its_call():
     with pytest.raises(CortexError, match="needs 2 features") as caught:
         started("").run("\nprint[model[ones[3]]]")
     assert (caught.value.line, caught.value.column) == (2, 7)
+
+
+def test_blending_undoes_a_swap_of_hidden_units():
+    program = """
+        let twin := compose_network[[dense_layer[2, 2, "tanh"], dense_layer[2, 2, "linear"]]]
+        twin.parameters[0][:] := first.weights[:, ::-1]
+        twin.parameters[2][:] := second.weights[::-1]
+        let blend := blend_layers[model, twin, {"adaptation_epochs": 0}, data: [xs, model[xs]]]
+        [blend[xs], model[xs], blend.blend_report.validated, analyze_compatibility[model, twin]]
+    """
+    blended, original, validated, analysis = started(program).run(program)
+    np.testing.assert_allclose(blended.numpy(), original.numpy(), rtol=1e-12)
+    assert validated and analysis.feature_alignment == pytest.approx(1)

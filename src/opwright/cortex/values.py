@@ -182,7 +182,7 @@ def text_of(value: Any, depth: int = 0) -> str:
         return "null" if value is None else str(value).lower()
     if isinstance(value, Tensor) and value._array is None:
         raise TraceError("A tensor has no text while its function is compiled. Pass it to print.")
-    has_text = type(value).__repr__ is not object.__repr__
+    has_text = any("__repr__" in vars(kind) for kind in type(value).__mro__[:-1])
     return str(value) if has_text else f"<{type(value).__name__}>"
 
 
