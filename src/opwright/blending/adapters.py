@@ -87,9 +87,8 @@ def _config(pair: Pair, places: dict[str, Array], side: int) -> Config:
     ]
     config, width = draft.with_layers(layers), layers[0]["neurons"][0]["input_size"]
     if width != draft.input_size and config.get("input_specs"):
-        name, spec = next(iter(config["input_specs"].items()))
-        wider = spec | {"shape": [*spec["shape"][:-1], width]}
-        config["input_specs"] = config["input_specs"] | {name: wider}
+        first, *others = config["input_specs"]
+        config["input_specs"] = [first | {"shape": [*first["shape"][:-1], width]}, *others]
     return config
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import opwright as ow
 from opwright.blending.drafts import Array, Draft, as_array, is_float
 from opwright.blending.errors import BlendError
+from opwright.blending.symmetry import CHAINS
 
 Inputs = tuple[Any, ...]
 NO_LABEL = -1
@@ -47,12 +48,12 @@ def inputs_of(given: Any, draft: Draft, what: str) -> Inputs:
 def tensors_for(draft: Draft, inputs: Inputs) -> list[Any]:
     """A narrower source's features are the first of a wider one's."""
     first, *others = inputs
-    if draft.architecture in ("sequential", "graph"):
+    if draft.architecture in CHAINS:
         missing = max(draft.input_size - first.shape[-1], 0)
         first = np.pad(first, [(0, 0)] * (first.ndim - 1) + [(0, missing)])[..., : draft.input_size]
-        first = first.astype(draft.model.dtype)
+        first = first.astype(draft.dtype)
     return [
-        x if hasattr(x, "nnz") else ow.tensor(x.astype(draft.model.dtype) if is_float(x) else x)
+        x if hasattr(x, "nnz") else ow.tensor(x.astype(draft.dtype) if is_float(x) else x)
         for x in (first, *others)
     ]
 
@@ -86,10 +87,7 @@ class Dataset:
         targets = _array(given[1], f"The targets of {name}")
         if len(targets) != len(inputs[0]):
             raise BlendError(f"{name} has {len(inputs[0])} inputs, but {len(targets)} targets.")
-        if (
-            draft.architecture in ("sequential", "graph")
-            and inputs[0].shape[-1] != draft.input_size
-        ):
+        if draft.architecture in CHAINS and inputs[0].shape[-1] != draft.input_size:
             raise BlendError(
                 f"The inputs of {name} have {inputs[0].shape[-1]} features, but their source "
                 f"takes {draft.input_size}."

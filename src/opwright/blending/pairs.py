@@ -72,9 +72,11 @@ def _check_alike(a: Draft, b: Draft) -> None:
         ("dtype", a.dtype, b.dtype),
         ("architecture", a.architecture, b.architecture),
         ("number of layers", len(a.layers), len(b.layers)),
-        ("architecture_options", options_of(a), options_of(b)),
     ):
         if first != second:
             raise MismatchError(
                 f"The sources need the same {what}, but a's is {first!r} and b's is {second!r}."
             )
+    given = [x.config.get("architecture_options") for x in (a, b)]
+    if given[0] != given[1] and options_of(a) != options_of(b):
+        raise MismatchError(f"The sources' architecture_options differ: {given[0]} and {given[1]}.")

@@ -56,7 +56,7 @@ def _bridge_neurons(config: BlendConfig, sources: Sources, analysis: Compatibili
 
 
 def _epochs(config: BlendConfig, sources: Sources) -> int:
-    """None where interpolation is good enough. Otherwise, more steps for a higher barrier."""
+    """0 where interpolation is good enough. Otherwise, more steps for a higher barrier."""
     is_asked = config.strategy == "gradual_transfer" or config.learning_rate
     if not sources.data or not (is_asked or (sources.can_adapt and config.strategy in BUILT_IN)):
         return 0

@@ -1,6 +1,7 @@
 """The ways to make one model from two."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,14 @@ class BlendJob:
 
     def __init__(self, sources: Sources, config: BlendConfig, training: dict[str, Dataset]) -> None:
         self._sources, self._training, self.config = sources, training, config
-        self.a, self.b = (x.built() for x in sources.drafts.values())
+
+    @cached_property
+    def a(self) -> Any:
+        return self._sources.drafts["a"].built()
+
+    @cached_property
+    def b(self) -> Any:
+        return self._sources.drafts["b"].built()
 
     def aligned(self) -> tuple[Model, Model]:
         """The sources in one shape and one order, as the config asks."""

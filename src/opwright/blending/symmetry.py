@@ -119,8 +119,6 @@ def packed(tensors: dict[str, Array], symmetry: Symmetry) -> dict[str, Array]:
 
 def options_of(draft: Draft) -> dict[str, Any]:
     """The architecture's options, with the defaults that were left out."""
-    if not draft.is_network:
-        return {}
     parameters = inspect.signature(type(draft.model.architecture)).parameters.values()
     defaults = {x.name: x.default for x in parameters if x.default is not x.empty}
     return defaults | dict(draft.model.architecture_options)
