@@ -50,6 +50,6 @@ def correlations(drafts: Sequence[Draft], samples: Sequence[Inputs]) -> list[Arr
     """For each layer, a's units by b's. NaN where both units are constant."""
     first, second = (_standardised(x, samples) for x in drafts)
     return [
-        np.where(x.any(0)[:, None] | y.any(0), x.T @ y, np.nan)
+        np.where(np.logical_or.outer(x.any(0), y.any(0)), x.T @ y, np.nan)
         for x, y in zip(first, second, strict=True)
     ]

@@ -43,7 +43,7 @@ def _without_rates(layer: Config) -> Config:
         domain: {key: x for key, x in own.items() if key != "learning_rate"}
         for domain, own in algorithm["domain_config"].items()
     }
-    plain = {"learning_rate": None, "scheduler": None, "scheduler_options": {}}
+    plain: Config = {"learning_rate": None, "scheduler": None, "scheduler_options": {}}
     return layer | {"learning_algorithm": algorithm | plain | {"domain_config": overrides}}
 
 

@@ -70,11 +70,14 @@ def blend_layers(
 
     job = BlendJob(sources, config, training)
     made = strategy_named(str(config.strategy))(job)
-    *bridges, last = made if isinstance(made, list | tuple) and made else [made]
-    draft = job._adapted(Draft.of(last, f"The result of the strategy {config.strategy!r}"))
+    *bridges, last = (
+        x if isinstance(x, Draft) else Draft.of(x, f"What the strategy {config.strategy!r} gives")
+        for x in (made if isinstance(made, list | tuple) and made else [made])
+    )
+    draft = _named(job._adapted(last), config)
 
     scores = sources.scores(draft, validation, config.alignment)
-    report = BlendReport(config, analysis, scores, tuple(bridges))
+    report = BlendReport(config, analysis, scores, tuple(x.built() for x in bridges))
     if any(x.exceeds(config.max_accuracy_loss) for x in scores.values()):
         error = AccuracyError(
             f"The blend loses more than the {config.max_accuracy_loss:g} that max_accuracy_loss "
@@ -82,7 +85,7 @@ def blend_layers(
         )
         error.report = report
         raise error
-    blend = _named(draft, config).built().to(sources.device)
+    blend = draft.model.to(sources.device)
     blend.blend_report = report
     return blend
 
@@ -148,7 +151,7 @@ def _divided(sources: Sources, config: BlendConfig) -> tuple[dict[str, Dataset],
 
 
 def _named(draft: Draft, config: BlendConfig) -> Draft:
-    layers = draft.layers
+    layers = [dict(x) for x in draft.layers]
     for n, layer in enumerate(layers):
         if config.name:
             layer["name"] = f"{config.name}-{n}" if draft.is_network else config.name

@@ -82,7 +82,7 @@ class Draft:
 
     @cached_property
     def model(self) -> Any:
-        """For reading only. Whatever is trained or handed out comes from `built`."""
+        """Shared by all that measure this draft, so it is never trained."""
         return self.built()
 
     @property

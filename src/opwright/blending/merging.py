@@ -133,8 +133,9 @@ def _algorithm(
         found["scheduler_options"] = _options(
             a["scheduler_options"], b["scheduler_options"], weight
         )
-    if found["learning_rate"] == 0:  # No rate is left for a schedule to lower.
-        found |= {"scheduler": None, "scheduler_options": {}}
+    if found["learning_rate"] == 0:  # A schedule cannot keep such a rate above a floor.
+        options = found["scheduler_options"].items()
+        found["scheduler_options"] = {k: x for k, x in options if k not in ("eta_min", "min_lr")}
     if a["patience"] and b["patience"]:
         found |= {key: _option(a[key], b[key], weight) for key in ("patience", "min_delta")}
     found["domain_config"] = {}

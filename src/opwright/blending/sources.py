@@ -47,7 +47,7 @@ class Sources:
     def _samples(self, given: Any) -> list[Inputs]:
         widest = max(self.drafts.values(), key=lambda x: x.input_size)
         if given is None:
-            found = [sampled(x.inputs, widest) for x in self.data.values()]
+            found = [sampled(x.inputs, self.drafts[side]) for side, x in self.data.items()]
             return found[:1] if self.is_shared else found
         inputs = inputs_of(given, widest, "The samples")
         if widest.architecture in CHAINS and inputs[0].shape[-1] != widest.input_size:

@@ -51,7 +51,7 @@ class BlendJob:
 
 
 def _adapter(job: BlendJob) -> Any:
-    return merged(*job._aligned(), job.config.transfer_weight).built()
+    return merged(*job._aligned(), job.config.transfer_weight)
 
 
 def _interpolation(job: BlendJob) -> Any:
@@ -70,7 +70,7 @@ def _gradual_transfer(job: BlendJob) -> Any:
         bridge = Draft(merged(a, b, stops[n]).config, between(tensors, b.tensors, step))
         if n < len(stops) - 1:  # The last stop is the blend, which is adapted as any other is.
             bridge = job._adapted(bridge)
-        path.append(bridge.built())
+        path.append(bridge)
         tensors = bridge.tensors
     return path
 
