@@ -5,7 +5,9 @@ import random
 
 import numpy as np
 import pytest
+from helpers import normal
 
+import opwright as ow
 from opwright.autodiff.reverse import BUNDLE_RULES
 from opwright.autodiff.rules import NO_GRADIENT, RULES
 from opwright.compiler import components, simplify
@@ -129,3 +131,10 @@ def test_index_arithmetic_matches_integers():
                 for found, exact in zip(parts, divmod(expected, divisor), strict=True):
                     assert np.all(value_of(found, counts) == exact)
     assert divided > 100
+
+
+@pytest.mark.parametrize("normalised", [ow.softmax, lambda x, axis: x / x.sum(axis, keepdims=True)])
+def test_a_sum_that_is_used_whole_and_in_parts_rounds_one_way(normalised):
+    strongest = ow.primitive(lambda x: ow.top_k(normalised(x, -2), 4))
+    for seed in range(40):
+        assert (np.isfinite(strongest(normal(1, 3, 6, seed=seed))).sum(-1) == 4).all()

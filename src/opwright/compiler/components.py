@@ -6,6 +6,7 @@ what lies between is plain arithmetic on components: 8 of a multivector, 2 halve
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Container, Sequence
 from functools import reduce
 from itertools import pairwise
@@ -153,8 +154,44 @@ def slice_of_concat(node: Node) -> Node | None:
     return build.concat(kept, axis)
 
 
+def take_apart(graph: Graph, rules: Rules) -> Graph:
+    """Applies the rules, and lets slices rise through a sum if nothing else uses their elements.
+
+    A part may be summed in another order than the whole. Were both kept, one value would round in
+    two ways, and `top_k` would find that its threshold is not among its input.
+    """
+    while True:
+        graph = rules.apply_to(graph)
+        if not (rising := _sole_parts_of_sums(graph)):
+            return graph
+        graph = graph.rebuilt(lambda node, copy: (node in rising and _risen(copy)) or copy)
+
+
+def _depends_on_order(node: Node) -> bool:
+    return node.op is ops.REDUCE and node.is_inexact and node.attr[0] in (ops.ADD, ops.MUL)
+
+
+def _sole_parts_of_sums(graph: Graph) -> set[Node]:
+    users: dict[Node, list[Node]] = defaultdict(list)
+    for node in ordered(graph.results):
+        for source in filter(_depends_on_order, node.inputs):
+            users[source].append(node)
+    found: set[Node] = set()
+    for whole, parts in users.items():
+        if whole not in graph.results and all(x.op is ops.SLICE and _risen(x) for x in parts):
+            axis = parts[0].attr[0]
+            places = [x.attr[1] + n for x in parts for n in range(x.shape[axis])]
+            if all(x.attr[0] == axis for x in parts) and len(set(places)) == len(places):
+                found.update(parts)
+    return found
+
+
 @RULES.on(ops.SLICE)
 def slice_rises(node: Node) -> Node | None:
+    return None if _depends_on_order(node.inputs[0]) else _risen(node)
+
+
+def _risen(node: Node) -> Node | None:
     (x,) = node.inputs
     axis, start, step = node.attr
     if x.op is ops.BROADCAST and x.inputs[0].shape[axis] == 1:
