@@ -9,7 +9,7 @@ import textwrap
 import numpy as np
 import pytest
 from helpers import assert_close, assert_equal
-from trainees import PYTHONPATH, train
+from trainees import PYTHONPATH, train, unsharded_step
 
 import opwright as ow
 
@@ -50,7 +50,7 @@ def test_two_processes_match_one_with_the_doubled_batch(torchrun, tmp_path):
             trainee = trainees.train(name, batch=4 // parts, accumulate=parts)
             ow.save(trainee.model.state_dict(), f"{name} {rank}")
 
-        found = {}
+        found = {"unsharded": trainees.unsharded_step()}
         ow.seed(rank)
         found["split"] = list(data.random_split(range(20), [5, 15])[0])
         distributed.gradients.BUCKET_BYTES = 40
@@ -88,6 +88,7 @@ def test_two_processes_match_one_with_the_doubled_batch(torchrun, tmp_path):
     first, second = (ow.load(tmp_path / f"found {rank}") for rank in range(2))
     assert first["split"] == second["split"]
     for found in (first, second):
+        assert found["unsharded"] == unsharded_step()
         for ours, theirs in zip(found["weights"], first["weights"], strict=True):
             assert_equal(ours, theirs)
         means = [

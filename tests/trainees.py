@@ -46,3 +46,12 @@ def train(folder=None, batch=8, dropout=0.0, precision="float32", on_step=None, 
         trainee.scheduler.__class__ = Watched
     trainee.fit(*loaders(batch), folder=folder, **{"steps": 20, "progress": False} | options)
     return trainee
+
+
+def unsharded_step():
+    """Every process sees all the data, so their number must not matter."""
+    ow.seed(0)
+    model, items = nn.Linear(2, 1), data.TensorDataset(ow.ones((4, 2)), ow.zeros((4, 1)))
+    trainer = Trainer(model, optim.SGD(model.parameters(), 0.1), ow.mse_loss)
+    history = trainer.fit(data.DataLoader(items, 4, shard=False), epochs=1, progress=False)
+    return history[0]["loss"], model.bias.item()

@@ -54,6 +54,7 @@ class DataLoader:
         self.dataset, self.collate_fn = dataset, collate_fn
         self.batch_size = at_least("DataLoader", "batch_size", batch_size, 1)
         self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
+        self.shard = shard
         self._rank, self._ranks = (get_rank(), get_world_size()) if shard else (0, 1)
         if not 0 <= self._rank < self._ranks:
             raise ArgumentError(

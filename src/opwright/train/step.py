@@ -26,10 +26,11 @@ class Batch(NamedTuple):
 
 
 def batches_of(loader: data.DataLoader) -> Iterator[Batch]:
+    copies = 1 if loader.shard else distributed.get_world_size()
     for arrays in loader:
         if not isinstance(arrays, tuple | list) or len(arrays) < 2:
             raise ArgumentError("A Trainer needs items that are the model's inputs, then a target.")
-        yield Batch(arrays, *loader.counts)
+        yield Batch(arrays, loader.counts.own, copies * loader.counts.total)
 
 
 class Steps:
