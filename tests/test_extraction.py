@@ -49,6 +49,28 @@ def test_batch_norm_follows_the_mode_and_moves_its_statistics():
     assert_close(twin.eval()(x), module.eval()(x))
 
 
+class Noisy(nn.Module):
+    def __init__(self, always):
+        self.positions, self.always = nn.SinusoidalPositions(4), always
+
+    def forward(self, x):
+        if self.training or self.always:
+            x = ow.dropout(x)
+        return self.positions(ow.dropout(x, 0.1, self.training))
+
+
+@pytest.mark.parametrize("always", [False, True])
+def test_dropout_is_on_just_when_it_is_in_the_module(always):
+    module, x = Noisy(always), ow.ones((1, 9, 4))
+    twin = rebuilt(module, inputs("batch", "time", 4))
+    for mode in (True, False):
+        results = []
+        for model in (twin, module):
+            ow.seed(0)
+            results.append(model.train(mode)(x))
+        assert_close(*results)
+
+
 class Counting(nn.Module):
     def __init__(self):
         self.register_buffer("total", ow.zeros(3))

@@ -14,6 +14,7 @@ import opwright as ow
 from opwright.blueprint.recording import unrecordable
 from opwright.blueprint.sizes import evaluate, formula_for
 from opwright.frontend.tensor import Array
+from opwright.frontend.trees import map_leaves
 from opwright.ir.node import Shape
 
 _MOST_FACTORS = 3
@@ -75,19 +76,53 @@ def _formula(values: list[int], points: list[dict[str, int]]) -> str | None:
 
 def merge_modes(general: dict[str, Any], training: Draft, evaluating: Draft) -> None:
     """A blueprint's mode switches dropout and batch norm, so nothing else may differ."""
-    nodes = (general["nodes"], training.document["nodes"], evaluating.document["nodes"])
-    for node, trained, evaluated in zip(*nodes, strict=False):
-        options = dict(trained["options"])
-        if options.get("training") and not evaluated["options"].get("training", True):
-            del node["options"]["training"]
+    # Dropout that stays on in evaluation is kept as it is, and must then match call by call.
+    is_off = not any(x["options"]["training"] for x in _nodes(evaluating.document, "dropout"))
+    trained, evaluated = (
+        _without_dropout(x.document) if is_off else x.document for x in (training, evaluating)
+    )
+    nodes = {x["id"]: x for x in general["nodes"]}
+    follow = [x for x in _nodes(general, "dropout") if is_off and x["options"]["training"]]
+    for ours, theirs in zip(trained["nodes"], evaluated["nodes"], strict=False):
+        options, others = ours["options"], theirs["options"]
+        if options.get("training") and not others.get("training", True):
+            follow.append(nodes[ours["id"]])
             options["training"] = False
-            options.pop("momentum", None)
-            evaluated["options"].pop("momentum", None)
-        if trained["op"] == "attention":
+            options["momentum"] = others["momentum"] = None
+        if ours["op"] == "attention":
             options.pop("dropout", None)
-        trained["options"] = options
-    if training.document != evaluating.document:
+    for node in follow:
+        del node["options"]["training"]
+    if _numbered(trained) != _numbered(evaluated):
         raise unrecordable("More than its dropout and batch norm differs between train and eval.")
+
+
+def _nodes(document: dict[str, Any], op: str) -> list[dict[str, Any]]:
+    return [x for x in document["nodes"] if x["op"] == op]
+
+
+def _without_dropout(document: dict[str, Any]) -> dict[str, Any]:
+    sources: dict[str, str] = {}
+    for node in _nodes(document, "dropout"):
+        sources[node["id"]] = sources.get(node["inputs"][0], node["inputs"][0])
+    kept = [x for x in document["nodes"] if x["id"] not in sources]
+    return _renamed(document | {"nodes": kept}, sources)
+
+
+def _numbered(document: dict[str, Any]) -> dict[str, Any]:
+    return _renamed(document, {x["id"]: f"#{n}" for n, x in enumerate(document["nodes"])})
+
+
+def _renamed(document: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    def renamed(x: Any) -> Any:
+        node, dot, result = x.partition(".") if isinstance(x, str) else (None, "", "")
+        return names[node] + dot + result if node in names else x
+
+    nodes = [
+        x | map_leaves(renamed, {"id": x["id"], "inputs": x["inputs"]}) for x in document["nodes"]
+    ]
+    rest: dict[str, Any] = map_leaves(renamed, {key: document[key] for key in ("outputs", "state")})
+    return document | rest | {"nodes": nodes}
 
 
 def take_from_tables(general: dict[str, Any], drafts: list[Draft]) -> None:

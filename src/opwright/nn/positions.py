@@ -3,6 +3,7 @@
 import numpy as np
 
 from opwright.errors import ArgumentError, ShapeError
+from opwright.frontend.context import current
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
 from opwright.ir.dtypes import float64
@@ -25,7 +26,7 @@ def _positions(layer: Module, x: Array, width: int, positions: Array) -> Array:
         )
     time = x.shape[-2]
     if positions is None:
-        return np.arange(time)
+        return arange(time) if current.trace else np.arange(time)
     batched = [(batch, time) for batch in {x.shape[0], 1} if x.ndim > 2]
     check_axes(layer, "positions", positions, (time,), *batched)
     if positions.ndim == 1:
