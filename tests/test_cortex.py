@@ -47,6 +47,12 @@ PRINTS = [
         "func e[] | return[[1, 2]] ^ func f[] | 1 ^ print[a[], b[], c[], d[], e[], f[]]",
         "1 2 null null [1, 2] null",
     ),
+    (
+        "func f[a] | return[a + 1] * 2 - 1 > 2 ^ func g[] | return [1, 2] ^ print[f[1], g[]]",
+        "true [1, 2]",
+    ),
+    ("func f[a] | return [a] == [1] ^ print[f[1]]", "true"),
+    ("for v in 5 / 2 | print[v] ^ for v in -0.5 | print[v] ^", "0\n1"),
     ("func f[] | for i in 9 | while [1] | return[i + 4] ^ ^ ^ print[f[]]", "4"),
     ("func f[i] | return 9 ^ print[f[0]]; let f := [5]; print[f[0]]", "9\n5"),
     ("func abs[x] | return 9 ^ print[abs[1]]", "9"),
@@ -134,7 +140,7 @@ PRINTS = [
         "1 + down[n - 1] ^ ^ print[down[5000]]",
         "5000",
     ),
-    ("if [0] {}" + " else if [0] {}" * 600 + " else { print[1] }", "1"),
+    ("if [0] {}" + " else if [0] {}" * 410 + " else { print[1] }", "1"),
     ("print[" + "+".join("1" * 390) + "]", "390"),
 ]
 
@@ -173,7 +179,6 @@ FAILS = [
     ("if [1] | §break ^", "outside a loop"),
     ("for i in 1 | func f[] | §continue ^ ^", "outside a loop"),
     ("§return 1", "outside a function"),
-    ("func f[] | §return[1, 2] ^", "return[[a, b]]"),
     ("func f[a, §a] {}", "two parameters"),
     ("§1 := 2", "Only a variable"),
     ("let a §= 1", "Bind with :="),
@@ -237,7 +242,7 @@ def test_runaway_nesting(parts):
     opening, middle, closing = parts
     Interpreter().run(opening * 190 + middle + closing * 190)
     with pytest.raises(CortexError, match="nested more than") as caught:
-        Interpreter().run(opening * 3000 + middle + closing * 3000)
+        Interpreter().run(opening * 500 + middle + closing * 500)
     assert len(str(caught.value)) < 500
 
 

@@ -43,6 +43,21 @@ def test_a_step_of_training_matches_numpy():
     np.testing.assert_allclose(cortex.run(step).numpy(), expected, rtol=1e-12, strict=True)
 
 
+def test_a_parameter_changes_through_the_list_of_them():
+    cortex = started("")
+    assert cortex.run("model.parameters[1] -= 2; first.bias.tolist[]") == [-2, -2]
+    with pytest.raises(CortexError, match="Only a member's tensors"):
+        cortex.run("model.parameters[1] := 0")
+
+
+def test_fit_takes_whole_floats_as_labels():
+    program = """
+        let before := cross_entropy[model[xs], [1, 0]].item[]
+        model.fit[xs, tensor[1, 0], epochs: 1, loss: "cross_entropy"][0]["loss"] - before
+    """
+    assert abs(started(program).run(program)) < 1e-12
+
+
 def test_an_activation_written_in_cortex():
     program = """
         func cube[t] | return t ** 3 ^

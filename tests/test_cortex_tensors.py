@@ -52,6 +52,8 @@ def run(program):
         ("where[a > 2, 0.1, 0]", np.where(A > 2, 0.1, 0)),
         ('tensor[1, 2, dtype: "int64"] / 3', A[0] / 3),
         ("cross_entropy[a, tensor[0, 1]]", np.log1p(np.exp([1, -1])).mean()),
+        ("cross_entropy[a, one_hot[[0, 1], 2]]", np.log1p(np.exp([1, -1])).mean()),
+        ("tensor[tensor[1, dtype: float32], 0.1, dtype: float64]", np.array([1, 0.1])),
         ("let b := a; b += 1; b *= 4; b -= 2; b /= 2; a", 2 * A + 1),
         ("a[0, 1] := 9; a[1] += 1; a[1][0] := 0; a", np.array([[1.0, 9], [0, 5]])),
         (
@@ -76,6 +78,7 @@ def test_numbers_stay_numbers_and_tensors_print_as_in_python(capsys):
     assert run("[exp[1], sum[[1, 2]], a.shape, a.dtype, len[a], [a] == [a + 0], a == null]") == [
         pytest.approx(np.e, 1e-15), 3, [2, 2], "float64", 2, True, False,
     ]  # fmt: skip
+    assert run('"x is " + x') == "x is 3.0"
     run("print[a, x]; for row in a | print[row_index, row] ^")
     assert capsys.readouterr().out == f"{ow.tensor(A)} 3.0\n0 [1. 2.]\n1 [3. 4.]\n"
 
@@ -154,6 +157,9 @@ def test_optimizers_and_schedules_match_numpy(step, function):
         ('if [mode == "a"] | return t ^ return t * 2', 'mode := "b"'),
         ('return t * sgd.param_groups[0]["lr"]', "schedule.step[]"),
         ("print[n, t * k]; return t", "k += 1"),
+        ("return[[-sum[[n, 2]] % 4, reshape[t, [prod[t.shape]]]]]", ""),
+        ("let z := one_hot[1, 2]; z += 1; return z + n", ""),
+        ("a += 1; return t + a", "t := a"),
     ],
 )
 def test_jit_freezes_nothing(body, change, capsys):
@@ -170,6 +176,16 @@ def test_jit_freezes_nothing(body, change, capsys):
 
     plain = printed("f")
     assert len(set(plain.splitlines())) > 1 and printed("jit[f]") == plain
+
+
+@pytest.mark.parametrize("second", ["x", "x * x", "(x * x).reshape[1][0]"])
+def test_a_derivative_in_jit_refuses_to_miss_earlier_history(second):
+    start = "func f[p, q] | return ∇[p * q, p] ^ let g := jit[f]; "
+    unrelated = "[g[x, v[1]], g[v[0], v[1]], g[x * x, x], g[x, (x * x).detach[]]]"
+    assert [x.item() for x in run(start + unrelated)] == [2, 2, 3, 9]
+    for before in ("", unrelated):  # A program that is compiled already must notice too.
+        with pytest.raises(CortexError, match="would miss a part"):
+            run(f"{start}{before}; g[x, {second}]")
 
 
 def test_jit_fuses_and_does_not_trace_again_for_new_numbers_or_tensors():
@@ -209,6 +225,9 @@ def test_jit_fuses_and_does_not_trace_again_for_new_numbers_or_tensors():
         ("§∇[sum[a], a]", "requires_grad: true"),
         ("§∇[v, v]", "jacobian"),
         ("§∇[1, x]", "not a number"),
+        ("func f[y] | return §∇[y, x] ^ jit[f][x * x]", "would miss a part"),
+        ("func f[] | return §∇[x * x, x] ^ no_grad[f][]", "no history"),
+        ("§sparse[[[0], []], [2], [2, 2]]", "differ in length"),
     ],
 )
 def test_mistakes(program, reason):

@@ -130,7 +130,10 @@ class Assignments:
                     else:
                         container = element(container, index)
                 if not is_variable and not isinstance(container, ow.Tensor):
-                    raise CortexError("Only a member's tensors can be changed.", root.place)
+                    # `net.parameters[0] -= step` changes a tensor. `:=` would change only a copy.
+                    is_update = node.kind == "update"
+                    if not (is_update and isinstance(element(container, last), ow.Tensor)):
+                        raise CortexError("Only a member's tensors can be changed.", root.place)
                 write(container, last, new)
             except Exception as error:
                 raise located(error, root.place) from None

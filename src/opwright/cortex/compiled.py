@@ -6,9 +6,11 @@ from typing import Any
 
 import opwright as ow
 from opwright.cortex.functions import MISSING, Frame, Runtime, Watch
+from opwright.cortex.history import ARGUMENTS
 from opwright.cortex.native import Builtin, as_callable
 from opwright.cortex.values import TENSORS, Varying, kind_of, leaves_of, mapped
 from opwright.errors import DTypeError, TraceError
+from opwright.frontend import trees
 from opwright.frontend.context import current
 from opwright.frontend.hosts import settled
 
@@ -87,7 +89,14 @@ class Compiled(Builtin):
         values = mapped(settled, [args, keywords, self._outside.present_values()])
         leaves = leaves_of(values)
         self._numbers = [x for x in leaves if type(x) is float]
-        result = self._program(_Form(values), [x for x in leaves if isinstance(x, TENSORS)])
+        form, tensors = _Form(values), [x for x in leaves if isinstance(x, TENSORS)]
+        token = ARGUMENTS.set([x for x in trees.leaves(tensors) if isinstance(x, ow.Tensor)])
+        try:
+            result = self._program(form, tensors)
+        finally:
+            ARGUMENTS.reset(token)
+            # The form is kept as a key, and needs to keep alive only what it knows by identity.
+            form.values = [x for x in leaves if not isinstance(x, TENSORS)]
         return mapped(lambda x: x.read() if type(x) is Varying else x, result)
 
     def _traced(self, form: _Form, tensors: list[Any]) -> Any:
@@ -107,8 +116,6 @@ class Compiled(Builtin):
             return next(stand_ins) if isinstance(value, TENSORS) else value
 
         args, keywords, outer = mapped(stand_in, form.values)
-        # The form is kept as a key, and needs to keep alive only what it knows by identity.
-        form.values = [x for x in leaves_of(form.values) if not isinstance(x, TENSORS)]
         self._outside.passed = dict(zip(self._outside.changing, outer, strict=True))
         with self._runtime.watching(self._outside):
             result = self._function.invoke(args, keywords)

@@ -15,7 +15,7 @@ import opwright as ow
 from opwright import nn
 from opwright.cortex.operators import live
 from opwright.cortex.values import DENSE, TENSORS, Varying, fixed, leaves_of, mapped
-from opwright.errors import DTypeError
+from opwright.errors import DTypeError, ShapeError
 from opwright.frontend.context import current
 from opwright.ir.dtypes import is_inexact
 
@@ -98,7 +98,10 @@ def each(convert: Converter) -> Converter:
 def as_indices(value: Any) -> Any:
     """Floats serve if they are whole, since that is what `tensor` and `arange` make."""
     if type(value) is list and all(type(x) in (float, Varying) for x in leaves_of(value)):
-        numbers = np.array(with_floats(value))
+        try:
+            numbers = np.array(with_floats(value))
+        except ValueError:
+            raise ShapeError("These arrays of indices differ in length.") from None
         return ow.tensor(numbers, ow.int64 if _are_whole(numbers) else None)
     if isinstance(value, DENSE) and value.dtype == ow.float64 and not current.trace:
         return value.astype(ow.int64) if _are_whole(value.numpy()) else value

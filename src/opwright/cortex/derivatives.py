@@ -5,12 +5,14 @@ from functools import reduce
 from typing import Any
 
 import opwright as ow
+from opwright.cortex.history import demand_independence
 from opwright.cortex.native import Builtin, Native
 from opwright.cortex.values import DENSE, kind_of, leaves_of, mapped
 from opwright.errors import DTypeError, GradientError, ShapeError
 from opwright.frontend import tape, views
 from opwright.frontend.context import current
 from opwright.frontend.linearised import Linearised, _InTrace, _OnTape
+from opwright.frontend.state import StatefulTrace
 from opwright.frontend.trees import filled
 from opwright.ir import dtypes, ops
 
@@ -29,6 +31,8 @@ def _output(name: str, y: Any) -> ow.Tensor:
         got = f"a tensor of {y.dtype}" if isinstance(y, DENSE) else kind_of(y)
         raise DTypeError(f"{name} differentiates a tensor of floats, not {got}.")
     result: ow.Tensor = y.eval()
+    if not (current.records_gradients or result.requires_grad):
+        raise GradientError(f"{name} has nothing to follow, since no_grad records no history.")
     return result
 
 
@@ -49,6 +53,8 @@ def _derived(
 ) -> list[ow.Tensor]:
     """By the base of each of `xs`, since that is where the gradient of a view goes."""
     bases = [x if x._base is None else x._base for x in xs]
+    if isinstance(current.trace, StatefulTrace):
+        demand_independence(current.trace, y, bases)
     if current.trace:
         return take(_InTrace(current.trace, bases, y))
     if all(base._is_leaf_with_grad for base in bases):

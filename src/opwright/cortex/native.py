@@ -84,13 +84,16 @@ class Native(Builtin):
                 result = self._converted_call(call, _as_float64, arrays)
             return from_python(result)
         # Numbers and arrays alone went in, so a single number comes out as a number.
-        is_plain = not any(type(call.arguments[name]) is list for name in arrays)
-        if is_plain and "key" not in self._converters:
+        result = self._converted_call(call, as_tensor, arrays)
+        if not _is_single(result):
+            return from_python(result)
+        if current.trace:
+            if self.__name__ not in ow.__all__ or "key" in self._converters:
+                return result  # A module's state or a draw decides it, anew on each call.
             call.arguments.update({name: mapped(fixed, x) for name, x in call.arguments.items()})
             with setting("trace", None):
-                return _unwrapped(self._converted_call(call, as_tensor, arrays))
-        result = self._converted_call(call, as_tensor, arrays)
-        return from_python(result) if current.trace else _unwrapped(result)
+                return from_python(self._converted_call(call, as_tensor, arrays).item())
+        return from_python(result.item())
 
     def _converted_call(
         self, call: inspect.BoundArguments, special: Converter = as_array, names: Any = ()
@@ -104,15 +107,24 @@ class Native(Builtin):
             elif parameter.kind is parameter.VAR_KEYWORD:
                 values[name] = {key: convert(x) for key, x in value.items()}
             elif name == "target" and "ignore_index" in self._converters:
-                values[name] = _labels_or_probabilities(as_array(value), value, values["logits"])
+                values[name] = _labels_or_probabilities(value, values["logits"])
+            elif name == "targets" and call.arguments.get("loss") == "cross_entropy":
+                values[name] = _labels_if_flat(convert(value))
             else:
                 values[name] = convert(value)
         ready = inspect.BoundArguments(call.signature, values)
         return self.function(*ready.args, **ready.kwargs)
 
 
-def _labels_or_probabilities(target: Any, given: Any, logits: Any) -> Any:
-    return target if getattr(target, "shape", ()) == logits.shape else as_indices(given)
+def _labels_or_probabilities(given: Any, logits: Any) -> Any:
+    target = as_array(given)
+    if isinstance(target, DENSE) and isinstance(logits, DENSE) and target.shape == logits.shape:
+        return target if is_inexact(target.dtype) else target.astype(logits.dtype)
+    return as_indices(given)
+
+
+def _labels_if_flat(targets: Any) -> Any:
+    return as_indices(targets) if isinstance(targets, DENSE) and targets.ndim == 1 else targets
 
 
 def _is_float32(result: Any) -> bool:
@@ -124,9 +136,8 @@ def _as_float64(value: Any) -> Any:
     return value.astype(ow.float64) if isinstance(value, DENSE) else value
 
 
-def _unwrapped(result: Any) -> Any:
-    is_single = isinstance(result, ow.Tensor) and not result.shape and not result.requires_grad
-    return from_python(result.item() if is_single else result)
+def _is_single(result: Any) -> bool:
+    return isinstance(result, ow.Tensor) and not result.shape and not result.requires_grad
 
 
 def as_callable(value: Any) -> Any:

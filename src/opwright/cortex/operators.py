@@ -93,7 +93,7 @@ def binary(symbol: str, a: Any, b: Any) -> Any:
         return equal(a, b) == (symbol == "==")
     if symbol in _ORDER and type(a) is type(b) is str:
         return _ORDER[symbol](a, b)
-    if symbol == "+" and isinstance(a, (str, *_NUMBERS)) and isinstance(b, (str, *_NUMBERS)):
+    if symbol == "+" and _joins_text(a) and _joins_text(b):
         a, b = text_of(a), text_of(b)
         check_text(len(a) + len(b))
         return a + b
@@ -103,6 +103,10 @@ def binary(symbol: str, a: Any, b: Any) -> Any:
     elif list in (type(a), type(b)):
         hint = " For arithmetic on an array, make it a tensor."
     raise DTypeError(f"{symbol} does not take {kind_of(a)} and {kind_of(b)}.{hint}")
+
+
+def _joins_text(value: Any) -> bool:
+    return isinstance(value, (str, *_NUMBERS)) or (isinstance(value, DENSE) and not value.shape)
 
 
 def _on_numbers(symbol: str, a: Any, b: Any) -> Any:

@@ -12,7 +12,7 @@ from opwright.cortex.expressions import Expressions
 from opwright.cortex.functions import Code, Frame, Function, constant_key, function_key
 from opwright.cortex.source import CortexError, located
 from opwright.cortex.syntax import Node
-from opwright.cortex.values import DENSE, Varying, counted, kind_of, whole
+from opwright.cortex.values import DENSE, Varying, counted, kind_of, number
 from opwright.errors import DTypeError
 
 _BREAK, _CONTINUE = object(), object()
@@ -179,7 +179,8 @@ def _items_of(value: Any) -> Items:
     if isinstance(value, DENSE) and value.shape:
         return _numbered(value)
     if isinstance(value, (float, Varying, *DENSE)):
-        return None, zip(map(float, range(whole(value, "A loop's count"))), itertools.repeat(None))
+        count = number(value, "A loop's count")
+        return None, zip(counted(0.0, count - count % 1)[1], itertools.repeat(None))
     raise DTypeError(f"Cannot loop over {kind_of(value)}.")
 
 

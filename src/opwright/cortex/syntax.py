@@ -183,10 +183,23 @@ def _node(tree: Tree[Token], built: dict[int, Node], source: Source) -> Node:
             place = parts[0].place
         case "assign" if parts[0].root.kind not in ("name", "member") or parts[0].kind == "member":
             raise CortexError("Only a variable or an element can be assigned to.", place)
-        case "return" if parts and parts[0].kind == "array":
-            if len(parts := parts[0].parts) > 1:
-                raise CortexError("return takes one value. For an array: return[[a, b]].", place)
+        case "return" if parts:
+            parts = _returned(parts[0])
     return Node(kind, value, parts, place)
+
+
+def _returned(node: Node) -> list[Node]:
+    """The brackets of `return[a]` make no array. Nor do those of `return[a] + b`."""
+    if node.kind == "array" and len(node.parts) < 2:
+        return node.parts
+    operation = node
+    while operation.kind in ("binary", "logical"):
+        first = operation.parts[0]
+        takes_arrays = operation.value in ("==", "!=", "&&", "||")
+        if first.kind == "array" and len(first.parts) == 1 and not takes_arrays:
+            first.kind = "group"
+        operation = first
+    return [node]
 
 
 def _unescaped(literal: str, place: Place) -> str:

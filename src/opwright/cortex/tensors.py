@@ -12,9 +12,10 @@ import opwright as ow
 from opwright import optim
 from opwright.cortex.conversion import as_indices, tensor_of, with_integers
 from opwright.cortex.native import Builtin, Native, as_callable
-from opwright.cortex.values import kind_of, leaves_of, mapped
+from opwright.cortex.values import DENSE, kind_of, leaves_of, mapped
 from opwright.errors import ArgumentError, DTypeError
 from opwright.frontend.hosts import settled
+from opwright.ir import dtypes
 from opwright.ops.sparse import SparseTensor
 
 _NOT_FOR_CORTEX = {"Error", "ShapeError", "Tensor", "Optimizer", "LRScheduler", "from_torch"}
@@ -43,7 +44,7 @@ def _tensor(
     if type(given) is not dict and all(type(x) in (float, bool) for x in leaves_of(given)):
         made = ow.tensor(given, dtype or ow.float64, device)
     else:
-        made = tensor_of(given).eval()
+        made = tensor_of(_widened(given) if dtype and type(given) is list else given).eval()
         # Cut off in silence, it would give gradients of zero.
         if made.requires_grad and not requires_grad:
             made = made.to(device, dtype or made.dtype).clone()
@@ -52,6 +53,15 @@ def _tensor(
     if shape is not None:
         made = made.reshape(with_integers(shape)).clone()
     return made.requires_grad_() if requires_grad else made
+
+
+def _widened(data: Any) -> Any:
+    """So that numbers beside narrow tensors are rounded only to the dtype that was asked for."""
+
+    def widened(x: Any) -> Any:
+        return x.astype(ow.float64) if isinstance(x, DENSE) and dtypes.kind(x.dtype) == "f" else x
+
+    return mapped(widened, data)
 
 
 def _sparse(indices: Any, values: Any, shape: Any) -> Any:
