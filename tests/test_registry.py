@@ -120,6 +120,18 @@ def flip(path):
     path.write_bytes(data)
 
 
+def test_metadata_with_no_version_keeps_the_layers_own(mine):
+    said = LayerMetadata(domain="a", name="b")
+    assert mine.register_layer(Layer.dense(3, 2, version="2.1.0"), said).id == "a:b:2.1.0"
+    assert mine.register_layer(blueprint.load(LINEAR), said, weights=WEIGHTS).id == "a:b:1.0.0"
+
+
+@pytest.mark.parametrize("option", ["checks", "lengths"])
+def test_an_option_of_the_wrong_kind_is_named(mine, option):
+    with pytest.raises(RegistryError, match=option[:-1]):
+        publish(mine, **{option: 3})
+
+
 class Wrapped(nn.Module):
     def __init__(self, after=lambda self, y: y):
         self.linear, self.after, self.calls = nn.Linear(3, 2), after, 0

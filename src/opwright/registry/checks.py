@@ -153,7 +153,8 @@ _CHECKS: dict[str, Callable[[Subject], Iterable[str]]] = {
 
 
 def demanded(*lists: Any) -> tuple[str, ...]:
-    asked = [x for names in lists for x in ([names] if isinstance(names, str) else names)]
+    several = (x if isinstance(x, Iterable) and not isinstance(x, str) else [x] for x in lists)
+    asked = [x for names in several for x in names]
     for name in (x for x in asked if not isinstance(x, str) or x not in _CHECKS):
         raise RegistryError(f"There is no check {shown(name)}. They are {', '.join(_CHECKS)}.")
     return tuple(name for name in _CHECKS if name in (*ALWAYS, *asked))

@@ -97,6 +97,8 @@ def captured(
     layer: Any, inputs: Any, weights: Any, example: Any, lengths: Mapping[str, Sequence[int]]
 ) -> Contents:
     config, frozen = None, list[str]()
+    if not isinstance(lengths, Mapping):
+        raise RegistryError('Give `lengths` by name, as in lengths={"time": (16, 32, 48)}.')
     if isinstance(layer, blueprint.Model):
         if inputs is not None:
             raise RegistryError("A blueprint declares its own inputs, so leave `inputs` out.")

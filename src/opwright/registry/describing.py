@@ -21,7 +21,7 @@ def gathered(layer: Any, metadata: Any, fields: Mapping[str, Any]) -> LayerMetad
         metadata = {key: x for key, x in msgspec.structs.asdict(metadata).items() if x != ""}
     if not isinstance(metadata, Mapping | None):
         raise RegistryError(f"The metadata must be a mapping, not {shown(metadata)}.")
-    own, said = _of_itself(layer), {**(metadata or {}), **fields}
+    own, said = {"version": "1.0.0"} | _of_itself(layer), {**(metadata or {}), **fields}
     try:
         found = msgspec.convert(own | said, LayerMetadata)
     except msgspec.ValidationError as error:

@@ -33,7 +33,8 @@ class LayerMetadata(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
 
     domain: str
     name: str
-    version: str = "1.0.0"
+    version: str = ""
+    """Left empty, it is the layer's own, or else 1.0.0."""
     author: str = ""
     description: str = ""
     license: str = ""
