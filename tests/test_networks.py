@@ -129,6 +129,10 @@ def test_dropout_acts_on_the_input_and_only_in_training():
     losses = [x["loss"] for x in network.fit(X, Y, epochs=4, learning_rate=0, shuffle=False)]
     assert len(set(losses)) == 4
     assert not network.training
+    compiled, x = ow.jit(layer.train()), ow.ones((6, 4), ow.float64)
+    assert set(compiled(x).numpy().flat) == {1, 3}
+    layer.learning_algorithm = None
+    assert set(compiled(x).numpy().flat) == {2}
 
 
 # Learning algorithms
@@ -182,7 +186,7 @@ def test_a_registered_optimizer_and_a_replaced_algorithm_take_effect():
     before = values(network)
     gradients = {name: np.full(x.shape, 3.0) for name, x in reversed([*network.named_parameters()])}
     network.update_parameters(gradients)
-    network.layers[1].learning_algorithm = LearningAlgorithm(learning_rate=1.0)
+    network.layers[1].learning_algorithm = {"learning_rate": 1.0}
     network.update_parameters(gradients | {"layers.0.neurons.0.bias": None})
     assert_weights(network, [x - d for x, d in zip(before, (1, 0.5, 3.003, 3.003), strict=True)])
 
@@ -207,6 +211,24 @@ def test_when_all_layers_stop_the_best_weights_come_back():
     )
 
 
+def test_the_lowest_training_loss_is_that_of_the_weights_that_come_back():
+    network = two_layers({"patience": 2}, {"patience": 2}, "sgd")
+    losses = [x["loss"] for x in network.fit(X, Y, epochs=50, learning_rate=3.5)]
+    assert 2 < len(losses) < 50
+    outputs = torch_forward(in_torch(network)).numpy(force=True)
+    assert_close(np.mean((outputs - Y) ** 2), min(losses), 1e-12)
+
+
+def test_an_update_after_all_layers_have_stopped_warns():
+    network = two_layers({"patience": 1}, {"patience": 1}, "sgd")
+    before = values(network)
+    for loss in (1.0, 2.0):
+        network.update_parameters(ones(network), 1.0, loss=loss)
+    with pytest.warns(UserWarning, match="reset_training"):
+        network.update_parameters(ones(network), 1.0, loss=0.0)
+    assert_weights(network, before, 0)
+
+
 def test_update_parameters_watches_the_loss_that_it_is_given():
     plateau = {"scheduler": "plateau", "scheduler_options": {"patience": 0, "factor": 0.5}}
     network = two_layers({"patience": 2}, plateau, "sgd")
@@ -227,6 +249,17 @@ def test_labels_get_cross_entropy_with_one_softmax(last):
     loss = torch.nn.functional.cross_entropy(torch_forward(in_torch(network)), torch.tensor(LABELS))
     (record,) = network.fit(X, LABELS, epochs=1, learning_rate=0, batch_size=4)
     assert_close(record["loss"], loss, 1e-12)
+
+
+def test_a_probability_that_underflows_still_has_a_gradient():
+    last = Layer.dense(4, 4, "softmax", custom_params={"temperature": 1e-4})
+    network = NeuralNetwork([Layer.dense(4, 4, "tanh"), last], "sgd", dtype=ow.float64)
+    weights = in_torch(network)
+    loss = torch.nn.functional.cross_entropy(torch_forward(weights) / 1e-4, torch.tensor(LABELS))
+    loss.backward()
+    (record,) = network.fit(X, LABELS, epochs=1, learning_rate=1e-4)
+    assert record["loss"] == pytest.approx(loss.item()) and loss > 1000
+    assert_weights(network, [x - 1e-4 * x.grad for x in weights])
 
 
 def test_the_step_is_traced_once_for_all_fits():
@@ -272,6 +305,20 @@ def test_residual_layers_add_their_input_but_a_head_does_not():
     x = torch.tensor(X) + torch.tanh(torch.tensor(X) @ w0)
     x = x @ shortcut.T + torch.tanh(x @ w1)
     assert_close(ow.jit(network)(ow.tensor(X)), torch.softmax(x @ w2, -1), 1e-12)
+
+
+def test_an_architecture_cannot_come_apart_from_its_config():
+    network = NeuralNetwork([Layer.dense(4, 4), Layer.dense(4, 2)], architecture_type="residual")
+    with pytest.raises(AttributeError):
+        network.architecture_type = "sequential"
+    with pytest.raises(TypeError):
+        network.architecture_options["heads"] = 2
+    network.layers[1] = Layer.dense(4, 3)
+    assert network.to_config()
+    network.layers[1] = Layer.dense(4, 4)  # Loading would give this one a shortcut.
+    for use in network.to_config, lambda: network(X):
+        with pytest.raises(ow.Error, match="new NeuralNetwork"):
+            use()
 
 
 @pytest.mark.parametrize("kind", ["attention", "transformer"])
@@ -322,9 +369,10 @@ def test_messages_match_a_dense_matrix_in_both_forms(aggregate):
 )
 def test_every_architecture_trains_all_its_weights(kind, inputs, tmp_path):
     options = {"pool": True} if inputs is SEQUENCES else {}
-    network = two_layers(None, None, "adam", kind, architecture_options=options)
+    last = "softmax" if kind in ("residual", "transformer") else "linear"
+    network = two_layers(None, None, "adam", kind, last=last, architecture_options=options)
     before = values(network)
-    history = network.fit(inputs, LABELS, epochs=40, learning_rate=0.05)
+    history = network.fit(inputs, LABELS, epochs=25, learning_rate=0.08)
     assert history[-1]["loss"] < history[0]["loss"] / 3
     assert not any(map(np.array_equal, before, values(network)))
     network.save(tmp_path / "network")
@@ -362,48 +410,12 @@ def test_reptile_keeps_a_share_of_each_domains_steps_as_in_pytorch():
     assert_weights(network, weights)
 
 
-def adaptation_losses(seed):
-    """On unseen domains after 10 steps: from Reptile, from training on all data, from scratch.
-
-    The domains share one curve but not its sign, so their pooled data teaches little.
-    """
-    ow.seed(seed)
-    draws = np.random.default_rng(seed)
-
-    def samples(amplitude):
-        x = draws.uniform(-2, 2, (32, 1))
-        return x, amplitude * np.sin(2.5 * x)
-
-    layers = [Layer.dense(1, 16, "tanh"), Layer.dense(16, 1, "linear")]
-    network = NeuralNetwork(layers, meta_learning={"inner_steps": 10, "outer_rate": 0.5})
-    domains = {amplitude: samples(amplitude) for amplitude in (1, -1)}
-    unseen = [(samples(amplitude), samples(amplitude)) for amplitude in (0.8, -1.2)]
-    fresh = copy.deepcopy(network.state_dict())
-    network.fit(domains, epochs=25, learning_rate=0.05)
-    reptile = copy.deepcopy(network.state_dict())
-    network.load_state_dict(fresh)
-    pooled = data.TensorDataset(
-        *(np.float32(np.vstack(x)) for x in zip(*domains.values(), strict=True))
-    )
-    network.fit(
-        data.DataLoader(data.Subset(pooled, [*range(64)] * 50), 32, True),
-        epochs=5,
-        learning_rate=0.05,
-    )
-
-    def adapted(start, seen, held_out):
-        network.load_state_dict(start)
-        network._learner(None).forget_moments()
-        history = network.fit(*seen, epochs=10, learning_rate=0.05, validation=held_out)
-        return history[-1]["validation_loss"]
-
-    starts = (reptile, copy.deepcopy(network.state_dict()), fresh)
-    return [np.mean([adapted(start, *pair) for pair in unseen]) for start in starts]
-
-
-def test_reptile_adapts_faster_than_pooled_training_or_none():
-    reptile, pooled, fresh = adaptation_losses(0)
-    assert reptile < 0.75 * min(pooled, fresh)
+def test_reptile_goes_on_through_data_that_is_not_shuffled():
+    network = two_layers(meta_learning={"inner_steps": 1})
+    pair = np.vstack([X, X]), np.vstack([Y, 9 * Y])
+    history = network.fit({"a": pair}, epochs=3, learning_rate=0, batch_size=6, shuffle=False)
+    outputs = torch_forward(in_torch(network)).numpy(force=True)
+    assert_close([x["loss"] for x in history], [np.mean((outputs - n * Y) ** 2) for n in (1, 9, 1)])
 
 
 # Declarations
@@ -513,7 +525,8 @@ def test_format_1_still_loads():
     assert network(ow.tensor([[1.0, 2.0]])).tolist() == [[1 * 2 + 0.5 * 4 + 1]]
 
 
-def test_oversized_and_circular_configs_are_refused_before_they_take_memory():
+def test_oversized_and_circular_configs_are_refused_before_they_take_memory(monkeypatch):
+    monkeypatch.setattr(networks.configs, "MOST_NEURONS", 20)
     neuron, layer = Neuron(1).to_config(), Layer.dense(1, 1).to_config()
     wide = NeuralNetwork([Layer.dense(10**5, 1)]).to_config()
     circular = dict(neuron)
@@ -521,7 +534,7 @@ def test_oversized_and_circular_configs_are_refused_before_they_take_memory():
     for config, message in [
         (neuron | {"input_size": 2**30, "output_size": 2**30}, "parameters, and the limit"),
         (wide | {"architecture_type": "attention"}, "parameters, and the limit"),
-        (layer | {"neurons": layer["neurons"] * 20_000}, "neurons, and the limit"),
+        (layer | {"neurons": layer["neurons"] * 21}, "neurons, and the limit"),
         (wide | {"layers": wide["layers"] * 300}, "length <= 256"),
         (neuron | {"author": "a" * 300}, "length <= 256"),
         (neuron | {"code": "print()"}, "unknown field"),

@@ -30,18 +30,28 @@ class Sequential(nn.Module):
         return x
 
 
+def _is_head(last: Any) -> bool:
+    return bool(last.input_size != last.output_size or last._gives_probabilities())
+
+
+def layout(architecture: nn.Module, layers: Layers) -> Any:
+    """What a built-in architecture's own weights and shortcuts were made for, if it has any."""
+    if not isinstance(architecture, Residual | Attention):
+        return None
+    has_shortcuts = isinstance(architecture, Residual | Transformer)
+    return [x.input_size for x in layers], has_shortcuts and _is_head(layers[-1])
+
+
 class Residual(Sequential):
     """Each layer's input is added to its output, through a linear map if their widths differ."""
 
     def __init__(self, layers: Layers) -> None:
         super().__init__(layers)
-        *body, last = layers
-        has_head = last.input_size != last.output_size or last._gives_probabilities()
         self.shortcuts = nn.ModuleList(
             nn.Identity()
             if x.input_size == x.output_size
             else nn.Linear(x.input_size, x.output_size, bias=False)
-            for x in (body if has_head else layers)
+            for x in (layers[:-1] if _is_head(layers[-1]) else layers)
         )
 
     def forward(self, layers: Layers, x: Any) -> Any:
@@ -66,6 +76,7 @@ class Attention(Sequential):
     ) -> None:
         super().__init__(layers)
         self.heads, self.causal, self.pool = checked("heads", heads, Count), causal, pool
+        self._width = layers[0].input_size
         self._first = int(len(layers) > 1 and layers[0].input_size != layers[0].output_size)
         widths = [x.input_size for x in layers[self._first :]]
         self.positions = nn.SinusoidalPositions(widths[0]) if positions else None
@@ -75,9 +86,9 @@ class Attention(Sequential):
 
     def forward(self, layers: Layers, x: Any) -> Any:
         check_array("The input of a network", x)
-        if x.ndim != 3 or x.shape[-1] != layers[0].input_size:
+        if x.ndim != 3 or x.shape[-1] != self._width:
             raise ShapeError(
-                f"Attention needs an input of shape (batch, time, {layers[0].input_size}), not "
+                f"Attention needs an input of shape (batch, time, {self._width}), not "
                 f"{tuple(x.shape)}."
             )
         x = layers[0](x) if self._first else x

@@ -1,56 +1,20 @@
 """The loops of `fit`: epochs over one set of data, and Reptile's rounds over several."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 import opwright as ow
 from opwright import data, nn
-from opwright.errors import ArgumentError, DTypeError, NonFiniteError, ShapeError
+from opwright.errors import ArgumentError, DTypeError, NonFiniteError
 from opwright.networks.algorithm import MetaLearning
 from opwright.networks.learner import Learner, snapshot
-from opwright.networks.specs import is_sparse
+from opwright.networks.specs import is_float, is_sparse
 from opwright.train import Trainer
 
-Loss = Callable[[Any, Any], Any]
 _USUAL_BATCH = 32
-
-
-def usual_loss(outputs: Any, targets: Any) -> Any:
-    """Squared error for floats, and cross-entropy for labels."""
-    return (ow.mse_loss if _is_float(targets) else _of_logits)(outputs, targets)
-
-
-def _of_logits(outputs: Any, targets: Any) -> Any:
-    if outputs.shape[-1] == 1:
-        raise ShapeError(
-            "Cross-entropy over one output is always 0. Give an output for each class, or float "
-            "targets, or a loss such as ow.binary_cross_entropy."
-        )
-    return ow.cross_entropy(outputs, targets)
-
-
-def _of_probabilities(outputs: Any, targets: Any) -> Any:
-    """The softmax of a logarithm gives the probabilities back. The floor keeps it finite."""
-    wide = outputs if outputs.dtype == ow.float64 else outputs.astype(ow.float32)
-    return _of_logits(ow.log(wide + float(np.finfo(wide.dtype).tiny)), targets)
-
-
-def chosen_loss(loss: str | Loss | None, gives_probabilities: bool) -> Loss:
-    if callable(loss):
-        return loss
-    losses: dict[str | None, Loss] = {
-        None: _of_probabilities if gives_probabilities else usual_loss,
-        "cross_entropy": _of_probabilities if gives_probabilities else _of_logits,
-        "mse": ow.mse_loss,
-    }
-    if not isinstance(loss, str | None) or loss not in losses:
-        raise ArgumentError(f"A loss is 'cross_entropy', 'mse' or a function, not {loss!r}.")
-    return losses[loss]
 
 
 class Batcher:
@@ -81,11 +45,7 @@ class Batcher:
         if is_sparse(x) or isinstance(x, ow.Tensor):
             return x if is_sparse(x) else x.detach()
         made = ow.tensor(x)
-        return ow.tensor(x, self._dtype) if _is_float(made) else made
-
-
-def _is_float(x: Any) -> bool:
-    return "float" in x.dtype.name
+        return ow.tensor(x, self._dtype) if is_float(made) else made
 
 
 def plain_epochs(trainer: Trainer, loader: data.DataLoader) -> Iterator[dict[str, Any]]:
@@ -105,12 +65,17 @@ def reptile_rounds(
     trainer: Trainer, learner: Learner, domains: Mapping[str, data.DataLoader], meta: MetaLearning
 ) -> Iterator[dict[str, Any]]:
     """In a round, each domain in turn adapts the weights, which then go part of the way back."""
+    places = {domain: loader.state_dict() for domain, loader in domains.items()}
     while True:
         losses = {}
         for domain, loader in domains.items():
             start = snapshot(trainer.model)
             learner.forget_moments()
+            # A Trainer skips the rest of an epoch, so a round would always see the first batches.
+            loader.load_state_dict(place := places[domain])
             steps = trainer.fit(loader, steps=meta.inner_steps, progress=False)
+            passes, batches = divmod(place["batches"] + meta.inner_steps, len(loader))
+            place.update(epoch=place["epoch"] + passes, batches=batches)
             _keep_share(trainer.model, start, meta.outer_rate)
             losses[domain] = steps[-1]["loss"]
         learner.forget_moments()
@@ -129,13 +94,12 @@ def _between(start: Any, end: Any, share: float) -> Any:
 
 
 def _undone_if_it_diverges(
-    epochs: Iterator[dict[str, Any]], number: int, learner: Learner, model: nn.Module
+    epochs: Iterator[dict[str, Any]], number: int, learner: Learner, start: Mapping[str, ow.Tensor]
 ) -> dict[str, Any]:
-    start = snapshot(model)
     try:
         return next(epochs)
     except NonFiniteError:
-        model.load_state_dict(start)
+        learner.network.load_state_dict(start)
         learner.forget_moments()
         raise NonFiniteError(
             f"The loss or a weight stopped being finite in epoch {number}, which was undone. Lower "
@@ -155,6 +119,7 @@ def run_epochs(
     trainer: Trainer,
     learner: Learner,
     validation: data.DataLoader | None,
+    is_one_step: bool,
 ) -> list[dict[str, Any]]:
     history, modes = [], [(x, x.training) for x in trainer.model.modules()]
     learner.restart_stopping()
@@ -162,10 +127,13 @@ def run_epochs(
     try:
         for number in range(1, count + 1):
             record = {"epoch": number, "learning_rates": learner.status()["learning_rates"]}
-            record |= _undone_if_it_diverges(epochs, number, learner, trainer.model)
+            start = snapshot(learner.network)
+            record |= _undone_if_it_diverges(epochs, number, learner, start)
             if validation is not None:
                 record["validation_loss"] = _validation_loss(trainer, validation)
-            learner.observe(record.get("validation_loss", record["loss"]))
+                learner.observe(record["validation_loss"])
+            else:  # A step's loss is that of the weights before it.
+                learner.observe(record["loss"], start if is_one_step else None)
             history.append(record | {"stopped": learner.status()["stopped"]})
             if learner.has_stopped:
                 break

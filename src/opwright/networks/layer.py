@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import opwright as ow
 from opwright.errors import ArgumentError, ShapeError
+from opwright.frontend.context import guard
 from opwright.networks.algorithm import LearningAlgorithm
 from opwright.networks.configs import LayerConfig
 from opwright.networks.neuron import Neuron
@@ -41,9 +42,7 @@ class Layer(Part):
         self.neurons = members("A layer", neurons, Neuron, dtype)
         if len(sizes := {x.input_size for x in self.neurons}) > 1:
             raise ShapeError(f"A layer's neurons need one input_size, not {sorted(sizes)}.")
-        self.learning_algorithm: LearningAlgorithm = checked(
-            "learning_algorithm", learning_algorithm or {}, LearningAlgorithm
-        )
+        self.learning_algorithm = learning_algorithm
         self.name, self.domain = checked("name", name, Name), checked("domain", domain, Name)
         self.capabilities: tuple[str, ...] = checked("capabilities", capabilities, Names)
         self.dependencies: tuple[str, ...] = checked("dependencies", dependencies, Names)
@@ -80,6 +79,16 @@ class Layer(Part):
         return super()._arguments(config) | {"neurons": [Neuron._built(x) for x in config.neurons]}
 
     @property
+    def learning_algorithm(self) -> LearningAlgorithm:
+        return self._algorithm
+
+    @learning_algorithm.setter
+    def learning_algorithm(self, given: LearningAlgorithm | Mapping[str, Any] | None) -> None:
+        self._algorithm: LearningAlgorithm = checked(
+            "learning_algorithm", given or {}, LearningAlgorithm
+        )
+
+    @property
     def input_size(self) -> int:
         return int(self.neurons[0].input_size)
 
@@ -87,12 +96,20 @@ class Layer(Part):
     def output_size(self) -> int:
         return sum(x.output_size for x in self.neurons)
 
-    def forward(self, x: Any) -> Any:
+    def _sums(self, x: Any) -> Any:
         self._check_features(f"the layer {self.name!r}", x)
+        guard((id(self), "dropout"), lambda: self.learning_algorithm.dropout)
         if self.learning_algorithm.dropout:
             x = ow.dropout(x, self.learning_algorithm.dropout, self.training)
-        neurons = list(self.neurons)
-        sums = x @ _joined([n.weights for n in neurons]) + _joined([n.bias for n in neurons])
+        weights, biases = [n.weights for n in self.neurons], [n.bias for n in self.neurons]
+        return x @ _joined(weights) + _joined(biases)
+
+    def _logits(self, x: Any) -> Any:
+        """Of a layer that is one softmax."""
+        return self._sums(x) / self.neurons[0].custom_params.get("temperature", 1)
+
+    def forward(self, x: Any) -> Any:
+        sums, neurons = self._sums(x), list(self.neurons)
         runs = [list(run) for _, run in groupby(neurons, Neuron._activation_key)]
         ends = list(accumulate(sum(n.output_size for n in run) for run in runs))
         parts = ow.split(sums, ends[:-1], axis=-1) if len(runs) > 1 else [sums]

@@ -81,7 +81,7 @@ class Learner(optim.Optimizer):
     def __init__(
         self, network: nn.Module, layers: Sequence[Layer], fallback: tuple[str, Mapping[str, Any]]
     ) -> None:
-        self._network, self._layer_count = network, len(layers)
+        self.network, self._layer_count = network, len(layers)
         self._sections = [_Section(_groups(x), x.learning_algorithm, fallback) for x in layers]
         if extras := list(network.architecture.parameters()):
             group = {"params": extras, "l1": 0.0, "l2": 0.0}
@@ -110,10 +110,8 @@ class Learner(optim.Optimizer):
                 section.schedule.scheduler.step()
         self._refresh()
 
-    def observe(self, loss: float) -> None:
-        """One check for early stopping and for plateau schedules."""
-        if self.has_stopped:
-            return
+    def observe(self, loss: float, weights: dict[str, ow.Tensor] | None = None) -> None:
+        """One check for early stopping and plateau schedules, of `weights` or the present ones."""
         for section in self._sections:
             if section.schedule and section.schedule.watches_loss:
                 section.schedule.scheduler.step(loss)
@@ -122,9 +120,9 @@ class Learner(optim.Optimizer):
             else:
                 section.progress.checks_since += 1
         if all(x.algorithm.patience for x in self._of_layers) and loss < self._lowest:
-            self._lowest, self._best = loss, snapshot(self._network)
+            self._lowest, self._best = loss, weights or snapshot(self.network)
         if self.has_stopped and self._best:
-            self._network.load_state_dict(self._best)
+            self.network.load_state_dict(self._best)
         self._refresh()
 
     def restart_stopping(self) -> None:

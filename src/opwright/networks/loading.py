@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import opwright as ow
@@ -23,11 +25,19 @@ def from_config(config: Any) -> _Loaded:
 
 def load(path: str | os.PathLike[str]) -> _Loaded:
     """What `save` stored, in evaluation mode. It leaves the random stream where it is."""
-    saved, place = ow.load(path), ow.get_rng_state()
+    saved = ow.load(path)
     try:
-        return _restored(saved).eval()
+        with keeping_the_random_stream():
+            return _restored(saved).eval()
     except ow.Error as error:
         raise ArgumentError(f"Cannot load {path}: {error.message}") from None
+
+
+@contextmanager
+def keeping_the_random_stream() -> Iterator[None]:
+    place = ow.get_rng_state()
+    try:
+        yield
     finally:
         ow.set_rng_state(place)
 

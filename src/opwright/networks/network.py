@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, Self
 
 from opwright.data import DataLoader
@@ -13,14 +14,16 @@ from opwright.networks.architectures import (
     Attention,
     Graph,
     input_names,
+    layout,
     made_architecture,
 )
 from opwright.networks.configs import NetworkConfig
 from opwright.networks.gradients import finite_loss, matched
 from opwright.networks.layer import Layer
 from opwright.networks.learner import Learner, Schedules
+from opwright.networks.losses import Loss, objective
 from opwright.networks.part import Part, float_dtype, members
-from opwright.networks.specs import by_name, check_inputs, checked_specs, listed
+from opwright.networks.specs import by_name, check_inputs, check_possible, checked_specs, listed
 from opwright.networks.values import Amount, Count, Options, checked, plain
 from opwright.train import Trainer
 
@@ -52,7 +55,7 @@ class NeuralNetwork(Part):
         dtype: Any = None,
     ) -> None:
         self.layers = members("A network", layers, Layer, dtype)
-        self.global_optimizer, self.architecture_type = global_optimizer, architecture_type
+        self.global_optimizer = global_optimizer
         self.optimizer_options = checked("optimizer_options", optimizer_options or {}, Options)
         check_optimizer(global_optimizer, self.optimizer_options)
         if isinstance(meta_learning, bool):
@@ -62,10 +65,12 @@ class NeuralNetwork(Part):
         self.compliance_level = checked("compliance_level", compliance_level, str)
         self.required_checks()
         options = checked("architecture_options", architecture_options or {}, Options)
-        self.architecture_options = options
+        self._architecture_type, self._architecture_options = architecture_type, options
         self.architecture = made_architecture(architecture_type, list(self.layers), options)
+        self._layout = layout(self.architecture, list(self.layers))
         self.input_specs = checked_specs(input_specs or {})
-        self._check_specs()
+        if self._is_built_in:
+            check_possible(self.input_specs, self._usual_inputs(), architecture_type)
         first = next(self.parameters())
         self.to(first.device, first.dtype if dtype is None else float_dtype(dtype))
         self.reset_training()
@@ -79,11 +84,28 @@ class NeuralNetwork(Part):
         }
 
     def _fields(self) -> dict[str, Any]:
+        self._check_layout()
         return super()._fields() | {"input_specs": listed(self.input_specs)}
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts to learn afresh, since a compiled step holds the original's tensors."""
         return vars(self) | {"_learning": None, "_trainer": None}
+
+    @property
+    def architecture_type(self) -> str:
+        return self._architecture_type
+
+    @property
+    def architecture_options(self) -> Mapping[str, Any]:
+        return MappingProxyType(self._architecture_options)
+
+    def _check_layout(self) -> None:
+        """Otherwise a file would hold another function than the one that was trained."""
+        if layout(self.architecture, list(self.layers)) != self._layout:
+            raise ShapeError(
+                f"The layers no longer fit what this {self.architecture_type} network was made "
+                "for. Make a new NeuralNetwork of them."
+            )
 
     @property
     def input_size(self) -> int:
@@ -104,12 +126,16 @@ class NeuralNetwork(Part):
         return self.architecture_type in BUILT_IN
 
     def forward(self, *inputs: Any) -> Any:
+        return self._through(list(self.layers), inputs)
+
+    def _through(self, layers: list[Any], inputs: tuple[Any, ...]) -> Any:
+        self._check_layout()
         if self._is_built_in and len(inputs) != len(names := self.input_names):
             raise DTypeError(
                 f"The network takes {' and '.join(names)}, but got {len(inputs)} inputs."
             )
         check_inputs(self.input_specs, inputs)
-        return self.architecture(list(self.layers), *inputs)
+        return self.architecture(layers, *inputs)
 
     def extra_repr(self) -> str:
         return f"{self.global_optimizer!r}, {self.architecture_type!r}"
@@ -122,22 +148,6 @@ class NeuralNetwork(Part):
             features = {"shape": ["nodes", self.input_size], "dtype": self.dtype.name}
             return [features, {"shape": [2, "edges"], "dtype": "int64"}]
         return [{"shape": [*leading, self.input_size], "dtype": self.dtype.name}]
-
-    def _check_specs(self) -> None:
-        """Specs that the architecture can never meet would refuse every call."""
-        if not self._is_built_in:
-            return
-        if len(self.input_specs) > len(usual := self._usual_inputs()):
-            raise ArgumentError(
-                f"input_specs declares {len(self.input_specs)} inputs, but a "
-                f"{self.architecture_type} network takes {len(usual)}."
-            )
-        for name, spec in list(self.input_specs.items())[:1]:
-            if not spec["shape"] or spec["shape"][-1] != self.input_size:
-                raise ShapeError(
-                    f"The first layer takes {self.input_size} features, but input_specs gives "
-                    f"{name!r} the shape {spec['shape']}."
-                )
 
     def example_inputs(self) -> dict[str, dict[str, Any]]:
         usual, inputs = self._usual_inputs(), {}
@@ -186,7 +196,10 @@ class NeuralNetwork(Part):
         `loss` is the one that gave them. Early stopping and plateau schedules watch it.
         """
         pairs, learner = matched(self, gradients), self._learner(learning_rate)
-        if loss is not None:
+        if learner.has_stopped:
+            message = "Every layer has stopped early, so nothing changes until reset_training()."
+            warnings.warn(message, stacklevel=2)
+        elif loss is not None:
             learner.observe(finite_loss(loss))
         elif learner.needs_loss:
             message = "Early stopping and plateau schedules need update_parameters(..., loss=)."
@@ -208,7 +221,7 @@ class NeuralNetwork(Part):
         epochs: int = 10,
         learning_rate: float | None = None,
         batch_size: int | None = None,
-        loss: str | fitting.Loss | None = None,
+        loss: str | Loss | None = None,
         validation: Any = None,
         shuffle: bool = True,
     ) -> list[dict[str, Any]]:
@@ -225,17 +238,19 @@ class NeuralNetwork(Part):
         if validation is not None:
             validation = batcher.loader("validation data", validation, trains=False)
         learner = self._learner(learning_rate)
-        measure = fitting.chosen_loss(loss, self.layers[-1]._gives_probabilities())
+        is_plain = self._is_built_in and type(self).forward is NeuralNetwork.forward
+        model, measure = objective(self, loss, is_plain)
         # A trace fixes what it reads from Python, such as an activation's settings.
-        basis = (measure, self.to_config())
+        basis = (type(model), measure, self.to_config())
         if self._trainer is None or self._trainer[0] != basis:
-            self._trainer = basis, Trainer(self, learner, measure, scheduler=Schedules(learner))
+            self._trainer = basis, Trainer(model, learner, measure, scheduler=Schedules(learner))
         trainer = self._trainer[1]
         if isinstance(inputs, Mapping | DataLoader) and targets is not None:
             raise ArgumentError("A DataLoader or a dictionary of domains holds its own targets.")
         if not isinstance(inputs, Mapping):
             given = inputs if isinstance(inputs, DataLoader) else (inputs, targets)
-            loop = fitting.plain_epochs(trainer, batcher.loader("training data", given))
+            loader = batcher.loader("training data", given)
+            loop, is_one_step = fitting.plain_epochs(trainer, loader), len(loader) == 1
         elif self.meta_learning is None or not inputs:
             raise ArgumentError(
                 "Training across domains needs meta_learning, and a domain or more."
@@ -243,4 +258,5 @@ class NeuralNetwork(Part):
         else:
             domains = {k: batcher.loader(f"data of {k!r}", x) for k, x in inputs.items()}
             loop = fitting.reptile_rounds(trainer, learner, domains, self.meta_learning)
-        return fitting.run_epochs(loop, count, trainer, learner, validation)
+            is_one_step = False
+        return fitting.run_epochs(loop, count, trainer, learner, validation, is_one_step)

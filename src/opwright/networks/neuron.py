@@ -41,7 +41,7 @@ def _swish(x: Any, beta: float = 1.0) -> Any:
     return ow.silu(x) if beta == 1 else x * ow.sigmoid(beta * x)
 
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "linear": lambda x: x,
     "relu": lambda x: ow.relu(x),
     "leaky_relu": _leaky_relu,
@@ -51,7 +51,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "swish": _swish,
     "softplus": lambda x: ow.softplus(x),
 }
-_ACTIVATIONS = Table("activation", _ELEMENTWISE | {"softmax": _softmax})
+_ACTIVATIONS = Table("activation", ELEMENTWISE | {"softmax": _softmax})
 _HALVE_THE_VARIANCE = ("relu", "leaky_relu", "gelu", "swish")
 
 
@@ -85,7 +85,7 @@ class Neuron(Part):
         check_options(f"the activation {activation!r}", function, self.custom_params)
         if activation == "softmax" and shape[1] == 1:
             raise ArgumentError("A softmax over one output is always 1. Give the neuron more.")
-        if self.custom_params and activation in (*_ELEMENTWISE, "softmax"):
+        if self.custom_params and activation in (*ELEMENTWISE, "softmax"):
             function(ow.zeros(2), **self.custom_params)  # A bad value is refused now, not later.
         # Drawn by NumPy, so that no kernel is compiled for each shape. `ow.seed` still decides.
         draws = np.random.default_rng(int(ow.randint(0, 2**62).item()))
@@ -117,4 +117,4 @@ class Neuron(Part):
 
     def _activation_key(self) -> Any:
         """Neighbours with equal keys can be activated in one call, as neither mixes features."""
-        return (self.activation, self.custom_params) if self.activation in _ELEMENTWISE else self
+        return (self.activation, self.custom_params) if self.activation in ELEMENTWISE else self

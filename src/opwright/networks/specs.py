@@ -46,6 +46,21 @@ def checked_specs(given: Any) -> dict[str, dict[str, Any]]:
     return specs
 
 
+def check_possible(specs: Mapping[str, Any], usual: Sequence[Any], architecture: str) -> None:
+    """Specs that the architecture can never meet would refuse every call."""
+    if len(specs) > len(usual):
+        raise ArgumentError(
+            f"input_specs declares {len(specs)} inputs, but a {architecture} network takes "
+            f"{len(usual)}."
+        )
+    for name, spec in list(specs.items())[:1]:
+        if spec["shape"][-1:] != usual[0]["shape"][-1:]:
+            raise ShapeError(
+                f"The first layer takes {usual[0]['shape'][-1]} features, but input_specs gives "
+                f"{name!r} the shape {spec['shape']}."
+            )
+
+
 def check_inputs(specs: Mapping[str, Mapping[str, Any]], inputs: Sequence[Any]) -> None:
     """The specs describe the inputs in order. A named length is the same wherever it occurs."""
     if len(inputs) < len(specs):
@@ -71,6 +86,10 @@ def check_inputs(specs: Mapping[str, Mapping[str, Any]], inputs: Sequence[Any]) 
 def check_array(what: str, x: Any) -> None:
     if not hasattr(x, "shape") or isinstance(x, np.generic):
         raise DTypeError(f"{what} must be an array, not {type(x).__name__}.")
+
+
+def is_float(x: Any) -> bool:
+    return "float" in x.dtype.name
 
 
 def is_sparse(x: Any) -> bool:

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
@@ -29,13 +30,14 @@ Options = Annotated[
 ]
 
 _Entry = TypeVar("_Entry")
+fields_of = cache(msgspec.structs.fields)  # It evaluates the annotations on each call.
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Fields that are checked against their annotations, also when they come from Python."""
 
     def __post_init__(self) -> None:
-        for field in msgspec.structs.fields(self):
+        for field in fields_of(type(self)):
             what = f"{field.name} of {type(self).__name__}"
             value = checked(what, getattr(self, field.name), field.type)
             msgspec.structs.force_setattr(self, field.name, value)
@@ -61,6 +63,8 @@ def plain(value: Any) -> Any:
             raise ArgumentError(
                 f"Settings hold at most {_MOST_VALUES:,} values, nested at most {_DEEPEST} deep."
             )
+        if part is None or type(part) in (int, float, bool):
+            return part
         if isinstance(part, msgspec.Struct):
             tag = part.__struct_config__.tag
             part = ({"kind": tag} if tag else {}) | msgspec.structs.asdict(part)
