@@ -349,6 +349,8 @@ def test_epochs_and_strategy_follow_the_barrier():
     assert (easy.strategy, easy.adaptation_epochs) == ("interpolation", 0)
     assert hard.strategy == "gradual_transfer" and hard.adaptation_epochs > 0
     assert auto_config(a, b, hard, data=data) == hard
+    for enough in {"transfer_weight": 0}, {"max_accuracy_loss": 1}:
+        assert auto_config(a, b, enough, data=data).adaptation_epochs == 0
     assert auto_config(a, b, data=(X[:8], LABELS[:8])).adaptation_epochs == 0
 
 
@@ -394,6 +396,17 @@ def test_adaptation_never_sees_what_validates(monkeypatch):
     assert len(seen) > 32
 
 
+def test_nodes_without_labels_neither_train_nor_validate(monkeypatch):
+    seen, a = [], chain(4, 4, kind="graph")
+    monkeypatch.setattr(NeuralNetwork, "fit", lambda _, loader, **__: seen.extend(loader))
+    labels = np.where(np.arange(128) < 16, LABELS, -100)
+    data = (X, np.array([[0], [1]])), labels
+    report = blend_layers(a, a, data=data, adaptation_epochs=1).blend_report
+    targets = seen[0][-1].numpy()
+    assert report.scores["a"].examples == 4 and (targets >= 0).sum() == 12
+    assert ((targets == labels) | (targets == -100)).all()
+
+
 def test_a_strategy_of_ones_own_is_validated_too():
     @blending.register_strategy("second", replace=True)
     def second(job):
@@ -436,6 +449,7 @@ def test_a_strategy_of_ones_own_is_validated_too():
         ({"data": (X[:, 1:], LABELS)}, "3 features"),
         ({"data": (X, LABELS + 1)}, "label 4, for 4 outputs"),
         ({"data": (X, LABELS - 1)}, "count from 0"),
+        ({"data": (X, 0 * LABELS - 100)}, "no labels"),
         ({"data": (X, LABELS[:, None])}, "need shape"),
         ({"data": (X, 0 * X)}, "all equal"),
         ({"data": (X * np.inf, LABELS)}, "not finite"),

@@ -10,11 +10,14 @@ import numpy as np
 
 import opwright as ow
 from opwright.blending.config import BlendConfig
-from opwright.blending.datasets import NO_LABEL, Dataset, tensors_for
-from opwright.blending.drafts import Config, Draft, is_float, keeping_the_random_stream
+from opwright.blending.datasets import Dataset, tensors_for
+from opwright.blending.drafts import Config, Draft
 from opwright.data import DataLoader
 from opwright.frontend.context import recording_gradients
 from opwright.networks import NeuralNetwork
+from opwright.networks.loading import keeping_the_random_stream
+from opwright.networks.losses import of_probabilities
+from opwright.networks.specs import is_float
 
 BATCH = 32
 
@@ -25,6 +28,7 @@ def adapted(draft: Draft, datasets: Sequence[Dataset], config: BlendConfig) -> D
     layers = [_without_rates(x) if config.learning_rate else x for x in draft.layers]
     model = Draft(draft.with_layers(layers), draft.tensors).built()
     is_softmax = [x["activation"] for x in layers[-1]["neurons"]] == ["softmax"]
+    mixed = _loss_of_probabilities if is_softmax else _loss
     batches = _batches(draft, datasets, np.random.default_rng(config.seed))
     with keeping_the_random_stream(), recording_gradients(True):
         ow.seed(config.seed)
@@ -32,7 +36,7 @@ def adapted(draft: Draft, datasets: Sequence[Dataset], config: BlendConfig) -> D
             DataLoader(batches, shuffle=True, collate_fn=itemgetter(0), shard=False),
             epochs=config.adaptation_epochs,
             learning_rate=config.learning_rate,
-            loss=_loss_of_probabilities if is_softmax else _loss,
+            loss=None if all(x.has_labels for x in datasets) else mixed,
         )
     return Draft(draft.config, Draft.of(model, "After adaptation, the blend").tensors)
 
@@ -49,17 +53,14 @@ def _without_rates(layer: Config) -> Config:
 
 def _loss(outputs: Any, targets: Any) -> Any:
     if not is_float(targets):
-        return ow.cross_entropy(outputs, targets, ignore_index=NO_LABEL)
+        return ow.cross_entropy(outputs, targets)
     counts = ~ow.isnan(targets)
     errors = ow.where(counts, outputs - ow.where(counts, targets, 0), 0)
     return (errors * errors).sum() / counts.sum()
 
 
 def _loss_of_probabilities(outputs: Any, targets: Any) -> Any:
-    if is_float(targets):
-        return _loss(outputs, targets)
-    wide = outputs if outputs.dtype == ow.float64 else outputs.astype(ow.float32)
-    return _loss(ow.log(wide + float(np.finfo(wide.dtype).tiny)), targets)
+    return (_loss if is_float(targets) else of_probabilities)(outputs, targets)
 
 
 def _batches(draft: Draft, datasets: Sequence[Dataset], random: np.random.Generator) -> list[Any]:

@@ -9,7 +9,8 @@ from opwright.blending.errors import BlendError
 from opwright.blending.matching import Partners, cosines
 from opwright.blending.merging import authors_of
 from opwright.blending.pairs import Pair
-from opwright.blending.symmetry import ELEMENTWISE, packed
+from opwright.blending.symmetry import packed
+from opwright.networks.neuron import ELEMENTWISE
 
 ABSENT = -1
 

@@ -139,7 +139,7 @@ def _divided(sources: Sources, config: BlendConfig) -> tuple[dict[str, Dataset],
     masks = held_out(list(sources.data.values()), config.holdout, config.seed)
     training, validation = {}, {}
     for (side, data), mask in zip(sources.data.items(), masks, strict=True):
-        if mask.all() or not mask.any():
+        if mask[data.counted].all() or not mask[data.counted].any():
             raise BlendError(
                 f"{data.name} has too few distinct examples to adapt on some and to hold out "
                 f"{config.holdout:g} of them. Give more, or adaptation_epochs=0."

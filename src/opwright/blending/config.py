@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Meta
 
 from opwright.blending.errors import BlendError
+from opwright.networks.values import fields_of
 
 _Name = Annotated[str, Meta(min_length=1, max_length=200)]
 _Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -31,7 +32,7 @@ class BlendConfig(msgspec.Struct, frozen=True, kw_only=True):
     domain: _Name | None = None
 
     def __post_init__(self) -> None:
-        for field in msgspec.structs.fields(self):
+        for field in fields_of(type(self)):
             value = getattr(self, field.name)
             plain = value.item() if isinstance(value, np.generic) else value
             try:

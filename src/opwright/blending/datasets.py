@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 import opwright as ow
-from opwright.blending.drafts import Array, Draft, as_array, is_float
+from opwright.blending.drafts import Array, Draft, as_array
 from opwright.blending.errors import BlendError
 from opwright.blending.symmetry import CHAINS
+from opwright.networks.specs import is_float
 
 Inputs = tuple[Any, ...]
-NO_LABEL = -1
+NO_LABEL = -100  # As in `fit` and `ow.cross_entropy`.
 _MOST_SAMPLES = 2048
 
 
@@ -92,14 +93,23 @@ class Dataset:
                 f"The inputs of {name} have {inputs[0].shape[-1]} features, but their source "
                 f"takes {draft.input_size}."
             )
-        if not is_float(targets) and targets.min() < 0:
-            raise BlendError(f"The labels of {name} count from 0, but one is {targets.min()}.")
         targets = targets.astype(np.float64 if is_float(targets) else np.int64)
+        if not is_float(targets):
+            if not (labels := targets[targets != NO_LABEL]).size:
+                raise BlendError(f"{name} has no labels but {NO_LABEL}, which stands for none.")
+            if labels.min() < 0:
+                raise BlendError(f"The labels of {name} count from 0, but one is {labels.min()}.")
         return cls(name, inputs, targets, draft.architecture == "graph")
 
     @property
     def has_labels(self) -> bool:
         return not is_float(self.targets)
+
+    @property
+    def counted(self) -> Array:
+        """Whether each example has a target that counts."""
+        counts = self.targets != NO_LABEL if self.has_labels else ~np.isnan(self.targets)
+        return np.asarray(counts.reshape(len(counts), -1).any(1))
 
     def only(self, rows: Array) -> "Dataset":
         """A graph stays whole, and loses the targets of the other nodes."""
@@ -113,7 +123,8 @@ class Dataset:
     def moved(self, columns: Array, width: int) -> "Dataset":
         """For a model of `width` outputs, which has the source's at `columns`."""
         if self.has_labels:
-            return replace(self, targets=np.append(columns, NO_LABEL)[self.targets])
+            labels = np.where(self.targets == NO_LABEL, NO_LABEL, columns[self.targets.clip(0)])
+            return replace(self, targets=labels)
         targets = np.full((*self.targets.shape[:-1], width), np.nan)
         targets[..., columns] = self.targets
         return replace(self, targets=targets)
@@ -128,6 +139,7 @@ class Dataset:
 def held_out(datasets: Sequence[Dataset], share: float, seed: int) -> list[Array]:
     """A mask for each. Equal inputs fall on one side, even if they are in both sets."""
     prints = [x.fingerprints() for x in datasets]
-    distinct, places = np.unique(np.concatenate(prints), return_inverse=True)
-    ranks = np.random.default_rng(seed).permutation(len(distinct))[places]
-    return np.split(ranks < round(share * len(distinct)), np.cumsum([len(x) for x in prints])[:-1])
+    counted = np.concatenate([x.counted for x in datasets])
+    distinct = np.unique(np.concatenate(prints)[counted])
+    ranks = np.random.default_rng(seed).permutation(len(distinct))
+    return [np.isin(x, distinct[ranks < round(share * len(distinct))]) for x in prints]

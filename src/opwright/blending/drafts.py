@@ -1,7 +1,6 @@
 """A layer or a network as data, so that work on it cannot reach the original."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,23 +12,12 @@ import opwright as ow
 from opwright import networks
 from opwright.blending.errors import BlendError
 from opwright.networks import Layer, NeuralNetwork
+from opwright.networks.loading import keeping_the_random_stream
+from opwright.networks.specs import is_float
 
 Array = NDArray[Any]
 Config = dict[str, Any]
 Model = Layer | NeuralNetwork
-
-
-@contextmanager
-def keeping_the_random_stream() -> Iterator[None]:
-    place = ow.get_rng_state()
-    try:
-        yield
-    finally:
-        ow.set_rng_state(place)
-
-
-def is_float(x: Any) -> bool:
-    return "float" in x.dtype.name
 
 
 def as_array(x: ow.Tensor) -> Array:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opwright.blending.drafts import Array, Config, Draft, is_float
+from opwright.blending.drafts import Array, Config, Draft
+from opwright.networks.specs import is_float
 
 _LEVELS = ("general", "audited", "regulated")
 _VERSION = "1.0.0"

@@ -61,10 +61,6 @@ class Pair:
                 found.append(f"{place} have different activations in a and b.")
         return next(iter(found), None)
 
-    @property
-    def hidden_spaces(self) -> list[str]:
-        return [x for x in self.symmetry.outputs[:-1] if x not in self.symmetry.fixed]
-
 
 def _check_alike(a: Draft, b: Draft) -> None:
     for what, first, second in (

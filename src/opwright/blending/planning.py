@@ -23,7 +23,7 @@ def completed(config: BlendConfig, sources: Sources, analysis: Compatibility) ->
         is_open = getattr(config, setting) is None
         return replace(config, **{setting: choice()}) if is_open else config
 
-    config = chosen("strategy", lambda: _strategy(config, analysis))
+    config = chosen("strategy", lambda: _strategy(config, sources, analysis))
     strategy_named(str(config.strategy))
     if config.strategy in BUILT_IN and sources.mismatch:
         raise BlendError(sources.mismatch)
@@ -35,15 +35,27 @@ def completed(config: BlendConfig, sources: Sources, analysis: Compatibility) ->
     return config
 
 
-def _strategy(config: BlendConfig, analysis: Compatibility) -> str:
+def _strategy(config: BlendConfig, sources: Sources, analysis: Compatibility) -> str:
     advice = analysis.recommended_strategy
     if advice is None:
         raise BlendError(analysis.reason)
     if config.bridges:
         return "gradual_transfer"
-    if advice == "gradual_transfer" and 0 in (config.adaptation_epochs, config.bridges):
+    # The advice is for a blend halfway, and knows nothing of the limit.
+    if advice == "gradual_transfer" and (
+        0 in (config.adaptation_epochs, config.bridges)
+        or _is_allowed(_barrier(config, sources), config)
+    ):
         advice = "interpolation"
     return "adapter" if config.bridge_neurons and advice == "interpolation" else advice
+
+
+def _barrier(config: BlendConfig, sources: Sources) -> float:
+    return sources.barrier(config.transfer_weight, config.alignment, config.bridge_neurons or 0)
+
+
+def _is_allowed(barrier: float, config: BlendConfig) -> bool:
+    return config.max_accuracy_loss is None or barrier <= config.max_accuracy_loss
 
 
 def _bridge_neurons(config: BlendConfig, sources: Sources, analysis: Compatibility) -> int:
@@ -60,12 +72,8 @@ def _epochs(config: BlendConfig, sources: Sources) -> int:
     is_asked = config.strategy == "gradual_transfer" or config.learning_rate
     if not sources.data or not (is_asked or (sources.can_adapt and config.strategy in BUILT_IN)):
         return 0
-    barrier = 1.0
-    if not sources.mismatch:
-        parted = config.bridge_neurons or 0
-        barrier = sources.barrier(config.transfer_weight, config.alignment, parted)
-    allowed = config.max_accuracy_loss
-    if not is_asked and (allowed is None or barrier <= allowed):
+    barrier = 1.0 if sources.mismatch else _barrier(config, sources)
+    if not is_asked and _is_allowed(barrier, config):
         return 0
     steps = _FEWEST_STEPS + (_MOST_STEPS - _FEWEST_STEPS) * min(max(barrier, 0), 1)
     sets = list(sources.data.values())[: 1 if sources.is_shared else 2]

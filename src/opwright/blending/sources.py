@@ -43,6 +43,7 @@ class Sources:
         self._widths = {side: check_fit(self.drafts[side], x) for side, x in self.data.items()}
         self.samples = self._samples(samples)
         self._partners: dict[str, matching.Partners] = {}
+        self._barriers: dict[tuple[float, str, int], float] = {}
 
     def _samples(self, given: Any) -> list[Inputs]:
         widest = max(self.drafts.values(), key=lambda x: x.input_size)
@@ -76,7 +77,7 @@ class Sources:
     @cached_property
     def can_adapt(self) -> bool:
         """Whether there is enough data to train on some, and to judge by the rest."""
-        counts = [len(np.unique(x.fingerprints())) for x in self.data.values()]
+        counts = [len(np.unique(x.fingerprints()[x.counted])) for x in self.data.values()]
         return min(counts, default=0) >= _FEWEST_TO_ADAPT
 
     @property
@@ -134,6 +135,9 @@ class Sources:
 
     def barrier(self, weight: float, alignment: str | None, bridge_neurons: int = 0) -> float:
         """The most accuracy that interpolation alone loses on either source's data."""
-        blend = merged(*self.aligned(alignment, bridge_neurons), weight)
-        losses = [x.loss for x in self.scores(blend, self.data, alignment).values()]
-        return float(np.nan_to_num(losses, nan=np.inf).max())
+        key = weight, alignment or self.best_alignment, bridge_neurons
+        if key not in self._barriers:
+            blend = merged(*self.aligned(alignment, bridge_neurons), weight)
+            losses = [x.loss for x in self.scores(blend, self.data, alignment).values()]
+            self._barriers[key] = float(np.nan_to_num(losses, nan=np.inf).max())
+        return self._barriers[key]

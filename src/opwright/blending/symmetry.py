@@ -11,10 +11,11 @@ import numpy as np
 
 import opwright as ow
 from opwright import networks, nn
-from opwright.blending.drafts import Array, Config, Draft, as_array, keeping_the_random_stream
+from opwright.blending.drafts import Array, Config, Draft, as_array
 from opwright.blending.errors import BlendError
+from opwright.networks.loading import keeping_the_random_stream
+from opwright.networks.neuron import ELEMENTWISE
 
-ELEMENTWISE = ("linear", "relu", "leaky_relu", "sigmoid", "tanh", "gelu", "swish", "softplus")
 CHAINS = ("sequential", "graph")
 BUILT_IN = (*CHAINS, "residual", "attention", "transformer")
 

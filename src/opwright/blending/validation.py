@@ -84,7 +84,6 @@ def _measured(draft: Draft, data: Dataset) -> float:
 
 def scored(source: Draft, data: Dataset, blend: Draft, moved: Dataset) -> Score:
     """`moved` is `data` with its targets in the blend's order."""
-    counts = data.targets != NO_LABEL if data.has_labels else ~np.isnan(data.targets)
-    examples = int(counts.reshape(len(counts), -1).any(1).sum())
+    examples = int(data.counted.sum())
     metric = "accuracy" if data.has_labels else "r2"
     return Score(metric, _measured(source, data), _measured(blend, moved), examples)
