@@ -49,6 +49,13 @@ def test_batch_norm_follows_the_mode_and_moves_its_statistics():
     assert_close(twin.eval()(x), module.eval()(x))
 
 
+def test_a_scan_of_fixed_length_is_unrolled():
+    lstm, x = nn.LSTM(3, 2, batch_first=True, bidirectional=True), ow.randn(5, 3, 3)
+    y, state = lstm(x)
+    for found, expected in zip(rebuilt(lstm, inputs("n", 3, 3))(x), (y, *state), strict=True):
+        assert_close(found, expected)
+
+
 class Noisy(nn.Module):
     def __init__(self, always):
         self.positions, self.always = nn.SinusoidalPositions(4), always
@@ -172,7 +179,8 @@ REFUSED = {
     "how .* depends on n": lambda x: x + np.full(4, len(x), np.float32),
     "another view": stale_view,
     "write to a slice": write_to_slice,
-    "scan": lambda x: ow.scan(lambda c, y: (c + y, c), x[0], x)[1],
+    "fixed lengths": lambda x: ow.scan(lambda c, y: (c + y, c), x[0], x)[1],
+    "what it computes depends": lambda x: x * (2 if len(x) > 10 else 1),
     "between train and eval": Moody(),
     "straight_through has a gradient": straight_through,
     "one array": lambda x: x[ow.arange(2), ow.arange(2)],

@@ -54,6 +54,12 @@ def generalised(drafts: list[Draft]) -> dict[str, Any]:
     return general
 
 
+def check_holds(general: dict[str, Any], drafts: list[Draft], others: list[Draft]) -> None:
+    """The others must need no new formula, since some formula fits any two values."""
+    if generalised([*drafts, *others]) != general:
+        raise unrecordable(_varies("what it computes", drafts))
+
+
 def _varies(what: str, drafts: list[Draft]) -> str:
     names = ", ".join(drafts[0].lengths)
     return f"No formula says how {what} depends on {names}. Give the inputs fixed lengths."

@@ -9,7 +9,7 @@ import numpy as np
 
 import opwright as ow
 from opwright.blueprint import document
-from opwright.blueprint.drafts import Draft, generalised, merge_modes, take_from_tables
+from opwright.blueprint.drafts import Draft, check_holds, generalised, merge_modes, take_from_tables
 from opwright.blueprint.errors import BlueprintError, shown
 from opwright.blueprint.model import Model, load
 from opwright.blueprint.outcomes import Form
@@ -41,11 +41,9 @@ def from_module(
         points.append({name: x[1 + n % 2] for n, (name, x) in enumerate(values.items())})
     with _in_mode(module, training=True):
         drafts = list(map(drafter.draft, points))
-        generalised(
-            drafts
-        )  # A loop over a length is refused before it is unrolled a thousand times.
-        drafts += [x for name in values for x in drafter.at_large(first, name)]
-    general = generalised(drafts)
+        general = generalised(drafts)
+        large = [x for name in values for x in drafter.at_large(first, name)]
+    check_holds(general, drafts, large)
     with _in_mode(module, training=False):
         merge_modes(general, drafts[0], drafter.draft(first))
     take_from_tables(general, drafts)

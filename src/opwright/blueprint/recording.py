@@ -1,7 +1,7 @@
 """Running a module once on stand-ins, and noting each call of an op of the catalogue."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -81,7 +81,7 @@ class _Recorder:
 
         def body() -> None:
             result = function(*map(self._tensor_of, inputs))
-            for item in result if isinstance(result, tuple | list) else [result]:
+            for item in _flat(result):
                 if not host_of(item):
                     raise unrecordable(f"It must return arrays, and not {shown(item)}.")
                 outputs.append(self._value_of(item))
@@ -121,7 +121,7 @@ class _Recorder:
             raise unrecordable("It must call ow.telemetry.metric in forward, and not before.")
         if isinstance(array, Tensor) and array._array is None:
             raise unrecordable(
-                "It computes something outside the catalogue, such as a write to a slice, scan, "
+                "It computes something outside the catalogue, such as a write to a slice, "
                 "checkpoint, a sparse product or a gradient."
             )
         host = host_of(array)
@@ -143,6 +143,8 @@ class _Recorder:
             return self._note(entries()["stop_gradient"], {"x": args[0]}, is_view=True)
         if op is METHODS["getitem"]:
             return self._index(*args)
+        if op is ow.scan:
+            return _unrolled(*args, **kwargs)
         if op is ow.tensor and not isinstance(args[0] if args else kwargs["data"], Tensor):
             with setting("trace", None):
                 constant = op(*args, **kwargs)
@@ -242,6 +244,29 @@ def _by_name(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
         ):
             found[name] = value
     return found
+
+
+def _flat(result: Any) -> list[Any]:
+    return [y for x in result for y in _flat(x)] if isinstance(result, tuple | list) else [result]
+
+
+def _unrolled(
+    step: Callable[..., Any], carry: Any, xs: Any, axis: int = 0, reverse: bool = False, **_: Any
+) -> tuple[Any, Any]:
+    """`scan`, since a blueprint has no loops."""
+    rows = list(zip(*(ow.unstack(x, axis) for x in leaves(xs) if x is not None), strict=True))
+    ys = []
+    for row in rows[:: -1 if reverse else 1]:
+        carry, y = step(carry, _refilled(xs, row))
+        ys.append([x for x in leaves(y) if x is not None])
+    columns = zip(*ys[:: -1 if reverse else 1], strict=True)
+    stacked = [ow.stack(x, min(max(axis, -x[0].ndim - 1), x[0].ndim)) for x in columns]
+    return carry, _refilled(y, stacked)
+
+
+def _refilled(tree: Any, arrays: Sequence[Array]) -> Any:
+    remaining = iter(arrays)
+    return map_leaves(lambda x: None if x is None else next(remaining), tree)
 
 
 def _spelled(item: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 from opwright.errors import DTypeError, ShapeError, TraceError
 from opwright.frontend.bodies import Body
+from opwright.frontend.context import recordable
 from opwright.frontend.generator import scrambled
 from opwright.frontend.hosts import host_of
 from opwright.frontend.staging import run_staged
@@ -19,6 +20,7 @@ from opwright.ops.checks import at_least, one_axis
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
 
+@recordable
 def scan(
     step: Step,
     carry: Any,
