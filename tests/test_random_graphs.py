@@ -75,3 +75,23 @@ def test_random_program(seed):
     ).backward()
     found = [*results, *(ow.zeros_like(x) if x.grad is None else x.grad for x in tensors)]
     assert_close([x.numpy() for x in found], expected, tolerance, program)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::12])
+def test_a_value_rounds_alike_wherever_it_is_used(seed):
+    """A tolerance cannot see this, but whatever compares a value with its own maximum can."""
+    program = RandomProgram(seed, np.float32)
+    outputs = [program.shapes[n] for n in program.outputs]
+    axes = [program.rng.randrange(len(shape)) if shape else None for shape in outputs]
+
+    @ow.primitive
+    def counts(inputs):
+        found = []
+        for y, axis in zip(program.ours(*inputs), axes, strict=True):
+            if axis is not None and y.size:
+                parts = ow.concat(ow.split(y, [1], axis), axis)
+                found.append((parts == y.max(axis, keepdims=True)).any(axis))
+                found.append(ow.isfinite(ow.top_k(y, 1, axis)).sum(axis) == 1)
+        return [*found, ow.ones(1, ow.bool)]
+
+    assert all(x.all() for x in counts(program.arrays)), program
