@@ -13,7 +13,7 @@ from pathlib import Path
 
 from bench import limits
 from bench.contenders import PEERS, Contender
-from bench.workloads import WORKLOADS
+from bench.workloads import EVERY, SUITES
 from opwright.targets.cpu import machine, team
 
 TOLERANCE = 1e-4
@@ -51,7 +51,7 @@ def _print_table(header: list[str], rows: list[list[str]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rows", nargs="+", choices=[*SUITES, *EVERY], default=["main"])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
@@ -64,8 +64,8 @@ def main() -> None:
     print(f"A primitive on 8 numbers: {call * 1e6:.1f} µs, or {call / eager_op:.1f} eager ops.")
 
     steady, first, everyone = [], [], ["opwright", *options.peers]
-    for name in options.rows:
-        workload = WORKLOADS[name]
+    for name in (name for row in options.rows for name in SUITES.get(row, [row])):
+        workload = EVERY[name]
         entered = [peer for peer in options.peers if peer in getattr(workload, "peers", PEERS)]
         found = compete(name, ["opwright", *entered], options.rounds)
         medians = {who: statistics.median(contender.times) for who, contender in found.items()}

@@ -53,9 +53,9 @@ def _serve(pipe: Connection, name: str, workload: str, folder: Path) -> None:
     caches = tempfile.mkdtemp(dir=folder)
     os.environ.update(OPWRIGHT_CACHE_DIR=caches, TORCHINDUCTOR_CACHE_DIR=caches, TMPDIR=caches)
     tempfile.tempdir = None
-    from bench.workloads import WORKLOADS
+    from bench.workloads import EVERY
 
-    run = WORKLOADS[workload].prepare(name)
+    run = EVERY[workload].prepare(name)
     first_call = _timed(run)
     for _ in range(CHECKED_CALL - 1):
         results = run()
