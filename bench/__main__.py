@@ -1,86 +1,84 @@
 """Times Opwright beside its peers, and prints Markdown tables."""
 
 import argparse
-import math
 import multiprocessing
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
-from bench import limits
+from bench import limits, report
 from bench.contenders import PEERS, Contender
-from bench.workloads import EVERY, SUITES
+from bench.report import Row
+from bench.workloads import EVERY, SUITES, WORKLOADS
 from opwright.targets.cpu import machine, team
 
 TOLERANCE = 1e-4
-_SETTLE_SECONDS = 0.1
+_SETTLE_SECONDS = 0.05
 """Long enough for the last contender's idle threads to stop spinning."""
 
 
-def compete(workload: str, names: list[str], rounds: int) -> dict[str, Contender]:
-    contenders: dict[str, Contender] = {}
-    with tempfile.TemporaryDirectory() as folder:
-        Contender("reference", workload, Path(folder)).close()
-        try:
-            for name in names:
-                contenders[name] = Contender(name, workload, Path(folder))
-                if not (error := contenders[name].error) <= TOLERANCE:
-                    sys.exit(f"{name} is off by {error:.1e} from float64 on {workload}.")
-            for contender in [*contenders.values()] * rounds:
-                time.sleep(_SETTLE_SECONDS)
-                contender.time_round()
-        finally:
-            for contender in contenders.values():
-                contender.close()
-    return contenders
+@contextmanager
+def started(peers: list[str]) -> Iterator[dict[str, Contender]]:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as closing:
+        contenders = {}
+        for name in ("reference", "opwright", *peers):
+            contenders[name] = Contender(name, Path(folder))
+            closing.callback(contenders[name].close)
+        yield contenders
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
-
-
-def _print_table(header: list[str], rows: list[list[str]]) -> None:
-    print()
-    for cells in (header, ["---", *["--:"] * (len(header) - 1)], *rows):
-        print(f"| {' | '.join(cells)} |")
+def compete(name: str, contenders: dict[str, Contender], rounds: int, best: limits.Limits) -> Row:
+    workload = EVERY[name]
+    entered = ["opwright", *(x for x in getattr(workload, "peers", PEERS) if x in contenders)]
+    contenders["reference"].enter(name)
+    first_calls, errors = {}, {}
+    for who in entered:
+        first_calls[who], errors[who] = contenders[who].enter(name)
+        if not errors[who] <= TOLERANCE:
+            sys.exit(f"{who} is off by {errors[who]:.1e} from float64 on {name}.")
+    times: dict[str, list[float]] = {who: [] for who in entered}
+    for who in entered * rounds:
+        time.sleep(_SETTLE_SECONDS)
+        times[who] += contenders[who].time_round()
+    medians = {who: statistics.median(found) for who, found in times.items()}
+    limit = max(workload.bytes / best.bytes_per_second, workload.flops / best.flops_per_second)
+    row = Row(name, workload.title, medians, first_calls, limit, errors["opwright"])
+    print(*row.cells(), sep=" | ", file=sys.stderr, flush=True)
+    return row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=[*SUITES, *EVERY], default=["main"])
+    parser.add_argument("--rows", nargs="+", choices=[*SUITES, *EVERY], default=list(SUITES))
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--chart", type=Path, help="an image file to draw the ratios in")
     options = parser.parse_args()
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        bandwidth, rate, call, eager_op = pool.submit(limits.measure).result()
+        best = pool.submit(limits.measure).result()
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "jax", "llvmlite"))
+    bandwidth, rate, call, eager_op = best
     print(f"{team.cores()} cores of {machine.host().cpu}; {versions}.")
     print(f"Limits: {bandwidth / 1e9:.0f} GB/s and {rate / 1e9:.0f} GFLOP/s.")
     print(f"A primitive on 8 numbers: {call * 1e6:.1f} µs, or {call / eager_op:.1f} eager ops.")
 
-    steady, first, everyone = [], [], ["opwright", *options.peers]
-    for name in (name for row in options.rows for name in SUITES.get(row, [row])):
-        workload = EVERY[name]
-        entered = [peer for peer in options.peers if peer in getattr(workload, "peers", PEERS)]
-        found = compete(name, ["opwright", *entered], options.rounds)
-        medians = {who: statistics.median(contender.times) for who, contender in found.items()}
-        ratio = min((medians[peer] for peer in entered), default=math.nan) / medians["opwright"]
-        limit = max(workload.bytes / bandwidth, workload.flops / rate)
-        times = [_number(1e3 * medians[who]) if who in found else "" for who in everyone]
-        error = f"{found['opwright'].error:.0e}"
-        steady.append([workload.title, f"{ratio:.2f}", *times, _number(1e3 * limit), error])
-        waits = [f"{found[who].first_call:.2f}" if who in found else "" for who in everyone]
-        first.append([workload.title, *waits])
-        print(*steady[-1], sep=" | ", file=sys.stderr, flush=True)
-
-    columns = ["Opwright", *(PEERS[peer] for peer in options.peers)]
-    _print_table(["Milliseconds per call", "Ratio", *columns, "Limit", "Error"], steady)
-    _print_table(["Seconds for the first call", *columns], first)
+    names = [name for row in options.rows for name in SUITES.get(row, [row])]
+    # The main rows also time a first call, so each gets new processes. The others share theirs.
+    heats = [[x] for x in names if x in WORKLOADS] + [[x for x in names if x not in WORKLOADS]]
+    rows = []
+    for heat in filter(None, heats):
+        with started(options.peers) as contenders:
+            rows += [compete(name, contenders, options.rounds, best) for name in heat]
+    report.print_tables(rows)
+    if options.chart:
+        report.draw(rows, options.chart)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ Run = Callable[[], list[Any]]
 PEERS = {"eager": "PyTorch eager", "compiled": "torch.compile", "jax": "jax.jit"}
 CHECKED_CALL = 3
 """A training step's third loss also shows whether the updates before it were right."""
-ROUND_SECONDS = 0.4
+ROUND_SECONDS = 0.2
 
 
 def torch_options(contender: str, device: str) -> dict[str, Any]:
@@ -31,40 +31,47 @@ def torch_options(contender: str, device: str) -> dict[str, Any]:
 class Contender:
     """Starts with empty compiler caches. The "reference" writes the results that others check."""
 
-    def __init__(self, name: str, workload: str, folder: Path) -> None:
+    def __init__(self, name: str, folder: Path) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, name, workload, folder))
+        self._process = context.Process(target=_serve, args=(theirs, name, folder))
         self._process.start()
         theirs.close()
-        self.first_call, self.error = self._pipe.recv()
-        self.times: list[float] = []
+        self._pipe.recv()
 
-    def time_round(self) -> None:
-        self._pipe.send(True)
-        self.times += self._pipe.recv()
+    def enter(self, workload: str) -> tuple[float, float]:
+        """The seconds that its first call takes, and its error."""
+        self._pipe.send(workload)
+        return self._pipe.recv()
+
+    def time_round(self) -> list[float]:
+        self._pipe.send(ROUND_SECONDS)
+        return self._pipe.recv()
 
     def close(self) -> None:
-        self._pipe.send(False)
+        self._pipe.send(None)
         self._process.join()
 
 
-def _serve(pipe: Connection, name: str, workload: str, folder: Path) -> None:
+def _serve(pipe: Connection, name: str, folder: Path) -> None:
     caches = tempfile.mkdtemp(dir=folder)
     os.environ.update(OPWRIGHT_CACHE_DIR=caches, TORCHINDUCTOR_CACHE_DIR=caches, TMPDIR=caches)
     tempfile.tempdir = None
     from bench.workloads import EVERY
 
-    run = EVERY[workload].prepare(name)
-    first_call = _timed(run)
-    for _ in range(CHECKED_CALL - 1):
-        results = run()
-    pipe.send((first_call, _error(name, [np.asarray(x) for x in results], folder)))
-    del results
-    while pipe.recv():
+    pipe.send("ready")
+    while request := pipe.recv():
+        if isinstance(request, str):
+            run = EVERY[request].prepare(name)
+            first_call = _timed(run)
+            for _ in range(CHECKED_CALL - 2):
+                run()
+            pipe.send((first_call, _error(name, [np.asarray(x) for x in run()], folder)))
+            continue
         run()
         times: list[float] = []
-        while sum(times) < ROUND_SECONDS:
+        end = time.perf_counter() + request
+        while time.perf_counter() < end:
             times.append(_timed(run))
         pipe.send(times)
 

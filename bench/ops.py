@@ -55,6 +55,7 @@ class OpWorkload:
         if contender == "opwright":
             function = ow.primitive(function)
         elif contender == "compiled":
+            torch.compiler.reset()  # After another shape, it would compile for any size.
             function = torch.compile(function, fullgraph=True)
         kind = torch_options(contender, device)
         leaves = [torch.tensor(array, **kind, requires_grad=True) for array in inputs]

@@ -55,7 +55,7 @@ def _group_norm_silu(xp: Any, x: Any, weight: Any, bias: Any) -> Any:
 def _normed_rotary(xp: Any, x: Any, weight: Any, cos: Any, sin: Any) -> Any:
     x, half = _rms_normed(xp, x) * weight, x.shape[-1] // 2
     a, b = x[..., :half], x[..., half:]
-    return xp.concat([a * cos - b * sin, a * sin + b * cos], -1)
+    return xp.concat([a * cos - b * sin, a * sin + b * cos], axis=-1)
 
 
 def _response_norm(xp: Any, x: Any, weight: Any, bias: Any) -> Any:

@@ -1,14 +1,14 @@
 """The training workloads: whole steps, optimizer included, from the same weights and data."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 import opwright as ow
-from bench.contenders import Run
+from bench.contenders import PEERS, Run
 from opwright import nn, optim
 from opwright.cli.language import make_optimizer
 from opwright.gpt import GPT, GPTConfig
@@ -17,8 +17,7 @@ RATE = 1e-3
 MLP_WIDTHS = (784, 128, 64, 10)
 
 
-def make_step(model: nn.Module, optimizer: optim.Optimizer) -> Any:
-    @ow.jit
+def make_step(model: nn.Module, optimizer: optim.Optimizer, *, jit: bool = True) -> Any:
     def step(inputs: Any, targets: Any) -> Any:
         loss = ow.cross_entropy(model(inputs), targets)
         loss.backward()
@@ -28,7 +27,7 @@ def make_step(model: nn.Module, optimizer: optim.Optimizer) -> Any:
         optimizer.zero_grad()
         return loss
 
-    return step
+    return ow.jit(step) if jit else step
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,8 @@ class StepWorkload:
     batch: int
     config: GPTConfig | None = None
     """None for the MLP."""
+    jit: bool = True
+    peers: tuple[str, ...] = tuple(PEERS)
 
     def model(self) -> nn.Module:
         ow.seed(0)
@@ -89,7 +90,7 @@ class StepWorkload:
         model = self.model().to(device)
         is_gpt = isinstance(model, GPT)
         optimizer = make_optimizer(model, RATE) if is_gpt else optim.Adam(model.parameters(), RATE)
-        return make_step(model, optimizer)
+        return make_step(model, optimizer, jit=self.jit)
 
 
 WORKLOADS = {
@@ -102,4 +103,9 @@ WORKLOADS = {
         4,
         GPTConfig(vocab_size=65, context=256, layers=6, heads=6, width=384),
     ),
+}
+WITHOUT_JIT = {
+    "gpt-eager": replace(
+        WORKLOADS["gpt"], title="GPT step: 4 layers, without `jit`", jit=False, peers=("eager",)
+    )
 }

@@ -88,9 +88,12 @@ def _along_rows(x: Node, combine: Op) -> Node:
         return x
     if not _is_too_long(rows, width):
         return Node(ROW_FOLD, (x,), (rows, 1), x.dtype, Fold(combine, width))
-    blocks, rest = divmod(width, _ROW_BLOCK)
+    # With no rest, the sum's loop is as long as its neighbours', and fuses with them.
+    dividing = (n for n in range(_ROW_BLOCK, _ROW_BLOCK // 8, -1) if width % n == 0)
+    block = next(dividing, _ROW_BLOCK)
+    blocks, rest = divmod(width, block)
     whole = build.slice_axis(x, 1, 0, width - rest)
-    partial = _along_rows(build.reshape(whole, (rows * blocks, _ROW_BLOCK)), combine)
+    partial = _along_rows(build.reshape(whole, (rows * blocks, block)), combine)
     total = _along_rows(build.reshape(partial, (rows, blocks)), combine)
     if rest == 0:
         return total

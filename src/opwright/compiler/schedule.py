@@ -209,8 +209,10 @@ class _KernelWriter:
         for op, nest in outer:
             for n, (place, length) in enumerate(nest):
                 stride = index.stride_at(place)
+                if stride == 1 and abs(self.lane_stride(index)) > 1:
+                    terms.append(_leaf(op, n))  # A target can then see that it is transposed.
                 # An axis of length 1 keeps its term, so that one row needs no kernel of its own.
-                if stride or length == 1:
+                elif stride or length == 1:
                     terms.append(_leaf(op, n) * self._shared_param((op, n, stride), stride))
         return reduce(add, terms) if terms else const(0, dtypes.int64)
 

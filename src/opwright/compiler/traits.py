@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from opwright.compiler import narrow_rows
 from opwright.ir.rewrite import Rules
 
 
@@ -15,6 +16,8 @@ class Traits(NamedTuple):
     """The size of a block of attention's scores. A few fit a CPU's second-level cache together."""
     most_row_folds: float = math.inf
     """In one kernel. On a GPU, each needs registers of its own."""
+    first_rules: Rules = narrow_rows.RULES
+    """More reasons to take an axis apart."""
     last_rules: Rules = Rules()
     """Rewrites into what its kernels can do, or do better."""
 

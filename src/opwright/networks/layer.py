@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import opwright as ow
 from opwright.errors import ArgumentError, ShapeError
-from opwright.frontend.context import guard
 from opwright.networks.algorithm import LearningAlgorithm
 from opwright.networks.configs import LayerConfig
 from opwright.networks.neuron import Neuron
@@ -98,7 +97,7 @@ class Layer(Part):
 
     def _sums(self, x: Any) -> Any:
         self._check_features(f"the layer {self.name!r}", x)
-        guard((id(self), "dropout"), lambda: self.learning_algorithm.dropout)
+        self._trace_again_if_changed("dropout", lambda: self.learning_algorithm.dropout)
         if self.learning_algorithm.dropout:
             x = ow.dropout(x, self.learning_algorithm.dropout, self.training)
         weights, biases = [n.weights for n in self.neurons], [n.bias for n in self.neurons]

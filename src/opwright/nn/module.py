@@ -67,9 +67,12 @@ class Module:
 
     # Members
 
+    def _trace_again_if_changed(self, role: str, read: Callable[[], Any]) -> None:
+        guard((id(self), role), read)
+
     def _watched_members(self) -> dict[str, Member]:
         """A `jit` function that looks at the members is traced again when they change."""
-        guard((id(self), "members"), lambda: self._revision)
+        self._trace_again_if_changed("members", lambda: self._revision)
         if current.trace and (lent := _lent_buffers.get()):
             return {name: lent.get(id(member), member) for name, member in self._members.items()}
         return self._members
@@ -220,7 +223,7 @@ class Module:
 
     @property
     def training(self) -> bool:
-        guard((id(self), "training"), lambda: self._training)
+        self._trace_again_if_changed("training", lambda: self._training)
         return self._training
 
     @training.setter

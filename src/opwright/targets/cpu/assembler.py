@@ -172,6 +172,16 @@ class Function:
         kind = Type(a.type.element, len(lanes))
         return self.value(kind, f"shufflevector {a}, {b}, {vector_literal('i32', lanes)}")
 
+    def transpose(self, rows: list[Value]) -> list[Value]:
+        """Transposes a square of vectors, by interleaving its two halves log2(n) times."""
+        half = len(rows) // 2
+        low = [lane + side * len(rows) for lane in range(half) for side in (0, 1)]
+        high = [lane + half for lane in low]
+        for _ in range(half.bit_length()):
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [self.shuffle(a, b, lanes) for a, b in pairs for lanes in (low, high)]
+        return rows
+
     def lane(self, x: Value, position: Word) -> Value:
         return self.value(Type(x.type.element), f"extractelement {x}, {word(position)}")
 

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 RECIPE = 1
@@ -44,6 +45,13 @@ def host() -> Machine:
     llvm = _llvm()
     features = llvm.get_host_cpu_features().flatten()
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+@cache
+def own_cache_bytes() -> int:
+    """The size of a core's second-level cache. Only Linux says, and elsewhere it is a guess."""
+    size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
+    return int(size.read_text().rstrip("K\n")) << 10 if size.exists() else 1 << 20
 
 
 def llvm_version() -> str:

@@ -232,7 +232,7 @@ def _write_copy(module: Module, vector: Type, stored: DType) -> None:
         mask = f.first_lanes(f.sub(rows, row), lanes)
         # Columns past the edge repeat the last one. Nothing that comes of them is stored.
         starts = [at(row, f.least(f.add(column, n), f.sub(columns, 1))) for n in range(lanes)]
-        square = _transpose(f, [load(start, mask) for start in starts])
+        square = f.transpose([load(start, mask) for start in starts])
         for n, line in enumerate(square):
             f.store(line, to(f.add(row, n), column))
     neither = f.binary("xor", f.binary("or", by_rows, by_columns), 1)
@@ -240,17 +240,6 @@ def _write_copy(module: Module, vector: Type, stored: DType) -> None:
         spread = f.mul(vector_literal("i64", range(lanes)), f.splat(across, lanes))
         mask = f.first_lanes(f.sub(columns, column), lanes)
         f.store(load(f.at(at(row, column), element_of(stored), spread), mask), to(row, column))
-
-
-def _transpose(f: Function, rows: list[Value]) -> list[Value]:
-    """Transposes a square of vectors, by interleaving its two halves log2(n) times."""
-    half = len(rows) // 2
-    low = [lane + side * len(rows) for lane in range(half) for side in (0, 1)]
-    high = [lane + half for lane in low]
-    for _ in range(half.bit_length()):
-        pairs = zip(rows[:half], rows[half:], strict=True)
-        rows = [f.shuffle(a, b, lanes) for a, b in pairs for lanes in (low, high)]
-    return rows
 
 
 def _write_micro_kernel(module: Module, tile: Tile, vector: Type, vectors: int) -> None:

@@ -24,12 +24,11 @@ from opwright.targets.cpu.assembler import (
     literal,
     vector_literal,
 )
-from opwright.targets.cpu.sweeps import Schedule, Sweep
+from opwright.targets.cpu.turning import turn_columns
+from opwright.targets.cpu.sweeps import BAND_ROWS, SHORT_STRIDE, Schedule, Sweep
 
 _VECTORS_PER_BLOCK = 64
 """A row's sum is taken in blocks of this many vectors, and the blocks are added in float64."""
-_SHORT_STRIDE = 4
-"""Up to this, reading the whole stretch and shuffling is quicker than gathering."""
 
 
 def write_row_kernel(schedule: Schedule) -> str:
@@ -61,6 +60,7 @@ class _Printer:
         self.outer = _Scope({})
         self.positions: dict[tuple[ops.Op, int], Value] = {}
         self.product_row = abi.PRODUCT
+        self.band_row = literal(0)
         self.totals: dict[Node, Variable] = {}
         self.running: dict[Node, Variable] = {}
 
@@ -70,9 +70,12 @@ class _Printer:
         self._sweep(schedule.columns)
         if schedule.column_folds:
             self._each_vector(self._clear_partial_sums)
-        with self._each_row():
+        band_start, band_end = (self.f.variable(abi.FIRST_ROW) for _ in range(2))
+        with self._each_row() as row:
             for scalars, sweep in zip(schedule.per_row, schedule.sweeps, strict=True):
                 self._scalars(scalars)
+                if schedule.transposed and sweep is schedule.sweeps[0]:
+                    self._enter_band(row, band_start, band_end)
                 self._sweep(sweep)
         if schedule.column_folds:
             self._each_vector(self._flush_partial_sums)
@@ -80,7 +83,7 @@ class _Printer:
     # Loops
 
     @contextmanager
-    def _each_row(self) -> Iterator[None]:
+    def _each_row(self) -> Iterator[Value]:
         """The row's position on each axis advances like an odometer, which spares divisions."""
         f = self.f
         lengths = [self.outer.values[length] for length in self.kernel.row_lengths]
@@ -93,7 +96,7 @@ class _Printer:
             for axis, counter in enumerate(counters):
                 self.positions[k.ROW, axis] = counter.get()
             self.product_row = f.mul(f.sub(row, abi.FIRST_ROW), abi.PRODUCT_STRIDE)
-            yield
+            yield row
             carry: Word = 1
             for axis in range(len(counters) - 1, 0, -1):
                 following = f.add(self.positions[k.ROW, axis], carry)
@@ -184,6 +187,28 @@ class _Printer:
         for fold, total in self.totals.items():
             self.outer.values[fold] = arithmetic.fold_lanes(f, fold.attr, fold.dtype, total.get())
 
+    def _enter_band(self, row: Value, start: Variable, end: Variable) -> None:
+        """When one band of the transposed operands is used up, turns the next into the cells."""
+        f, axis = self.f, len(self.kernel.row_lengths) - 1
+        with f.when(f.compare("eq", row, end.get())):
+            length = self.outer.values[self.kernel.row_lengths[axis]]
+            left = f.least(f.sub(length, self.positions[k.ROW, axis]), f.sub(abi.END_ROW, row))
+            rows = f.least(left, BAND_ROWS)
+            start.set(row)
+            end.set(f.add(row, rows))
+            with f.loop(abi.FIRST_COLUMN, abi.END_COLUMN, self.lanes) as column:
+                vector = f.binary("udiv", f.sub(column, abi.FIRST_COLUMN), self.lanes)
+                cell = f.at(abi.SCRATCH, "i8", f.mul(vector, self.schedule.cell_bytes))
+                for node in self.schedule.transposed:
+                    kind = Type(_stored_element(node), self.lanes)
+                    offset, stride = (self.outer.values[x] for x in node.inputs[:2])
+                    first = f.add(offset, f.mul(column, stride))
+                    source = f.at(self.slots[node.attr], kind.element, first)
+                    target = f.at(cell, "i8", self.schedule.cells[node])
+                    columns = f.sub(abi.END_COLUMN, column)
+                    turn_columns(f, kind, source, stride, rows, columns, target)
+        self.band_row = f.sub(row, start.get())
+
     def _clear_partial_sums(self, scope: _Scope) -> None:
         for fold in self.schedule.column_folds:
             self._write(self._identity(fold, fold.attr[1]), self._cell(fold, scope))
@@ -273,7 +298,7 @@ class _Printer:
             return f.at(self.slots[slot], element, index)
         if (
             stride.op is ops.CONST
-            and 0 < abs(stride.attr) <= _SHORT_STRIDE
+            and 0 < abs(stride.attr) <= SHORT_STRIDE
             and not index.type.lanes
         ):
             return Spaced(f.at(self.slots[slot], element, index), stride.attr)
@@ -311,6 +336,9 @@ class _Printer:
 
     def _load(self, node: Node, scope: _Scope) -> Value:
         f, lanes, wanted = self.f, self._lanes_of(node), node.inputs[2]
+        if node in self.schedule.transposed:
+            place = f.mul(self.band_row, lanes)
+            return self._read(node, f.at(self._cell(node, scope), _stored_element(node), place), lanes)
         address = self._address(node, node.attr, scope)
         if wanted.is_const(True):
             return self._read(node, address, lanes, scope.mask if lanes else None)

@@ -18,7 +18,7 @@ from opwright.ir.rewrite import Rules, rewrite
 from opwright.targets.cpu import abi, cache, matmul_kernel, tiling
 from opwright.targets.cpu.machine import Machine, host
 from opwright.targets.cpu.row_kernel import write_row_kernel
-from opwright.targets.cpu.sweeps import Schedule
+from opwright.targets.cpu.sweeps import Outline, Schedule
 
 Locate = Callable[[Pointer], tuple[int, int]]
 """Gives a pointer's base number and offset in bytes."""
@@ -33,15 +33,6 @@ class Step(NamedTuple):
     shared: bool
     owned: tuple[Any, ...]
     """Whatever the words point into."""
-
-
-class _Compiled(NamedTuple):
-    """What is left to know about a row kernel once it is machine code."""
-
-    address: int
-    lanes: int
-    instructions: int
-    cell_bytes: int
 
 
 def schedule_for(kernel: Kernel, machine: Machine, *, guarded: bool = False) -> Schedule:
@@ -62,29 +53,30 @@ def source(launch: Launch, machine: Machine) -> str:
 def kernel_step(launch: Launch, locate: Locate, guarded: bool, cores: int) -> Step:
     if launch.product:
         return _product_step(launch, launch.product, locate, guarded, cores)
-    code, args = _compile(launch.kernel, guarded), _row_arguments(launch, locate)
-    tiles = tiling.tile_rows(launch, code.lanes, code.instructions, code.cell_bytes, cores)
+    (address, code), args = _compile(launch.kernel, guarded), _row_arguments(launch, locate)
+    tiles = tiling.tile_rows(launch, code, cores)
     *segments, last = launch.kernel.column_lengths
     vectors = math.ceil(tiles.block_columns / code.lanes)
     if segments:
         assert last.op is ops.CONST
         vectors = launch.width // last.attr * math.ceil(last.attr / code.lanes)
-    words = (code.address, args.ctypes.data, *tiles)
+    words = (address, args.ctypes.data, *tiles)
     return Step(words, aligned(vectors * code.cell_bytes), tiles.shared, (args,))
 
 
-_facts: dict[tuple[str, bool], tuple[int, int, int]] = {}
+_outlines: dict[tuple[str, bool], Outline] = {}
 
 
-def _compile(kernel: Kernel, guarded: bool) -> _Compiled:
+def _compile(kernel: Kernel, guarded: bool) -> tuple[int, Outline]:
+    """The address of its machine code, and what else is left to know about it."""
     key = (kernel.text, guarded)
 
     def write() -> str:
         schedule = schedule_for(kernel, host(), guarded=guarded)
-        _facts[key] = (schedule.lanes, schedule.instructions_per_vector(), schedule.cell_bytes)
+        _outlines[key] = schedule.outline()
         return write_row_kernel(schedule)
 
-    return _Compiled(cache.library(key, write, (abi.ENTRY,))[abi.ENTRY], *_facts[key])
+    return cache.library(key, write, (abi.ENTRY,))[abi.ENTRY], _outlines[key]
 
 
 def _row_arguments(launch: Launch, locate: Locate) -> NDArray[np.int64]:
@@ -118,7 +110,7 @@ def _product_step(
     if launch.stores_product_only:
         epilogue, stride, result_rows = 0, product.columns, 0
     else:
-        epilogue = _compile(launch.kernel, guarded).address
+        epilogue = _compile(launch.kernel, guarded)[0]
         stride, result_rows = tiles.block_columns + matmul_kernel.ROW_PADDING, tiles.chunk_rows
     pointers = [Pointer(x.buffer, x.layout.offset) for x in (product.left, product.right)]
     left, right = product.left.layout.strides, product.right.layout.strides

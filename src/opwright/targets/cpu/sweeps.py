@@ -2,12 +2,15 @@
 
 A row is swept once for each round of reductions. A value that a later sweep needs again is either
 recomputed or kept in the thread's scratch memory, which stays in cache. Values that are the same
-for every row are kept there too, by one sweep before the first row.
+for every row are kept there too, by one sweep before the first row, and so is a band of each
+operand that lies in memory by columns.
 """
 
 import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 from opwright.compiler import kernel as k
 from opwright.compiler.extents import BY_COLUMN, BY_LANE, BY_ROW, STRIDED, classify
@@ -17,6 +20,11 @@ from opwright.ir.graph import ordered
 from opwright.ir.node import Node
 
 _WRITES = frozenset({k.STORE, k.ADD_TO})
+
+SHORT_STRIDE = 4
+"""Up to this, reading the whole stretch and shuffling is quicker than gathering."""
+BAND_ROWS = 32
+"""How many rows of a transposed operand are turned into scratch memory at once."""
 
 _GATHER_COST = 16
 _WORTH_KEEPING = 3
@@ -35,11 +43,22 @@ class Sweep:
     """Loads and stores of any sweep, whose memory this one fetches `Schedule.look_ahead` early."""
 
 
+class Outline(NamedTuple):
+    """What it takes to cut a kernel into tasks."""
+
+    lanes: int
+    instructions: int
+    """For each vector of columns."""
+    cell_bytes: int
+    rows_together: int
+
+
 class Schedule:
     def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
         self.kernel = kernel
         self.varies, self._round = classify(kernel)
         self.lanes = self._choose_lanes(vector_bytes)
+        self.transposed = [node for node in kernel.nodes if self._lies_by_columns(node)]
 
         folds = [node for node in kernel.nodes if node.op is k.FOLD_ROW]
         rounds = 1 + max(self._round.values())
@@ -66,14 +85,15 @@ class Schedule:
         self.cells, self.cell_bytes = self._lay_out_scratch()
 
     def cost(self, node: Node) -> int:
-        if node.op in STRIDED and self.varies[node] & BY_LANE:
+        if node.op in STRIDED and self.varies[node] & BY_LANE and node not in self.transposed:
             offset, stride = node.inputs[:2]
             if self.varies[offset] & BY_LANE or not (stride.is_const(1) or stride.is_const(0)):
                 return _GATHER_COST
         return node.op.cost
 
-    def instructions_per_vector(self) -> int:
-        return sum(self.cost(node) for sweep in self.sweeps for node in sweep.nodes)
+    def outline(self) -> Outline:
+        instructions = sum(self.cost(node) for sweep in self.sweeps for node in sweep.nodes)
+        return Outline(self.lanes, instructions, self.cell_bytes, BAND_ROWS if self.transposed else 1)
 
     def _in_sweep(self, node: Node) -> bool:
         return bool(self.varies[node] & BY_COLUMN)
@@ -83,10 +103,29 @@ class Schedule:
             return 1  # Two lanes might add to one element.
         vectors = [node for node in self.kernel.nodes if self.varies[node] & BY_LANE]
         sizes = {node.dtype.itemsize for node in vectors if node.is_float}
-        return vector_bytes // (8 if sizes == {8} else 4)
+        lanes, last = vector_bytes // (8 if sizes == {8} else 4), self.kernel.column_lengths[-1]
+        # Half-empty vectors would take longer to fold and to divide than narrower ones.
+        return min(lanes, max(4, 1 << (last.attr - 1).bit_length())) if last.op is ops.CONST else lanes
+
+    def _lies_by_columns(self, node: Node) -> bool:
+        """Whether it loads far apart along a row, but from neighbours in the following rows."""
+        kernel = self.kernel
+        if node.op is not k.LOAD or len(kernel.column_lengths) > 1 or self._is_epilogue:
+            return False
+        offset, stride, mask = node.inputs
+        if not mask.is_const(True) or (stride.op is ops.CONST and abs(stride.attr) <= SHORT_STRIDE):
+            return False
+        *others, last = offset.inputs if offset.op is ops.ADD else [offset]
+        is_innermost_row = last.op is k.ROW and last.attr == len(kernel.row_lengths) - 1
+        return is_innermost_row and last not in ordered(others) and self.varies[offset] == BY_ROW
+
+    @cached_property
+    def _is_epilogue(self) -> bool:
+        """Scratch memory is then the matmul's."""
+        return any(node.op is k.PRODUCT for node in self.kernel.nodes)
 
     def _column_sweep(self) -> Sweep:
-        if not self.kernel.row_lengths or any(x.op is k.PRODUCT for x in self.kernel.nodes):
+        if not self.kernel.row_lengths or self._is_epilogue:
             return Sweep()
         kept = {
             source
@@ -169,4 +208,7 @@ class Schedule:
         for node in (*kept, *self.column_folds):
             cells[node] = size
             size += self.lanes * max(node.dtype.itemsize, 4)
+        for node in self.transposed:
+            cells[node] = size
+            size += BAND_ROWS * self.lanes * node.dtype.itemsize
         return cells, size

@@ -6,17 +6,20 @@ from typing import NamedTuple
 from opwright.compiler.kernel import Launch
 from opwright.compiler.statements import Product
 from opwright.compiler.traits import Traits
+from opwright.targets.cpu.machine import own_cache_bytes
 from opwright.targets.cpu.matmul_kernel import Tile
+from opwright.targets.cpu.sweeps import Outline
 
 # Work is counted in vector instructions. Handing a step to other threads costs about a thousand.
 _TASK_WORK = 8_000
 _TASKS_PER_CORE = 8
 _COLUMN_MULTIPLE = 64
-_SCRATCH_BYTES = 1 << 18
+_SCRATCH_SHARE = 1 / 4
+"""Of the second-level cache, like the next."""
 
 _DEEPEST_SLAB = 256
-_PANEL_BYTES = 3 << 17
-"""The packed slab of the right operand, which should stay in the second-level cache."""
+_PANEL_SHARE = 3 / 8
+"""For the packed slab of the right operand."""
 _MOST_BLOCK_ROWS = 1536
 
 
@@ -55,18 +58,19 @@ def tile_whole_rows(rows: int, work: float, cores: int) -> Tiling:
     return Tiling(chunks, rows, chunk_rows, chunks, 1, 1, 1, chunks > 1)
 
 
-def tile_rows(launch: Launch, lanes: int, instructions: int, cell_bytes: int, cores: int) -> Tiling:
+def tile_rows(launch: Launch, outline: Outline, cores: int) -> Tiling:
+    lanes, instructions, cell_bytes, rows_together = outline
     work = launch.rows * math.ceil(launch.width / lanes) * instructions + launch.bytes / 16
     wanted = _tasks_wanted(work, _TASKS_PER_CORE, cores)
     if launch.group_rows:
         group_rows, chunk_rows = launch.group_rows, Traits().chunk_rows(launch.width)
     else:
         group_rows = launch.rows
-        chunk_rows = group_rows if launch.rows_in_order else _part(group_rows, wanted)
+        chunk_rows = group_rows if launch.rows_in_order else _part(group_rows, wanted, rows_together)
     columns = launch.width
     if launch.splits_columns:
         row_tasks = launch.rows // group_rows * math.ceil(group_rows / chunk_rows)
-        for_scratch = math.ceil(launch.width / lanes * cell_bytes / _SCRATCH_BYTES)
+        for_scratch = math.ceil(launch.width / lanes * cell_bytes / (_SCRATCH_SHARE * own_cache_bytes()))
         for_threads = wanted // row_tasks if row_tasks < 2 * cores else 1
         columns = _part(launch.width, max(1, for_threads, for_scratch), _COLUMN_MULTIPLE)
     return _tiling(launch, group_rows, chunk_rows, columns, wanted)
@@ -82,7 +86,8 @@ def tile_product(launch: Launch, product: Product, tile: Tile, itemsize: int, co
     batch = math.prod(product.batch)
     work = batch * product.rows * product.depth * math.ceil(product.columns / tile.lanes)
     wanted = _tasks_wanted(work, 1, cores)
-    widest = max(1, _PANEL_BYTES // (slab_depth(product) * itemsize * tile.columns))
+    panel_bytes = slab_depth(product) * itemsize * tile.columns
+    widest = max(1, int(_PANEL_SHARE * own_cache_bytes() / panel_bytes))
     panels = math.ceil(product.columns / tile.columns)
     blocks = math.ceil(panels / widest)
     chunks = math.ceil(product.rows / _MOST_BLOCK_ROWS)

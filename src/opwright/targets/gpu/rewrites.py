@@ -21,6 +21,7 @@ TRAITS = Traits(
     chunk_elements=4096,
     tile_elements=1 << 20,
     most_row_folds=24,
+    first_rules=Rules(),
     last_rules=_GRAPH_RULES,
 )
 """Short chunks give thousands of rows enough programs, and large tiles need few launches."""

@@ -1,0 +1,29 @@
+"""Turns an operand that lies in memory by columns into rows, a square of vectors at a time."""
+
+from opwright.targets.cpu.assembler import I64, PTR, VOID, Function, Type, Value
+
+
+def turn_columns(
+    f: Function, kind: Type, source: Value, stride: Value, rows: Value, columns: Value, target: Value
+) -> None:
+    """Writes one vector for each row, of the first columns from `source`, which are `stride` apart.
+
+    Lanes past the last of the `columns` repeat it. The rows are rounded up to a whole square.
+    """
+    name = f"turn.{kind.suffix}"
+    if name not in f.module.functions:
+        _write(f, name, kind)
+    f.call(VOID, name, source, stride, rows, columns, target)
+
+
+def _write(caller: Function, name: str, kind: Type) -> None:
+    source, target = Value(PTR, "%source"), Value(PTR, "%target")
+    stride, rows, columns = (Value(I64, f"%{word}") for word in ("stride", "rows", "columns"))
+    f = caller.module.function(name, source, stride, rows, columns, target)
+    element, lanes = kind
+    with f.loop(0, rows, lanes) as row:
+        mask, last = f.first_lanes(f.sub(rows, row), lanes), f.sub(columns, 1)
+        offsets = [f.add(f.mul(f.least(n, last), stride), row) for n in range(lanes)]
+        square = f.transpose([f.load(kind, f.at(source, element, x), mask) for x in offsets])
+        for n, line in enumerate(square):
+            f.store(line, f.at(target, element, f.mul(f.add(row, n), lanes)))
