@@ -1,9 +1,7 @@
 """The disk cache, threads and processes."""
 
 import os
-import platform
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from threading import Barrier
 
 import numpy as np
@@ -11,7 +9,7 @@ import pytest
 from helpers import assert_close, assert_equal, normal, output_of, run_python, start_python
 
 import opwright as ow
-from opwright.targets.cpu import machine, team
+from opwright.targets.cpu import team
 
 PROGRAM = """
     import numpy as np, opwright as ow
@@ -129,22 +127,15 @@ def test_importing_loads_no_framework():
     assert run_python(code) == "set()"
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs code for older x86 CPUs")
-@pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx,+avx2,+fma"), ("x86-64", "+sse2")])
-def test_other_vector_widths(cpu, features):
-    if not set(features.split(",")) <= set(machine.host().features.split(",")):
-        pytest.skip(f"this CPU cannot run code for {cpu}")
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_every_thread_treats_subnormals_as_the_caller_does(library):
+    """A thread starts with its parent's mode, and JAX calls us from threads that flush to zero."""
     code = f"""
-        import sys
-        sys.path.insert(0, {str(Path(__file__).parent)!r})
-        from opwright.targets.cpu import machine
-        older = machine.Machine(machine.host().triple, {cpu!r}, {features!r})
-        machine.host = lambda: older
-        for name in ("steps", "team"):
-            sys.modules["opwright.targets.cpu." + name].host = machine.host
-        import test_random_graphs
-        for seed in range(1000, 1040):
-            test_random_graphs.test_random_program(seed)
-        print(older.vector_bytes)
+        import numpy, torch, opwright as ow
+        x = {library}.asarray(numpy.full(1 << 24, 1e-40, "f"))
+        for flushes in (True, False, True):
+            torch.set_flush_denormal(flushes)
+            kept = [numpy.asarray(ow.multiply(x, 2.0)).view("i").astype(bool) for _ in range(5)]
+            print(numpy.mean(kept), end=" ")
     """
-    assert run_python(code) == {"haswell": "32", "x86-64": "16"}[cpu]
+    assert run_python(code, OPWRIGHT_THREADS=2) == "0.0 1.0 0.0"

@@ -49,8 +49,9 @@
   i64,        ; 6 the step at which the job stopped
   ptr,        ; 7 omp_get_thread_num
   ptr,        ; 8 the open step's bases
-  [2 x i64],
-  [0 x %Line] ; 10 for each member's share, the next task
+  i64,        ; 9 the leader's floating-point mode
+  i64,
+  [0 x %Line] ; 11 for each member's share, the next task
 }
 
 declare i32 @sched_yield()
@@ -66,6 +67,18 @@ yield:
   call i32 @sched_yield()
   br label %done
 done:
+  ret void
+}
+
+; Each thread has its own switch for flushing subnormals to zero, and other libraries set it.
+; Helpers borrow the leader's, or a result would depend on who took the task.
+define internal i64 @float_mode() nounwind {
+  $read_mode
+  ret i64 %mode
+}
+
+define internal void @set_float_mode(i64 %mode) nounwind {
+  $write_mode
   ret void
 }
 
@@ -257,7 +270,7 @@ share:
   %owner = urem i64 %unwrapped, %members
   %neighbour = add i64 %owner, 1
   %end = call i64 @share_start(i64 %tasks, i64 %members, i64 %neighbour)
-  %counter = getelementptr %Team, ptr %team, i64 0, i32 10, i64 %owner
+  %counter = getelementptr %Team, ptr %team, i64 0, i32 11, i64 %owner
   br label %claim
 claim:
   %task = atomicrmw add ptr %counter, i64 1 monotonic
@@ -284,7 +297,7 @@ entry:
 deal:
   %owner = phi i64 [0, %entry], [%owner.next, %deal]
   %start = call i64 @share_start(i64 %tasks, i64 %members, i64 %owner)
-  %counter = getelementptr %Team, ptr %team, i64 0, i32 10, i64 %owner
+  %counter = getelementptr %Team, ptr %team, i64 0, i32 11, i64 %owner
   store i64 %start, ptr %counter
   %owner.next = add i64 %owner, 1
   %more = icmp ult i64 %owner.next, %members
@@ -375,6 +388,7 @@ define internal void @lead(ptr %team) nounwind {
 ; Joins every step that opens, and returns after `patience` spins with no job running.
 define void @help(ptr %team, i64 %member, i64 %patience) nounwind {
 entry:
+  %own_mode = call i64 @float_mode()
   %inside.at = getelementptr %Team, ptr %team, i64 0, i32 1
   %running.at = getelementptr %Team, ptr %team, i64 0, i32 2
   br label %watch
@@ -392,6 +406,9 @@ enter:
   %still_open = icmp eq i64 %again, %ticket
   br i1 %still_open, label %join, label %leave
 join:
+  %mode.at = getelementptr %Team, ptr %team, i64 0, i32 9
+  %mode = load i64, ptr %mode.at
+  call void @set_float_mode(i64 %mode)
   call void @work(ptr %team, i64 %member)
   br label %leave
 leave:
@@ -407,6 +424,7 @@ idle:
   %stay = icmp ule i64 %idle_spins.next, %patience
   br i1 %stay, label %watch, label %done
 done:
+  call void @set_float_mode(i64 %own_mode)
   ret void
 }
 
@@ -429,6 +447,9 @@ helper:
 define i64 @run(ptr %team, ptr %job, ptr %gomp_parallel, ptr %thread_number) nounwind {
   %job.at = getelementptr %Team, ptr %team, i64 0, i32 3
   store ptr %job, ptr %job.at
+  %mode = call i64 @float_mode()
+  %mode.at = getelementptr %Team, ptr %team, i64 0, i32 9
+  store i64 %mode, ptr %mode.at
   %running.at = getelementptr %Team, ptr %team, i64 0, i32 2
   store atomic i64 1, ptr %running.at seq_cst, align 8
   %own_threads = icmp eq ptr %gomp_parallel, null

@@ -40,10 +40,27 @@ class _Runtime(NamedTuple):
     stamp: int
 
 
+_X86 = {
+    "pause": "call void @llvm.x86.sse2.pause()",
+    "read_mode": """%at = alloca i32
+        call void @llvm.x86.sse.stmxcsr(ptr %at)
+        %bits = load i32, ptr %at
+        %mode = zext i32 %bits to i64""",
+    "write_mode": """%at = alloca i64
+        store i64 %mode, ptr %at
+        call void @llvm.x86.sse.ldmxcsr(ptr %at)""",
+}
+_ARM = {
+    "pause": "",
+    "read_mode": "%mode = call i64 @llvm.aarch64.get.fpcr()",
+    "write_mode": "call void @llvm.aarch64.set.fpcr(i64 %mode)",
+}
+
+
 def runtime_source(is_x86: bool) -> str:
+    """llvmlite is built for x86-64 and for 64-bit ARM."""
     text = Path(__file__).with_name("runtime.ll").read_text(encoding="utf-8")
-    pause = "call void @llvm.x86.sse2.pause()" if is_x86 else ""
-    return Template(text).substitute(pause=pause)
+    return Template(text).substitute(_X86 if is_x86 else _ARM)
 
 
 @cache
