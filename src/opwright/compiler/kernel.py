@@ -30,6 +30,7 @@ PRODUCT = Op("product")  # the matmul's result for this row and column
 # Memory ops name a slot. Their first inputs are an offset, and a stride along the last axis.
 LOAD = Op("load")  # (offset, stride, mask); gives zero where the mask is false
 FOLD_ROW = Op("fold_row")  # (value), with the combining op as attr; one result for each row
+LDEXP = Op("ldexp", cost=2)  # (value, integer): value * 2**integer
 # (condition, value, *arguments): `value`, but the C library's function `attr` where `condition`.
 LIBRARY = Op("library", cost=100)
 

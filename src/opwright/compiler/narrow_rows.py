@@ -34,7 +34,9 @@ def narrow_broadcast(node: Node) -> Node | None:
     last = axes[1]
     starts = (min(n, x.shape[last] - 1) for n in range(node.shape[last]))
     shape = build.resized(node.shape, last, 1)
-    return build.concat([build.broadcast(build.slice_axis(x, last, n, 1), shape) for n in starts], last)
+    return build.concat(
+        [build.broadcast(build.slice_axis(x, last, n, 1), shape) for n in starts], last
+    )
 
 
 @RULES.on(ops.REDUCE)

@@ -44,7 +44,9 @@ def graph_passes(strides: Sequence[Strides], traits: Traits) -> tuple[Pass, ...]
         partial(tile_wide_products, tile_elements=traits.tile_elements),
         partial(thin_products.as_sums, strides=strides),
         components.split_reductions,
-        partial(components.take_apart, rules=Rules(simplify.RULES, components.RULES, traits.first_rules)),
+        partial(
+            components.take_apart, rules=Rules(simplify.RULES, components.RULES, traits.first_rules)
+        ),
         Rules(
             simplify.RULES, reductions.rules(traits), halves.GRAPH_RULES, traits.last_rules
         ).apply_to,

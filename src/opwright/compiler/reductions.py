@@ -63,9 +63,7 @@ def fold(node: Node, traits: Traits) -> Node:
     if inner == 1:
         folded = _along_rows(build.reshape(x, (outer, length)), combine)
     else:
-        folded = _down_columns(
-            build.reshape(x, (outer, length, inner)), combine, traits.chunk_rows(inner)
-        )
+        folded = _down_columns(build.reshape(x, (outer, length, inner)), combine, traits)
     shape = (*x.shape[:start], *[1] * (end - start), *x.shape[end:])
     return build.reduce(build.reshape(folded, shape), combine, axes)
 
@@ -100,13 +98,13 @@ def _along_rows(x: Node, combine: Op) -> Node:
     return apply(combine, total, _along_rows(build.slice_axis(x, 1, width - rest, rest), combine))
 
 
-def _down_columns(x: Node, combine: Op, chunk_rows: int) -> Node:
+def _down_columns(x: Node, combine: Op, traits: Traits) -> Node:
     groups, _, width = x.shape
     # A weight's gradient always gets a finishing stage, so a larger batch needs no new kernel.
     stages_owed = 2 if groups == 1 and width <= _PARAMETER_WIDTH else 1
     while x.shape[1] > 1 or stages_owed > 0:
         rows = x.shape[1]
-        shape = (groups, math.ceil(rows / chunk_rows), width)
+        shape = (groups, math.ceil(rows / traits.chunk_rows(rows, width)), width)
         x = Node(COLUMN_FOLD, (x,), shape, x.dtype, Fold(combine, width, rows))
         stages_owed -= 1
     return x

@@ -6,6 +6,10 @@ from typing import NamedTuple
 from opwright.compiler import narrow_rows
 from opwright.ir.rewrite import Rules
 
+_WIDE_ROWS = range(1 << 13, 1 << 18)
+_SHORT_CHUNK = 16
+"""A few wide rows would otherwise be one task, for one thread."""
+
 
 class Traits(NamedTuple):
     """The defaults suit a CPU."""
@@ -21,6 +25,8 @@ class Traits(NamedTuple):
     last_rules: Rules = Rules()
     """Rewrites into what its kernels can do, or do better."""
 
-    def chunk_rows(self, width: int) -> int:
+    def chunk_rows(self, rows: int, width: int) -> int:
         """How many rows one task adds up before it stores a partial sum of their columns."""
+        if rows <= 2 * self.fewest_chunk_rows and width in _WIDE_ROWS:
+            return _SHORT_CHUNK
         return max(self.fewest_chunk_rows, self.chunk_elements >> (width - 1).bit_length())

@@ -5,17 +5,19 @@ fitted by `tools/fit_polynomials.py`. NaN passes through all of them.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opwright.compiler.kernel import LIBRARY
+from opwright.compiler.kernel import LDEXP, LIBRARY
 from opwright.compiler.polynomials import ERF_SPLIT, LN2, PI, POLYNOMIALS
 from opwright.ir import dtypes, ops
 from opwright.ir.node import Node, Operand, apply, bitcast, cast, const, where
 from opwright.ir.rewrite import Rules
 
 RULES = Rules()
+WITH_LDEXP = Rules()
+"""For targets on which that is one instruction. The results are the same, bit for bit."""
 
 
 class _Format:
@@ -100,14 +102,26 @@ def _scaled(n: Node, p: Node) -> Node:
     return _fma(p, half, half) * _power_of_two(n - (n >> 1), p.dtype)
 
 
+def _scaled_by_ldexp(n: Node, p: Node) -> Node:
+    return Node(LDEXP, (p + 1, n), (), p.dtype)
+
+
+@WITH_LDEXP.on(ops.EXP)
+def quick_exp(node: Node) -> Node | None:
+    return _exp(node.inputs[0], _scaled_by_ldexp) if node.dtype == dtypes.float32 else None
+
+
 @RULES.on(ops.EXP)
 def exp(node: Node) -> Node:
-    (x,) = node.inputs
+    return _exp(node.inputs[0], _scaled)
+
+
+def _exp(x: Node, scaled: Callable[[Node, Node], Node]) -> Node:
     form = _FORMATS[x.dtype]
     # Underflowing to zero by arithmetic is very slow on some CPUs, and masks make it common.
     vanishes = x < form.underflow
     n, p = _split_exponential(where(vanishes, 0, _at_most(x, form.overflow)))
-    return where(vanishes, 0, _scaled(n, p))
+    return where(vanishes, 0, scaled(n, p))
 
 
 @RULES.on(ops.EXP2)

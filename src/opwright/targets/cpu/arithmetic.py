@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from opwright.compiler import halves
+from opwright.compiler.kernel import LDEXP
 from opwright.ir import ops
 from opwright.ir.dtypes import DType, float32
 from opwright.ir.graph import ordered
@@ -50,6 +51,8 @@ def elementwise(f: Function, node: Node, inputs: Sequence[Value]) -> Value:
     kind = node.inputs[0].dtype.kind
     if op in _INTRINSICS:
         return f.intrinsic(_INTRINSICS[op], *inputs)
+    if op is LDEXP:
+        return f.call(x.type, f"llvm.ldexp.{x.type.suffix}.{inputs[1].type.suffix}", *inputs)
     if op is ops.WHERE:
         return f.select(*inputs)
     if op is ops.CAST:

@@ -238,6 +238,10 @@ class Function:
         name = f"llvm.masked.{name}.{x.type.suffix}.{address.type.suffix}"
         self.call(VOID, name, x, address, mask or literal(1, x.type.of("i1")))
 
+    def stream(self, x: Value, address: Value, alignment: int) -> None:
+        """A store that bypasses the caches. Only a fence orders it before later ones."""
+        self.do(f"store {x}, {address}, align {alignment}, !nontemporal !{{i32 1}}")
+
     def prefetch(self, address: Value, *, level: int = 1) -> None:
         hints = (literal(hint, I32) for hint in (0, 4 - level, 1))
         self.call(VOID, "llvm.prefetch.p0", address, *hints)

@@ -4,9 +4,10 @@ import itertools
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-RECIPE = 1
+LINE_BYTES = 64
+RECIPE = 2
 """Part of every cache key. Raise it when the passes or the options below change."""
 
 
@@ -47,11 +48,18 @@ def host() -> Machine:
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
+class Caches(NamedTuple):
+    """Sizes in bytes. Only Linux tells them, and the defaults stand in elsewhere."""
+
+    own: int = 1 << 20
+    """A core's second level."""
+    shared: int = 1 << 25
+
+
 @cache
-def own_cache_bytes() -> int:
-    """The size of a core's second-level cache. Only Linux says, and elsewhere it is a guess."""
-    size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
-    return int(size.read_text().rstrip("K\n")) << 10 if size.exists() else 1 << 20
+def caches() -> Caches:
+    files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index[23]/size")
+    return Caches(*(int(file.read_text().rstrip("K\n")) << 10 for file in sorted(files)))
 
 
 def llvm_version() -> str:
@@ -75,6 +83,7 @@ def _prepare(text: str, machine: Machine) -> Any:
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
+    passes.add_sccp_pass()  # A short row of known length then needs no loop.
     passes.add_simplify_cfg_pass()
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     passes.run(module, llvm.create_pass_builder(_target(machine), options))

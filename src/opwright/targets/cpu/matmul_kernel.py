@@ -24,7 +24,7 @@ from opwright.targets.cpu.assembler import (
     literal,
     vector_literal,
 )
-from opwright.targets.cpu.machine import Machine
+from opwright.targets.cpu.machine import LINE_BYTES, Machine
 
 SLOTS = 3
 """The left operand, the right one, and the result when there is no epilogue."""
@@ -35,7 +35,6 @@ ROW_PADDING = 16
 _UNROLL = 4
 _COPY_ROWS_AHEAD = 16
 _PANEL_ROWS_AHEAD = 8
-_LINE_BYTES = 64
 
 
 class Arguments(NamedTuple):
@@ -100,7 +99,7 @@ def _pointers(*names: str) -> list[Value]:
 
 
 def _per_line(element: str) -> int:
-    return _LINE_BYTES // (4 if element == "float" else 8)
+    return LINE_BYTES // (4 if element == "float" else 8)
 
 
 def _write_block(module: Module, tile: Tile, element: str, stored: str) -> None:

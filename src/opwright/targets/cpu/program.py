@@ -11,6 +11,7 @@ from opwright.compiler.plan import Plan
 from opwright.compiler.records import collected
 from opwright.targets.cpu import abi, routines, team
 from opwright.targets.cpu.allocator import aligned_bytes
+from opwright.targets.cpu.machine import LINE_BYTES
 from opwright.targets.cpu.recording import observer
 from opwright.targets.cpu.tables import Table, can_run_twice, make_step, table_of, with_stamps
 from opwright.targets.evaluator import out_of_bounds
@@ -41,10 +42,16 @@ class Program:
         self.plan = plan
         self._arena_start = aligned(8 * (abi.FAILED_CHECK + 1 + len(plan.checks)))
         self._scratch_start = self._arena_start + plan.arena_bytes
-        steps = [make_step(plan, x, not can_run_twice(x), team.cores()) for x in plan.actions]
-        self._table = table_of(steps)
+        self._make_table(streams=True)
         bases = abi.FIRST_ARGUMENT_BASE + len(set(plan.arguments.values()))
         self._pack_job = struct.Struct(f"{6 + bases}Q").pack
+
+    def _make_table(self, *, streams: bool) -> None:
+        plan, cores = self.plan, team.cores()
+        steps = [make_step(plan, x, not can_run_twice(x), cores, streams) for x in plan.actions]
+        self._table = table_of(steps)
+        bases = {base - abi.FIRST_ARGUMENT_BASE for step in steps for base in step.aligned_bases}
+        self._aligned_arguments = [n for n in bases if n >= 0]
 
     def run(self, addresses: Sequence[int], openmp: team.OpenMP | None = None) -> None:
         """`addresses` are those of the inputs and then of the outputs."""
@@ -55,6 +62,10 @@ class Program:
             self._run(addresses, openmp)
 
     def _run(self, addresses: Sequence[int], openmp: team.OpenMP | None) -> None:
+        for n in self._aligned_arguments:
+            if addresses[n] % LINE_BYTES:  # Memory from another library's allocator.
+                self._make_table(streams=False)
+                break
         first, count = 0, len(self.plan.actions)
         try:
             while True:

@@ -13,6 +13,7 @@ from opwright.targets.cpu import abi, arithmetic
 from opwright.targets.cpu.assembler import (
     I64,
     PTR,
+    VOID,
     Address,
     Module,
     Spaced,
@@ -24,8 +25,9 @@ from opwright.targets.cpu.assembler import (
     literal,
     vector_literal,
 )
+from opwright.targets.cpu.machine import LINE_BYTES
+from opwright.targets.cpu.sweeps import BAND_ROWS, PARTS, SHORT_STRIDE, Schedule, Sweep
 from opwright.targets.cpu.turning import turn_columns
-from opwright.targets.cpu.sweeps import BAND_ROWS, SHORT_STRIDE, Schedule, Sweep
 
 _VECTORS_PER_BLOCK = 64
 """A row's sum is taken in blocks of this many vectors, and the blocks are added in float64."""
@@ -79,6 +81,8 @@ class _Printer:
                 self._sweep(sweep)
         if schedule.column_folds:
             self._each_vector(self._flush_partial_sums)
+        if schedule.streamed:
+            self.f.call(VOID, "llvm.x86.sse.sfence")
 
     # Loops
 
@@ -112,7 +116,7 @@ class _Printer:
         f = self.f
         *segments, last = self.kernel.column_lengths
         start, end = abi.FIRST_COLUMN, abi.END_COLUMN
-        if segments:
+        if segments or self.schedule.takes_whole_rows:
             start, end = literal(0), self.outer.values[last]
         cell = f.variable(abi.SCRATCH)
 
@@ -169,16 +173,17 @@ class _Printer:
 
         def body(scope: _Scope) -> None:
             # Spread among the arithmetic, so that they never wait for one another.
-            spacing = max(1, len(sweep.nodes) // (len(sweep.prefetched) or 1))
-            for n, node in enumerate(sweep.nodes):
-                if n % spacing == 0 and n // spacing < len(sweep.prefetched):
-                    self._prefetch(sweep.prefetched[n // spacing], scope)
+            waiting = sweep.prefetched[::-1]
+            for n, node in enumerate(sweep.nodes, 1):
                 if node in sweep.recalled:
                     scope.values[node] = self._read(node, self._cell(node, scope), self.lanes)
                 else:
                     self._node(node, scope)
                 if node in sweep.kept:
                     self._write(scope.values[node], self._cell(node, scope))
+                due = len(sweep.prefetched) * (len(sweep.nodes) - n) // len(sweep.nodes)
+                while len(waiting) > due and waiting[-1][0].inputs[0] in scope.values:
+                    self._prefetch(*waiting.pop(), scope)
             self._report_nan(scope)
 
         self._each_vector(body, end_block if blocks else None)
@@ -296,11 +301,7 @@ class _Printer:
         index = scope.indices[offset, stride]
         if stride.is_const(1) and not index.type.lanes:
             return f.at(self.slots[slot], element, index)
-        if (
-            stride.op is ops.CONST
-            and 0 < abs(stride.attr) <= SHORT_STRIDE
-            and not index.type.lanes
-        ):
+        if stride.op is ops.CONST and 0 < abs(stride.attr) <= SHORT_STRIDE and not index.type.lanes:
             return Spaced(f.at(self.slots[slot], element, index), stride.attr)
         if stride.op is ops.CONST:
             spread = vector_literal("i32", [stride.attr * lane for lane in range(self.lanes)])
@@ -311,11 +312,22 @@ class _Printer:
             return f.at(self.slots[slot], element, f.add(index, spread))
         return f.at(f.at(self.slots[slot], element, index), element, spread)
 
-    def _prefetch(self, access: Node, scope: _Scope) -> None:
-        here = self._address(access, access.attr, scope)
-        assert isinstance(here, Value)
-        later = self.f.at(here, _stored_element(access), self.schedule.look_ahead)
-        self.f.prefetch(later, level=2)
+    def _prefetch(self, access: Node, parts: range, scope: _Scope) -> None:
+        """As the sweep crosses its row, this crosses those parts of a later one."""
+        f, (offset, stride) = self.f, access.inputs[:2]
+        assert scope.column is not None
+        element, column = _stored_element(access), scope.column
+        if len(parts) < PARTS:
+            before = f.mul(self.outer.values[self.kernel.column_lengths[-1]], parts.start)
+            column = f.binary("udiv", f.add(before, f.mul(column, len(parts))), PARTS)
+            index = f.freeze(f.add(scope.values[offset], f.mul(column, stride.attr)))
+            here = f.at(self.slots[access.attr], element, index)
+        else:
+            address = self._address(access, access.attr, scope)
+            here = address.first if isinstance(address, Spaced) else address
+        # The other components of an interleaved array fetch the lines between.
+        turn = access.attr % stride.attr * self.lanes
+        f.prefetch(f.at(here, element, self.schedule.look_ahead * stride.attr + turn), level=2)
 
     def _read(self, node: Node, address: Address, lanes: int, mask: Value | None = None) -> Value:
         value = self.f.load(Type(_stored_element(node), lanes), address, mask)
@@ -338,7 +350,9 @@ class _Printer:
         f, lanes, wanted = self.f, self._lanes_of(node), node.inputs[2]
         if node in self.schedule.transposed:
             place = f.mul(self.band_row, lanes)
-            return self._read(node, f.at(self._cell(node, scope), _stored_element(node), place), lanes)
+            return self._read(
+                node, f.at(self._cell(node, scope), _stored_element(node), place), lanes
+            )
         address = self._address(node, node.attr, scope)
         if wanted.is_const(True):
             return self._read(node, address, lanes, scope.mask if lanes else None)
@@ -358,7 +372,11 @@ class _Printer:
         if node.op is k.ADD_TO:
             old = self._read(node, address, lanes, scope.mask)
             value = arithmetic.binary(self.f, ops.ADD, node.dtype, old, value)
-        self._write(value, address, scope.mask if lanes else None)
+        if node.attr in self.schedule.streamed and scope.mask is None:
+            assert isinstance(address, Value)
+            self.f.stream(value, address, min(lanes * node.dtype.itemsize, LINE_BYTES))
+        else:
+            self._write(value, address, scope.mask if lanes else None)
 
     def _fold_row(self, node: Node, scope: _Scope) -> None:
         value = self._operand(node.inputs[0], self.lanes, scope)

@@ -1,7 +1,7 @@
 """Turns each launch into a step of the driver's table: machine code, arguments and tasks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,12 +18,14 @@ from opwright.ir.rewrite import Rules, rewrite
 from opwright.targets.cpu import abi, cache, matmul_kernel, tiling
 from opwright.targets.cpu.machine import Machine, host
 from opwright.targets.cpu.row_kernel import write_row_kernel
+from opwright.targets.cpu.streaming import streamed_slots
 from opwright.targets.cpu.sweeps import Outline, Schedule
 
 Locate = Callable[[Pointer], tuple[int, int]]
 """Gives a pointer's base number and offset in bytes."""
 
 _EXPANSIONS = Rules(vector_math.RULES, halves.RULES)
+_AVX512_EXPANSIONS = Rules(vector_math.WITH_LDEXP, _EXPANSIONS)
 
 
 class Step(NamedTuple):
@@ -33,27 +35,40 @@ class Step(NamedTuple):
     shared: bool
     owned: tuple[Any, ...]
     """Whatever the words point into."""
+    aligned_bases: frozenset[int] = frozenset()
+    """Those that must start on a cache line."""
 
 
-def schedule_for(kernel: Kernel, machine: Machine, *, guarded: bool = False) -> Schedule:
+def schedule_for(
+    kernel: Kernel,
+    machine: Machine,
+    *,
+    guarded: bool = False,
+    streamed: frozenset[int] = frozenset(),
+) -> Schedule:
     kernel = guards.guarded(kernel) if guarded else guards.optimistic(kernel)
-    return Schedule(kernel.with_effects(rewrite(kernel.effects, _EXPANSIONS)), machine.vector_bytes)
+    expansions = _AVX512_EXPANSIONS if machine.vector_bytes == 64 else _EXPANSIONS
+    return Schedule(kernel.with_effects(rewrite(kernel.effects, expansions)), machine, streamed)
 
 
 def source(launch: Launch, machine: Machine) -> str:
     """The LLVM IR that a launch runs."""
     if launch.product is None:
-        return write_row_kernel(schedule_for(launch.kernel, machine))
+        return write_row_kernel(
+            schedule_for(launch.kernel, machine, streamed=streamed_slots(launch, machine))
+        )
     text = _matmul_source(machine, launch.product.left.buffer.dtype)
     if launch.stores_product_only:
         return text
     return f"{text}\n; The epilogue\n{write_row_kernel(schedule_for(launch.kernel, machine))}"
 
 
-def kernel_step(launch: Launch, locate: Locate, guarded: bool, cores: int) -> Step:
+def kernel_step(launch: Launch, locate: Locate, guarded: bool, cores: int, streams: bool) -> Step:
     if launch.product:
         return _product_step(launch, launch.product, locate, guarded, cores)
-    (address, code), args = _compile(launch.kernel, guarded), _row_arguments(launch, locate)
+    streamed = streamed_slots(launch, host()) if streams else frozenset()
+    address, code = _compile(launch.kernel, guarded, streamed)
+    args = _row_arguments(launch, locate)
     tiles = tiling.tile_rows(launch, code, cores)
     *segments, last = launch.kernel.column_lengths
     vectors = math.ceil(tiles.block_columns / code.lanes)
@@ -61,18 +76,21 @@ def kernel_step(launch: Launch, locate: Locate, guarded: bool, cores: int) -> St
         assert last.op is ops.CONST
         vectors = launch.width // last.attr * math.ceil(last.attr / code.lanes)
     words = (address, args.ctypes.data, *tiles)
-    return Step(words, aligned(vectors * code.cell_bytes), tiles.shared, (args,))
+    bases = frozenset(locate(launch.pointers[slot])[0] for slot in streamed)
+    return Step(words, aligned(vectors * code.cell_bytes), tiles.shared, (args,), bases)
 
 
-_outlines: dict[tuple[str, bool], Outline] = {}
+_outlines: dict[Hashable, Outline] = {}
 
 
-def _compile(kernel: Kernel, guarded: bool) -> tuple[int, Outline]:
+def _compile(
+    kernel: Kernel, guarded: bool, streamed: frozenset[int] = frozenset()
+) -> tuple[int, Outline]:
     """The address of its machine code, and what else is left to know about it."""
-    key = (kernel.text, guarded)
+    key = (kernel.text, guarded, streamed)
 
     def write() -> str:
-        schedule = schedule_for(kernel, host(), guarded=guarded)
+        schedule = schedule_for(kernel, host(), guarded=guarded, streamed=streamed)
         _outlines[key] = schedule.outline()
         return write_row_kernel(schedule)
 

@@ -10,14 +10,16 @@ import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 from opwright.compiler import kernel as k
-from opwright.compiler.extents import BY_COLUMN, BY_LANE, BY_ROW, STRIDED, classify
+from opwright.compiler.extents import BY_COLUMN, BY_LANE, BY_ROW, BY_SEGMENT, STRIDED, classify
 from opwright.compiler.kernel import Kernel
 from opwright.ir import ops
 from opwright.ir.graph import ordered
 from opwright.ir.node import Node
+from opwright.targets.cpu.machine import Machine
 
 _WRITES = frozenset({k.STORE, k.ADD_TO})
 
@@ -26,6 +28,10 @@ SHORT_STRIDE = 4
 BAND_ROWS = 32
 """How many rows of a transposed operand are turned into scratch memory at once."""
 
+PARTS = 8
+"""The fetching of one row can be shared among sweeps in this many pieces."""
+
+_SWEEP_OVERHEAD = 6
 _GATHER_COST = 16
 _WORTH_KEEPING = 3
 _LOOK_AHEAD = 256
@@ -39,8 +45,8 @@ class Sweep:
     """Those of them that are read back from scratch memory."""
     kept: set[Node] = field(default_factory=set)
     """Those that are written there."""
-    prefetched: list[Node] = field(default_factory=list)
-    """Loads and stores of any sweep, whose memory this one fetches `Schedule.look_ahead` early."""
+    prefetched: list[tuple[Node, range]] = field(default_factory=list)
+    """Loads and stores of any sweep, and which `PARTS` of a later row this one fetches for them."""
 
 
 class Outline(NamedTuple):
@@ -54,13 +60,16 @@ class Outline(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
+    def __init__(self, kernel: Kernel, machine: Machine, streamed: frozenset[int]) -> None:
         self.kernel = kernel
         self.varies, self._round = classify(kernel)
-        self.lanes = self._choose_lanes(vector_bytes)
+        self.lanes = self._choose_lanes(machine.vector_bytes)
+        self.streamed = streamed
+        """The slots whose stores bypass the caches."""
         self.transposed = [node for node in kernel.nodes if self._lies_by_columns(node)]
 
         folds = [node for node in kernel.nodes if node.op is k.FOLD_ROW]
+        self.takes_whole_rows = bool(folds)
         rounds = 1 + max(self._round.values())
         self.once = [node for node in kernel.nodes if not self.varies[node]]
         self.per_row: list[list[Node]] = [[] for _ in range(rounds)]
@@ -93,7 +102,9 @@ class Schedule:
 
     def outline(self) -> Outline:
         instructions = sum(self.cost(node) for sweep in self.sweeps for node in sweep.nodes)
-        return Outline(self.lanes, instructions, self.cell_bytes, BAND_ROWS if self.transposed else 1)
+        return Outline(
+            self.lanes, instructions, self.cell_bytes, BAND_ROWS if self.transposed else 1
+        )
 
     def _in_sweep(self, node: Node) -> bool:
         return bool(self.varies[node] & BY_COLUMN)
@@ -105,7 +116,9 @@ class Schedule:
         sizes = {node.dtype.itemsize for node in vectors if node.is_float}
         lanes, last = vector_bytes // (8 if sizes == {8} else 4), self.kernel.column_lengths[-1]
         # Half-empty vectors would take longer to fold and to divide than narrower ones.
-        return min(lanes, max(4, 1 << (last.attr - 1).bit_length())) if last.op is ops.CONST else lanes
+        return (
+            min(lanes, max(4, 1 << (last.attr - 1).bit_length())) if last.op is ops.CONST else lanes
+        )
 
     def _lies_by_columns(self, node: Node) -> bool:
         """Whether it loads far apart along a row, but from neighbours in the following rows."""
@@ -183,20 +196,29 @@ class Schedule:
 
     def _plan_prefetches(self) -> int:
         """The sweeps share the fetching of a later row by their length, so memory never idles."""
-        streams = [
-            node
-            for node in self.kernel.nodes
-            if node.op in (k.LOAD, k.STORE)
-            and node.inputs[1].is_const(1)
-            and self.varies[node.inputs[0]] == (BY_ROW if self.kernel.row_lengths else 0)
-            and self._round[node.inputs[0]] == 0
-        ]
-        timeline = [sweep for sweep in self.sweeps for _ in sweep.nodes]
-        for n, stream in enumerate(streams):
-            timeline[int((n + 0.5) / len(streams) * len(timeline))].prefetched.append(stream)
-        *segments, last = self.kernel.column_lengths
-        width = last.attr if last.op is ops.CONST and not segments else 1
-        return int(math.ceil(_LOOK_AHEAD / width) * width)
+        streams = [node for node in self.kernel.nodes if self._is_stream(node)]
+        sweeps = [sweep for sweep in self.sweeps if sweep.nodes]
+        lengths = [sum(map(self.cost, sweep.nodes)) + _SWEEP_OVERHEAD for sweep in sweeps]
+        ends = [round(x / sum(lengths) * len(streams) * PARTS) for x in accumulate(lengths)]
+        for sweep, start, end in zip(sweeps, [0, *ends], ends, strict=False):
+            for n, stream in enumerate(streams):
+                parts = range(max(start - n * PARTS, 0), min(end - n * PARTS, PARTS))
+                if parts:
+                    sweep.prefetched.append((stream, parts))
+                    offset = filter(self._in_sweep, stream.inputs[:1])
+                    sweep.nodes[:] = dict.fromkeys([*self._needed(offset, ()), *sweep.nodes])
+        lengths = [x.attr if x.op is ops.CONST else 1 for x in self.kernel.column_lengths]
+        width = math.prod(lengths) if self.kernel.row_lengths else 1
+        return math.ceil(_LOOK_AHEAD / width) * width
+
+    def _is_stream(self, node: Node) -> bool:
+        """Whether it walks through memory that it would otherwise wait for."""
+        if node.op is not k.LOAD and (node.op is not k.STORE or node.attr in self.streamed):
+            return False
+        offset, stride = node.inputs[:2]
+        is_dense = stride.op is ops.CONST and 0 < stride.attr <= SHORT_STRIDE
+        walks = self.varies[offset] & ~BY_SEGMENT == (BY_ROW if self.kernel.row_lengths else 0)
+        return is_dense and walks and self._round[offset] == 0
 
     def _lay_out_scratch(self) -> tuple[dict[Node, int], int]:
         """Each vector of columns has one cell, with a place for every kept value and partial sum.

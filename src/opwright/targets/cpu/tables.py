@@ -47,10 +47,10 @@ def with_stamps(table: Table) -> tuple[Table, NDArray[np.int64]]:
     return table._replace(words=words, address=words.ctypes.data), stamps[:, 1:]
 
 
-def make_step(plan: Plan, action: Action, guarded: bool, cores: int) -> Step:
+def make_step(plan: Plan, action: Action, guarded: bool, cores: int, streams: bool = False) -> Step:
     locate = partial(_locate, plan)
     if isinstance(action, Launch):
-        return kernel_step(action, locate, guarded, cores)
+        return kernel_step(action, locate, guarded, cores, streams)
     if isinstance(action, Routine):
         return routine_step(action.call, locate, cores)
     assert isinstance(action, Repeat)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from opwright.compiler.kernel import Launch
 from opwright.compiler.statements import Product
 from opwright.compiler.traits import Traits
-from opwright.targets.cpu.machine import own_cache_bytes
+from opwright.targets.cpu.machine import caches
 from opwright.targets.cpu.matmul_kernel import Tile
 from opwright.targets.cpu.sweeps import Outline
 
@@ -63,14 +63,19 @@ def tile_rows(launch: Launch, outline: Outline, cores: int) -> Tiling:
     work = launch.rows * math.ceil(launch.width / lanes) * instructions + launch.bytes / 16
     wanted = _tasks_wanted(work, _TASKS_PER_CORE, cores)
     if launch.group_rows:
-        group_rows, chunk_rows = launch.group_rows, Traits().chunk_rows(launch.width)
+        group_rows, chunk_rows = (
+            launch.group_rows,
+            Traits().chunk_rows(launch.group_rows, launch.width),
+        )
     else:
         group_rows = launch.rows
-        chunk_rows = group_rows if launch.rows_in_order else _part(group_rows, wanted, rows_together)
+        chunk_rows = (
+            group_rows if launch.rows_in_order else _part(group_rows, wanted, rows_together)
+        )
     columns = launch.width
     if launch.splits_columns:
         row_tasks = launch.rows // group_rows * math.ceil(group_rows / chunk_rows)
-        for_scratch = math.ceil(launch.width / lanes * cell_bytes / (_SCRATCH_SHARE * own_cache_bytes()))
+        for_scratch = math.ceil(launch.width / lanes * cell_bytes / (_SCRATCH_SHARE * caches().own))
         for_threads = wanted // row_tasks if row_tasks < 2 * cores else 1
         columns = _part(launch.width, max(1, for_threads, for_scratch), _COLUMN_MULTIPLE)
     return _tiling(launch, group_rows, chunk_rows, columns, wanted)
@@ -87,7 +92,7 @@ def tile_product(launch: Launch, product: Product, tile: Tile, itemsize: int, co
     work = batch * product.rows * product.depth * math.ceil(product.columns / tile.lanes)
     wanted = _tasks_wanted(work, 1, cores)
     panel_bytes = slab_depth(product) * itemsize * tile.columns
-    widest = max(1, int(_PANEL_SHARE * own_cache_bytes() / panel_bytes))
+    widest = max(1, int(_PANEL_SHARE * caches().own / panel_bytes))
     panels = math.ceil(product.columns / tile.columns)
     blocks = math.ceil(panels / widest)
     chunks = math.ceil(product.rows / _MOST_BLOCK_ROWS)

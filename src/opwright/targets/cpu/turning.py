@@ -4,7 +4,13 @@ from opwright.targets.cpu.assembler import I64, PTR, VOID, Function, Type, Value
 
 
 def turn_columns(
-    f: Function, kind: Type, source: Value, stride: Value, rows: Value, columns: Value, target: Value
+    f: Function,
+    kind: Type,
+    source: Value,
+    stride: Value,
+    rows: Value,
+    columns: Value,
+    target: Value,
 ) -> None:
     """Writes one vector for each row, of the first columns from `source`, which are `stride` apart.
 

@@ -51,7 +51,9 @@ def invocation(launch: Launch, setting: Setting, aligned: Mapping[str, bool]) ->
         block = blocks.product_block(launch, kernel)
         programs, sizes = matmul_kernel.sizes(launch.product, block)
     else:
-        block = blocks.row_block(launch, kernel, rewrites.TRAITS.chunk_rows(launch.width))
+        block = blocks.row_block(
+            launch, kernel, rewrites.TRAITS.chunk_rows(launch.group_rows, launch.width)
+        )
         programs, sizes = row_kernel.sizes(launch, block)
 
     w.do(f"program = tl.program_id(0).to({text.type_of(setting.offsets)})")

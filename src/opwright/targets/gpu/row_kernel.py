@@ -19,7 +19,7 @@ from opwright.targets.gpu.text import literal
 def sizes(launch: Launch, block: Block) -> tuple[int, dict[str, int]]:
     """The number of programs, and the arguments by which each finds its block."""
     group_rows = launch.group_rows or launch.rows
-    rows = TRAITS.chunk_rows(launch.width) if launch.group_rows else block.rows
+    rows = TRAITS.chunk_rows(launch.group_rows, launch.width) if launch.group_rows else block.rows
     chunks = math.ceil(group_rows / rows)
     blocks = 1 if block.loops else math.ceil(launch.width / block.columns)
     named = {"group_rows": group_rows, "chunks": chunks, "width": launch.width, "blocks": blocks}
@@ -29,7 +29,10 @@ def sizes(launch: Launch, block: Block) -> tuple[int, dict[str, int]]:
 class RowKernel:
     def __init__(self, printer: Printer, launch: Launch) -> None:
         self.printer, self.w, self.block = printer, printer.w, printer.block
-        self.kernel, self.chunk_rows = printer.kernel, TRAITS.chunk_rows(launch.width)
+        self.kernel, self.chunk_rows = (
+            printer.kernel,
+            TRAITS.chunk_rows(launch.group_rows, launch.width),
+        )
         self.column_folds = [x for x in self.kernel.effects if x.op is k.FOLD_COLUMN]
         lengths = self.kernel.column_lengths
         is_fixed = all(length.op is ops.CONST for length in lengths)
