@@ -36,8 +36,8 @@ class _NumPyHost(hosts.Host):
         inputs = [hosts.addressable(array) for array in arrays]
         outputs = [empty(shape, dtype) for shape, dtype in operation.outputs]
         program = operation.program(tuple(map(hosts.strides_of, inputs)))
-        program.run([array.ctypes.data for array in (*inputs, *outputs)])
-        return outputs
+        program.run([x.ctypes.data for x in inputs] + [address for _, address in outputs])
+        return [array for array, _ in outputs]
 
 
 NUMPY = _NumPyHost()

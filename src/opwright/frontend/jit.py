@@ -1,9 +1,10 @@
 """`jit`: a whole function, with its state, backward pass and optimizer step, as one program."""
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from opwright.autodiff.reverse import varying
@@ -25,12 +26,12 @@ from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import apply
 
 _MOST_VARIANTS = 16
+_FORM = attrgetter("shape", "dtype", "_strides", "device", "_is_leaf_with_grad")
 
 
-def _facts(tensor: Tensor) -> Hashable:
-    """What a trace assumes of an input."""
-    layout = (tensor.shape, tensor.dtype, tensor._strides, tensor.device)
-    return layout, tensor._is_leaf_with_grad, tracks_gradient(tensor)
+def _facts(tensors: list[Tensor]) -> tuple[list[Any], list[bool]]:
+    """What a trace assumes of its inputs."""
+    return list(map(_FORM, tensors)), list(map(tracks_gradient, tensors))
 
 
 def _cut_spent_gradients(graph: Graph, trace: StatefulTrace) -> tuple[Graph, bool]:
@@ -70,7 +71,7 @@ class Variant:
         self.guards = tuple(trace.guards.values())
         self.without_grad = trace.without_grad
         self.sources = [slot.source for slot in trace.slots if slot.source]
-        self.facts = [_facts(slot.first_value) for slot in trace.slots]
+        self.facts = _facts([slot.first_value for slot in trace.slots])
         self.deferred, self.device = trace.deferred, trace.device
         self._launch = partial(tape.run, arguments=sum(not slot.source for slot in trace.slots))
         for_later = [node for _, arguments in self.deferred for node in arguments.nodes]
@@ -85,38 +86,36 @@ class Variant:
         """All the program's inputs, or None if this trace no longer holds."""
         if not hold(self.guards):
             return None
-        if any(arguments[n] is not tensor for n, tensor in self.pinned.items()):
-            return None
+        for n, tensor in self.pinned.items():
+            if arguments[n] is not tensor:
+                return None
         tensors = list(arguments)
         for source in self.sources:
             if (tensor := source(tensors)) is None:
                 return None
             tensors.append(tensor)
-        if any(tensors[n]._grad is not None for n in self.without_grad):
-            return None
-        return tensors if list(map(_facts, tensors)) == self.facts else None
+        for n in self.without_grad:
+            if tensors[n]._grad is not None:
+                return None
+        return tensors if _facts(tensors) == self.facts else None
 
     def overlapping(
         self, tensors: Sequence[Tensor], candidates: range, exclusive: list[int]
     ) -> set[int]:
         """The candidates that overlap one another or a later input, where either is exclusive."""
         first, found = candidates.start, set()
-        spans = [(n, *tensors[n]._span) for n in exclusive if n >= first and n not in self.pinned]
-        # A read-only candidate can clash only with an exclusive input, and so the rest is skipped.
-        if any(n in candidates for n, _, _ in spans):
-            spans = [
-                (n, *x._span) for n, x in enumerate(tensors) if n >= first and n not in self.pinned
-            ]
         for n in candidates:
             start, end = tensors[n]._span
-            for other, low, high in spans:
-                if start < high and low < end and other != n and {n, other}.intersection(exclusive):
+            for other in range(first, len(tensors)) if n in exclusive else exclusive:
+                low, high = tensors[other]._span
+                if start < high and low < end and first <= other != n and other not in self.pinned:
                     found.add(n)
         return found - self.pinned.keys()
 
     def run(self, tensors: list[Tensor]) -> list[Tensor]:
-        if not all(tensors[n]._is_writeable for n in self.written):
-            raise TraceError(f"{self.name} writes to a broadcast or read-only tensor.")
+        for n in self.written:
+            if not tensors[n]._is_writeable:
+                raise TraceError(f"{self.name} writes to a broadcast or read-only tensor.")
         if self.draws:
             tensors.append(Tensor(generator.take_keys(self.draws)))
         launch = partial(

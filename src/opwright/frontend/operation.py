@@ -17,7 +17,7 @@ from opwright.frontend.debug import EvaluatedProgram
 from opwright.ir import build, dtypes, ops
 from opwright.ir.graph import Graph, ordered, substitute
 from opwright.ir.node import Bundle, Node, cast, placeholder
-from opwright.ir.strides import Strides
+from opwright.ir.strides import Strides, contiguous
 from opwright.targets.cpu.program import Program
 from opwright.targets.portable import Portable
 
@@ -32,6 +32,7 @@ class Operation:
     def __init__(self, graph: Graph) -> None:
         self.graph = place_fmas(graph)
         self.outputs = [(node.shape, node.dtype) for node in graph.outputs]
+        self.layouts = [(shape, dtype, contiguous(shape)) for shape, dtype in self.outputs]
         self._programs: dict[tuple[Strides, ...], Program] = {}
         self._device_programs: dict[tuple[Device, tuple[Strides, ...]], DeviceProgram] = {}
         self._differentiable: dict[Flags, Differentiable] = {}
@@ -39,9 +40,9 @@ class Operation:
     def program(self, strides: tuple[Strides, ...]) -> Program | EvaluatedProgram:
         if current.debugging or current.portable:
             return EvaluatedProgram(self.graph, strides)
-        if strides not in self._programs:
-            self._programs[strides] = Program(make_plan(self.graph, strides, Traits()))
-        return self._programs[strides]
+        if (program := self._programs.get(strides)) is None:
+            program = self._programs[strides] = Program(make_plan(self.graph, strides, Traits()))
+        return program
 
     def program_on(self, device: "Device", strides: tuple[Strides, ...]) -> "DeviceProgram":
         if (key := (device, strides)) not in self._device_programs:

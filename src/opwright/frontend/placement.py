@@ -13,7 +13,7 @@ from opwright.frontend.tensor import Tensor, held_by, memory_of
 
 def device_for(tensors: Sequence[Tensor], written: Container[int]) -> str | None:
     """None for the CPU, whose single numbers go with any device, as do NumPy's arrays."""
-    found = {tensor.device for tensor in tensors} - {"cpu"}
+    found = {tensor.device for tensor in tensors if tensor.device != "cpu"}
     if current.device:
         found.add(current.device)
     if not found:

@@ -1,6 +1,8 @@
 """The trace of a `jit` function, which finds the state that the function reads and writes."""
 
+import struct
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +75,7 @@ class StatefulTrace(Trace):
         if key not in self._captured:
 
             def source(_: Sequence[Tensor]) -> Tensor:
-                return Tensor(np.array(read(), dtypes.float64))
+                return _number(struct.pack("d", read()))
 
             self._captured[key] = self.bind(source(()), source, weak=True)
         return self._captured[key]
@@ -104,6 +106,12 @@ class StatefulTrace(Trace):
             self.grads_used.add(position)
             self.grads_set.add(position)
         owner._grad = grad
+
+
+@lru_cache(maxsize=256)
+def _number(bits: bytes) -> Tensor:
+    """Most settings never change. Their bits tell 0.0 from -0.0, as equality would not."""
+    return Tensor(np.frombuffer(bits, dtypes.float64).reshape(()).copy())
 
 
 def tracks_gradient(tensor: Tensor) -> bool:

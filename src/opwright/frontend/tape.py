@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from opwright.errors import GradientError, caller
 from opwright.frontend import hosts
 from opwright.frontend.context import current, recording_gradients, setting
-from opwright.frontend.devices import Memory, copied_to, downloaded
+from opwright.frontend.devices import copied_to, downloaded
 from opwright.frontend.operation import Differentiable, Operation
 from opwright.frontend.placement import device_for, run_on
-from opwright.frontend.tensor import Tensor, Version, held_by
+from opwright.frontend.tensor import Tensor, alias, held_by, on_cpu
 from opwright.ir.dtypes import DType, as_dtype
 from opwright.ir.graph import Graph
 from opwright.ir.node import Node, Shape, placeholder
@@ -31,6 +31,8 @@ class Edge(NamedTuple):
 
 
 class Leaf:
+    __slots__ = ("tensor",)
+
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
@@ -39,14 +41,6 @@ class Leaf:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Leaf) and other.tensor is self.tensor
-
-
-class _Saved(NamedTuple):
-    """Not the tensor itself: a saved output would then keep its own entry alive."""
-
-    array: Memory
-    version: Version
-    writes: int
 
 
 _serials = itertools.count()
@@ -59,31 +53,31 @@ class Entry:
     def __init__(self, split: Differentiable, edges: list[Edge | None], values: Sequence[Tensor]):
         self.split, self.edges, self.serial = split, edges, next(_serials)
         self.line = caller() if current.debugging else None
-        self.saved: list[_Saved] | None = [
-            _Saved(held_by(values[n]), values[n]._version, values[n]._version.count)
-            for n in split.saved
+        # Not the tensors themselves: a saved output would then keep its own entry alive.
+        self.saved: list[tuple[Tensor, int]] | None = [
+            (alias(values[n]), values[n]._version.count) for n in split.saved
         ]
 
-    def restore(self) -> list[Tensor]:
+    def restore(self, *, tracked: bool) -> list[Tensor]:
         if self.saved is None:
             raise GradientError(
                 "This graph was freed by an earlier backward pass. Pass retain_graph=True to it."
             )
-        tensors = []
-        for position, (array, version, count) in zip(self.split.saved, self.saved, strict=True):
-            if version.count != count:
+        for tensor, writes in self.saved:
+            if tensor._version.count != writes:
                 raise GradientError(
-                    f"A tensor of shape {array.shape} was changed in place after an operation "
+                    f"A tensor of shape {tensor.shape} was changed in place after an operation "
                     "saved it for the backward pass. Change a .clone() of it instead."
                 )
-            tensor = Tensor(array)
-            tensor._version = version
+        if not tracked:
+            return [tensor for tensor, _ in self.saved]
+        tensors = [alias(tensor) for tensor, _ in self.saved]
+        for position, tensor in zip(self.split.saved, tensors, strict=True):
             output = position - len(self.edges)
             if output < 0:
                 tensor._edge = self.edges[position]
             elif self.split.tracked[output]:
                 tensor._edge = Edge(self, output)
-            tensors.append(tensor)
         return tensors
 
 
@@ -94,7 +88,7 @@ def run(
     if device := device_for(tensors, operation.graph.updates):
         outputs = run_on(device, operation, tensors, arguments)
     else:
-        outputs = [Tensor(empty(shape, dtype)) for shape, dtype in operation.outputs]
+        outputs = [on_cpu(*empty(shape, dtype), steps) for shape, dtype, steps in operation.layouts]
         program = operation.program(tuple([tensor._strides for tensor in tensors]))
         program.run([tensor._address for tensor in (*tensors, *outputs)])
     for position in operation.graph.updates:
@@ -206,7 +200,7 @@ def propagate(
                 continue
             operation, reaches = entry.split.backward(tuple([x is not None for x in given]))
             current.forward_line = entry.line
-            results = call(operation, [*entry.restore(), *cotangents])
+            results = call(operation, [*entry.restore(tracked=record), *cotangents])
             if not keep and entry.saved:
                 entry.saved = None
             for position, result in zip(reaches, results, strict=True):

@@ -131,7 +131,9 @@ class Tensor(Methods):
         """The range of addresses in which its elements lie."""
         if not self.size:
             return 0, 0
-        return byte_bounds(x) if isinstance(x := held_by(self), np.ndarray) else x.span
+        if not isinstance(x := held_by(self), np.ndarray):
+            return x.span
+        return (self._address, self._address + x.nbytes) if x.flags.c_contiguous else byte_bounds(x)
 
     @cached_property
     def _is_writeable(self) -> bool:
@@ -311,6 +313,23 @@ class Live(Tensor):
 
 # With no host it is passed by identity, and so goes with the arrays of any library.
 register(Live, None)
+
+
+def on_cpu(array: NDArray[Any], address: int, strides: Strides) -> Tensor:
+    """`Tensor(array)`, for a caller who knows what that would take most of its time to find."""
+    tensor = Tensor.__new__(Tensor)
+    tensor.shape, tensor.dtype, tensor._array = array.shape, array.dtype, array
+    tensor._address, tensor._strides, tensor._version = address, strides, Version()
+    return tensor
+
+
+def alias(source: Tensor) -> Tensor:
+    """The same memory and count of writes, with no gradient and no base."""
+    tensor = Tensor.__new__(Tensor)
+    tensor.shape, tensor.dtype, tensor._array = source.shape, source.dtype, held_by(source)
+    tensor._address, tensor._strides = source._address, source._strides
+    tensor._version, tensor.device = source._version, source.device
+    return tensor
 
 
 def traced(trace: Trace, node: Node, *, weak: bool = False) -> Tensor:

@@ -17,7 +17,7 @@ from opwright.frontend.operation import Operation
 from opwright.frontend.primitive import primitive
 from opwright.frontend.state import tracks_gradient
 from opwright.frontend.tape import TENSORS
-from opwright.frontend.tensor import Array, Tensor, held_by, memory_of
+from opwright.frontend.tensor import Array, Tensor, alias, held_by, memory_of
 from opwright.frontend.trace import active, node_of, source_line, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType
@@ -71,10 +71,7 @@ def detach(x: Tensor) -> Tensor:
     base = x if x._base is None else x._base
     if current.trace or base._edge is None:
         return view(x, lambda node: apply(ops.STOP_GRADIENT, node))
-    # As a view it would keep the tape behind `x` alive.
-    detached = Tensor(held_by(x))
-    detached._version = x._version
-    return detached
+    return alias(x)  # As a view it would keep the tape behind `x` alive.
 
 
 @recordable

@@ -33,7 +33,7 @@ class Group(dict[str, Any]):
         return bool(self._stored(name))
 
     def _stored(self, name: str) -> Any:
-        return super().__getitem__(name)
+        return dict.__getitem__(self, name)
 
 
 class _View(Group):

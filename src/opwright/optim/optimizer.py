@@ -114,7 +114,9 @@ class Optimizer:
     def _identities(self) -> list[int]:
         """What a traced step holds on to. It must be traced again if any of it is replaced."""
         held: list[Any] = [x for group in self.param_groups for x in (group, *group["params"])]
-        return [*map(id, held), *(id(x) for state in self.state.values() for x in state.values())]
+        for state in self.state.values():
+            held += state.values()
+        return list(map(id, held))
 
     def state_dict(self) -> dict[str, Any]:
         """In PyTorch's layout, where parameters are numbered. The tensors are not copies."""

@@ -84,8 +84,9 @@ def _keep(ctx: Any, how: _Call, tensors: Tensors, outputs: Tensors) -> list[torc
     saved = [values[n] for n in how.split.saved]
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*saved)
-    pairs = zip(outputs, how.split.tracked, strict=True)
-    ctx.mark_non_differentiable(*(y for y, tracked in pairs if not tracked))
+    if not all(how.split.tracked):
+        pairs = zip(outputs, how.split.tracked, strict=True)
+        ctx.mark_non_differentiable(*(y for y, tracked in pairs if not tracked))
     return saved
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ _OPENMP = _find_openmp()
 def _empty(shape: Shape, dtype: DType) -> torch.Tensor:
     if math.prod(shape) * dtype.itemsize < allocator.POOLED_FROM:
         return torch.empty(size=shape, dtype=TO_TORCH[dtype], device=_CPU)
-    return shared(allocator.empty(shape, dtype))
+    return shared(allocator.empty(shape, dtype)[0])
 
 
 def shared(array: NDArray[Any]) -> torch.Tensor:
@@ -85,8 +86,8 @@ def new_key() -> torch.Tensor:
 
 
 def run(operation: Operation, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    inputs = [readable(tensor) for tensor in tensors]
-    outputs = [_empty(shape, dtype) for shape, dtype in operation.outputs]
-    program = operation.program(tuple([tensor.stride() for tensor in inputs]))
-    program.run([tensor.data_ptr() for tensor in (*inputs, *outputs)], _OPENMP)
-    return tuple(outputs)
+    inputs = tuple(map(readable, tensors))
+    outputs = tuple(starmap(_empty, operation.outputs))
+    program = operation.program(tuple(map(torch.Tensor.stride, inputs)))
+    program.run(list(map(torch.Tensor.data_ptr, inputs + outputs)), _OPENMP)
+    return outputs

@@ -16,16 +16,15 @@ from opwright.targets.cpu.recording import observer
 
 POOLED_FROM = 1 << 16
 _MOST_IDLE_BYTES = 1 << 30
-_MOST_IDLE_BLOCKS = 256
+_MOST_SIZES = 64
 
 # Arrays that start at the same place in a page compete for the same cache sets, and make loads
 # wait for unrelated stores. So each new block starts a little further along.
 _PAGE = 4096
 _shifts = itertools.cycle(range(9 * ALIGNMENT, _PAGE, 9 * ALIGNMENT))
 
-# Oldest first. Only single dictionary operations touch it, so it needs no lock; one could
-# deadlock, as a block may come back from the garbage collector at any moment.
-_idle: dict[int, NDArray[np.uint8]] = {}
+_Block = tuple[NDArray[np.uint8], int]
+"""Memory, and its address."""
 
 
 def aligned_bytes(size: int, alignment: int = ALIGNMENT) -> NDArray[np.uint8]:
@@ -34,12 +33,19 @@ def aligned_bytes(size: int, alignment: int = ALIGNMENT) -> NDArray[np.uint8]:
     return block[start : start + size]
 
 
-def empty(shape: Shape, dtype: DType) -> NDArray[Any]:
+def empty(shape: Shape, dtype: DType) -> tuple[NDArray[Any], int]:
+    """An array, and its address."""
     size = math.prod(shape) * dtype.itemsize
-    owner = np.empty(shape, dtype) if size < POOLED_FROM else _Lease(_take(size), shape, dtype)
+    owner: Any
+    if size < POOLED_FROM:
+        array = owner = np.empty(shape, dtype)
+        address = array.ctypes.data
+    else:
+        owner = _Lease(_pool.take(size), shape, dtype)
+        array, address = np.asarray(owner), owner.block[1]
     if observer.recording:
         observer.recording.allocated(owner, size)
-    return np.asarray(owner).view(dtype) if isinstance(owner, _Lease) else owner
+    return array if array.dtype is dtype else array.view(dtype), address
 
 
 def array_at(
@@ -58,28 +64,59 @@ def _interface(address: int, shape: Shape, dtype: DType) -> dict[str, Any]:
     return {"version": 3, "data": (address, False), "shape": shape, "typestr": dtype.str}
 
 
-def _take(size: int) -> NDArray[np.uint8]:
-    idle = list(_idle.copy().items())
-    for key, block in reversed(idle):
-        if block.size == size and (taken := _idle.pop(key, None)) is not None:
-            return taken
-    shift = next(_shifts)
-    return aligned_bytes(shift + size, _PAGE)[shift:]
+class _Pool:
+    """Only single list and dictionary operations touch it, so it needs no lock.
+
+    One could deadlock, as a block may come back from the garbage collector at any moment.
+    """
+
+    def __init__(self) -> None:
+        self.idle: dict[int, list[_Block]] = {}
+        """By size, with the one that was freed longest ago first."""
+        self.owned_bytes = 0
+        """Idle or lent."""
+
+    def take(self, size: int) -> _Block:
+        try:
+            return self.idle[size].pop()
+        except (KeyError, IndexError):
+            shift = next(_shifts)
+            memory = aligned_bytes(shift + size, _PAGE)[shift:]
+            self.owned_bytes += size
+            return memory, memory.ctypes.data
+
+    def give_back(self, block: _Block) -> None:
+        size = block[0].size
+        self.idle[size] = blocks = self.idle.pop(size, None) or []
+        blocks.append(block)
+        if self.owned_bytes > _MOST_IDLE_BYTES or len(self.idle) > _MOST_SIZES:
+            self._trim()
+
+    def _trim(self) -> None:
+        idle = self.idle.copy()
+        excess = sum([size * len(blocks) for size, blocks in idle.items()]) - _MOST_IDLE_BYTES
+        for size, blocks in idle.items():
+            is_crowded = len(self.idle) > _MOST_SIZES
+            if excess <= 0 and not is_crowded:
+                return
+            while blocks and (excess > 0 or is_crowded):
+                del blocks[:1]
+                excess, self.owned_bytes = excess - size, self.owned_bytes - size
+            if not blocks:
+                self.idle.pop(size, None)
+
+
+_pool = _Pool()
 
 
 class _Lease:
     """The owner of an array's memory, which goes back to the pool with the array's last view."""
 
-    def __init__(self, block: NDArray[np.uint8], shape: Shape, dtype: DType) -> None:
-        self.block = block
-        self.__array_interface__ = _interface(block.ctypes.data, shape, dtype)
+    __slots__ = ("__array_interface__", "__weakref__", "block")
 
-    def __del__(self, idle: dict[int, NDArray[np.uint8]] = _idle) -> None:
-        idle[id(self.block)] = self.block
-        blocks = idle.copy()
-        total = sum([block.size for block in blocks.values()])
-        for key, block in blocks.items():
-            if total <= _MOST_IDLE_BYTES and len(idle) <= _MOST_IDLE_BLOCKS:
-                break
-            idle.pop(key, None)
-            total -= block.size
+    def __init__(self, block: _Block, shape: Shape, dtype: DType) -> None:
+        self.block = block
+        self.__array_interface__ = _interface(block[1], shape, dtype)
+
+    def __del__(self, pool: _Pool = _pool) -> None:
+        pool.give_back(self.block)
