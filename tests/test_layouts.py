@@ -44,6 +44,36 @@ def test_a_transposed_operand_is_not_gathered(dtype):
     assert "gather" not in source_of(op, x.T, y)
 
 
+def test_a_value_broadcast_along_a_padded_axis_is_not_gathered():
+    x, gain = normal(9, 40), normal(9, 1)
+    op = ow.primitive(lambda x, gain: ow.pad(x * gain, [(0, 0), (2, 1)]) + 1)
+    assert_close(op(x, gain), np.pad(x * gain, [(0, 0), (2, 1)]) + 1)
+    assert "gather" not in source_of(op, x, gain)
+    twice = ow.primitive(lambda x: ow.pad(ow.broadcast_to(ow.pad(x, 1), (4, 11, 3)), 2) + 1)
+    assert_equal(twice(gain), np.pad(np.broadcast_to(np.pad(gain, 1), (4, 11, 3)), 2) + 1)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "is_unrolled"),
+    [
+        ((2000, 3, 3), (2000, 3, 3), True),
+        ((50, 83, 4, 4), (83, 4, 1), True),
+        ((8200, 1, 2), (2, 2), False),
+        ((1001, 5, 7), (1001, 7, 6), False),
+    ],
+)
+def test_large_batches_of_small_matrices(left, right, is_unrolled):
+    op = ow.primitive(lambda a, b: ow.tanh(a @ b))
+    leaves = [torch.tensor(normal(*shape), requires_grad=True) for shape in (left, right)]
+    exact = [x.detach().double().requires_grad_() for x in leaves]
+    found, expected = op(*leaves), torch.tanh(exact[0] @ exact[1])
+    assert_close(found, expected, 2e-6)
+    gradients = (torch.autograd.grad(y.sum(), x) for y, x in ((found, leaves), (expected, exact)))
+    for ours, theirs in zip(*gradients, strict=True):
+        assert_close(ours, theirs, 1e-5)
+    assert ("matmul" in str(ow.explain(op, *leaves))) != is_unrolled
+
+
 @pytest.mark.parametrize("shape", [(5000, 3), (4100, 2), (300, 17, 4)])
 @pytest.mark.parametrize("axis", [-1, -2])
 def test_narrow_rows(shape, axis):

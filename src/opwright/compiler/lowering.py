@@ -255,6 +255,11 @@ def _is_permutation(index: Index) -> bool:
     return index.offset == 0
 
 
+def _lie_within(indices: Indices, node: Node, view: View) -> bool:
+    axes = zip(map(Index.bounds, indices), node.shape, view.layout.strides, strict=True)
+    return all(not stride or (least >= 0 and most < n) for (least, most), n, stride in axes)
+
+
 class _UnindexableError(Exception):
     def __init__(self, reshape: Node) -> None:
         self.reshape = reshape
@@ -282,7 +287,9 @@ class _Body:
         if node.op is ops.CONST:
             return Node(ops.CONST, (), (), node.dtype, node.attr)
         if not defining and (view := self.lowering.view(node)):
-            return self._read(view, indices, mask)
+            # A padded axis may be one along which the value is only broadcast.
+            is_safe = mask is _ALWAYS or (node.size and _lie_within(indices, node, view))
+            return self._read(view, indices, _ALWAYS if is_safe else mask)
         key = (node, indices, mask)
         if key not in self._known:
             self._known[key] = self._compute(node, indices, mask)
@@ -341,7 +348,8 @@ class _Body:
         inside = (position >= 0) & (position < length)
         mask = inside if mask is _ALWAYS else mask & inside
         value = self.element(source, shifted, mask)
-        return value if value.op is READ else where(inside, value, 0)
+        is_masked = value.op is READ and value.inputs[1] is not _ALWAYS
+        return value if is_masked else where(inside, value, 0)
 
     def _position(self, index: Index) -> Node:
         self.places |= index.places()

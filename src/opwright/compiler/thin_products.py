@@ -1,10 +1,12 @@
-"""A matrix times a few vectors, as sums of products.
+"""A matrix times a few vectors, and a large batch of tiny matrices, as sums of products.
 
 The matmul kernel first copies its right operand into panels, which only many rows repay. A row
 kernel reads the matrix once, in the order in which it lies, and that is all the time this takes.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import add
 
 from opwright.ir import build, ops
 from opwright.ir.graph import Graph
@@ -15,6 +17,7 @@ _MOST_VECTORS = 4
 _SMALLEST_MATRIX = 1 << 14
 """Below this it saves microseconds, and costs a kernel to compile."""
 _SHORTEST_SIDE = 32
+_MOST_UNROLLED_TERMS = 64
 
 
 def as_sums(graph: Graph, strides: Sequence[Strides]) -> Graph:
@@ -25,6 +28,8 @@ def as_sums(graph: Graph, strides: Sequence[Strides]) -> Graph:
             return copy
         left, right = copy.inputs
         flip = build.transpose_matrices
+        if _is_tiny(left, right):
+            return _unrolled(left, right)
         if _is_thin(left, right):
             return _sums(left, right, _strides_of(right, given))
         if _is_thin(flip(right), left := flip(left)):
@@ -32,6 +37,26 @@ def as_sums(graph: Graph, strides: Sequence[Strides]) -> Graph:
         return copy
 
     return graph.rebuilt(replace)
+
+
+def _is_tiny(left: Node, right: Node) -> bool:
+    terms = left.shape[-2] * left.shape[-1] * right.shape[-1]
+    return 0 < terms <= _MOST_UNROLLED_TERMS and left.size >= _SMALLEST_MATRIX
+
+
+def _unrolled(left: Node, right: Node) -> Node:
+    """One expression for each entry, so that vectors run along the batch."""
+    axis = left.ndim - 2
+
+    def entry(x: Node, row: int, column: int) -> Node:
+        return build.slice_axis(build.slice_axis(x, axis, row, 1), axis + 1, column, 1)
+
+    def total(row: int, column: int) -> Node:
+        inner = range(left.shape[-1])
+        return reduce(add, (entry(left, row, n) * entry(right, n, column) for n in inner))
+
+    rows = ([total(row, n) for n in range(right.shape[-1])] for row in range(left.shape[-2]))
+    return build.concat([build.concat(row, axis + 1) for row in rows], axis)
 
 
 def _is_thin(vectors: Node, matrix: Node) -> bool:

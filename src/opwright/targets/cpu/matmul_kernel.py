@@ -1,10 +1,10 @@
 """The matmul kernel: one routine for each dtype, whatever the sizes and strides.
 
-A task is a block of the result. For each slab of the inner dimension it packs the right operand
-into narrow panels, then goes down the left operand in bands of rows. A micro-kernel multiplies a
-strip of a band by a panel, holding its tile of the result in registers. The left operand is read
-where it lies, unless its rows are not contiguous. A finished band goes to the epilogue, an
-ordinary row kernel, while it is still in cache.
+A task is a block of the result, or several small products of a batch. For each slab of the inner
+dimension it packs the right operand into narrow panels, then goes down the left operand in bands of
+rows. A micro-kernel multiplies a strip of a band by a panel, holding its tile of the result in
+registers. The left operand is read where it lies, unless its rows are not contiguous. A finished
+band goes to the epilogue, an ordinary row kernel, while it is still in cache.
 """
 
 from typing import NamedTuple
@@ -82,7 +82,7 @@ def write_matmul_kernel(tile: Tile, stored: DType) -> str:
     """Operands that are `stored` in 16 bits become float32 as they are copied."""
     module = Module()
     vector = Type(element_of(widened(stored)), tile.lanes)
-    _write_block(module, tile, vector.element, element_of(stored))
+    _write_task(module, tile, vector.element, element_of(stored))
     _write_band(module, tile, vector.element)
     _write_copy(module, vector, stored)
     for vectors in range(1, tile.vectors + 1):
@@ -102,17 +102,25 @@ def _per_line(element: str) -> int:
     return LINE_BYTES // (4 if element == "float" else 8)
 
 
-def _write_block(module: Module, tile: Tile, element: str, stored: str) -> None:
+def _write_task(module: Module, tile: Tile, element: str, stored: str) -> None:
     f = module.function(abi.ENTRY, *abi.PARAMETERS, exported=True)
     given = {
         name: abi.argument(f, 2 * SLOTS + n, PTR if name in _ADDRESSES else I64)
         for n, name in enumerate(Arguments._fields)
     }
+    with f.loop(abi.FIRST_ROW, abi.END_ROW, given["rows"]) as first_row:
+        _write_block(f, given, first_row, tile, element, stored)
+
+
+def _write_block(
+    f: Function, given: dict[str, Value], first_row: Value, tile: Tile, element: str, stored: str
+) -> None:
     depth, slab, stride = given["depth"], given["slab"], given["result_stride"]
     left_strides = given["left_row_stride"], given["left_depth_stride"]
     right_strides = given["right_depth_stride"], given["right_column_stride"]
-    rows, columns = f.sub(abi.END_ROW, abi.FIRST_ROW), f.sub(abi.END_COLUMN, abi.FIRST_COLUMN)
-    left, right, result = _block_addresses(f, given, (stored, stored, element))
+    rows = f.least(f.sub(abi.END_ROW, first_row), given["rows"])
+    columns = f.sub(abi.END_COLUMN, abi.FIRST_COLUMN)
+    left, right, result = _block_addresses(f, given, first_row, (stored, stored, element))
     fused = f.compare("ne", given["epilogue"], Value(PTR, "null"))
     result = f.select(fused, f.at(abi.SCRATCH, element, given["result_start"]), result)
     # With one slab, bands are finished at once, so all of them can pass through the same memory.
@@ -138,7 +146,7 @@ def _write_block(module: Module, tile: Tile, element: str, stored: str) -> None:
             adds = f.compare("ne", start, 0)
             f.call(VOID, "band", *operands, count, height, columns, adds, band, *left_strides)
             with f.when(f.binary("and", fused, f.compare("eq", f.add(start, count), depth))):
-                top = f.add(abi.FIRST_ROW, first)
+                top = f.add(first_row, first)
                 passed = [given["epilogue_args"], abi.BASES, abi.SCRATCH, abi.CHUNK, top]
                 passed += [f.add(top, height), abi.FIRST_COLUMN, abi.END_COLUMN, target, stride]
                 f.do(f"call void {given['epilogue'].name}({', '.join(map(str, passed))})")
@@ -151,11 +159,11 @@ def _element_at(
 
 
 def _block_addresses(
-    f: Function, given: dict[str, Value], elements: tuple[str, ...]
+    f: Function, given: dict[str, Value], first_row: Value, elements: tuple[str, ...]
 ) -> list[Value]:
     """Where this task's part of each operand and of the result begins."""
-    batch = f.binary("udiv", abi.FIRST_ROW, given["rows"])
-    row = f.sub(abi.FIRST_ROW, f.mul(batch, given["rows"]))
+    batch = f.binary("udiv", first_row, given["rows"])
+    row = f.sub(first_row, f.mul(batch, given["rows"]))
     left, right = (
         f.load(I64, f.at(given["batch_offsets"], "i64", f.add(f.mul(batch, 2), side)))
         for side in (0, 1)
@@ -163,7 +171,7 @@ def _block_addresses(
     offsets = (
         f.add(left, f.mul(row, given["left_row_stride"])),
         f.add(right, f.mul(abi.FIRST_COLUMN, given["right_column_stride"])),
-        f.add(f.mul(abi.FIRST_ROW, given["result_stride"]), abi.FIRST_COLUMN),
+        f.add(f.mul(first_row, given["result_stride"]), abi.FIRST_COLUMN),
     )
     return [f.at(abi.slot_address(f, n), elements[n], x) for n, x in enumerate(offsets)]
 

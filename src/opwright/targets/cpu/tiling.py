@@ -51,9 +51,9 @@ def _tasks_wanted(work: float, per_core: int, cores: int) -> int:
     return max(1, min(int(work / _TASK_WORK), per_core * cores)) if cores > 1 else 1
 
 
-def tile_whole_rows(rows: int, work: float, cores: int) -> Tiling:
+def tile_whole_rows(rows: int, work: float, cores: int, together: int = 1) -> Tiling:
     """For the iterations of a loop, or the rows that a library routine takes."""
-    chunk_rows = _part(rows, _tasks_wanted(work, _TASKS_PER_CORE, cores))
+    chunk_rows = _part(rows, _tasks_wanted(work, _TASKS_PER_CORE, cores), together)
     chunks = math.ceil(rows / chunk_rows)
     return Tiling(chunks, rows, chunk_rows, chunks, 1, 1, 1, chunks > 1)
 
@@ -103,4 +103,7 @@ def tile_product(launch: Launch, product: Product, tile: Tile, itemsize: int, co
             blocks += 1
     chunk_rows = _part(product.rows, chunks, tile.rows)
     columns = _part(product.columns, blocks, max(tile.columns, _COLUMN_MULTIPLE))
+    if chunks == blocks == 1:
+        together = _part(batch, _tasks_wanted(work, _TASKS_PER_CORE, cores))
+        return _tiling(launch, launch.rows, together * product.rows, columns, wanted)
     return _tiling(launch, product.rows, chunk_rows, columns, wanted)
