@@ -130,6 +130,22 @@ def test_complex_sizes_and_quotients_do_not_overflow():
     assert_close(ow.grad(lambda z: abs(z).sum())(z), [0.6 + 0.8j, 0.6 + 0.8j, 0])
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("length", [2, 6, 64, 360, 1000, 8192])
+def test_many_short_transforms_run_in_our_own_kernel(monkeypatch, dtype, length):
+    x, y = normal(2, 3, 13, length, dtype=dtype)
+    x[1, 5, 0] = np.nan  # It must not reach the rows in the other lanes.
+    z = x + 1j * y
+    given = {"fft": z, "ifft": z, "rfft": x, "irfft": z[..., : length // 2 + 1]}
+    expected = {name: getattr(np.fft, name)(v + np.float64(0)) for name, v in given.items()}
+    others = np.arange(39).reshape(3, 13) != 18
+    for name, values in given.items():
+        monkeypatch.delattr(np.fft, name)
+        found = getattr(ow, name)(values)
+        assert np.isnan(found[1, 5]).all()
+        assert_close(found[others], expected[name][others], 10 * np.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize("length", [1, 2, 3, 17, 64, 1000, 10_007])
 def test_transforms_of_any_length(length):
     x = normal(2, length)

@@ -158,6 +158,17 @@ def test_assignment_with_repeats_overlap_and_bad_indices(compiled):
     assert compiled(ow.grad(last_wins))(f32(1, 2, 3, 4)).tolist() == [0, 4, 0, 8]
 
 
+@pytest.mark.parametrize(("length", "k"), [(128, 1), (1000, 3), (1000, 7), (5003, 20)])
+def test_top_k_of_long_rows_keeps_what_a_stable_sort_would(length, k):
+    x = np.random.default_rng(k).integers(0, length // 3, (6, length)).astype(np.float32)
+    x[1], x[2], x[3, -2:], x[4, ::400] = 1, -INF, INF, np.nan
+    order = np.argsort(np.where(np.isnan(x), -INF, -x), kind="stable")[:, :k]
+    kept = np.zeros_like(x)
+    np.put_along_axis(kept, order, 1, 1)
+    assert_equal(ow.top_k(x, k), np.where(kept, x, -INF))
+    assert_equal(gradient(lambda x: ow.top_k(x.T, k, 0), x), kept)
+
+
 def test_top_k_keeps_exactly_k_of_tied_values():
     x = f32([5, 2, 5, 5], [1, 1, 1, 1])
     assert_equal(ow.top_k(x, 2), [[5, -INF, 5, -INF], [1, 1, -INF, -INF]])

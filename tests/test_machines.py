@@ -71,11 +71,14 @@ def test_other_vector_widths(cpu, features, width, registers):
         class Other(machine.Machine):
             vector_bytes, vector_registers = {width}, {registers}
         other = Other(machine.host().triple, {cpu!r}, {features!r})
-        for name in ("machine", "steps", "team"):
+        for name in ("machine", "routines", "steps", "team"):
             sys.modules["opwright.targets.cpu." + name].host = lambda: other
         import test_random_graphs
         for seed in range(1000, 1016):
             test_random_graphs.test_random_program(seed)
+        import numpy as np, opwright as ow
+        x = np.random.default_rng(0).standard_normal((21, 120), "f")
+        np.testing.assert_allclose(ow.rfft(x), np.fft.rfft(x), atol=2e-5)
         print(max(outline.lanes for outline in steps._outlines.values()))
     """
     assert run_python(code) == str(width // 4)

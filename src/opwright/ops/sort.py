@@ -11,6 +11,9 @@ from opwright.ops.checks import floats, one_axis, one_of, real_numbers, whole
 from opwright.ops.create import arange, zeros
 from opwright.ops.elementwise import isnan, minimum, where
 from opwright.ops.indexing import rows_at
+from opwright.ops.shape import pad
+
+_BLOCK = 32
 
 
 def _order(op: str, x: Tensor, axis: int | None, descending: bool) -> tuple[Tensor, int, Tensor]:
@@ -42,19 +45,34 @@ def sort(x: Array, axis: int | None = -1, *, descending: bool = False) -> Array:
     return _at(x, order, axis)
 
 
+def _position_of_rank(x: Tensor, k: int) -> Tensor:
+    """Of each row's k-th greatest. It lies in one of the k blocks with the greatest maxima."""
+    *rows, length = x.shape
+    last = len(rows)
+    if length < 4 * k * _BLOCK:
+        return _order("top_k", x, last, descending=True)[2][..., k - 1 : k]
+    padded = pad(x, [*[(0, 0)] * last, (0, -length % _BLOCK)], constant_values=-math.inf)
+    maxima = padded.reshape(*rows, padded.shape[-1] // _BLOCK, _BLOCK).max(-1)
+    # In their own order again, so that ties still go to the lower index.
+    blocks = sort(argsort(maxima, descending=True)[..., :k])
+    candidates = (blocks[..., None] * _BLOCK + arange(_BLOCK)).reshape(*rows, k * _BLOCK)
+    return _at(candidates, _position_of_rank(_at(padded, candidates, last), k), last)
+
+
 @primitive
 def top_k(x: Array, k: int, axis: int = -1) -> Array:
     """`x` with all but its `k` greatest entries along `axis` set to -inf.
 
     A tie goes to the lower index. The gradient flows to the entries that are kept.
     """
-    x, axis, order = _order("top_k", floats("top_k", x), axis, descending=True)
+    x = floats("top_k", x)
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, one_axis("top_k", axis, x.shape))
     length, k = x.shape[axis], whole("top_k", "k", k)
     if not 0 <= k <= length:
         raise ArgumentError(f"top_k cannot keep {k} entries of axis {axis} in shape {x.shape}.")
     if k == 0:
         return where(False, x, -math.inf)
-    last = order[(slice(None),) * axis + (slice(k - 1, k),)]
+    last = _position_of_rank(x.detach().swapaxes(axis, -1), k).swapaxes(axis, -1)
     least, positions = (
         _at(x, last, axis),
         arange(length).reshape(length, *[1] * (x.ndim - 1 - axis)),

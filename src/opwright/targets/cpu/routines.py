@@ -1,20 +1,24 @@
-"""Sorts and Fourier transforms: steps for which the driver calls back into NumPy."""
+"""The steps of sorts and Fourier transforms. For most, the driver calls back into NumPy."""
 
 import ctypes
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from opwright.compiler.kernel import Pointer
+from opwright.compiler.memory import aligned
 from opwright.compiler.statements import Call
 from opwright.ir import dtypes, ops
 from opwright.ir.build import Transform
 from opwright.ir.node import Node
-from opwright.targets.cpu import team, tiling
+from opwright.targets.cpu import abi, cache, fourier_kernel, team, tiling
 from opwright.targets.cpu.allocator import array_at
+from opwright.targets.cpu.assembler import Type, element_of
+from opwright.targets.cpu.machine import host
 from opwright.targets.cpu.steps import Locate, Step
 from opwright.targets.evaluator import fourier_transform
 
@@ -23,6 +27,8 @@ _CALL_BACK = ctypes.CFUNCTYPE(None, ctypes.POINTER(_WORD), _WORD, _WORD, ctypes.
 _WORK_PER_ELEMENT = 0.5
 """Far less than the truth, since each task also pays for a call into Python."""
 _ELEMENTS_AT_ONCE = 1 << 16
+_FEWEST_TRANSFORMS = 8
+"""Our kernel has one in each lane. With fewer, NumPy is quicker."""
 
 failures: list[BaseException] = []
 """An exception cannot pass through native code, so it waits here."""
@@ -63,6 +69,11 @@ def routine_step(call: Call, locate: Locate, cores: int) -> Step:
         (*locate(x), shape, x.buffer.dtype) for x, shape in zip(pointers, shapes, strict=True)
     ]
     rows = shapes[0][0]
+    # A transform along the last axis has nothing inside it but a complex number's two parts.
+    are_rows = node.op is ops.FFT and max(inner for _, _, inner in shapes) == 2
+    if are_rows and rows >= _FEWEST_TRANSFORMS and (points := fourier_kernel.points_of(node.attr)):
+        slots = [word for pointer in pointers for word in locate(pointer)]
+        return _fourier_step(node, points, rows, slots, cores)
     at_once = max(1, _ELEMENTS_AT_ONCE * rows // node.size)
 
     def run(bases: Any, first: int, end: int, done: Any) -> None:
@@ -82,3 +93,26 @@ def routine_step(call: Call, locate: Locate, cores: int) -> Step:
     tiles = tiling.tile_whole_rows(rows, node.size * _WORK_PER_ELEMENT, cores)
     words = (team.call_back_kernel(), args.ctypes.data, *tiles)
     return Step(words, 0, tiles.shared, (args, function))
+
+
+def _fourier_step(node: Node, points: int, rows: int, slots: list[int], cores: int) -> Step:
+    transform: Transform = node.attr
+    lanes = host().vector_bytes // node.dtype.itemsize
+    vector = Type(element_of(node.dtype), lanes)
+    write = partial(fourier_kernel.write_fourier_kernel, vector)
+    kernel = cache.library(("fourier", vector), write, (abi.ENTRY,))[abi.ENTRY]
+    tables = fourier_kernel.tables(transform, points, node.dtype)
+    # Turning reads and writes whole squares, so there is room for one past the last point.
+    buffer_bytes = aligned((2 * points + 2 + lanes) * host().vector_bytes)
+    arguments = fourier_kernel.Arguments(
+        points,
+        transform.is_real,
+        transform.inverse,
+        node.inputs[0].size // rows,
+        node.size // rows,
+        buffer_bytes,
+        *(table.ctypes.data for table in tables),
+    )
+    args = np.array([*slots, *arguments], np.int64)
+    tiles = tiling.tile_whole_rows(rows, node.size * points.bit_length() / lanes, cores, lanes)
+    return Step((kernel, args.ctypes.data, *tiles), 2 * buffer_bytes, tiles.shared, (args, tables))

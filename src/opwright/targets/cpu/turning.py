@@ -22,6 +22,20 @@ def turn_columns(
     f.call(VOID, name, source, stride, rows, columns, target)
 
 
+def turn_back(
+    f: Function, source: Value, scale: Value, target: Value, width: Value, rows: Value
+) -> None:
+    """Writes each lane of `width` vectors, times `scale`, as one of the first `rows` rows."""
+    element, lanes = scale.type
+    with f.loop(0, width, lanes) as column:
+        mask, last = f.first_lanes(f.sub(width, column), lanes), f.sub(rows, 1)
+        places = (f.at(source, element, f.mul(f.add(column, n), lanes)) for n in range(lanes))
+        square = f.transpose([f.binary("fmul", f.load(scale.type, x), scale) for x in places])
+        for n, line in enumerate(square):
+            with f.when(f.compare("sle", n, last)):
+                f.store(line, f.at(target, element, f.add(f.mul(width, n), column)), mask)
+
+
 def _write(caller: Function, name: str, kind: Type) -> None:
     source, target = Value(PTR, "%source"), Value(PTR, "%target")
     stride, rows, columns = (Value(I64, f"%{word}") for word in ("stride", "rows", "columns"))
