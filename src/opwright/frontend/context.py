@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -40,6 +41,18 @@ def setting(name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(current, name, before)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Graphs have few cycles, and the search for them would take a third of a long compile."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def recording_gradients(enabled: bool) -> AbstractContextManager[None]:

@@ -12,7 +12,7 @@ from opwright.compiler.plan import make_plan
 from opwright.compiler.regions import find_regions
 from opwright.compiler.roots import without_reshapes
 from opwright.compiler.traits import Traits
-from opwright.frontend.context import current
+from opwright.frontend.context import collector_paused, current
 from opwright.frontend.debug import EvaluatedProgram
 from opwright.ir import build, dtypes, ops
 from opwright.ir.graph import Graph, ordered, substitute
@@ -29,6 +29,7 @@ Flags = tuple[bool, ...]
 
 
 class Operation:
+    @collector_paused()
     def __init__(self, graph: Graph) -> None:
         self.graph = place_fmas(graph)
         self.outputs = [(node.shape, node.dtype) for node in graph.outputs]
@@ -41,7 +42,9 @@ class Operation:
         if current.debugging or current.portable:
             return EvaluatedProgram(self.graph, strides)
         if (program := self._programs.get(strides)) is None:
-            program = self._programs[strides] = Program(make_plan(self.graph, strides, Traits()))
+            with collector_paused():
+                program = Program(make_plan(self.graph, strides, Traits()))
+            self._programs[strides] = program
         return program
 
     def program_on(self, device: "Device", strides: tuple[Strides, ...]) -> "DeviceProgram":
@@ -77,6 +80,7 @@ class Differentiable:
     any other output, which is all that higher derivatives need.
     """
 
+    @collector_paused()
     def __init__(self, graph: Graph, wanted: Flags) -> None:
         self._wanted = [n for n, flag in enumerate(wanted) if flag]
         self._graph = graph
