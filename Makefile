@@ -15,7 +15,8 @@ test: .venv/test
 	$(BIN)/pytest -n 2
 
 bench: .venv/bench
-	$(BIN)/python -m bench $(ARGS)
+	$(BIN)/python -m bench $(or $(ARGS),--chart docs/speed.png)
+	$(if $(ARGS),,$(BIN)/python -m bench.costs)
 	$(if $(ARGS),,$(BIN)/python -m bench.candidates)
 
 gpu-check: .venv-gpu/ready

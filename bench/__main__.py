@@ -64,10 +64,9 @@ def main() -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         best = pool.submit(limits.measure).result()
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "jax", "llvmlite"))
-    bandwidth, rate, call, eager_op = best
+    bandwidth, rate = best
     print(f"{team.cores()} cores of {machine.host().cpu}; {versions}.")
     print(f"Limits: {bandwidth / 1e9:.0f} GB/s and {rate / 1e9:.0f} GFLOP/s.")
-    print(f"A primitive on 8 numbers: {call * 1e6:.1f} µs, or {call / eager_op:.1f} eager ops.")
 
     names = [name for row in options.rows for name in SUITES.get(row, [row])]
     # The main rows also time a first call, so each gets new processes. The others share theirs.

@@ -19,6 +19,7 @@ import numpy as np
 
 import opwright as ow
 from bench.contenders import CHECKED_CALL, PEERS
+from bench.report import print_table
 from bench.steps import RATE, make_step
 from examples import genomes
 from opwright import blueprint, optim
@@ -184,12 +185,11 @@ def main() -> None:
     print(
         f"{len(candidates)} candidates, each with {options.steps} Adam steps at batch {BATCH} and "
         f"a score on {VALIDATION:,} images; at most {options.seconds:g} s for each contender. "
-        "Times are medians.\n"
+        "Times are medians."
     )
     header = ["Contender", "Finished", "Per minute", "First step, s", "Later step, ms"]
     header += ["Score, s", "Loss error"]
-    for cells in (header, ["---", *["--:"] * (len(header) - 1)], *rows):
-        print(f"| {' | '.join(cells)} |")
+    print_table(header, rows)
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def _by_suite(rows: Sequence[Row]) -> dict[str, list[Row]]:
     return {title: members for title, members in found.items() if members}
 
 
-def _print_table(header: list[str], lines: list[list[str]]) -> None:
+def print_table(header: list[str], lines: list[list[str]]) -> None:
     print()
     for cells in (header, ["---", *["--:"] * (len(header) - 1)], *lines):
         print(f"| {' | '.join(cells + [''] * (len(header) - len(cells)))} |")
@@ -56,14 +56,14 @@ def print_tables(rows: Sequence[Row]) -> None:
         mean = statistics.geometric_mean(row.ratio for row in members)
         lines += [[f"**{title}**", f"**{mean:.2f}**"], *(row.cells() for row in members)]
     names = list(_CONTENDERS.values())
-    _print_table(["Milliseconds per call", "Ratio", *names, "Limit", "Error"], lines)
+    print_table(["Milliseconds per call", "Ratio", *names, "Limit", "Error"], lines)
     waits = [
         [x.title, *(f"{x.first_calls[n]:.2f}" if n in x.first_calls else "" for n in _CONTENDERS)]
         for x in rows
         if x.name in WORKLOADS
     ]
     if waits:
-        _print_table(["Seconds for the first call", *names], waits)
+        print_table(["Seconds for the first call", *names], waits)
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:

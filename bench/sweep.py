@@ -1,5 +1,6 @@
 """Ordinary ops at shapes and layouts that nobody tuned for."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +43,19 @@ def _transposed(workloads: dict[str, OpWorkload]) -> dict[str, OpWorkload]:
     }
 
 
+def _products(*pairs: tuple[tuple[int, ...], tuple[int, ...]]) -> dict[str, OpWorkload]:
+    return {
+        f"matmul-{'x'.join(map(str, (*left, right[-1])))}": OpWorkload(
+            f"Matmul, {left} by {right}",
+            [left, right],
+            lambda xp, a, b: a @ b,
+            flops=6 * math.prod(left) * right[-1],
+            output=(*left[:-1], right[-1]),
+        )
+        for left, right in pairs
+    }
+
+
 _PARTS = [
     _rows(_MILLION, 3),
     *(_rows(_ELEMENTS // width, width) for width in (17, 64, 1000, 50_257)),
@@ -52,5 +66,12 @@ _PARTS = [
     _along(1, (64, 768, 64)),
     _along(1, (4096, 256, 3)),
     _transposed(_rows(2048, 1536)),
+    _products(
+        ((1, 2048), (2048, 2048)),
+        ((65_536, 64), (64, 3)),
+        ((64, 64), (64, 50_257)),
+        ((100_000, 3, 3), (100_000, 3, 3)),
+        ((4096, 17, 17), (4096, 17, 17)),
+    ),
 ]
 WORKLOADS = {name: x for part in _PARTS for name, x in part.items()}
