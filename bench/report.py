@@ -81,10 +81,10 @@ def draw(rows: Sequence[Row], path: Path) -> None:
         at_limit = [x.ratio * x.medians["opwright"] / x.limit for x in members]
         panel.plot(at_limit, places, "k|", label="At the limit")
         panel.set_yticks(places, [x.title for x in members], fontsize=8)
-        panel.set(xscale="log", xlim=(0.5, 40), ylim=(len(members) - 0.4, -0.6))
+        panel.set(xscale="log", xlim=(0.1, 40), ylim=(len(members) - 0.4, -0.6))
         panel.set_title(title, fontsize=10, loc="left")
         panel.axvline(1, color="black", linewidth=0.8)
-    ticks = [0.5, 1, 2, 4, 8, 16, 32]
+    ticks = [0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 32]
     panels[0].legend(loc="lower right", fontsize=8)
     panels[-1].set_xticks(ticks, [f"{x}\N{MULTIPLICATION SIGN}" for x in ticks])
     panels[-1].set_xlabel("Opwright's speed beside the fastest peer")

@@ -1,6 +1,7 @@
 """What `primitive` and `jit` treat as fixed, as run-time values and as state."""
 
 import copy
+import gc
 
 import numpy as np
 import pytest
@@ -282,3 +283,13 @@ def test_a_copied_module_compiles_against_its_own_weights():
     twin = copy.deepcopy(model)
     twin.load_state_dict({"layer.weight": [[5.0]]})
     assert [f(x).item() for f in (twin.attribute, twin.method, model.method)] == [5, 5, before]
+
+
+@pytest.mark.parametrize("switch", [gc.enable, gc.disable])
+def test_compiling_leaves_the_cycle_collector_as_it_was(switch):
+    switch()
+    try:
+        ow.grad(ow.primitive(lambda x: (x * x).sum()))(ow.ones(3))
+        assert gc.isenabled() == (switch is gc.enable)
+    finally:
+        gc.enable()
