@@ -85,7 +85,7 @@ def draw(rows: Sequence[Row], path: Path) -> None:
         panel.set_title(title, fontsize=10, loc="left")
         panel.axvline(1, color="black", linewidth=0.8)
     ticks = [0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 32]
-    panels[0].legend(loc="lower right", fontsize=8)
+    panels[0].legend(loc="upper left", fontsize=8)
     panels[-1].set_xticks(ticks, [f"{x}\N{MULTIPLICATION SIGN}" for x in ticks])
     panels[-1].set_xlabel("Opwright's speed beside the fastest peer")
     panels[-1].minorticks_off()
