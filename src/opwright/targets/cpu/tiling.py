@@ -20,6 +20,8 @@ _SCRATCH_SHARE = 1 / 4
 _DEEPEST_SLAB = 256
 _PANEL_SHARE = 3 / 8
 """For the packed slab of the right operand."""
+_LEAST_PANEL_BYTES = 384 << 10
+"""With less, reading the left operand again for each block costs more than a small cache saves."""
 _MOST_BLOCK_ROWS = 1536
 
 
@@ -92,7 +94,7 @@ def tile_product(launch: Launch, product: Product, tile: Tile, itemsize: int, co
     work = batch * product.rows * product.depth * math.ceil(product.columns / tile.lanes)
     wanted = _tasks_wanted(work, 1, cores)
     panel_bytes = slab_depth(product) * itemsize * tile.columns
-    widest = max(1, int(_PANEL_SHARE * caches().own / panel_bytes))
+    widest = max(1, int(max(_PANEL_SHARE * caches().own, _LEAST_PANEL_BYTES) / panel_bytes))
     panels = math.ceil(product.columns / tile.columns)
     blocks = math.ceil(panels / widest)
     chunks = math.ceil(product.rows / _MOST_BLOCK_ROWS)
