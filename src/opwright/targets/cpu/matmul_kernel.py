@@ -288,10 +288,16 @@ def _write_micro_kernel(module: Module, tile: Tile, vector: Type, vectors: int) 
     with f.loop(unrolled, depth) as inner:
         multiply(inner)
 
-    edge = f.first_lanes(f.sub(columns, (vectors - 1) * lanes), lanes)
-    masks = [*[None] * (vectors - 1), edge] * tile.rows
-    with f.when(adds):
+    def finish(edge: Value | None) -> None:
+        masks = [*[None] * (vectors - 1), edge] * tile.rows
+        with f.when(adds):
+            for total, target, mask in zip(sums, targets, masks, strict=True):
+                total.set(f.binary("fadd", f.load(vector, target, mask), total.get()))
         for total, target, mask in zip(sums, targets, masks, strict=True):
-            total.set(f.binary("fadd", f.load(vector, target, mask), total.get()))
-    for total, target, mask in zip(sums, targets, masks, strict=True):
-        f.store(total.get(), target, mask)
+            f.store(total.get(), target, mask)
+
+    # On AMD's CPUs, one of AVX2's masked stores takes as long as dozens of multiplications.
+    with f.when(f.compare("eq", columns, vectors * lanes)):
+        finish(None)
+    with f.when(f.compare("ne", columns, vectors * lanes)):
+        finish(f.first_lanes(f.sub(columns, (vectors - 1) * lanes), lanes))
