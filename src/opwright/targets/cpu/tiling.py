@@ -94,7 +94,7 @@ def tile_product(launch: Launch, product: Product, tile: Tile, itemsize: int, co
     work = batch * product.rows * product.depth * math.ceil(product.columns / tile.lanes)
     wanted = _tasks_wanted(work, 1, cores)
     panel_bytes = slab_depth(product) * itemsize * tile.columns
-    widest = max(1, int(max(_PANEL_SHARE * caches().own, _LEAST_PANEL_BYTES) / panel_bytes))
+    widest = int(max(_PANEL_SHARE * caches().own, _LEAST_PANEL_BYTES) / panel_bytes)
     panels = math.ceil(product.columns / tile.columns)
     blocks = math.ceil(panels / widest)
     chunks = math.ceil(product.rows / _MOST_BLOCK_ROWS)
