@@ -14,12 +14,14 @@ LARGEST = 60_000
 
 def strided_array(rng, shape, dtype):
     """Normal values in a random layout: permuted, stepped, reversed or plain."""
-    values = np.random.default_rng(rng.getrandbits(32)).standard_normal(shape).astype(dtype)
+    source, is_whole = np.random.default_rng(rng.getrandbits(32)), np.dtype(dtype).kind in "iu"
+    values = source.integers(-300, 300, shape) if is_whole else source.standard_normal(shape)
+    values = values.astype(dtype)
     if not shape or rng.random() < 0.5:
         return values
     order = rng.sample(range(len(shape)), len(shape))
     steps = [rng.choice((1, 1, 1, 2, -1)) for _ in shape]
-    store = np.full([shape[a] * abs(steps[a]) for a in order], np.nan, dtype)
+    store = np.full([shape[a] * abs(steps[a]) for a in order], 99 if is_whole else np.nan, dtype)
     array = store.transpose(np.argsort(order))[tuple(slice(None, None, step) for step in steps)]
     array[...] = values
     return array
@@ -28,14 +30,14 @@ def strided_array(rng, shape, dtype):
 class RandomProgram:
     """`steps` are (name, ours, theirs, operand numbers). Shapes are found by running theirs."""
 
-    def __init__(self, seed, dtype):
+    def __init__(self, seed, dtype, makers=None):
         self.rng = rng = random.Random(seed)
         self.dtype = dtype
         self.arrays, self.steps, self.shapes = [], [], []
         self.new_input(self.shape())
         for _ in range(rng.randint(2, 14)):
             number = len(self.shapes) - 1 if rng.random() < 0.6 else rng.randrange(len(self.shapes))
-            rng.choice(MAKERS)(self, number, self.shapes[number])
+            rng.choice(makers or MAKERS)(self, number, self.shapes[number])
         last = len(self.shapes) - 1
         self.outputs = [last, *rng.sample(range(last + 1), rng.randint(0, min(2, last)))]
 
@@ -61,7 +63,8 @@ class RandomProgram:
 
     def add(self, name, ours, theirs, *operands):
         theirs = theirs or ours
-        shape = tuple(theirs(*(torch.zeros(self.shapes[n]) for n in operands)).shape)
+        blanks = (torch.from_numpy(np.zeros(self.shapes[n], self.dtype)) for n in operands)
+        shape = tuple(theirs(*blanks).shape)
         if math.prod(shape) <= LARGEST:
             self.steps.append((name, ours, theirs, operands))
             self.shapes.append(shape)
@@ -350,8 +353,113 @@ def convolution(p, x, shape):
     )
 
 
+def scatter(p, x, shape):
+    if not shape or not math.prod(shape):
+        return
+    axis, count = p.rng.randrange(len(shape)), p.rng.choice(LENGTHS[:12])
+    other = (*shape[:axis], count, *shape[axis + 1 :])
+    at = np.random.default_rng(p.rng.getrandbits(32)).integers(0, shape[axis], other)
+    p.add(
+        f"scatter{axis}",
+        lambda v, w: ow.scatter_add(v, at, w, axis),
+        lambda v, w: v.scatter_add(axis, torch.tensor(at), w),
+        x,
+        p.with_shape(other),
+    )
+
+
+def choice(p, x, shape):
+    """A new input decides, for the same reason as in `extremum`."""
+    axis = p.rng.randrange(len(shape)) if shape else None
+    options = [
+        ("where", lambda xp, v, w: xp.where(w > 0, v, w)),
+        ("maximum", lambda xp, v, w: v * xp.maximum(w, -w - 1)),
+    ]
+    if shape and math.prod(shape):
+        options.append(("sorted", lambda xp, v, w: in_order_of(xp, w, v, axis)))
+    name, function = p.rng.choice(options)
+    pair = (lambda *v: function(ow, *v), lambda *v: function(torch, *v))
+    p.add(f"{name}{axis}", *pair, x, p.new_input(shape))
+
+
+def in_order_of(xp, keys, values, axis):
+    if xp is torch:
+        return values.gather(axis, keys.argsort(dim=axis, stable=True))
+    return ow.take_along_axis(values, ow.argsort(keys, axis), axis)
+
+
+def recomputed(p, x, shape):
+    ours, theirs = UNARY[p.rng.choice(["sin", "tanh", "log"])]
+    p.add(
+        "checkpoint",
+        lambda *v: ow.checkpoint(lambda a, b: ours(a * b))(*v),
+        lambda a, b: theirs(a * b),
+        x,
+        p.with_shape(shape),
+    )
+
+
+def attention(p, x, shape):
+    if len(shape) > 1 and 0 < math.prod(shape) * shape[-2] <= 4 * LARGEST:
+        causal, attend = p.rng.random() < 0.5, torch.nn.functional.scaled_dot_product_attention
+        p.add(
+            f"attention{causal}",
+            lambda *v: ow.attention(*v, causal=causal),
+            lambda *v: attend(*v, is_causal=causal),
+            x,
+            p.with_shape(shape),
+            p.with_shape(shape),
+        )
+
+
+WHOLE = {
+    "add": lambda xp, a, b: a + b,
+    "subtract": lambda xp, a, b: a - 3 * b,
+    "multiply": lambda xp, a, b: a * b,
+    "quotient": lambda xp, a, b: a // (b & 126 | 3) + (a | 1) // (b | 1),
+    "remainder": lambda xp, a, b: a % (b % 23 + 1),
+    "bits": lambda xp, a, b: (a ^ b) & (~a | 5),
+    "extremes": lambda xp, a, b: xp.maximum(a, b) - xp.minimum(abs(a), b),
+    "where": lambda xp, a, b: xp.where((a < b) | (a == 7), -a, b),
+}
+
+
+def whole_binary(p, x, shape):
+    other = [1 if p.rng.random() < 0.2 else n for n in shape]
+    function = WHOLE[name := p.rng.choice(list(WHOLE))]
+    pair = (lambda *v: function(ow, *v), lambda *v: function(torch, *v))
+    p.add(name, *pair, *p.rng.sample([x, p.with_shape(other)], 2))
+
+
+def whole_fold(p, x, shape):
+    if not shape or not math.prod(shape):
+        return
+    axis, axes = p.rng.randrange(len(shape)), some_axes(p, shape)
+    name, ours, theirs = p.rng.choice(
+        [
+            ("sum", lambda v: v.sum(axes), None),
+            ("cumsum", lambda v: v.cumsum(axis), None),
+            ("argmax", lambda v: v.argmax(axis), None),
+            ("any", lambda v: (v > 100).any(axis), None),
+            ("min", lambda v: v.min(axes), lambda v: v.amin(axes)),
+            ("sort", lambda v: ow.sort(v, axis), lambda v: v.sort(axis).values),
+        ]
+    )
+    p.add(
+        f"{name}{axis, axes}",
+        lambda v: ours(v).astype(v.dtype),
+        lambda v: (theirs or ours)(v).to(v.dtype),
+        x,
+    )
+
+
 MAKERS = (
     *(unary, unary, binary, binary, binary, binary, reduction, reduction, extremum, normalise),
     *(permute, reshape, reshape, broadcast, index, index, pad, join, components, matmul, gather),
     *(along_an_axis, along_an_axis, loop, convolution),
+)
+MORE_MAKERS = (*MAKERS, scatter, choice, choice, recomputed, attention)
+WHOLE_MAKERS = (
+    *(whole_binary, whole_binary, whole_binary, whole_binary, whole_fold, whole_fold, whole_fold),
+    *(permute, reshape, broadcast, index, join, components, gather, scatter, choice),
 )
