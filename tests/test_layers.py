@@ -432,3 +432,10 @@ def test_a_rejected_batch_is_not_counted():
     with pytest.raises(ow.ShapeError, match="two or more values"):
         layer(ow.ones((1, 4)))
     assert layer.num_batches_tracked.item() == 0
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
+def test_norms_without_weights_follow_the_dtype_of_a_pytorch_tensor(name):
+    x = torch.tensor(ROWS).double() * 1e-4
+    ours, theirs = (getattr(xn, name)((3, 4), elementwise_affine=False) for xn in (nn, torch.nn))
+    assert_close(ours(x), theirs(x), 1e-12)

@@ -138,3 +138,7 @@ def test_squared_errors_match_float64(predictions, targets, dtype):
     assert found.dtype == dtype
     assert_close(found, expected)
     assert_close(root_mean_squared_error(predictions, targets), np.sqrt(expected))
+
+
+def test_squared_errors_of_integers_that_float32_cannot_hold():
+    assert mean_squared_error(np.array([2**24 + 1, 2**40]), np.array([2**24, 2**40 + 3])) == 5

@@ -316,3 +316,14 @@ def test_a_frozen_layer_is_not_trained():
 def test_a_mistake_names_its_cause(message, mistake):
     with pytest.raises(ow.Error, match=message):
         mistake(tree(nn, ow))
+
+
+def test_a_child_that_overrides_train_is_asked():
+    class Frozen(nn.BatchNorm1d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    model = nn.Sequential(nn.Sequential(Frozen(2)), nn.Dropout())
+    model[1].owner = model
+    assert [x.training for x in model.train().modules()] == [True, True, False, True]
+    assert not any(x.training for x in model.eval().modules())

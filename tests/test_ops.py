@@ -201,3 +201,38 @@ def test_float_functions_do_not_wrap_small_integers():
 
 def test_lengths_may_come_as_numpy_arrays():
     assert ow.reshape(np.ones(4), np.array([2, 2])).shape == (2, 2)
+
+
+def test_float16_scores_too_large_to_store_still_give_a_softmax():
+    q, v = np.float16([[0, 90, 170], [260, 340, 430]]), normal(2, 3, dtype=np.float16)
+    wide = torch.tensor(q).double()
+    expected = (wide @ wide.T).softmax(-1)
+    assert_close(ow.attention(q, q, v), expected.numpy() @ v, 1e-3)
+    assert_close(ow.primitive(lambda x: ow.softmax(x * x))(q), (wide * wide).softmax(-1), 1e-3)
+
+
+@pytest.mark.parametrize("name", ["mean", "var", "std"])
+def test_statistics_of_integers_that_float32_cannot_hold(name):
+    x = np.int32([2**24 + 1, -(2**24)] if name == "mean" else [1_700_000_000, 1_700_000_010])
+    found = getattr(ow, name)(x)
+    assert found.dtype == np.float32
+    assert_close(found, getattr(np, name)(x))
+
+
+@pytest.mark.parametrize(
+    ("a", "v", "side"),
+    [
+        (np.array([0.1, 0.2]), [0.1, 0.2], "left"),
+        ([0.1, 0.2], np.array([0.1, 0.2]), "right"),
+        (np.array([1_700_000_000, 1_700_000_010, 1_700_000_020]), 1_700_000_015.0, "left"),
+    ],
+)
+def test_searchsorted_does_not_round_what_it_compares(a, v, side):
+    assert_equal(ow.searchsorted(a, v, side), np.searchsorted(a, v, side))
+
+
+def test_numbers_are_checked_whoever_made_them():
+    with pytest.raises(ow.Error, match="from 0 to 1"):
+        ow.dropout(np.ones(3), np.float32(1.5))
+    with pytest.raises(ow.Error, match="finite"):
+        ow.arange(np.inf)

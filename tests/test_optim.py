@@ -290,3 +290,20 @@ def test_a_schedule_that_cannot_be_followed_under_jit_is_refused():
     with pytest.raises(ow.Error, match="cannot step inside"):
         ow.jit(ow.checkpoint(lambda x: schedule.step() or x))(weight)
     assert schedule.last_epoch == 0
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "RMSprop", "Adam"])
+def test_an_infinite_weight_stays_when_there_is_no_decay(name):
+    weights = []
+    for xp, library in ((ow, optim), (torch, torch.optim)):
+        weights.append(weight := xp.tensor([1.0, -np.inf], requires_grad=True))
+        weight.grad = xp.tensor([0.5, 0.0])
+        getattr(library, name)([weight], 0.1).step()
+    assert_close(*weights)
+
+
+def test_a_closure_gets_its_gradients_under_no_grad():
+    weight = ow.ones(1, requires_grad=True)
+    with ow.no_grad():
+        optim.SGD([weight], 0.25).step(lambda: (weight * weight).sum().backward())
+    assert weight.item() == 0.5

@@ -217,7 +217,10 @@ def _mean_square(op: str, predictions: Array, targets: Array) -> Array:
         )
     # At least float32: integers would wrap around, and an error of 256 overflows float16.
     dtype = dtypes.promote(dtypes.promote(predictions.dtype, dtypes.float32), targets.dtype)
-    return mean((predictions.astype(dtype) - targets.astype(dtype)) ** 2)
+    # The difference comes first, since float32 cannot tell large integers apart.
+    has_integers = "i" in (predictions.dtype.kind, targets.dtype.kind)
+    exact = dtypes.float64 if has_integers else dtype
+    return mean((predictions.astype(exact) - targets.astype(exact)).astype(dtype) ** 2)
 
 
 @primitive

@@ -5,7 +5,7 @@ from typing import Any
 from opwright.errors import ArgumentError, ShapeError
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
-from opwright.ops.checks import at_least, one_axis
+from opwright.ops.checks import at_least, is_number, one_axis
 from opwright.ops.create import arange
 from opwright.ops.elementwise import where
 from opwright.ops.indexing import take_along_axis
@@ -36,7 +36,7 @@ def random_shift(images: Array, pixels: int) -> Array:
 def random_flip(images: Array, p: float = 0.5, axis: int = -1, *, key: Any = None) -> Array:
     """Reverses each sample along `axis` with probability `p`."""
     # Checked out here, since inside a primitive a float has no value.
-    if isinstance(p, int | float) and not 0 <= p <= 1:
+    if is_number(p) and not 0 <= p <= 1:
         raise ArgumentError(f"random_flip needs a probability from 0 to 1, not {p}.")
     return _flip_some(images, p, axis, key=key)
 

@@ -17,16 +17,22 @@ class _TakesInplace(Module):
 
 
 class ReLU(_TakesInplace):
+    """`max(x, 0)`. It never overwrites its input, even with `inplace`."""
+
     def forward(self, input: Array) -> Array:
         return activate.relu(input)
 
 
 class SiLU(_TakesInplace):
+    """`x * sigmoid(x)`, which is also called swish."""
+
     def forward(self, input: Array) -> Array:
         return activate.silu(input)
 
 
 class LeakyReLU(_TakesInplace):
+    """`x` where it is above 0, and otherwise `x * negative_slope`."""
+
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.negative_slope = negative_slope
@@ -36,16 +42,22 @@ class LeakyReLU(_TakesInplace):
 
 
 class Sigmoid(Module):
+    """`1 / (1 + exp(-x))`."""
+
     def forward(self, input: Array) -> Array:
         return activate.sigmoid(input)
 
 
 class Tanh(Module):
+    """The hyperbolic tangent of each element."""
+
     def forward(self, input: Array) -> Array:
         return tanh(input)
 
 
 class GELU(Module):
+    """`x` times the normal distribution function of `x`, or its "tanh" approximation."""
+
     def __init__(self, approximate: str = "none") -> None:
         one_of("GELU", "approximate", approximate, ("none", "tanh"))
         self.approximate = approximate
@@ -55,6 +67,8 @@ class GELU(Module):
 
 
 class Softplus(Module):
+    """`log(1 + exp(beta * x)) / beta`, or just `x` where `beta * x` is above `threshold`."""
+
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         self.beta, self.threshold = beta, threshold
 
@@ -74,10 +88,14 @@ class _AlongAxis(Module):
 
 
 class Softmax(_AlongAxis):
+    """Along `dim`. Without one, along axis 0 of an input with 1 or 3 axes, and else axis 1."""
+
     def forward(self, input: Array) -> Array:
         return activate.softmax(input, self._axis(input))
 
 
 class LogSoftmax(_AlongAxis):
+    """The logarithm of `Softmax`, which stays finite where that rounds to 0."""
+
     def forward(self, input: Array) -> Array:
         return activate.log_softmax(input, self._axis(input))

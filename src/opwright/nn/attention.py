@@ -14,11 +14,10 @@ from opwright.nn.checks import check_axes, probability, size, unsupported
 from opwright.nn.layers import Linear
 from opwright.nn.module import Module, Parameter
 from opwright.ops import activate
-from opwright.ops.attention import attention
+from opwright.ops.attention import attention, hide_later, softmax_parts
 from opwright.ops.contract import linear
-from opwright.ops.create import arange, zeros
-from opwright.ops.elementwise import exp, where
-from opwright.ops.reduce import safe_shift
+from opwright.ops.create import zeros
+from opwright.ops.elementwise import where
 from opwright.ops.shape import split
 
 
@@ -167,11 +166,7 @@ def _added_mask(padding: Array, mask: Array, q: Array) -> Array:
 
 
 def _weights(q: Array, k: Array, mask: Array, causal: bool) -> Array:
-    """The softmax of the scores. As in `attention`, a query that sees no key gets zeros."""
     scores = q @ k.swapaxes(-1, -2) / math.sqrt(q.shape[-1])
     scores = scores if mask is None else scores + mask
-    if causal:
-        scores = where(arange(k.shape[-2]) <= arange(q.shape[-2])[:, None], scores, -math.inf)
-    weights = exp(scores - safe_shift("MultiheadAttention", scores, -1))
-    total = weights.sum(-1, keepdims=True)
-    return weights / where(total == 0, 1, total)
+    weights, factor = softmax_parts(hide_later(scores) if causal else scores)
+    return weights * factor

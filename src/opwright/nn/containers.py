@@ -29,6 +29,7 @@ class _Numbered(Module):
         return ModuleList(item for _, item in named)
 
     def append(self, module: Any) -> Self:
+        """Adds an item at the end, named by its position."""
         position = len(self)
         while str(position) in self._members:  # Names that were given may be numbers too.
             position += 1
@@ -36,6 +37,7 @@ class _Numbered(Module):
         return self
 
     def extend(self, items: Iterable[Any]) -> Self:
+        """Appends each item."""
         for item in items:
             self.append(item)
         return self
@@ -62,6 +64,8 @@ class _Numbered(Module):
 
 
 class ModuleList(_Numbered):
+    """A list whose modules count as members, which those of a plain list do not."""
+
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         self.extend(() if modules is None else modules)
 
@@ -119,6 +123,7 @@ class ModuleDict(Module):
         return dict(self._own(Module))
 
     def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
+        """Adds the modules. One whose name is taken replaces the old one in its place."""
         for name, module in dict(modules).items():
             self[name] = module
 
@@ -132,6 +137,7 @@ class ModuleDict(Module):
         self.pop(key)
 
     def pop(self, key: str) -> Any:
+        """Removes a module and returns it."""
         module = self[key]
         delattr(self, key)
         return module
@@ -143,10 +149,13 @@ class ModuleDict(Module):
         return len(self._by_name())
 
     def keys(self) -> KeysView[str]:
+        """The names, as they are now."""
         return self._by_name().keys()
 
     def values(self) -> ValuesView[Any]:
+        """The modules, as they are now."""
         return self._by_name().values()
 
     def items(self) -> ItemsView[str, Any]:
+        """The pairs of a name and a module, as they are now."""
         return self._by_name().items()

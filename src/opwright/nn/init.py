@@ -5,7 +5,7 @@ import math
 from opwright.errors import DTypeError, ShapeError
 from opwright.frontend.context import no_grad
 from opwright.frontend.tensor import Tensor
-from opwright.ops.checks import one_of
+from opwright.ops.checks import is_number, one_of
 from opwright.ops.random import rand, randn
 
 __all__ = [
@@ -32,24 +32,29 @@ _GAINS = {
 
 @no_grad()
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
+    """Fills `tensor` with draws from `a` to `b`, and returns it."""
     return tensor.copy_(rand(tensor.shape, dtype=tensor.dtype) * float(b - a) + float(a))
 
 
 @no_grad()
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    """Fills `tensor` with normal draws, and returns it."""
     return tensor.copy_(randn(tensor.shape, dtype=tensor.dtype) * float(std) + float(mean))
 
 
 @no_grad()
 def constant_(tensor: Tensor, val: float) -> Tensor:
+    """Fills `tensor` with `val`, and returns it."""
     return tensor.copy_(val)
 
 
 def zeros_(tensor: Tensor) -> Tensor:
+    """Fills `tensor` with 0, and returns it."""
     return constant_(tensor, 0.0)
 
 
 def ones_(tensor: Tensor) -> Tensor:
+    """Fills `tensor` with 1, and returns it."""
     return constant_(tensor, 1.0)
 
 
@@ -58,7 +63,7 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     one_of("calculate_gain", "nonlinearity", nonlinearity, [*_GAINS, "leaky_relu"])
     if nonlinearity in _GAINS:
         return _GAINS[nonlinearity]
-    if isinstance(param, bool) or not isinstance(param, int | float | None):
+    if isinstance(param, bool) or not (param is None or is_number(param)):
         raise DTypeError(f"calculate_gain needs a number as leaky_relu's slope, not {param!r}.")
     return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
 
@@ -69,6 +74,7 @@ def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
 
 
 def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    """Normal draws, with the standard deviation of `xavier_uniform_`."""
     return normal_(tensor, std=_xavier_std(tensor, gain))
 
 
@@ -82,6 +88,7 @@ def kaiming_uniform_(
 def kaiming_normal_(
     tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> Tensor:
+    """Normal draws, with the standard deviation of `kaiming_uniform_`."""
     return normal_(tensor, std=_kaiming_std(tensor, a, mode, nonlinearity))
 
 

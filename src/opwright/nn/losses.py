@@ -32,21 +32,29 @@ class _WeightedLoss(_Loss):
 
 
 class MSELoss(_Loss):
+    """The squared difference of an input and a target, whose shapes must be equal."""
+
     def forward(self, input: Array, target: Array) -> Array:
         return loss.mse_loss(input, target, reduction=self.reduction)
 
 
 class L1Loss(_Loss):
+    """The absolute difference of an input and a target, whose shapes must be equal."""
+
     def forward(self, input: Array, target: Array) -> Array:
         return loss.l1_loss(input, target, reduction=self.reduction)
 
 
 class BCELoss(_WeightedLoss):
+    """Binary cross-entropy of probabilities. A logarithm is never below -100."""
+
     def forward(self, input: Array, target: Array) -> Array:
         return loss.binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
 
 
 class BCEWithLogitsLoss(_WeightedLoss):
+    """`BCELoss` of `sigmoid(input)`, accurate for any logit. `pos_weight` scales the positives."""
+
     def __init__(
         self,
         weight: Array = None,

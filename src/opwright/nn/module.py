@@ -17,13 +17,15 @@ from opwright.frontend.tensor import Array, Tensor, held_by
 from opwright.ir import dtypes
 from opwright.nn.describe import describe
 from opwright.ops import create
-from opwright.ops.elementwise import device_and_dtype
+from opwright.ops.convert import device_and_dtype
 
 Member: TypeAlias = "Tensor | Module"
 """A tensor that is not a `Parameter` is a buffer."""
 _Named = TypeVar("_Named")
 
 _lent_buffers: ContextVar[Mapping[int, Tensor] | None] = ContextVar("lent_buffers", default=None)
+_setting_modes: ContextVar[tuple[Module, ...]] = ContextVar("setting_modes", default=())
+"""Those whose `train` is running. A child may hold a reference back to one."""
 
 
 class Parameter(Tensor):
@@ -56,6 +58,7 @@ class Module:
     _training: bool
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What a call of the module computes. A subclass defines it."""
         raise NotImplementedError(f"{type(self).__name__} does not define forward.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -137,9 +140,11 @@ class Module:
         self._persists[name] = persistent
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """As assigning an attribute, but a name that something else has taken is an error."""
         self._register(name, param, Parameter)
 
     def add_module(self, name: str, module: Module | None) -> None:
+        """As assigning an attribute, but a name that something else has taken is an error."""
         self._register(name, module, Module)
 
     def _register(self, name: str, member: Member | None, kind: type) -> None:
@@ -180,12 +185,15 @@ class Module:
         return _each_once(self._walk())
 
     def modules(self) -> Iterator[Module]:
+        """This module and all those below it, each once."""
         return iter([module for _, module in self.named_modules()])
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The modules directly below this one, each once, under its first name."""
         return _each_once(self._own(Module))
 
     def children(self) -> Iterator[Module]:
+        """The modules directly below this one, each once."""
         return (child for _, child in self.named_children())
 
     def named_parameters(
@@ -196,13 +204,16 @@ class Module:
         return _each_once((name, x) for name, x in tensors if isinstance(x, Parameter))
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """Each parameter once, frozen ones too. Without `recurse`, only this module's own."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """A buffer with several names comes once, under the first."""
         tensors = self._tensors(prefix, recurse=recurse)
         return _each_once((name, x) for name, x in tensors if _is_buffer(x))
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """Each buffer once, persistent or not. Without `recurse`, only this module's own."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def apply(self, fn: Callable[[Module], Any]) -> Self:
@@ -223,6 +234,7 @@ class Module:
 
     @property
     def training(self) -> bool:
+        """Whether dropout drops and batch norm learns. A `jit` function follows a change."""
         self._trace_again_if_changed("training", lambda: self._training)
         return self._training
 
@@ -231,19 +243,30 @@ class Module:
         self._training = mode
 
     def train(self, mode: bool = True) -> Self:
-        for module in self.modules():
-            module.training = mode
+        """Sets `training`, and calls each child's `train`, which a subclass may override."""
+        self.training = mode
+        above: tuple[Module, ...] = (*_setting_modes.get(), self)
+        token = _setting_modes.set(above)
+        try:
+            for child in self.children():
+                if child not in above:
+                    child.train(mode)
+        finally:
+            _setting_modes.reset(token)
         return self
 
     def eval(self) -> Self:
+        """`train(False)`. It does not stop gradients: use `ow.no_grad()` for that."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezes or thaws every parameter."""
         for parameter in self.parameters():
             parameter.requires_grad = requires_grad
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the parameters' gradients, or without `set_to_none` fills them with zeros."""
         clear_gradients(self.parameters(), set_to_none)
 
     # State

@@ -9,7 +9,7 @@ from opwright.frontend.tensor import Array
 from opwright.ir import dtypes
 from opwright.nn.checks import check_axes, name_of, size
 from opwright.nn.module import Module, Parameter
-from opwright.ops.checks import as_shape
+from opwright.ops.checks import as_shape, dtype_of
 from opwright.ops.create import ones, zeros
 from opwright.ops.normalise import batch_norm, group_norm, layer_norm, rms_norm
 
@@ -33,9 +33,9 @@ class _OverLastAxes(Module):
             raise ShapeError(
                 f"{name_of(self)} needs a shape that ends in {shape}, not {input.shape}."
             )
-        return (
-            np.ones(shape, input.dtype) if self.weight is None and len(shape) > 1 else self.weight
-        )
+        if self.weight is None and len(shape) > 1:
+            return np.ones(shape, dtype_of(input))
+        return self.weight
 
 
 class LayerNorm(_OverLastAxes):
@@ -70,7 +70,7 @@ class RMSNorm(_OverLastAxes):
         self.weight = Parameter(ones(self.normalized_shape)) if elementwise_affine else None
 
     def forward(self, input: Array) -> Array:
-        precision = np.finfo(np.float64 if input.dtype == dtypes.float64 else np.float32)
+        precision = np.finfo(np.float64 if dtype_of(input) == dtypes.float64 else np.float32)
         eps = float(precision.eps) if self.eps is None else self.eps
         return rms_norm(input, self._weight_for(input), eps)
 

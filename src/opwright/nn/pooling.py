@@ -86,18 +86,26 @@ class _AvgPool(_Pool):
 
 
 class MaxPool1d(_MaxPool):
+    """The greatest value in each window of (batch, channels, length)."""
+
     _space = ("length",)
 
 
 class MaxPool2d(_MaxPool):
+    """The greatest value in each window of (batch, channels, height, width)."""
+
     _space = ("height", "width")
 
 
 class AvgPool1d(_AvgPool):
+    """The mean of each window of (batch, channels, length)."""
+
     _space = ("length",)
 
 
 class AvgPool2d(_AvgPool):
+    """The mean of each window of (batch, channels, height, width)."""
+
     _space = ("height", "width")
 
 

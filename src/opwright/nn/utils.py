@@ -9,6 +9,7 @@ from opwright.frontend.context import no_grad
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Tensor
 from opwright.ir.dtypes import widened
+from opwright.ops.checks import is_number
 from opwright.ops.create import zeros
 from opwright.ops.elementwise import clip, minimum, sqrt
 from opwright.ops.shape import stack
@@ -56,7 +57,7 @@ def clip_grad_norm_(
 @no_grad()
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
     """Keeps every element of every gradient within `clip_value` of 0."""
-    if isinstance(clip_value, int | float) and not clip_value >= 0:
+    if is_number(clip_value) and not clip_value >= 0:
         raise ArgumentError(f"clip_grad_value_ needs a clip_value of 0 or more, not {clip_value}.")
     for gradient in _gradients(parameters):
         gradient.copy_(clip(gradient, -clip_value, clip_value))

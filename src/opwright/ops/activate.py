@@ -7,7 +7,7 @@ from opwright.errors import ArgumentError
 from opwright.frontend.context import recordable
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
-from opwright.ops.checks import floats, one_of
+from opwright.ops.checks import floats, is_number, one_of
 from opwright.ops.elementwise import erf, exp, log, log1p, tanh, where
 from opwright.ops.random import rand
 from opwright.ops.reduce import safe_shift, sum
@@ -15,11 +15,13 @@ from opwright.ops.reduce import safe_shift, sum
 
 @primitive
 def relu(x: Array) -> Array:
+    """`x` where it is above 0, and otherwise 0. NaN stays NaN, and the gradient at 0 is 0."""
     return where(x <= 0, 0, x)
 
 
 @primitive
 def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
+    """`x` where it is above 0, and otherwise `x * negative_slope`."""
     return where(x > 0, x, x * negative_slope)
 
 
@@ -37,6 +39,7 @@ def log_sigmoid(x: Array) -> Array:
 
 @primitive
 def sigmoid(x: Array) -> Array:
+    """`1 / (1 + exp(-x))`, with no overflow for inputs of any size."""
     x = floats("sigmoid", x)
     positive = x > 0
     decay = exp(where(positive, -x, x))
@@ -65,12 +68,14 @@ def gelu(x: Array, approximate: str = "none") -> Array:
 
 @primitive
 def softmax(x: Array, axis: int = -1) -> Array:
+    """`exp(x)` over its sum along `axis`, with no overflow. An entry of -inf gives 0."""
     weights = exp(x - safe_shift("softmax", x, axis))
     return weights * (1 / sum(weights, axis, keepdims=True))
 
 
 @primitive
 def log_softmax(x: Array, axis: int = -1) -> Array:
+    """`x - logsumexp(x)` along `axis`. It stays finite where `log(softmax(x))` would not."""
     shifted = x - safe_shift("log_softmax", x, axis)
     return shifted - log(sum(exp(shifted), axis, keepdims=True))
 
@@ -83,9 +88,8 @@ def _drop(x: Array, p: float) -> Array:
 @recordable
 def dropout(x: Array, p: float = 0.5, training: bool = True, *, key: Any = None) -> Array:
     """Zeroes each element with probability `p`, and scales the rest by `1 / (1 - p)`."""
-    is_number = isinstance(p, int | float)
-    if is_number and not 0 <= p <= 1:
+    if is_number(p) and not 0 <= p <= 1:
         raise ArgumentError(f"dropout needs a probability from 0 to 1, not {p}.")
-    if not training or (is_number and p == 0):
+    if not training or (is_number(p) and p == 0):
         return x
-    return _drop(x, float(p) if is_number else p, key=key)
+    return _drop(x, float(p) if is_number(p) else p, key=key)

@@ -63,22 +63,28 @@ def attention(
             part = mask[..., start:end, :seen] if mask.shape[-2] > 1 else mask[..., :seen]
             is_added = dtypes.is_inexact(part.dtype)
             scores = scores + part if is_added else where(part, scores, -math.inf)
-        if causal:
-            scores = where(arange(seen) <= arange(start, end)[:, None], scores, -math.inf)
-        weights = exp(scores - safe_shift("attention", scores, -1))
-        total = sum(weights, -1, keepdims=True)
+        weights, factor = softmax_parts(hide_later(scores, start) if causal else scores)
         # Dividing last spares the backward pass a sum over each row of scores.
-        return (
-            activate.dropout(weights, dropout)
-            @ v[..., :seen, :]
-            * (1 / where(total == 0, 1, total))
-        )
+        return activate.dropout(weights, dropout) @ v[..., :seen, :] * factor
 
     bands = max(1, min(_MOST_BANDS, queries // _SMALLEST_BAND)) if causal else 1
     edges = [queries * n // bands for n in range(bands + 1)]
     return concat([attend(*band) for band in pairwise(edges)], -2).reshape(
         *batch, queries, v.shape[-1]
     )
+
+
+def hide_later(scores: Array, first: int = 0) -> Array:
+    """Keeps each query from the keys after it. The first row is that of query `first`."""
+    queries, keys = scores.shape[-2:]
+    return where(arange(keys) <= arange(first, first + queries)[:, None], scores, -math.inf)
+
+
+def softmax_parts(scores: Array) -> tuple[Array, Array]:
+    """Their product is the softmax of each row, or zeros for a query that sees no key."""
+    weights = exp(scores - safe_shift("attention", scores, -1))
+    total = sum(weights, -1, keepdims=True)
+    return weights, 1 / where(total == 0, 1, total)
 
 
 def _batch_shape(

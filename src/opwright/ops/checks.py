@@ -7,8 +7,9 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError, TraceError
+from opwright.frontend.hosts import host_of
 from opwright.frontend.methods import METHODS
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import active, default_dtype, node_of, source_line
 from opwright.ir import build, dtypes, ops
 from opwright.ir.build import broadcast_together
@@ -23,6 +24,18 @@ def method(function: _Function) -> _Function:
     """Makes `function` what the `Tensor` method or operator of its name calls."""
     METHODS[function.__name__] = function
     return function
+
+
+def is_number(value: Any) -> bool:
+    """Whether it is a number of Python's or NumPy's, whose value a check can read."""
+    return isinstance(value, int | float | np.integer | np.floating)
+
+
+def dtype_of(array: Array) -> DType:
+    """Of any library's array, also outside a trace."""
+    host = None if isinstance(array, Tensor) else host_of(array)
+    dtype: DType = host.describe(array)[1] if host else array.dtype
+    return dtype
 
 
 def whole(op: str, what: str, value: Any) -> int:
@@ -119,8 +132,8 @@ def promoted(
 
 
 def _cast(node: Node, dtype: DType) -> Node:
-    is_number = node.op is ops.CONST and dtypes.is_inexact(dtype)
-    return const(node.attr, dtype, node.shape) if is_number else cast(node, dtype)
+    is_constant = node.op is ops.CONST and dtypes.is_inexact(dtype)
+    return const(node.attr, dtype, node.shape) if is_constant else cast(node, dtype)
 
 
 def operand(x: Array) -> Array:

@@ -19,6 +19,7 @@ from opwright.ir.node import Shape, const
 from opwright.ops.checks import as_shape, at_least, checked_index, integers, whole
 from opwright.ops.elementwise import floor, where
 from opwright.ops.shape import broadcast_to
+from opwright.targets.cpu.allocator import check_size
 
 
 def made(device: str, requires_grad: bool, op: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -69,6 +70,7 @@ def full(
     value = dtypes.as_scalar(fill_value, dtype)
     if current.trace or device != "cpu":
         return made(device, requires_grad, _filled, value, lengths, dtype)
+    check_size(math.prod(lengths) * dtype.itemsize)
     return made(device, requires_grad, Tensor, np.full(lengths, value, dtype))
 
 
@@ -76,21 +78,25 @@ def full(
 def zeros(
     shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
 ) -> Tensor:
+    """A new tensor of zeros, which is float32 unless `dtype` says otherwise."""
     return full(as_shape("zeros", shape), 0.0, dtype, device, requires_grad)
 
 
 @recordable
 def ones(shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
+    """A new tensor of ones, which is float32 unless `dtype` says otherwise."""
     return full(as_shape("ones", shape), 1.0, dtype, device, requires_grad)
 
 
 @primitive
 def zeros_like(x: Array, dtype: Any = None) -> Array:
+    """Zeros with the shape, the library and by default the dtype of `x`."""
     return zeros(x.shape, dtype or x.dtype)
 
 
 @primitive
 def ones_like(x: Array, dtype: Any = None) -> Array:
+    """Ones with the shape, the library and by default the dtype of `x`."""
     return ones(x.shape, dtype or x.dtype)
 
 
@@ -114,6 +120,8 @@ def arange(
     assert stop is not None
     if step == 0:
         raise ArgumentError("arange needs a step other than 0.")
+    if not all(map(math.isfinite, (start, stop, step))):
+        raise ArgumentError(f"arange needs finite numbers, not {start}, {stop} and {step}.")
     exact = all(isinstance(x, int) for x in (start, stop, step))
     dtype = as_dtype(dtype or (dtypes.int64 if exact else dtypes.float32))
     count = max(0, math.ceil((stop - start) / step))

@@ -6,11 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from opwright.errors import DTypeError
-from opwright.frontend.context import current, recordable
-from opwright.frontend.devices import made_on, named
-from opwright.frontend.hosts import host_of, settled
+from opwright.frontend.context import recordable
+from opwright.frontend.hosts import host_of
 from opwright.frontend.primitive import primitive
-from opwright.frontend.tape import moved
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import default_dtype, node_of, wrap
 from opwright.ir import build, dtypes, ops
@@ -47,24 +45,28 @@ def _spread(x: Node, shape: Shape) -> Node:
 @method
 @primitive
 def add(x1: Array, x2: Array) -> Array:
+    """`x1 + x2`. Booleans are or-ed, and integers wrap around."""
     return _compute("add", ops.ADD, x1, x2, kinds="cfiub")
 
 
 @method
 @primitive
 def subtract(x1: Array, x2: Array) -> Array:
+    """`x1 - x2`. Integers wrap around, and two booleans are refused."""
     return _compute("subtract", ops.SUB, x1, x2, kinds="cfiu")
 
 
 @method
 @primitive
 def multiply(x1: Array, x2: Array) -> Array:
+    """`x1 * x2`. Booleans are and-ed, and integers wrap around."""
     return _compute("multiply", times, x1, x2, kinds="cfiub")
 
 
 @method
 @primitive
 def divide(x1: Array, x2: Array) -> Array:
+    """`x1 / x2`. Integers give float32; `floor_divide` keeps them whole."""
     return _compute("divide", over, x1, x2, kinds="cf")
 
 
@@ -144,6 +146,7 @@ def _raise_to(x1: Array, x2: Array = None, *, fixed: float | None = None) -> Arr
 @method
 @recordable
 def power(x1: Array, x2: Array) -> Array:
+    """`x1 ** x2`. A complex base needs a Python int as its exponent."""
     # Such exponents become multiplications or a square root, so they are worth a kernel each.
     if isinstance(x2, float) and x2 in (-2, -1, -0.5, 0.5, 2, 3, 4):
         return _raise_to(x1, fixed=x2)
@@ -153,12 +156,14 @@ def power(x1: Array, x2: Array) -> Array:
 @method
 @primitive
 def negative(x: Array) -> Array:
+    """`-x`. Booleans are refused: use `~x`."""
     return _compute("negative", ops.NEG, x, kinds="cfiu")
 
 
 @method
 @primitive
 def abs(x: Array) -> Array:
+    """The size of each element, which is real for complex ones. The gradient at 0 is 0."""
     return _compute("abs", magnitude, x, kinds="cfiub")
 
 
@@ -199,16 +204,19 @@ erf = _of_floats(ops.ERF, "The error function.")
 
 @primitive
 def exp(x: Array) -> Array:
+    """e to the power of `x`, which may be complex."""
     return _compute("exp", exponential, x, kinds="cf")
 
 
 @primitive
 def rsqrt(x: Array) -> Array:
+    """`1 / sqrt(x)`."""
     return 1 / sqrt(x)
 
 
 @primitive
 def tan(x: Array) -> Array:
+    """The tangent of `x` radians."""
     return _compute("tan", lambda x: apply(ops.SIN, x) / apply(ops.COS, x), x, kinds="f")
 
 
@@ -220,6 +228,7 @@ def arctan2(x1: Array, x2: Array) -> Array:
 
 @primitive
 def arctan(x: Array) -> Array:
+    """The angle whose tangent is `x`, from -pi / 2 to pi / 2."""
     return _compute("arctan", lambda x: apply(ops.ATAN2, x, 1), x, kinds="f")
 
 
@@ -230,21 +239,25 @@ def _other_leg(x: Node) -> Node:
 
 @primitive
 def arcsin(x: Array) -> Array:
+    """The angle whose sine is `x`, from -pi / 2 to pi / 2. NaN outside -1 to 1."""
     return _compute("arcsin", lambda x: apply(ops.ATAN2, x, _other_leg(x)), x, kinds="f")
 
 
 @primitive
 def arccos(x: Array) -> Array:
+    """The angle whose cosine is `x`, from 0 to pi. NaN outside -1 to 1."""
     return _compute("arccos", lambda x: apply(ops.ATAN2, _other_leg(x), x), x, kinds="f")
 
 
 @primitive
 def floor(x: Array) -> Array:
+    """The greatest whole number that is not above `x`, in the same dtype."""
     return _compute("floor", lambda node: apply(ops.FLOOR, node) if node.is_float else node, x)
 
 
 @primitive
 def ceil(x: Array) -> Array:
+    """The least whole number that is not below `x`, in the same dtype."""
     return _compute("ceil", lambda node: -apply(ops.FLOOR, -node) if node.is_float else node, x)
 
 
@@ -291,11 +304,14 @@ def where(condition: Array, x: Array, y: Array) -> Array:
 
 @primitive
 def isnan(x: Array) -> Array:
+    """True for NaN, and for a complex number with NaN in either part."""
     return not_equal(x, x)
 
 
 @primitive
 def isfinite(x: Array) -> Array:
+    """False for NaN and the infinities, and for a complex number with one in either part."""
+
     def of(node: Node) -> Node:
         # A 16-bit value that overflows once it is stored is not finite.
         real, imag = ir.parts(ir.rounded(node, node.dtype))
@@ -362,36 +378,3 @@ def bitwise_xor(x1: Array, x2: Array) -> Array:
 def invert(x: Array) -> Array:
     ones = -1 if x.dtype.kind == "i" else 2 ** (8 * x.dtype.itemsize) - 1
     return _compute("~", lambda node: node ^ ones, x, kinds="iub")
-
-
-@primitive
-def _cast(x: Array, dtype: dtypes.DType) -> Array:
-    return wrap(ir.rounded(node_of(x), dtype))
-
-
-@method
-@recordable
-def astype(x: Array, dtype: Any) -> Array:
-    return _cast(x, dtypes.as_dtype(dtype))
-
-
-@method
-def to(x: Tensor, target: Any = None, dtype: Any = None, *, device: str | None = None) -> Tensor:
-    """`x` on a device, with a dtype, or both. It is `x` itself if nothing changes."""
-    device, dtype = device_and_dtype(target, dtype, device)
-    if device and current.trace:
-        made_on(device, lambda: None)
-    elif device:
-        x = moved(settled(x), device) if device != x.device else x
-    return x if dtype is None or dtype == x.dtype else x.astype(dtype)
-
-
-def device_and_dtype(
-    target: Any, dtype: Any, device: Any
-) -> tuple[str | None, dtypes.DType | None]:
-    """The arguments of `to`, whose first may be either."""
-    if isinstance(target, str) or type(target).__name__ == "device":
-        device = target
-    elif target is not None:
-        dtype = target
-    return device and named(device), None if dtype is None else dtypes.as_dtype(dtype)

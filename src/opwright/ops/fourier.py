@@ -33,11 +33,17 @@ def _transform(
 
 @primitive
 def fft(a: Array, n: int | None = None, axis: int = -1, norm: str | None = None) -> Array:
+    """The discrete Fourier transform along `axis`, cut or padded with zeros to `n` points.
+
+    `norm` says which direction divides by `n`: "backward" (the default), "forward", or "ortho",
+    in which both divide by its root.
+    """
     return _transform("fft", a, n, axis, norm, inverse=False, is_real=False)
 
 
 @primitive
 def ifft(a: Array, n: int | None = None, axis: int = -1, norm: str | None = None) -> Array:
+    """Undoes an `fft` with the same `norm`. The result is complex."""
     return _transform("ifft", a, n, axis, norm, inverse=True, is_real=False)
 
 

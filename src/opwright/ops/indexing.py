@@ -15,7 +15,15 @@ from opwright.frontend.trees import leaves
 from opwright.frontend.views import assign, fit, stored_as, view
 from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, Shape, apply, const, where
-from opwright.ops.checks import checked_index, common_shape, integers, method, one_axis, whole
+from opwright.ops.checks import (
+    checked_index,
+    common_shape,
+    dtype_of,
+    integers,
+    method,
+    one_axis,
+    whole,
+)
 
 
 def _is_array(item: Any) -> bool:
@@ -60,10 +68,8 @@ def _basic(node: Node, items: list[Any]) -> Node:
 
 
 def _is_mask(item: Any) -> bool:
-    if host := host_of(item):
-        return (
-            item.dtype if isinstance(item, Tensor) else host.describe(item)[1]
-        ) == dtypes.boolean
+    if host_of(item):
+        return dtype_of(item) == dtypes.boolean
     return (
         _is_array(item)
         and bool(leaves(item))
@@ -245,7 +251,7 @@ def scatter_add(x: Array, indices: Array, updates: Array, axis: int = 0) -> Arra
     """A copy of `x` with `updates` added at `indices` along `axis`. Repeated indices add up.
 
     Indices with one axis name whole slices, as in `take`. With as many axes as `x`, they name
-    single elements, as in `take_along_axis`.
+    single elements, as in `take_along_axis`. The updates are first converted to the dtype of `x`.
     """
     op, base = "scatter_add", node_of(x)
     axis, index = one_axis(op, axis, x.shape), integers(op, "indices", indices)

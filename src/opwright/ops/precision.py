@@ -12,6 +12,7 @@ from opwright.frontend.hosts import host_of
 from opwright.frontend.trace import active
 from opwright.frontend.trees import map_leaves
 from opwright.ir.dtypes import HALVES, DType, as_dtype, bfloat16, float32
+from opwright.ops.convert import astype
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -56,4 +57,4 @@ def _converted(value: Any, dtype: DType) -> Any:
     if not host_of(value):
         return value
     tensor = active().adopt(value)
-    return tensor.astype(dtype) if tensor.dtype in (float32, *HALVES) else tensor
+    return astype(tensor, dtype) if tensor.dtype in (float32, *HALVES) else tensor

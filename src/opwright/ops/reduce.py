@@ -1,6 +1,7 @@
 """Reductions. `axis` is one axis, several, or None for all."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from opwright.errors import ArgumentError, ShapeError
@@ -23,7 +24,7 @@ from opwright.ops.checks import (
     real_numbers,
 )
 from opwright.ops.create import arange
-from opwright.ops.elementwise import exp, isfinite, isnan, log, multiply, sqrt, where
+from opwright.ops.elementwise import exp, isnan, log, multiply, sqrt, where
 from opwright.ops.shape import pad, split
 from opwright.ops.tables import sum_of_sparse_product
 
@@ -59,10 +60,20 @@ def sum(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     )
 
 
+def _statistic(x: Array, how: Callable[[Array], Array]) -> Array:
+    """Of integers it is float32, but found in float64 if they would lose digits on the way."""
+    x = operand(x)
+    if dtypes.is_inexact(x.dtype) or x.dtype.itemsize < 4:
+        return how(inexact(x))
+    return how(x.astype(dtypes.float64)).astype(dtypes.float32)
+
+
 @method
 @primitive
 def mean(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    return _reduce("mean", node_of(inexact(x)), ops.ADD, axis, keepdims) / _count("mean", x, axis)
+    """Booleans and integers give float32. The mean of no elements is NaN."""
+    count = _count("mean", x, axis)
+    return _statistic(x, lambda x: _reduce("mean", node_of(x), ops.ADD, axis, keepdims) / count)
 
 
 def _squared_size(x: Tensor) -> Array:
@@ -116,14 +127,20 @@ def _norm(x: Array, *, ord: Any, axis: Axes, keepdims: bool) -> Array:
 @method
 @primitive
 def var(x: Array, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Array:
+    """The summed squares of the distances from the mean, divided by their count less `ddof`."""
     degrees = _count("var", x, axis) - ddof
-    centred = x - mean(x, axis, keepdims=True)
-    return sum(_squared_size(centred), axis, keepdims=keepdims) / (degrees if degrees > 0 else 0)
+
+    def of(x: Array) -> Array:
+        squares = _squared_size(x - mean(x, axis, keepdims=True))
+        return sum(squares, axis, keepdims=keepdims) / (degrees if degrees > 0 else 0)
+
+    return _statistic(x, of)
 
 
 @method
 @primitive
 def std(x: Array, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Array:
+    """The root of `var`. PyTorch's default is `ddof=1`. Over equal elements the gradient is 0."""
     return sqrt(var(x, axis, keepdims=keepdims, ddof=ddof))
 
 
@@ -144,12 +161,14 @@ def min(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
 @method
 @primitive
 def any(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Whether some element is other than 0. False if there are none."""
     return _reduce("any", cast(node_of(x), dtypes.boolean), ops.MAX, axis, keepdims)
 
 
 @method
 @primitive
 def all(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Whether every element is other than 0. True if there are none."""
     return _reduce("all", cast(node_of(x), dtypes.boolean), ops.MIN, axis, keepdims)
 
 
@@ -180,12 +199,14 @@ def argmin(x: Array, axis: int | None = None, *, keepdims: bool = False) -> Arra
 def safe_shift(op: str, x: Tensor, axis: Axes) -> Array:
     """What to subtract from `x` so that its exponential cannot overflow."""
     peak = stop_gradient(_reduce(op, node_of(floats(op, x)), ops.MAX, axis, True))
-    return where(isfinite(peak), peak, 0)
+    # Not `isfinite`: a 16-bit peak is held in float32, and may be too large to store.
+    return where(abs(peak) < math.inf, peak, 0)
 
 
 @method
 @primitive
 def logsumexp(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """`log(sum(exp(x)))`, with no overflow. It is -inf if all elements are."""
     shift = safe_shift("logsumexp", x, axis)
     total = log(sum(exp(x - shift), axis, keepdims=keepdims))
     return total + shift.reshape(total.shape)

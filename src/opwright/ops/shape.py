@@ -85,6 +85,7 @@ def transpose(x: Array, axes: Sequence[int] | None = None) -> Array:
 @method
 @viewing
 def swapaxes(x: Array, axis1: int, axis2: int) -> Array:
+    """`x` with two axes exchanged, as PyTorch's `transpose` does."""
     a, b = (one_axis("swapaxes", axis, x.shape) for axis in (axis1, axis2))
     return permute(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
 
@@ -92,6 +93,7 @@ def swapaxes(x: Array, axis1: int, axis2: int) -> Array:
 @method
 @viewing
 def expand_dims(x: Array, axis: int | Sequence[int]) -> Array:
+    """`x` with new axes of length 1, at these positions of the result."""
     count = len(wholes("expand_dims", "an axis", axis))
     new, old = many_axes("expand_dims", axis, x.shape, count), iter(x.shape)
     return reshape(x, [1 if n in new else next(old) for n in range(x.ndim + count)])
@@ -100,6 +102,7 @@ def expand_dims(x: Array, axis: int | Sequence[int]) -> Array:
 @method
 @viewing
 def squeeze(x: Array, axis: Axes = None) -> Array:
+    """`x` without the given axes, which must have length 1, or without all such axes."""
     axes = many_axes("squeeze", axis, x.shape)
     if axis is not None and any(x.shape[n] != 1 for n in axes):
         raise ShapeError(f"squeeze can only drop axes of length 1, not {axis} of shape {x.shape}.")
@@ -109,6 +112,7 @@ def squeeze(x: Array, axis: Axes = None) -> Array:
 @method
 @viewing
 def broadcast_to(x: Array, shape: Any) -> Array:
+    """`x` repeated along new first axes and along those of length 1. A tensor gives a view."""
     new = as_shape("broadcast_to", shape)
     pairs = zip(reversed(x.shape), reversed(new), strict=False)
     if len(new) < x.ndim or any(old not in (1, length) for old, length in pairs):
@@ -123,6 +127,7 @@ def broadcast_shapes(*shapes: Any) -> tuple[int, ...]:
 
 @recordable
 def broadcast_arrays(*arrays: Array) -> tuple[Array, ...]:
+    """Each array, broadcast to the shape that they share."""
     shape = common_shape("broadcast_arrays", [tuple(np.shape(x)) for x in arrays])
     return tuple(broadcast_to(x, shape) for x in arrays)
 
@@ -130,6 +135,7 @@ def broadcast_arrays(*arrays: Array) -> tuple[Array, ...]:
 @method
 @viewing
 def flip(x: Array, axis: Axes = None) -> Array:
+    """`x` in reverse order along the given axes, or along all. A tensor gives a view."""
     axes = many_axes("flip", axis, x.shape)
     return x[tuple(slice(None, None, -1 if n in axes else 1) for n in range(x.ndim))]
 
@@ -151,6 +157,7 @@ def split(x: Array, indices_or_sections: int | Sequence[int], axis: int = 0) -> 
 
 @viewing
 def unstack(x: Array, axis: int = 0) -> tuple[Array, ...]:
+    """The slices of `x` along `axis`, each without that axis."""
     axis = one_axis("unstack", axis, x.shape)
     return tuple(x[(slice(None),) * axis + (n,)] for n in range(x.shape[axis]))
 
@@ -165,6 +172,7 @@ def _joinable(op: str, arrays: Sequence[Array]) -> list[Node]:
 @method
 @primitive
 def concat(arrays: Sequence[Array], axis: int = 0) -> Array:
+    """Joins arrays along an axis that they have, in their common dtype."""
     nodes = _joinable("concat", arrays)
     axis = one_axis("concat", axis, nodes[0].shape)
     if len({(node.ndim, build.resized(node.shape, axis, 0)) for node in nodes}) > 1:
@@ -176,6 +184,7 @@ def concat(arrays: Sequence[Array], axis: int = 0) -> Array:
 @method
 @primitive
 def stack(arrays: Sequence[Array], axis: int = 0) -> Array:
+    """Joins arrays of one shape along a new axis, in their common dtype."""
     nodes = _joinable("stack", arrays)
     shape = nodes[0].shape
     if any(node.shape != shape for node in nodes):

@@ -41,6 +41,7 @@ def argsort(x: Array, axis: int | None = -1, *, descending: bool = False) -> Arr
 
 @primitive
 def sort(x: Array, axis: int | None = -1, *, descending: bool = False) -> Array:
+    """The values in order along `axis`, or flattened. NaN counts as the greatest."""
     x, axis, order = _order("sort", x, axis, descending)
     return _at(x, order, axis)
 
@@ -86,7 +87,11 @@ def searchsorted(a: Array, v: Array, side: str = "left") -> Array:
     """For each of `v`, the first or last position in the sorted vector `a` where it could go."""
     op = "searchsorted"
     one_of(op, "side", side, ("left", "right"))
-    a, v = real_numbers(op, a), real_numbers(op, active().adopt(v))
+    # Nothing here is rounded to float32, which would move a value past its neighbours.
+    a, v = map(active().adopt, (a, v))
+    kinds = {dtypes.kind(real_numbers(op, x).dtype) for x in (a, v)}
+    if len(kinds) > 1 and "f" in kinds:
+        a, v = a.astype(dtypes.float64), v.astype(dtypes.float64)
     if a.ndim != 1:
         raise ShapeError(f"{op} needs a sorted array with one axis, not shape {a.shape}.")
     passed = zeros(v.shape, dtypes.int64)

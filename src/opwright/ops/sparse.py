@@ -35,24 +35,29 @@ class SparseTensor(Composite):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def nnz(self) -> int:
+        """The number of stored entries, counting duplicates and zeros."""
         return len(self.values)
 
     @property
     def dtype(self) -> Any:
+        """That of the values."""
         return self.values.dtype
 
     @property
     def T(self) -> "SparseTensor":  # noqa: N802
+        """With the axes reversed. It shares the values."""
         return SparseTensor(self.indices[::-1], self.values, self.shape[::-1])
 
     def __repr__(self) -> str:
         return f"sparse(shape={self.shape}, nnz={self.nnz}, dtype={self.dtype})"
 
     def to_dense(self) -> Array:
+        """An ordinary array, through which gradients reach the values."""
         return _dense(self)
 
     def to_scipy(self) -> Any:

@@ -43,9 +43,11 @@ class LRScheduler:
         self._start()
 
     def get_lr(self) -> list[float]:
+        """Each group's rate for step `last_epoch`. It is for `step` to call: see `get_last_lr`."""
         raise NotImplementedError(f"{type(self).__name__} does not define get_lr.")
 
     def get_last_lr(self) -> list[float]:
+        """The rate that each of the optimizer's groups has now."""
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def step(self) -> None:
@@ -85,6 +87,7 @@ class LRScheduler:
         return [rate * factor for rate in self.get_last_lr()]
 
     def state_dict(self) -> dict[str, Any]:
+        """The settings, the place and the present rates, but no functions."""
         own = {name: value for name, value in vars(self).items() if name not in _NOT_SAVED}
         return own | {"_last_lr": self.get_last_lr()}
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import ArgumentError, DTypeError, ShapeError
-from opwright.frontend.context import guard, no_grad
+from opwright.frontend.context import guard, no_grad, recording_gradients
 from opwright.frontend.derivatives import clear_gradients
 from opwright.frontend.hosts import host_of
 from opwright.frontend.jit import jit
@@ -55,6 +55,7 @@ class Optimizer:
         """Raises if a group's settings cannot be used."""
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Adds the tensors under "params". Settings that it lacks are the optimizer's defaults."""
         if "params" not in param_group:
             raise ArgumentError("A parameter group needs its tensors under 'params'.")
         members = param_group["params"]
@@ -78,11 +79,13 @@ class Optimizer:
         self.param_groups.append(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the parameters' gradients, or without `set_to_none` fills them with zeros."""
         clear_gradients(self._parameters(), set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, after calling `closure` for the loss."""
-        loss = closure() if closure else None
+        with recording_gradients(True):
+            loss = closure() if closure else None
         with no_grad():
             for number, group in enumerate(self._watched_groups()):
                 for weight in group["params"]:

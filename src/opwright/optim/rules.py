@@ -6,6 +6,7 @@ from typing import Any
 from opwright.errors import ArgumentError
 from opwright.frontend.tensor import Array, Tensor
 from opwright.ir.dtypes import float64, widened
+from opwright.ops.checks import is_number
 from opwright.ops.create import zeros
 from opwright.ops.elementwise import maximum, rsqrt, sqrt, where
 from opwright.optim.groups import Group
@@ -15,7 +16,7 @@ from opwright.optim.optimizer import Optimizer, State
 class _BuiltIn(Optimizer):
     def _check(self, group: Group) -> None:
         for name in self.defaults:
-            if isinstance(group[name], int | float) and not group[name] >= 0:
+            if is_number(group[name]) and not group[name] >= 0:
                 raise ArgumentError(f"{name} must be 0 or more, not {group[name]}.")
         if group.get("maximize"):
             raise ArgumentError("maximize is not supported. Negate the loss.")
@@ -29,6 +30,12 @@ def _zeros(weight: Tensor, *, step: bool = True, **wanted: Any) -> State:
     form = (weight.shape, widened(weight.dtype), weight.device)
     averages = {name: zeros(*form) for name in wanted if wanted[name]}
     return ({"step": zeros((), float64)} if step else {}) | averages
+
+
+def _with_decay(grad: Array, weight: Array, group: Group) -> Array:
+    """With no decay, a weight that is infinite on purpose, as a mask is, must not give 0 * inf."""
+    decay = group["weight_decay"]
+    return grad + where(decay == 0, 0, decay * weight)
 
 
 def _kept(state: State, name: str, setting: str) -> Array:
@@ -76,7 +83,7 @@ class SGD(_BuiltIn):
     def update(
         self, weight: Tensor, grad: Array, state: State, group: Group
     ) -> tuple[Array, State]:
-        grad = grad + group["weight_decay"] * weight
+        grad = _with_decay(grad, weight, group)
         if not group.is_on("momentum"):
             return weight - group["lr"] * grad, {}
         momentum, pull, changed = group["momentum"], (1 - group["dampening"]) * grad, {}
@@ -112,7 +119,7 @@ class Adagrad(_BuiltIn):
     def update(
         self, weight: Tensor, grad: Array, state: State, group: Group
     ) -> tuple[Array, State]:
-        grad = grad + group["weight_decay"] * weight
+        grad = _with_decay(grad, weight, group)
         total = state["sum"] + grad * grad
         rate = group["lr"] / (1 + state["step"] * group["lr_decay"])
         weight = weight - rate * (grad / (sqrt(total) + group["eps"]))
@@ -143,7 +150,7 @@ class RMSprop(_BuiltIn):
     def update(
         self, weight: Tensor, grad: Array, state: State, group: Group
     ) -> tuple[Array, State]:
-        alpha, grad = group["alpha"], grad + group["weight_decay"] * weight
+        alpha, grad = group["alpha"], _with_decay(grad, weight, group)
         spread = alpha * state["square_avg"] + (1 - alpha) * grad * grad
         changed = {"step": state["step"] + 1, "square_avg": spread}
         if group["centered"]:
@@ -188,7 +195,7 @@ class Adam(_BuiltIn):
         if self._decays_weights_directly:
             weight = weight * (1 - lr * group["weight_decay"])
         else:
-            grad = grad + group["weight_decay"] * weight
+            grad = _with_decay(grad, weight, group)
         mean = beta1 * state["exp_avg"] + (1 - beta1) * grad
         square = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
         changed = {"step": step, "exp_avg": mean, "exp_avg_sq": square}

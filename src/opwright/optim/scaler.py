@@ -61,6 +61,7 @@ class GradScaler:
         self._rounds: WeakKeyDictionary[Optimizer, _Round] = WeakKeyDictionary()
 
     def scale(self, outputs: Array) -> Array:
+        """The loss times the factor, in at least float32. Call `backward` on this."""
         if not self._enabled:
             return outputs
         # A copy, since `update` changes the factor while a backward pass may still need it.
@@ -118,13 +119,16 @@ class GradScaler:
         self._good_steps.copy_(where(good >= interval, 0, good))
 
     def get_scale(self) -> float:
+        """The present factor, or 1 if the scaler is not enabled."""
         return float(self._scale) if self._enabled else 1.0
 
     def state_dict(self) -> dict[str, Any]:
+        """The factor, the count of good steps and the settings, under PyTorch's keys."""
         counts = {"scale": float(self._scale), "_growth_tracker": int(self._good_steps)}
         return counts | dict(zip(_SETTINGS, self._settings, strict=True))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes a state of its own or of PyTorch's. A compiled step follows it."""
         if missing := sorted(self.state_dict().keys() - state_dict.keys()):
             raise ArgumentError(f"The state is not from GradScaler: no {missing}.")
         growth, backoff, interval = (state_dict[name] for name in _SETTINGS)
