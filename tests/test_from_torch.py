@@ -288,6 +288,13 @@ def test_dropout_at_its_default_rate():
         (lambda x: (x.half() == x[0]) * x, [0.1, 0.2]),
         (lambda x: functional.max_pool1d(x, 2), [[1.0, 3, 2, 0]]),
         (torch.log10, [0.5, 100]),
+        (functional.hardsigmoid, [-3.0, 1, 3]),
+        (lambda x: x.sign() + x.nan_to_num(), [math.nan, -2]),
+        (lambda x: x + x.div(torch.tensor([0.1, 0, 2]), rounding_mode="trunc"), [1.0, -1, -7]),
+        (lambda x: x + x.char().div(-3, rounding_mode="trunc"), [-128.0, 7, -6]),
+        (lambda x: torch.xlogy(x, torch.tensor([2.0, 0, 3])), [0.0, 0, 2]),
+        (lambda x: x.cumsum(0) + x.log_softmax(0) + x.max(0)[0] + x.sort()[0], 2.0),
+        (lambda x: x.scatter_add(0, torch.tensor(0), x.gather(0, torch.tensor(0))), 2.0),
     ],
 )
 def test_edges_agree_with_pytorch(function, values):
@@ -296,6 +303,16 @@ def test_edges_agree_with_pytorch(function, values):
         x = torch.tensor(values, requires_grad=True)
         found.append((f(x), *torch.autograd.grad(f(x).sum(), x)))
     torch.testing.assert_close(*found)
+
+
+def test_an_argument_that_pytorch_cannot_differentiate_must_be_detached():
+    def loss(x, weight):
+        return functional.cross_entropy(x, torch.tensor([0, 2]), weight)
+
+    x, weight = torch.tensor(normal(2, 3)), torch.tensor([1.0, 2, 3])
+    with pytest.raises(TraceError, match=r"'weight'.*\.detach\(\)"):
+        ow.from_torch(loss)(x, weight)
+    assert_close(ow.from_torch(lambda x, w: loss(x, w.detach()))(x, weight), loss(x, weight))
 
 
 def hooked(x):

@@ -81,8 +81,16 @@ class Mirror(TorchDispatchMode):
             fakes = {
                 name: self._fake(x, wants_gradient=name in learned) for name, x in state.items()
             }
-            with self:
-                result = function(fakes, *args, **kwargs)
+            try:
+                with self:
+                    result = function(fakes, *args, **kwargs)
+            except RuntimeError as error:
+                if "is not differentiable with respect to argument" not in str(error):
+                    raise
+                raise TraceError(
+                    f"{str(error).partition('. ')[0]}, and from_torch takes every float argument "
+                    "to require a gradient. Call .detach() on it inside the function."
+                ) from None
         _refuse_custom_gradients(result)
         if any(x._backward_hooks for x, _ in self._ours.values()):
             raise TraceError("from_torch cannot translate a gradient hook. Use .defvjp instead.")

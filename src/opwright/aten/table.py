@@ -54,6 +54,7 @@ def _extreme(function: Entry, place: Entry, pairwise: Entry) -> Entry:
         if dim is None or isinstance(dim, Tensor):
             return function(x) if dim is None else pairwise(x, dim)
         # Along an axis, the gradient goes to one of the tied elements.
+        x = x if x.ndim else x[None]
         index = place(x, dim, keepdims=True)
         return indexing.take_along_axis(x, index, dim), index
 
@@ -82,9 +83,34 @@ def _vector_norm(x: Tensor, order: float, dims: Any, keepdim: bool) -> Any:
 
 
 def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
-    if rounding_mode == "trunc":
-        return each.sign(a) * each.sign(b) * each.floor_divide(each.abs(a), each.abs(b))
-    return each.floor_divide(a, b) if rounding_mode else each.divide(a, b)
+    if rounding_mode != "trunc":
+        return each.floor_divide(a, b) if rounding_mode else each.divide(a, b)
+    floored = each.floor_divide(a, b)
+    if dtypes.is_inexact(floored.dtype):
+        return _truncated(each.divide(a, b))
+    return floored + ((floored < 0) & (each.remainder(a, b) != 0))
+
+
+def _truncated(x: Tensor) -> Any:
+    return each.where(x < 0, each.ceil(x), each.floor(x))
+
+
+def _times_log(log: Entry) -> Entry:
+    """It is 0 where `x` is. PyTorch's decomposition also loses the gradient of `x` there."""
+
+    def entry(x: Any, y: Any) -> Any:
+        logarithm = log(y)
+        is_void = each.equal(x, 0) & ~each.isfinite(logarithm) & ~each.isnan(y)
+        return x * each.where(is_void, 0, logarithm)
+
+    return entry
+
+
+def _with_an_axis(entry: Entry) -> Entry:
+    """PyTorch lets an op along an axis take a single number as a vector of one."""
+    return lambda *args, **options: entry(
+        *(x[None] if isinstance(x, Tensor) and not x.ndim else x for x in args), **options
+    )
 
 
 def _along(x: Tensor, dim: int, item: Any) -> Tensor:
@@ -275,7 +301,7 @@ def _truth(x: Tensor) -> Tensor:
 
 _SAME_NAME = """
     abs bitwise_and bitwise_or bitwise_xor ceil cos cosh erf exp exp2 expm1 floor floor_divide isnan
-    log log1p log2 maximum minimum remainder rsqrt sign sin sinh sqrt tan tanh where
+    log log1p log2 maximum minimum remainder rsqrt sin sinh sqrt tan tanh where
 """
 
 TABLE: dict[str, Entry] = {
@@ -293,18 +319,21 @@ TABLE: dict[str, Entry] = {
     "mul": each.multiply,
     "div": _divide,
     "neg": each.negative,
-    "sgn": each.sign,
+    **_all("sign sgn", lambda x: each.where(each.isnan(x), 0, each.sign(x))),
     "pow": each.power,
     "reciprocal": lambda x: 1 / x,
     "round": lambda x, decimals=0: (
         each.round(x * 10**decimals) / 10**decimals if decimals else each.round(x)
     ),
-    "trunc": lambda x: each.where(x < 0, each.ceil(x), each.floor(x)),
+    "trunc": _truncated,
     "clamp": each.clip,
     "clamp_min": each.clip,
     "clamp_max": lambda x, bound: each.clip(x, None, bound),
     "hardtanh": lambda x, low, high: each.where(x <= low, low, each.where(x >= high, high, x)),
     "hardswish": lambda x: each.where(x <= -3, 0, each.where(x >= 3, x, x * (x + 3) / 6)),
+    "hardsigmoid": lambda x: each.where(x <= -3, 0, each.where(x >= 3, 1, (x + 3) / 6)),
+    "xlogy": _times_log(each.log),
+    "special_xlog1py": _times_log(each.log1p),
     "log10": lambda x: each.log(x) / math.log(10),
     "log_sigmoid_forward": lambda x: (activate.log_sigmoid(x), None),
     "isinf": lambda x: abs(x) == math.inf,
@@ -419,6 +448,10 @@ TABLE: dict[str, Entry] = {
     "_fft_c2r": _real_inverse,
     "call": _primitive,
 }
+_ALONG_AN_AXIS = """
+    cumsum cumprod _softmax _log_softmax sort topk index_select gather scatter scatter_add
+"""
+TABLE |= {name: _with_an_axis(TABLE[name]) for name in _ALONG_AN_AXIS.split()}
 
 
 def _filled(position: int | None, value: Any = 0) -> Entry:
