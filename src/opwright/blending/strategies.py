@@ -23,10 +23,12 @@ class BlendJob:
 
     @cached_property
     def a(self) -> Any:
+        """A copy of the first source, as it was given."""
         return self._sources.drafts["a"].built()
 
     @cached_property
     def b(self) -> Any:
+        """A copy of the second source, as it was given."""
         return self._sources.drafts["b"].built()
 
     def aligned(self) -> tuple[Model, Model]:

@@ -23,9 +23,11 @@ class Score:
 
     @property
     def loss(self) -> float:
+        """The source's score less the blend's. Below 0, the blend is the better one."""
         return self.source - self.blend
 
     def exceeds(self, allowed: float | None) -> bool:
+        """Whether the loss is above `allowed`, or NaN. None allows anything."""
         return allowed is not None and not self.loss <= allowed + _ROUNDING
 
     def __str__(self) -> str:

@@ -57,6 +57,7 @@ class Algebra:
 
     @property
     def num_paths(self) -> int:
+        """How many triples (grade of x, of the output, of y) have a product, and so a weight."""
         return len(self._table.paths)
 
     @property
@@ -66,6 +67,7 @@ class Algebra:
 
     @ow.primitive
     def geometric_product(self, x: Array, y: Array, axis: int = 0) -> Array:
+        """The algebra's own product. The axes other than `axis` broadcast."""
         return ow.stack(_product(self._table, self._parts(x, axis), self._parts(y, axis)), axis)
 
     @ow.primitive
@@ -94,6 +96,7 @@ class Algebra:
 
     @ow.primitive
     def reverse(self, x: Array, axis: int = 0) -> Array:
+        """Each blade with its vectors in the opposite order, which negates grades 2, 3 and 6."""
         return ow.stack(_signed(self._reverse_signs, self._parts(x, axis)), axis)
 
     @ow.primitive
@@ -121,12 +124,10 @@ class Algebra:
         self, x: Array, y: Array, weight: Array, normalize: bool | str = True
     ) -> Array:
         """GELU of both, their product with a `weight` (features, paths) by path, and a norm."""
-        self._check(x, y, weight, (*x.shape[2:], self.num_paths), "(features, {})")
-        left, right, weights = (
-            _gelu(self._parts(x, 0)),
-            _gelu(self._parts(y, 0)),
-            ow.unstack(weight, 1),
-        )
+        fits = weight.shape == (*x.shape[2:], self.num_paths)
+        self._check(x, y, weight, fits, f"(features, {self.num_paths})")
+        left, right = _gelu(self._parts(x, 0)), _gelu(self._parts(y, 0))
+        weights = ow.unstack(weight, 1)
         out = [
             sum(weights[path] * _total(terms, left, right) for path, terms in by_path.items())
             for by_path in self._table.terms
@@ -138,13 +139,8 @@ class Algebra:
         self, x: Array, y: Array, weight: Array, normalize: bool | str = True
     ) -> Array:
         """The same, but each path has a matrix: `weight` is (paths, features_in, features_out)."""
-        self._check(
-            x,
-            y,
-            weight,
-            (self.num_paths, *x.shape[2:], *weight.shape[2:3]),
-            "({}, features, outputs)",
-        )
+        fits = weight.shape[:-1] == (self.num_paths, *x.shape[2:])
+        self._check(x, y, weight, fits, f"({self.num_paths}, features, outputs)")
         # The products of one chunk of rows stay in cache between their kernel and the matmuls.
         in_chunks = ow.chunked(self._connected, axis=(1, 1, None), size=_CHUNK_ROWS)
         return self._normalised(
@@ -153,11 +149,8 @@ class Algebra:
 
     def _connected(self, x: Array, y: Array, weight: Array) -> list[Array]:
         """One matmul for each grade, whose depth runs over the paths and the features."""
-        (grades, paths, terms), left, right = (
-            self._table,
-            _gelu(self._parts(x, 0)),
-            _gelu(self._parts(y, 0)),
-        )
+        grades, paths, terms = self._table
+        left, right = _gelu(self._parts(x, 0)), _gelu(self._parts(y, 0))
         results = []
         for grade in range(grades[-1] + 1):
             used = [n for n, path in enumerate(paths) if path[1] == grade]
@@ -208,20 +201,11 @@ class Algebra:
             )
         return list(parts)
 
-    def _check(
-        self, x: Array, y: Array, weight: Array, shape: tuple[int, ...], spelled: str
-    ) -> None:
-        if (
-            x.ndim != 3
-            or len(x) != self.dim
-            or y.shape != x.shape
-            or weight.shape != shape
-            or len(shape) != spelled.count(",") + 1
-        ):
+    def _check(self, x: Array, y: Array, weight: Array, weight_fits: bool, needed: str) -> None:
+        if x.ndim != 3 or len(x) != self.dim or y.shape != x.shape or not weight_fits:
             raise ow.ShapeError(
                 f"The product in {self} needs x and y of shape ({self.dim}, batch, features) and "
-                f"weight {spelled.format(self.num_paths)}, but got {x.shape}, {y.shape} and "
-                f"{weight.shape}."
+                f"weight {needed}, but got {x.shape}, {y.shape} and {weight.shape}."
             )
 
 

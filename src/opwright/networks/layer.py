@@ -79,6 +79,7 @@ class Layer(Part):
 
     @property
     def learning_algorithm(self) -> LearningAlgorithm:
+        """It may be assigned, also as a mapping. The network's optimizers then start afresh."""
         return self._algorithm
 
     @learning_algorithm.setter
@@ -93,6 +94,7 @@ class Layer(Part):
 
     @property
     def output_size(self) -> int:
+        """That of all its neurons together."""
         return sum(x.output_size for x in self.neurons)
 
     def _sums(self, x: Any) -> Any:

@@ -93,10 +93,12 @@ class NeuralNetwork(Part):
 
     @property
     def architecture_type(self) -> str:
+        """The name of the way in which the layers connect. It cannot be changed."""
         return self._architecture_type
 
     @property
     def architecture_options(self) -> Mapping[str, Any]:
+        """A read-only view of the options that the architecture was made with."""
         return MappingProxyType(self._architecture_options)
 
     def _check_layout(self) -> None:
@@ -113,6 +115,7 @@ class NeuralNetwork(Part):
 
     @property
     def output_size(self) -> int:
+        """That of the last layer."""
         return int(self.layers[-1].output_size)
 
     @property

@@ -100,6 +100,7 @@ class Neuron(Part):
 
     @property
     def output_size(self) -> int:
+        """The length of the result's last axis."""
         return self.weights.shape[1]
 
     def forward(self, x: Any) -> Any:

@@ -22,10 +22,12 @@ class Part(nn.Module):
 
     @property
     def input_size(self) -> int:
+        """The length that the input's last axis must have."""
         raise NotImplementedError
 
     @property
     def dtype(self) -> Any:
+        """That of the weights."""
         return next(self.parameters()).dtype
 
     def example_inputs(self) -> dict[str, dict[str, Any]]:
