@@ -180,13 +180,21 @@ def test_seeds_and_the_stop_token():
         ("text", {}, "tokenizer's encode"),
         ([1, 23], {}, "id 23 is outside"),
         ([1], {"temperature": -1}, "temperature"),
+        ([[1, 2], [3]], {}, "one length"),
         ([1], {"top_k": 0}, "top_k"),
+        ([1], {"top_k": 2.0}, "whole number"),
+        ([1], {"seed": -1}, "seed"),
         ([1], {"top_p": 0}, "top_p"),
     ],
 )
 def test_a_bad_request_fails_before_the_first_token(ids, options, message):
     with pytest.raises(ow.Error, match=message):
         small_gpt().stream(ids, 5, **options)
+
+
+def test_a_list_of_ids_is_refused_with_advice():
+    with pytest.raises(ow.Error, match=r"ow\.tensor"):
+        small_gpt()([[1, 2]])
 
 
 def test_checkpointed_blocks_give_the_same_gradients_in_less_memory():

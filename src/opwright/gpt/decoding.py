@@ -18,7 +18,10 @@ _SMALLEST_CACHE = 64
 
 def prompt_ids(ids: Any, vocab_size: int) -> Ids:
     """As (batch, time)."""
-    given = np.asarray(ids)
+    try:
+        given = np.asarray(ids)
+    except ValueError:
+        raise ow.ShapeError("The prompts of a batch must all have one length.") from None
     if not given.size:
         raise ArgumentError("The prompt needs at least one token.")
     if given.dtype.kind not in "iu" or given.ndim not in (1, 2):
@@ -31,9 +34,16 @@ def prompt_ids(ids: Any, vocab_size: int) -> Ids:
     return np.atleast_2d(given).astype(np.int64)
 
 
+def check_count(name: str, value: Any, least: int) -> None:
+    if not hasattr(value, "__index__"):
+        raise DTypeError(f"{name} must be a whole number, not {value!r}.")
+    if value < least:
+        raise ArgumentError(f"{name} must be {least} or more, not {value}.")
+
+
 def _bucket(length: int, least: int, most: int) -> int:
     """Sizes are powers of two, so that a few programs serve all prompts."""
-    return min(max(least, 1 << (length - 1).bit_length()), most)
+    return min(max(least, 1 << int(length - 1).bit_length()), most)
 
 
 class Cache:
@@ -59,8 +69,9 @@ class Sampler:
     def __init__(self, temperature: float, top_k: int | None, top_p: float, seed: int | None):
         if not 0 <= temperature < math.inf:
             raise ArgumentError(f"temperature must be 0 or more, not {temperature}.")
-        if top_k is not None and top_k < 1:
-            raise ArgumentError(f"top_k must be 1 or more, not {top_k}.")
+        for name, value, least in (("top_k", top_k, 1), ("seed", seed, 0)):
+            if value is not None:
+                check_count(name, value, least)
         if not 0 < top_p <= 1:
             raise ArgumentError(f"top_p must be above 0 and at most 1, not {top_p}.")
         self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
@@ -75,12 +86,8 @@ class Sampler:
         )
 
     def _draw(self, logits: NDArray[Any]) -> int:
-        is_cut = self._top_k is not None and self._top_k < len(logits)
-        ids = (
-            np.argpartition(-logits, self._top_k)[: self._top_k]
-            if is_cut and self._top_k
-            else np.arange(len(logits))
-        )
+        k = self._top_k or len(logits)
+        ids = np.argpartition(-logits, k)[:k] if k < len(logits) else np.arange(len(logits))
         if self._top_p < 1:
             ids = ids[np.argsort(-logits[ids])]
         with np.errstate(over="ignore"):

@@ -10,11 +10,11 @@ import numpy as np
 
 import opwright as ow
 from opwright import nn
-from opwright.errors import ArgumentError
+from opwright.errors import ArgumentError, DTypeError
 from opwright.gpt import folders
 from opwright.gpt.blocks import INITIAL_SCALE, Activation, Block, Memory
 from opwright.gpt.config import GPTConfig
-from opwright.gpt.decoding import Cache, Ids, Sampler, continuation, prompt_ids
+from opwright.gpt.decoding import Cache, Ids, Sampler, check_count, continuation, prompt_ids
 from opwright.gpt.tokenizers import Tokenizer
 
 
@@ -50,6 +50,8 @@ class GPT(nn.Module):
             nn.init.normal_(table.weight, std=INITIAL_SCALE)
 
     def forward(self, ids: Any) -> Any:
+        if not hasattr(ids, "ndim"):
+            raise DTypeError(f"GPT needs an array, not {type(ids).__name__}. Use ow.tensor.")
         if ids.ndim != 2 or not 0 < ids.shape[1] <= self.config.context:
             raise ow.ShapeError(
                 f"GPT needs ids of shape (batch, time) with time from 1 to {self.config.context}, "
@@ -77,8 +79,7 @@ class GPT(nn.Module):
         Temperature 0 takes the likeliest token. It ends once every row has given `stop`.
         """
         prompt = prompt_ids(ids, self.config.vocab_size)
-        if max_new_tokens < 0:
-            raise ArgumentError(f"max_new_tokens must be 0 or more, not {max_new_tokens}.")
+        check_count("max_new_tokens", max_new_tokens, 0)
         choose = Sampler(temperature, top_k, top_p, seed)
         tokens = continuation(
             self._next_logits,
