@@ -135,3 +135,9 @@ def test_unknown_names():
         telemetry.read("other")
     with pytest.raises(ValueError, match="grad_variance"):
         telemetry.metric("known", "grad_var")
+
+
+def test_a_gate_sees_values_that_have_exploded():
+    ow.telemetry_probe(f32(3e38, 3e38, 0), "exploded")
+    variance = telemetry.metric("exploded", "variance")
+    assert ow.gate_by_metric(1, 0, variance, 100.0) == 1

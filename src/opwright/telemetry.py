@@ -133,7 +133,8 @@ def _combined(rows: _Rows) -> Record:
     variance = (squares + counts * (means - mean) ** 2).sum() / count
     return Record(
         float(mean),
-        float(variance),
+        # A sum that overflowed must not give NaN, which is above no gate's threshold.
+        math.inf if np.isnan(variance) else float(variance),
         float(least.min()),
         float(greatest.max()),
         dead_ratio,
