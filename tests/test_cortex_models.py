@@ -106,3 +106,23 @@ def test_blending_undoes_a_swap_of_hidden_units():
     blended, original, validated, analysis = started(program).run(program)
     np.testing.assert_allclose(blended.numpy(), original.numpy(), rtol=1e-12)
     assert validated and analysis.feature_alignment == pytest.approx(1)
+
+
+def test_an_architecture_and_a_strategy_written_in_cortex():
+    program = """
+        seed[0]
+        func both[layers, x] | return layers[0][x] + swish[layers[1][x]] ^
+        func halfway[job] | return interpolate_layers[job.a, job.b] ^
+        register_architecture["cortex_both", both, replace: true]
+        register_strategy["cortex_halfway", halfway, replace: true]
+        let a := dense_layer[2, 2, "linear"]; let b := dense_layer[2, 2, "linear"]
+        let x := tensor[[1, 2], [3, 4]]
+        let joined := compose_network[[a, b], architecture_type: "cortex_both"]
+        let blend := blend_layers[a, b, strategy: "cortex_halfway"]
+        [a[x], b[x], joined[x], blend[x], auto_config[a, b].strategy]
+    """
+    *outputs, strategy = Interpreter().run(program)
+    a, b, joined, blend = (x.numpy() for x in outputs)
+    np.testing.assert_allclose(joined, a + b / (1 + np.exp(-b)), rtol=1e-12)
+    np.testing.assert_allclose(blend, (a + b) / 2, rtol=1e-12)
+    assert strategy == "interpolation"

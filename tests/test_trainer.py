@@ -117,7 +117,7 @@ def test_a_run_killed_at_any_line_resumes_bit_for_bit(tmp_path, options):
         random.seed(0)
         kinds = [
             (500, ("train/run.py", "train/step.py")),
-            (50, ("opwright/files.py",)),
+            (110, ("opwright/files.py",)),
             (60, ("train/journal.py",)),
         ]
         checkpoint = pathlib.Path({str(tmp_path)!r}, "killed", "checkpoint.safetensors")

@@ -4,7 +4,8 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from opwright.errors import ArgumentError, DTypeError, Error
+from opwright.errors import ArgumentError, DTypeError, Error, MissingExtraError
 from opwright.files import replacing
 from opwright.frontend.hosts import host_of, settled
 from opwright.frontend.tensor import Tensor
@@ -23,6 +24,17 @@ FORMAT = 1
 DEEPEST = 100
 _KEY = "opwright.save"
 _KEY_TYPES = (str, int, float, bool, type(None))
+_ITEM_SIZES = {"BOOL": 1, "U8": 1, "I8": 1, "F16": 2, "BF16": 2, "I32": 4, "F32": 4}
+_ITEM_SIZES |= {"I64": 8, "F64": 8, "C64": 8}
+_SIGNS_OF_DAMAGE = (
+    safetensors.SafetensorError,
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
 
 
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
@@ -38,6 +50,8 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
         usual_mode = draft.stat().st_mode  # The library would let only the owner read it.
         try:
             safetensors.numpy.save_file(arrays, draft, {_KEY: json.dumps(facts)})
+            with safetensors.safe_open(draft, "numpy"):
+                pass  # Before 0.7, the library writes headers that are too large for it to read.
         except safetensors.SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from None
         draft.chmod(usual_mode)
@@ -46,26 +60,46 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str]) -> Any:
     """What `save` stored, with tensors for its arrays. Any other safetensors file gives a dict."""
     Path(path).open("rb").close()  # The library's own errors name neither the path nor the cause.
-    try:
+    with reading(path, "is damaged, or not a safetensors file"):
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            arrays = {name: _array_in(file, name) for name in file.keys()}  # noqa: SIM118
         if _KEY not in metadata:
             return {
                 name: Tensor(array.view(as_dtype(array.dtype))) for name, array in arrays.items()
             }
         return rebuilt(_verified_tree(json.loads(metadata[_KEY]), arrays), arrays)
+
+
+def _array_in(file: Any, name: str) -> NDArray[Any]:
+    part = file.get_slice(name)
+    if (dtype := part.get_dtype()) not in _ITEM_SIZES:
+        raise DTypeError(f"{name!r} holds {dtype}, which tensors do not. Convert it first.")
+    # Where memory runs out, the library panics and NumPy raises.
+    np.empty(math.prod(part.get_shape()) * _ITEM_SIZES[dtype], np.uint8)
+    array: NDArray[Any] = file.get_tensor(name)
+    return array
+
+
+@contextmanager
+def reading(source: object, fault: str = "is damaged", verb: str = "load") -> Iterator[None]:
+    """Makes whatever a file's contents set off in the block one short error that names the file."""
+    try:
+        yield
+    except MissingExtraError:
+        raise
     except Error as error:
-        raise ArgumentError(f"Cannot load {path}: {error.message}") from None
-    except (
-        safetensors.SafetensorError,
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        RecursionError,
-    ) as error:
-        raise ArgumentError(f"{path} is damaged, or not a safetensors file: {error}") from None
+        start = f"Cannot {verb} {source}"
+        is_named = error.message.startswith((start, f"{source} ", f"{source}{os.sep}"))
+        raise ArgumentError(abridged(f"{start}: " * (not is_named) + error.message)) from None
+    except _SIGNS_OF_DAMAGE as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ArgumentError(abridged(f"{source} {fault}: {cause}")) from None
+
+
+def abridged(message: str) -> str:
+    """One that quotes a file can be as long as the file."""
+    return message if len(message) <= 1000 else f"{message[:700]} ... {message[-250:]}"
 
 
 def flattened(obj: Any) -> tuple[str, dict[str, NDArray[Any]]]:
@@ -75,6 +109,7 @@ def flattened(obj: Any) -> tuple[str, dict[str, NDArray[Any]]]:
 
 
 def rebuilt(tree: str, arrays: dict[str, NDArray[Any]]) -> Any:
+    """What `flattened` was given."""
     return _unpack(json.loads(tree), arrays, {})
 
 

@@ -49,6 +49,7 @@ class Backend(ABC):
         return self._placed(np.array(values, default if dtype is None else dtype_of(dtype)))
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
+        """The values of any library's array."""
         return host.to_numpy(array) if (host := host_of(array)) else np.asarray(array)
 
     def _placed(self, values: NDArray[Any]) -> Array:
@@ -78,6 +79,8 @@ class Backend(ABC):
 
 
 class NumpyBackend(Backend):
+    """Runs a model on NumPy arrays. Opwright takes the gradients."""
+
     name = "NumpyBackend"
 
     def __init__(self, dtype: Any = dtypes.float32) -> None:
@@ -97,6 +100,8 @@ class NumpyBackend(Backend):
 
 
 class TorchBackend(Backend):
+    """Runs a model on PyTorch tensors on `device`."""
+
     name = "TorchBackend"
 
     def __init__(self, dtype: Any = dtypes.float32, device: Any = "cpu") -> None:
@@ -129,6 +134,8 @@ class TorchBackend(Backend):
 
 
 class JaxBackend(Backend):
+    """Runs a model on JAX arrays."""
+
     name = "JaxBackend"
 
     def __init__(self, dtype: Any = dtypes.float32) -> None:
@@ -155,6 +162,8 @@ class JaxBackend(Backend):
 
 
 class MlxBackend(Backend):
+    """Runs a model on MLX arrays."""
+
     name = "MlxBackend"
 
     def __init__(self, dtype: Any = dtypes.float32) -> None:

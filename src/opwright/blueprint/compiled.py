@@ -62,6 +62,8 @@ def _assign(flow: Flow, keys: Collection[str], role: Role) -> None:
 
 
 class CompiledModel:
+    """What `compile` gives. It holds no weights: `evaluate` takes them."""
+
     def __init__(self, solution: Solution, backend: Backend, training: bool) -> None:
         self.backend, self._solution, self._training = backend, solution, training
         self._flow = flow = solution.live
@@ -97,6 +99,7 @@ class CompiledModel:
         return self._fresh(self.parameter_keys)
 
     def initial_state(self) -> Arrays:
+        """The state's first values, by key."""
         return self._fresh(self.state_keys)
 
     def _fresh(self, keys: list[str]) -> Arrays:

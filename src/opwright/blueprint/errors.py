@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from typing import Any, Literal
 
 from opwright.errors import Error, ShapeError
+from opwright.storage import abridged
 
 Code = Literal[
     "format",
@@ -30,7 +31,7 @@ class BlueprintError(Error, ValueError):
     """`code` names the kind of fault, and `node` the id at fault, if there is one."""
 
     def __init__(self, code: Code, node: str | None, message: str) -> None:
-        super().__init__(message)
+        super().__init__(abridged(message))
         self.code, self.node = code, node
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,6 +39,7 @@ class BlueprintError(Error, ValueError):
         return type(self), (self.code, self.node, self.message)
 
     def to_dict(self) -> dict[str, str | None]:
+        """The code, the node and the message, as data that JSON can hold."""
         return {"code": self.code, "node": self.node, "message": self.message}
 
 
@@ -60,5 +62,6 @@ def shown(value: Any) -> str:
 
 
 def suggestion(name: str, known: list[str]) -> str:
-    close = get_close_matches(name[:100], known[:1000], 1)
+    spellings = (name[:100], name[:100].lower())
+    close = [x for spelling in spellings for x in get_close_matches(spelling, known[:1000], 1)]
     return f" Did you mean {close[0]!r}?" if close else ""

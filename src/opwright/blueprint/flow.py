@@ -249,9 +249,13 @@ class Flow:
 
 def _numbers(edge: str, given: Any) -> NDArray[Any]:
     try:
-        values = np.array(given)
-        # JSON has infinities as text.
-        values = values.astype(float) if values.dtype.kind == "U" else values
+        # JSON has infinities as text. An array of text would give each item the longest one's room.
+        items = np.array(given if isinstance(given, list | str) else [], object)
+        kinds = set(map(type, items.ravel()))
+        if str in kinds or list in kinds:
+            values = items.astype(float) if kinds <= {str, bool, int, float} else np.array(None)
+        else:
+            values = np.array(given)
     except (ValueError, OverflowError):
         values = np.array(None)
     if values.dtype.kind == "O":

@@ -77,6 +77,7 @@ class Graft:
         yield from self._site.graft.parameters()
 
     def remove(self) -> None:
+        """Puts the layer back as it was before the graft."""
         if getattr(self._parent, self._name) is not self._site:
             raise BlueprintError("wiring", self._name, "Remove a graft once, and later ones first.")
         setattr(self._parent, self._name, self._site.layer)

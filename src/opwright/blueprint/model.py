@@ -25,6 +25,8 @@ from opwright.nn import Module
 
 @dataclass(frozen=True)
 class Cost:
+    """What `Model.cost` gives."""
+
     parameters: int
     flops: int
     """Of one forward pass."""
@@ -104,14 +106,14 @@ class Model:
         return solution
 
     def shapes(self, **sizes: int) -> dict[str, Pattern | None]:
-        """For each edge and output. A length is a number, a formula of names, or None."""
+        """The shape of each edge and output. A length is a number, a formula, or None."""
         solution = self._solution(sizes)
         edges = solution.flow.edges_by_key()
         edges |= {x.id: x.outputs[0] for x in solution.flow.steps if solution.is_single(x)}
         return {name: solution.pattern(x) for name, x in (edges | solution.flow.outputs).items()}
 
     def cost(self, **sizes: int) -> Cost:
-        """With these lengths for the named sizes."""
+        """Its parameters, FLOPs and bytes, with these lengths for the named sizes."""
         solution = self._computable(sizes)
         flow, unsolved = solution.live, solution.flow.having("data")
         parameters = sum(math.prod(solution.form(x).shape) for x in flow.having("parameter"))
@@ -131,6 +133,7 @@ class Model:
         return document.written(solution, self._solved[1].steps)
 
     def draw(self, style: Literal["mermaid", "graphviz"] = "mermaid") -> str:
+        """The source of a picture of the graph."""
         return drawing.drawn(self._solution({}), style)
 
     def __str__(self) -> str:

@@ -1,7 +1,7 @@
 """What a solved model keeps from call to call: its checks, and its first values."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -30,17 +30,21 @@ def check_parameters(solution: Solution) -> None:
         if not dtypes.is_inexact(dtype := solution.form(edge).dtype):
             raise refusal("dtype", edge, f"A parameter cannot hold {dtype}, as {edge!r} does.")
     kept = {edge for edge, x in solution.flow.free.items() if x.role != "data"}
-    total = 0
     for edge in kept:
-        total += math.prod(x for x in solution.pattern(edge) or () if isinstance(x, int))
         _check_start(solution, edge)
         groups = accumulate(edge.split(".")[:-1], lambda a, b: f"{a}.{b}")
         if group := next((x for x in groups if x in kept), None):
             message = f"{group!r} is a weight, so it cannot also hold {edge!r}."
             raise BlueprintError("duplicate", edge, message)
-    if total > limits.PARAMETERS:
+    if (total := kept_size(solution, kept)) > limits.PARAMETERS:
         message = f"The model keeps {total:,} numbers. The limit is {limits.PARAMETERS:,}."
         raise BlueprintError("limit", None, message)
+
+
+def kept_size(solution: Solution, edges: Iterable[str]) -> int:
+    """The numbers in these parameters and states, without their named lengths."""
+    shapes = (solution.pattern(edge) or () for edge in edges)
+    return sum(math.prod(x for x in shape if isinstance(x, int)) for shape in shapes)
 
 
 def _check_start(solution: Solution, edge: str) -> None:

@@ -69,6 +69,8 @@ class IOKey:
 
 
 class UpdateType(Enum):
+    """What `set_constraints` has settled of a port."""
+
     SHAPE = "shape"
     TYPE = "dtype"
 
@@ -111,9 +113,11 @@ class Port:
 
     @property
     def dtype(self) -> DType | None:
+        """None until it is known."""
         return self._view.dtypes.get(self.name)
 
     def set_shape(self, shape: Sequence[int | None]) -> Updates:
+        """Says what the port's shape is. None leaves a length open."""
         lengths = tuple(None if x is None else operator.index(x) for x in shape)
         self._view.said.append((self.name, pattern_of(lengths, self.name)))
         if None not in lengths and self.shape is None:
@@ -121,6 +125,7 @@ class Port:
         return Updates((self.name, UpdateType.SHAPE))
 
     def set_dtype(self, dtype: Any) -> Updates:
+        """Says what the port's dtype is."""
         self._view.said.append((self.name, dtype_of(dtype)))
         return Updates((self.name, UpdateType.TYPE))
 

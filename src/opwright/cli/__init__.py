@@ -154,6 +154,7 @@ def check(
 
 
 def main() -> None:
+    """Runs the command, and makes a mistake one line on standard error."""
     try:
         app()
     except ow.Error as error:

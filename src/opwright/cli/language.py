@@ -5,20 +5,21 @@ import sys
 import zlib
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 import opwright as ow
-from opwright import data, distributed, optim
+from opwright import data, distributed, optim, storage
 from opwright.cli.text import mapped_tokens, pieces_of, rereadable
 from opwright.errors import ArgumentError
 from opwright.files import remove_drafts, scratch_beside
 from opwright.gpt import GPT, BPETokenizer, CharTokenizer, GPTConfig, Tokenizer
-from opwright.gpt.folders import FILE_NAME
+from opwright.gpt.folders import FILE_NAME, check_sizes
 from opwright.train import Trainer
-from opwright.train.journal import read_checkpoint
+from opwright.train.journal import CHECKPOINT, converted, read_checkpoint
 
 _TOKENS = "tokens"
 _WARM_UP_STEPS = 100
@@ -33,15 +34,16 @@ _FREE_ON_RESUME = (
     "checkpoint_every",
     "gradient_checkpointing",
 )
+_Count = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """The options of `opwright train`."""
 
-    steps: int = 2000
-    batch: int = 12
-    accumulate: int = 1
+    steps: _Count = 2000
+    batch: _Count = 12
+    accumulate: _Count = 1
     lr: float = 1e-3
     seed: int = 0
     layers: int = GPTConfig.layers
@@ -50,7 +52,7 @@ class Recipe:
     context: int = GPTConfig.context
     dropout: float = GPTConfig.dropout
     bpe: int | None = None
-    precision: str = "float32"
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
     gradient_checkpointing: bool = False
     patience: int | None = None
     validate_every: int = 500
@@ -171,13 +173,14 @@ def _earlier_notes(out: Path, resume: bool) -> dict[str, Any] | None:
 
 
 def _notes_of(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
-    if not isinstance(notes := checkpoint["notes"], dict) or notes.keys() != {
-        "recipe",
-        "tokenizer",
-        "text",
-    }:
+    notes = checkpoint["notes"]
+    if not isinstance(notes, dict) or notes.keys() != {"recipe", "tokenizer", "text"}:
         raise ArgumentError(f"The checkpoint in {folder} is not from `opwright train`.")
-    return notes
+    with storage.reading(folder / CHECKPOINT):
+        recipe = converted(notes["recipe"], Recipe)
+        vocab_size = Tokenizer.from_dict(notes["tokenizer"]).vocab_size
+        check_sizes(recipe.config(vocab_size), checkpoint["model"])
+    return notes | {"recipe": asdict(recipe)}
 
 
 def _resumed(saved: dict[str, Any], options: dict[str, Any], out: Path) -> Recipe:
@@ -197,7 +200,8 @@ def load(source: str) -> tuple[GPT, Tokenizer]:
     notes = _notes_of(checkpoint, folder)
     tokenizer = Tokenizer.from_dict(notes["tokenizer"])
     model = GPT(Recipe(**notes["recipe"]).config(tokenizer.vocab_size))
-    model.load_state_dict(checkpoint["model"])
+    with storage.reading(folder / CHECKPOINT):
+        model.load_state_dict(checkpoint["model"])
     _tell(f"The run is not finished. Using its checkpoint of step {checkpoint['step']}")
     return model.eval(), tokenizer
 

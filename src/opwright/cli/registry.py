@@ -16,6 +16,7 @@ import typer
 import opwright as ow
 from opwright import blueprint
 from opwright.errors import ArgumentError
+from opwright.files import replacing
 
 if TYPE_CHECKING:
     from opwright.registry import Entry, LayerRegistry
@@ -175,7 +176,8 @@ def import_(
             raise ArgumentError(f"{taken} exists. Give --out another folder.")
         out.mkdir(parents=True, exist_ok=True)
         ow.save(module.state_dict(), targets[1])
-        targets[0].write_bytes(source.read_bytes())
+        with replacing(targets[0]) as draft:
+            draft.write_bytes(source.read_bytes())
     print(f"{entry}\n{blueprint.load(source)}")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from opwright.cortex.assignments import constant_error, unbound_error
@@ -16,6 +17,8 @@ from opwright.cortex.syntax import Node
 from opwright.errors import ArgumentError
 
 Problems = Iterator[CortexError]
+MOST_PROBLEMS = 100
+"""Each takes time in proportion to the program's length."""
 
 
 def _bound_by(node: Node) -> list[str]:
@@ -66,11 +69,9 @@ class Checker:
         self._builtins = builtins
 
     def problems(self, program: Node, variables: Iterable[str]) -> list[CortexError]:
-        found = [
-            *misplaced(program),
-            *self._block(program, _Scope(program, [*variables], None), set()),
-        ]
-        return sorted(found, key=lambda error: (error.line, error.column))
+        kinds = misplaced(program), self._block(program, _Scope(program, [*variables], None), set())
+        found = [error for kind in kinds for error in islice(kind, MOST_PROBLEMS)]
+        return sorted(found, key=lambda error: (error.line, error.column))[:MOST_PROBLEMS]
 
     def _block(self, block: Node, scope: _Scope, constants: set[str]) -> Problems:
         """`constants` are those that are surely bound on the way here."""

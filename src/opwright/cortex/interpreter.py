@@ -9,9 +9,10 @@ from opwright.cortex.checker import Checker
 from opwright.cortex.conversion import from_python, with_floats
 from opwright.cortex.expressions import Expressions
 from opwright.cortex.functions import OUTER, WATCH, Frame, Runtime, function_key, headroom
+from opwright.cortex.layout import DEEPEST
 from opwright.cortex.source import CortexError, Source, source_of
 from opwright.cortex.statements import Statements, misplaced
-from opwright.cortex.syntax import DEEPEST, Node, parse
+from opwright.cortex.syntax import Node, parse
 from opwright.cortex.values import DEEPEST_DATA
 
 FRAMES = 6 * DEEPEST + 2 * DEEPEST_DATA
@@ -51,7 +52,7 @@ class Interpreter:
 def check(
     program: str | Path, name: str | None = None, variables: Iterable[str] = ()
 ) -> list[CortexError]:
-    """The mistakes that show without running it, in order. `variables` count as bound."""
+    """The first 100 mistakes that show without running it. `variables` count as bound."""
     try:
         tree = parse(source_of(program, name))
     except CortexError as error:

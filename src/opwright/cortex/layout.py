@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from lark import Token
 from lark.lark import PostLex
 
+DEEPEST = 400
 CLOSERS = {"[": "]", "(": ")", "{": "}", "|": "^"}
 _HEADERS = {"IF", "ELSE", "WHILE", "FOR", "FUNC"}
 _BEFORE_A_BLOCK = {"RSQB", "RPAR", "RBRACE", "NAME", "NUMBER", "STRING", "NULL", "ELSE", "FUNC"}
@@ -58,6 +59,8 @@ class _Nesting:
             token, self._in_header = _as("_OPEN", token), False
         if token in CLOSERS:
             self._open.append(token)
+            if len(self._open) > DEEPEST:  # No rule takes this, so the parser stops at once.
+                return _as("TOO_DEEP", token)
         elif self._open and token == CLOSERS[self._open[-1]] and self._open.pop().type == "_OPEN":
             return _as("_CLOSE", token)
         return token

@@ -19,10 +19,14 @@ _FUNCTIONS = {
     "compose_network": "networks.NeuralNetwork",
     "learning_algorithm": "networks.LearningAlgorithm",
     "register_activation": "networks.register_activation",
+    "register_architecture": "networks.register_architecture",
     "load_network": "networks.load",
     "open_registry": "registry.LayerRegistry",
     "analyze_compatibility": "blending.analyze_compatibility",
     "blend_layers": "blending.blend_layers",
+    "auto_config": "blending.auto_config",
+    "interpolate_layers": "blending.interpolate",
+    "register_strategy": "blending.register_strategy",
 }
 _OF_THE_DEFAULT_REGISTRY = {
     "register_layer": "register_layer",

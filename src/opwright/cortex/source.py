@@ -10,7 +10,9 @@ from typing import NamedTuple
 from rich.cells import cell_len
 
 from opwright.errors import ArgumentError, Error, TraceError
+from opwright.storage import abridged
 
+LONGEST_PROGRAM = 4_000_000
 _NOT_TEXT = re.compile("[\ud800-\udfff\0]")
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _CONTEXT = 100
@@ -26,8 +28,11 @@ class Source(NamedTuple):
 def source_of(program: str | Path, name: str | None = None, first_line: int = 1) -> Source:
     """A string is the program itself. A file is UTF-8, with or without a byte-order mark."""
     if isinstance(program, Path):
-        name, program = name or str(program), program.read_text("utf-8", "surrogateescape")
+        with program.open(encoding="utf-8", errors="surrogateescape") as file:
+            name, program = name or str(program), file.read(LONGEST_PROGRAM + 1)
     name = name or "<cortex>"
+    if len(program) > LONGEST_PROGRAM:
+        raise ArgumentError(f"{name} has over {LONGEST_PROGRAM:,} characters. Keep data in a file.")
     text = unicodedata.normalize("NFC", re.sub("\r\n?", "\n", program.removeprefix("\ufeff")))
     if found := _NOT_TEXT.search(text):
         fault = "holds NUL bytes, as UTF-16 and binary files do" if "\0" in text else "is not UTF-8"
@@ -65,6 +70,7 @@ class CortexError(Error):
     """A mistake in a Cortex program. `reason` says what it is, and the message adds where."""
 
     def __init__(self, reason: str, place: Place) -> None:
+        reason = abridged(reason)
         super().__init__(f"{place}: {reason}\n{place.excerpt()}")
         self.reason, self.file = reason, place.source.name
         self.line, self.column = place.line, place.column
@@ -110,5 +116,7 @@ def _reason(error: Exception) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
+    if len(name) > _CONTEXT:  # The comparison takes quadratic time.
+        return ""
     close = difflib.get_close_matches(name, sorted(known), 1, 0.75)
     return f" Did you mean {close[0]}?" if close else ""

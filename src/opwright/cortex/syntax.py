@@ -12,10 +12,10 @@ from typing import Any
 
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 
-from opwright.cortex.layout import CLOSERS, Layout
+from opwright.cortex.layout import CLOSERS, DEEPEST, Layout
 from opwright.cortex.source import CortexError, Place, Source
 
-DEEPEST = 400
+_TOO_DEEP = f"This is nested more than {DEEPEST} deep. Split it up."
 _ESCAPES = {"n": "\n", "t": "\t", '"': '"', "\\": "\\"}
 _WORDS = {"true": True, "false": False, "null": None}
 _HINTS = {
@@ -47,7 +47,7 @@ class Node:
         self.kind, self.value, self.parts, self.place = kind, value, parts, place
         self.depth: int = 1 + max((x.depth for x in parts if x), default=0)
         if self.depth > DEEPEST:
-            raise CortexError(f"This is nested more than {DEEPEST} deep. Split it up.", place)
+            raise CortexError(_TOO_DEEP, place)
 
     @property
     def keyword(self) -> str | None:
@@ -134,6 +134,8 @@ def _bad_character(place: Place) -> CortexError:
 def _bad_token(source: Source, error: UnexpectedToken) -> CortexError:
     token, end = error.token, len(source.text.rstrip())
     place = Place(source, token.start_pos or 0 if token.value else end)
+    if token.type == "TOO_DEEP":
+        return CortexError(_TOO_DEEP, place)
     if token.type == "UNCLOSED_COMMENT":
         return CortexError("This comment is never closed with */.", place)
     opened, note = _open_at(source.text, place.offset), _HINTS.get(token.value, "")
@@ -171,8 +173,9 @@ def _node(tree: Tree[Token], built: dict[int, Node], source: Source) -> Node:
             kind, value = "literal", _WORDS[value]
         case "parameters":
             value = [x.value for x in tokens]
-            for n, token in enumerate(tokens):
-                if token.value in value[:n]:
+            firsts = {x.value: x for x in reversed(tokens)}
+            for token in tokens:
+                if firsts[token.value] is not token:
                     place = Place(source, token.start_pos or 0)
                     raise CortexError(f"There are two parameters named {token}.", place)
         case "slice":

@@ -144,6 +144,7 @@ LIBRARY: dict[str, Any] = {
     "tensor": Builtin("tensor", _tensor),
     "sparse": Builtin("sparse", _sparse),
     "sum": Native("sum", functools.wraps(ow.sum, updated=())(_sum)),
+    "swish": Native("swish", ow.silu),
     "lazy": Builtin("lazy", _lazy),
     "force": Builtin("force", lambda value: mapped(settled, value)),
 }

@@ -18,6 +18,7 @@ from opwright.files import replacing
 from opwright.frontend.tensor import Array, Tensor
 from opwright.ir.dtypes import DType
 from opwright.ops.checks import at_least
+from opwright.storage import abridged
 
 _LARGEST_VOCABULARY = 2**31
 """Windows are int32."""
@@ -143,8 +144,11 @@ def _mapped(path: Path, dtype: DType | None) -> Any:
     if has_header:
         try:
             return np.load(path, mmap_mode="r")
-        except ValueError as error:
-            raise ArgumentError(f"{path} is cut short or is no array of ids: {error}.") from None
+        except OSError:
+            raise
+        except Exception as error:  # The header is Python, and NumPy passes on its parser's errors.
+            message = f"{path} is cut short or is no array of ids: {error}."
+            raise ArgumentError(abridged(message)) from None
     if dtype is None:
         raise ArgumentError(
             f"{path} is not a .npy file, so the type of its tokens is unknown. If it holds bare "

@@ -3,8 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import safetensors
 
 import opwright as ow
-from opwright.errors import ArgumentError, MissingExtraError
+from opwright import storage
+from opwright.errors import ArgumentError
 from opwright.extras import extra
 from opwright.gpt.config import GPTConfig
 
 Source = str | os.PathLike[str]
 FILE_NAME = "model.safetensors"
 FORMAT = 2
+LARGEST_JSON = 256 << 20
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _ASSUMED_OF_GPT2 = {
@@ -37,24 +39,8 @@ class Stored(NamedTuple):
     weights: Mapping[str, Any]
 
 
-@contextmanager
-def reading(source: Source) -> Iterator[None]:
-    """Makes whatever is wrong with the files one error that names them."""
-    try:
-        yield
-    except MissingExtraError:
-        raise
-    except ow.Error as error:
-        is_named = error.message.startswith(("Cannot load", os.fspath(source)))
-        raise ArgumentError(f"Cannot load {source}: " * (not is_named) + error.message) from None
-    except (
-        safetensors.SafetensorError,
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-    ) as error:
-        raise ArgumentError(f"{source} is damaged, or holds no GPT: {error!r}") from None
+def reading(source: Source) -> AbstractContextManager[None]:
+    return storage.reading(os.fspath(source), "is damaged, or holds no GPT")
 
 
 def write_model(folder: Path, stored: Stored, tokenizer: Mapping[str, str] | None) -> Path:
@@ -69,17 +55,20 @@ def read_model(source: Source) -> Stored:
         stored = Stored(GPTConfig(**ours["config"]), ours["activation"], ours["weights"])
     else:
         stored = _gpt2(source)
-    # Checked before the model is built, so that a damaged size cannot ask for all memory.
-    config = stored.config
-    needed = config.width * (config.vocab_size + config.context + 12 * config.width * config.layers)
-    if needed > sum(x.size for x in stored.weights.values()):
-        raise ArgumentError("its sizes do not match its contents.")
+    check_sizes(stored.config, stored.weights)
     return stored
+
+
+def check_sizes(config: GPTConfig, weights: Mapping[str, Any]) -> None:
+    """Before the model is built, so that a damaged size cannot ask for all memory."""
+    needed = config.width * (config.vocab_size + config.context + 12 * config.width * config.layers)
+    if needed > sum(x.size for x in weights.values()) or config.layers > len(weights):
+        raise ArgumentError("its sizes do not match its contents.")
 
 
 def read_tokenizer(source: Source) -> Mapping[str, str]:
     if not (ours := _our_contents(source)):
-        return {"bpe": _file(source, "tokenizer.json").read_text("utf-8-sig")}
+        return {"bpe": _parsed(source, "tokenizer.json", lambda x: x.decode("utf-8-sig"))}
     if not (facts := ours["tokenizer"]):
         raise ArgumentError("it was saved without a tokenizer.")
     return dict(facts)
@@ -111,7 +100,7 @@ def _our_contents(source: Source) -> dict[str, Any] | None:
 
 
 def _gpt2(source: Source) -> Stored:
-    facts = json.loads(_file(source, "config.json").read_bytes())
+    facts = _parsed(source, "config.json", json.loads)
     for name, value in (_ASSUMED_OF_GPT2 | {"n_inner": 4 * facts.get("n_embd", 0)}).items():
         if facts.get(name) not in (None, value):
             raise ArgumentError(f"its {name} is {facts[name]!r}, where GPT needs {value!r}.")
@@ -133,6 +122,15 @@ def _gpt2(source: Source) -> Stored:
     }
     activation = facts.get("activation_function", "gelu_new")
     return Stored(config, activation.replace("gelu_pytorch_tanh", "gelu_new"), weights)
+
+
+def _parsed(source: Source, name: str, parse: Callable[[bytes], Any]) -> Any:
+    if (path := _file(source, name)).stat().st_size > LARGEST_JSON:
+        raise ArgumentError(f"its {name} is larger than {LARGEST_JSON >> 20} MiB.")
+    try:
+        return parse(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"its {name} is not JSON: {error}.") from None
 
 
 def _file(source: Source, name: str) -> Path:

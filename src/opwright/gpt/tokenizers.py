@@ -5,6 +5,7 @@ import os
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from opwright.errors import ArgumentError, BoundsError
 from opwright.gpt import folders
+from opwright.storage import abridged
 
 Ids = NDArray[np.int32]
 MOST_TOKENS = 1 << 20
@@ -21,26 +23,37 @@ _END_OF_TEXT = "<|endoftext|>"
 
 
 class Tokenizer(ABC):
+    """Turns text into ids below `vocab_size`, and back."""
+
     vocab_size: int
     end_of_text: int | None = None
     """The token that separates documents, if there is one."""
 
     @abstractmethod
-    def encode(self, text: str) -> Ids: ...
+    def encode(self, text: str) -> Ids:
+        """The ids of a text, as int32."""
 
     @abstractmethod
     def stream(self, ids: Iterable[int]) -> Iterator[str]:
         """The text, piece by piece as the ids arrive. A character is never cut in two."""
 
     @abstractmethod
-    def to_dict(self) -> dict[str, str]: ...
+    def to_dict(self) -> dict[str, str]:
+        """What `from_dict` takes."""
 
     def decode(self, ids: Iterable[int]) -> str:
+        """The text of these ids."""
         return "".join(self.stream(ids))
 
     @staticmethod
     def from_dict(facts: Mapping[str, str]) -> "Tokenizer":
-        return BPETokenizer(facts["bpe"]) if "bpe" in facts else CharTokenizer(facts["characters"])
+        """The tokenizer that gave this `to_dict`."""
+        match facts:
+            case {"bpe": str(definition)}:
+                return BPETokenizer(definition)
+            case {"characters": str(characters)}:
+                return CharTokenizer(characters)
+        raise ArgumentError("A tokenizer is a dictionary with a text under 'bpe' or 'characters'.")
 
     @staticmethod
     def from_pretrained(name_or_folder: str | os.PathLike[str]) -> "Tokenizer":
@@ -76,6 +89,7 @@ class CharTokenizer(Tokenizer):
 
     @classmethod
     def train(cls, texts: str | Iterable[str]) -> Self:
+        """Of the characters that occur in `texts`, in the order of their code points."""
         found: set[str] = set()
         for text in _pieces(texts):
             found.update(unicodedata.normalize("NFC", text))
@@ -97,17 +111,33 @@ class CharTokenizer(Tokenizer):
         return {"characters": self.characters}
 
 
+@contextmanager
+def _blaming_the_definition() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except BaseException as error:
+        # The library raises a bare Exception, or a panic whose class cannot be imported.
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise ArgumentError(abridged(f"The tokenizer's definition is damaged: {error}")) from None
+
+
 class BPETokenizer(Tokenizer):
     """Byte-pair encoding, from the JSON `definition` of the `tokenizers` library."""
 
     def __init__(self, definition: str) -> None:
-        try:
+        with _blaming_the_definition():
             self._inner = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # The library raises no narrower kind.
-            raise ArgumentError(f"The tokenizer's definition is damaged: {error}") from None
         self._inner.no_truncation()
         self._inner.no_padding()
-        self.vocab_size = self._inner.get_vocab_size()
+        self.vocab_size = max(self._inner.get_vocab().values(), default=-1) + 1  # Ids may skip.
+        if self.vocab_size > MOST_TOKENS:
+            raise ArgumentError(
+                f"The tokenizer has the id {self.vocab_size - 1:,}, and ids must be below "
+                f"{MOST_TOKENS:,}."
+            )
         self.end_of_text = self._inner.token_to_id(_END_OF_TEXT)
 
     @classmethod
@@ -131,17 +161,22 @@ class BPETokenizer(Tokenizer):
 
     def encode(self, text: str) -> Ids:
         text.encode()  # Names a lone surrogate, which the library would call a wrong type.
-        return np.array(self._inner.encode(text, add_special_tokens=False).ids, np.int32)
+        with _blaming_the_definition():
+            return np.array(self._inner.encode(text, add_special_tokens=False).ids, np.int32)
 
     def stream(self, ids: Iterable[int]) -> Iterator[str]:
         decoder, waiting = tokenizers.decoders.DecodeStream(skip_special_tokens=False), []
         for token in self._checked(ids):
             waiting.append(token)
-            if (piece := decoder.step(self._inner, token)) is not None:
+            with _blaming_the_definition():
+                piece = decoder.step(self._inner, token)
+            if piece is not None:
                 waiting.clear()
                 yield piece
         if waiting:
-            yield self._inner.decode(waiting, skip_special_tokens=False)
+            with _blaming_the_definition():
+                piece = self._inner.decode(waiting, skip_special_tokens=False)
+            yield piece
 
     def to_dict(self) -> dict[str, str]:
         return {"bpe": self._inner.to_str()}

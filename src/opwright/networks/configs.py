@@ -1,5 +1,6 @@
 """Neurons, layers and networks as data, and the limits on data from elsewhere."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -65,7 +66,7 @@ def parsed(data: Any) -> Config:
         shown = found if isinstance(found, int) and abs(found) < 2**31 else "unknown"
         raise ArgumentError(f"The config's format is {shown}, and this release reads {FORMAT}.")
     config: Config = checked("config", {k: x for k, x in data.items() if k != "format"}, Config)
-    parameters = neuron_parameters(config)
+    parameters = _neuron_parameters(config)
     if isinstance(config, NetworkConfig):
         widths = [
             (x.neurons[0].input_size, sum(neuron.output_size for neuron in x.neurons))
@@ -81,7 +82,13 @@ def parsed(data: Any) -> Config:
     return config
 
 
-def neuron_parameters(config: Config) -> int:
+def check_filled(config: Config, weights: Mapping[str, Any]) -> None:
+    """Before it is built, so that a small file cannot ask for much memory."""
+    if (held := sum(x.size for x in weights.values())) < (needed := _neuron_parameters(config)):
+        raise ArgumentError(f"Its neurons need {needed:,} weights, but it holds {held:,}.")
+
+
+def _neuron_parameters(config: Config) -> int:
     return sum((x.input_size + 1) * x.output_size for x in _neurons(config))
 
 

@@ -1,12 +1,12 @@
 """Neurons, layers and networks from data that nobody vouches for."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import opwright as ow
+from opwright import storage
 from opwright.errors import ArgumentError
 from opwright.networks import configs
 from opwright.networks.layer import Layer
@@ -26,15 +26,13 @@ def from_config(config: Any) -> _Loaded:
 def load(path: str | os.PathLike[str]) -> _Loaded:
     """What `save` stored, in evaluation mode. It leaves the random stream where it is."""
     saved = ow.load(path)
-    try:
-        with keeping_the_random_stream():
-            return _restored(saved).eval()
-    except ow.Error as error:
-        raise ArgumentError(f"Cannot load {path}: {error.message}") from None
+    with storage.reading(path), keeping_the_random_stream():
+        return _restored(saved).eval()
 
 
 @contextmanager
 def keeping_the_random_stream() -> Iterator[None]:
+    """A seeded program draws the same numbers with or without the block."""
     place = ow.get_rng_state()
     try:
         yield
@@ -50,9 +48,7 @@ def _restored(saved: Any) -> _Loaded:
         isinstance(name, str) and isinstance(x, ow.Tensor) for name, x in weights.items()
     ):
         raise ArgumentError("Its weights are not tensors by name.")
-    needed = configs.neuron_parameters(config)
-    if (held := sum(math.prod(x.shape) for x in weights.values())) < needed:
-        raise ArgumentError(f"Its neurons need {needed:,} weights, but it holds {held:,}.")
+    configs.check_filled(config, weights)
     part = _CLASSES[type(config)]._built(config)
     for name, own in part.state_dict().items():
         if name in weights and weights[name].dtype != own.dtype:

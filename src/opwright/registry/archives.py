@@ -11,12 +11,14 @@ from typing import IO
 
 from opwright.files import replacing
 from opwright.registry.errors import DamagedError, RegistryError
-from opwright.registry.manifest import MANIFEST
+from opwright.registry.manifest import LARGEST_MANIFEST, MANIFEST
 from opwright.registry.names import EntryId, entry_at
 from opwright.registry.store import Store
 from opwright.registry.transfers import Source, receive
 
-_UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError)
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+"""`zipfile` unpacks the others with no bound on the memory that they take."""
 
 
 def write(store: Store, entries: Sequence[EntryId], path: Path) -> None:
@@ -44,11 +46,13 @@ class _Export(Source):
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         plain = (x for x in archive.infolist() if not stat.S_ISLNK(x.external_attr >> 16))
-        sizes = {x.filename: x.file_size for x in plain if x.header_offset >= 0}
+        sizes = {x.filename: x.file_size for x in plain if 0 <= x.header_offset < archive.start_dir}
         super().__init__(str(archive.filename), archive.namelist(), sizes)
 
     @contextmanager
     def _opened(self, path: str) -> Iterator[IO[bytes]]:
+        if self._archive.getinfo(path).compress_type not in _METHODS:
+            raise RegistryError(f"{path} in {self} is neither stored nor deflated. Zip it again.")
         try:
             with self._archive.open(path) as file:
                 yield file
@@ -58,7 +62,7 @@ class _Export(Source):
 
     def _read(self, path: str) -> bytes:
         with self._opened(path) as file:
-            return file.read()
+            return file.read(LARGEST_MANIFEST)
 
     def _copy(self, path: str, target: Path) -> None:
         with self._opened(path) as file, target.open("wb") as copy:

@@ -11,6 +11,7 @@ from opwright.frontend.context import recording_gradients
 from opwright.frontend.gradcheck import in_full_precision
 from opwright.ir.dtypes import is_inexact
 from opwright.networks import NeuralNetwork
+from opwright.networks.loading import keeping_the_random_stream
 from opwright.nn import Module, Parameter
 from opwright.registry import describing, trials
 from opwright.registry.contents import Contents
@@ -23,6 +24,8 @@ ALWAYS = ("metadata", "structure", "forward_backward")
 
 @dataclass(frozen=True)
 class ValidationResult:
+    """What validation found. It is true if every check passed."""
+
     checks: tuple[str, ...]
     """Those that were asked for."""
     errors: tuple[str, ...]
@@ -30,6 +33,7 @@ class ValidationResult:
 
     @property
     def passed(self) -> bool:
+        """Whether there are no errors."""
         return not self.errors
 
     def __bool__(self) -> bool:
@@ -162,12 +166,14 @@ def demanded(*lists: Any) -> tuple[str, ...]:
 
 def run(subject: Subject, names: tuple[str, ...]) -> ValidationResult:
     errors: dict[str, str] = {}
-    with trials.keeping_the_random_stream():
+    with keeping_the_random_stream():
         for name in names:
             try:
                 found = list(_CHECKS[name](subject))
             except ow.Error as error:
                 found = [error.message]
+            except MemoryError:
+                found = ["There is not enough memory to run it on its example."]
             for message in found:  # A layer that cannot run fails several checks in one way.
                 errors.setdefault(message, f"{name}: {message}")
     return ValidationResult(names, tuple(errors.values()))

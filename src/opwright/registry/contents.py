@@ -10,12 +10,25 @@ import numpy as np
 
 import opwright as ow
 from opwright import blueprint, networks
+from opwright.blueprint.parameters import kept_size
 from opwright.errors import DTypeError
+from opwright.networks import configs
+from opwright.networks.loading import keeping_the_random_stream
 from opwright.nn import Module
 from opwright.registry import trials
 from opwright.registry.errors import RegistryError
-from opwright.registry.manifest import BLUEPRINT, CONFIG, EXAMPLE, WEIGHTS, Manifest, write_json
+from opwright.registry.manifest import (
+    BLUEPRINT,
+    CONFIG,
+    EXAMPLE,
+    LARGEST_CONFIG,
+    WEIGHTS,
+    Manifest,
+    write_json,
+)
 
+_MOST_UNCHECKED = 1 << 20
+"""A smaller shortfall is left to `load_state_dict`, which names the weights."""
 CLASSES: dict[str, Any] = {
     x.__name__: x for x in (networks.Neuron, networks.Layer, networks.NeuralNetwork)
 }
@@ -39,8 +52,10 @@ class Contents:
 
     @classmethod
     def read(cls, folder: Path, manifest: Manifest) -> Self:
+        has_config = CONFIG in manifest.files
+        if has_config and (folder / CONFIG).stat().st_size > LARGEST_CONFIG:
+            raise RegistryError(f"{CONFIG} is larger than {LARGEST_CONFIG >> 20} MiB.")
         try:
-            has_config = CONFIG in manifest.files
             config = json.loads((folder / CONFIG).read_bytes()) if has_config else None
         except (ValueError, RecursionError) as error:
             raise RegistryError(f"{CONFIG} is not JSON: {error}.") from None
@@ -49,11 +64,18 @@ class Contents:
         return cls(blueprint.load(folder / BLUEPRINT), weights, arrays, config, manifest.frozen)
 
     def as_blueprint(self) -> Module:
-        with trials.keeping_the_random_stream():
+        # Before it is built, so that a small file cannot ask for much memory.
+        solution = self.model._solution({})
+        needed = kept_size(solution, solution.live.free.keys() - solution.live.having("data"))
+        held = sum(x.size for x in self.weights.values())
+        if needed > held + _MOST_UNCHECKED:
+            raise RegistryError(f"The blueprint has {needed:,} weights, but {held:,} are given.")
+        with keeping_the_random_stream():
             return self._filled(self.model.build())
 
     def as_class(self) -> Module:
-        with trials.keeping_the_random_stream():
+        configs.check_filled(configs.parsed(self.config), self.weights)
+        with keeping_the_random_stream():
             module: Module = networks.from_config(self.config)
         for name, parameter in module.named_parameters():
             parameter.requires_grad = name not in self.frozen

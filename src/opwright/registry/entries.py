@@ -17,6 +17,8 @@ _RECORDS = "validations"
 
 @dataclass(frozen=True)
 class Entry:
+    """One published version of a layer. It may stand for its name."""
+
     id: str
     metadata: LayerMetadata
     kind: str
@@ -42,7 +44,7 @@ def described(store: Store, manifest: Manifest) -> Entry:
     try:
         text = (store.local / _RECORDS / manifest.checksum).read_bytes()
         result = msgspec.json.decode(text, type=ValidationResult)
-    except (OSError, ValueError, msgspec.DecodeError):
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
         result = None
     return Entry(
         id=str(manifest.id),

@@ -1,10 +1,14 @@
 """What a registry refuses."""
 
-from opwright.errors import Error
+from opwright.errors import Error, Origin
+from opwright.storage import abridged
 
 
 class RegistryError(Error, ValueError):
     """The base of a registry's refusals. By itself: a name, a range or a file that is no good."""
+
+    def __init__(self, message: str, origin: Origin | None = None) -> None:
+        super().__init__("\n".join(map(abridged, message.split("\n"))), origin)
 
 
 class NotFoundError(RegistryError, LookupError):

@@ -25,6 +25,8 @@ WEIGHTS = "weights.safetensors"
 EXAMPLE = "example.safetensors"
 CONFIG = "config.json"
 LARGEST_MANIFEST = 4 << 20
+LARGEST_CONFIG = 64 << 20
+LARGEST_ENTRY = 256 << 30
 _ALWAYS = {BLUEPRINT, WEIGHTS, EXAMPLE}
 
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import opwright as ow
 from opwright.blueprint import Model
 from opwright.errors import DTypeError
+from opwright.networks.loading import keeping_the_random_stream
 from opwright.nn import Module
-from opwright.registry import checks, describing, manifest, trials
+from opwright.registry import checks, describing, manifest
 from opwright.registry.checks import Subject, ValidationResult
 from opwright.registry.contents import Contents, captured
 from opwright.registry.manifest import FORMAT, Manifest, file_checksum
@@ -46,7 +47,7 @@ def drafted(offer: Offer, folder: Path) -> tuple[ValidationResult, Manifest | No
         return ValidationResult(names, tuple(faults)), None
     spelled, metadata = metadata, describing.canonical(metadata)
     try:
-        with trials.keeping_the_random_stream():
+        with keeping_the_random_stream():
             made = captured(layer, offer.inputs, offer.weights, offer.example, offer.lengths or {})
         if made.config is not None:
             made = replace(made, config=describing.stamped(made.config, spelled))

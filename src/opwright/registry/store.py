@@ -64,7 +64,10 @@ class Store:
         if self.local.is_symlink() or folder.is_symlink():
             raise RegistryError(f"{folder} is behind a link, which could lead outside {self}.")
         folder.mkdir(parents=True, exist_ok=True)
-        with suppress(FileExistsError), (self.local / ".gitignore").open("x") as file:
+        with (
+            suppress(FileExistsError),
+            (self.local / ".gitignore").open("x", encoding="utf-8") as file,
+        ):
             file.write("*\n")  # The registry may be a clone of its remote.
         return folder
 

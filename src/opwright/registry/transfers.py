@@ -6,7 +6,7 @@ from pathlib import Path
 
 from opwright.registry import manifest as manifests
 from opwright.registry.errors import ConflictError, RegistryError
-from opwright.registry.manifest import LARGEST_MANIFEST, MANIFEST, Manifest, damaged
+from opwright.registry.manifest import LARGEST_ENTRY, LARGEST_MANIFEST, MANIFEST, Manifest, damaged
 from opwright.registry.names import EntryId, LayerId, Requirement, entry_at
 from opwright.registry.resolving import Listing, with_dependencies
 from opwright.registry.store import Store
@@ -39,8 +39,14 @@ class Source(ABC):
         return manifests.parsed(self._read(path), entry, self)
 
     def copy(self, manifest: Manifest, folder: Path) -> None:
-        for name in (MANIFEST, *manifest.files):
-            self._copy(self._file(manifest.id, name), folder / name)
+        paths = {name: self._file(manifest.id, name) for name in (MANIFEST, *manifest.files)}
+        if (size := sum(self._sizes[x] for x in paths.values())) > LARGEST_ENTRY:
+            raise RegistryError(
+                f"{manifest.id} has {size:,} bytes in {self}, over the limit of "
+                f"{LARGEST_ENTRY >> 30} GiB."
+            )
+        for name, path in paths.items():
+            self._copy(path, folder / name)
         manifests.verify(folder, manifests.read(folder, manifest.id, self), self)
 
     def _file(self, entry: EntryId, name: str) -> str:
@@ -56,6 +62,9 @@ class Transfer:
         self.source = source
         wanted = (entry for x in requirements for entry in with_dependencies(source, x))
         self.wanted = list(dict.fromkeys(wanted)) if requirements else source.ids()
+        self._versions: dict[LayerId, list[EntryId]] = {}
+        for entry in self.wanted:
+            self._versions.setdefault(entry.layer, []).append(entry)
         self.moved: list[EntryId] = []
         self.refused: dict[EntryId, RegistryError] = {}
 
@@ -82,7 +91,7 @@ class Transfer:
 
     def _providers(self, manifest: Manifest) -> list[list[EntryId]]:
         return [
-            [x for x in self.wanted if x.layer == need.layer and need.allows(x.version)]
+            [x for x in self._versions.get(need.layer, ()) if need.allows(x.version)]
             for need in manifest.requirements
         ]
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import opwright as ow
 from opwright.frontend.trees import leaves
 from opwright.ir.dtypes import is_inexact
+from opwright.networks.loading import keeping_the_random_stream
 from opwright.nn import Module
 from opwright.registry.errors import RegistryError
 
@@ -31,16 +32,6 @@ def made_up(inputs: Mapping[str, Any], lengths: Mapping[str, Sequence[int]]) -> 
         values = random.standard_normal(shape) if is_inexact(dtype) else random.random(shape) < 0.5
         found.append(np.asarray(values, dtype))
     return found
-
-
-@contextmanager
-def keeping_the_random_stream() -> Iterator[None]:
-    """A seeded program draws the same numbers whether or not it uses a registry."""
-    state = ow.get_rng_state()
-    try:
-        yield
-    finally:
-        ow.set_rng_state(state)
 
 
 @contextmanager

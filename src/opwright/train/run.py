@@ -117,7 +117,7 @@ class Run:
         record: Record = {"step": step, "epoch": (step - 1) // plan.steps_per_epoch + 1}
         record |= {"loss": self._finite("loss", sum(losses)), "lr": rate}
         if self._scheduler and not isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.step()
+            self._step_schedule()
         if plan.validation is not None and (step % plan.validate_every == 0 or step == plan.steps):
             record["validation"] = self._validate(plan.validation)
         self.history.append(record)
@@ -129,10 +129,18 @@ class Run:
         scores = self._steps.evaluate(loader)
         loss = self._finite("validation loss", scores["loss"])
         if isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.step(loss)
+            self._step_schedule(loss)
         if self._plan.patience:
             self._best.compare(loss, self._step, self._model)
         return scores
+
+    def _step_schedule(self, *metric: float) -> None:
+        assert self._scheduler
+        try:
+            self._scheduler.step(*metric)
+        except (OverflowError, ZeroDivisionError) as error:
+            message = f"The schedule gives no learning rate after step {self._step}: {error}."
+            raise NonFiniteError(message) from error
 
     @property
     def _is_out_of_patience(self) -> bool:
@@ -188,17 +196,28 @@ class Run:
             )
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        problem = f"Cannot resume from {self._plan.folder}"
-        if saved["accumulate"] != self._plan.accumulate:
-            raise ArgumentError(f"{problem}: it has accumulate={saved['accumulate']}.")
-        if ("scheduler" in saved) != ("scheduler" in self._parts):
-            raise ArgumentError(f"{problem}: only one of the two runs has a scheduler.")
-        try:
+        with storage.reading(self._plan.folder, "holds a damaged checkpoint", "resume from"):
+            if saved["accumulate"] != self._plan.accumulate:
+                raise ArgumentError(f"it has accumulate={saved['accumulate']}.")
+            if ("scheduler" in saved) != ("scheduler" in self._parts):
+                raise ArgumentError("only one of the two runs has a scheduler.")
             for name, part in self._parts.items():
+                _check_kinds(name, saved[name], part.state_dict())
                 part.load_state_dict(saved[name])
-        except ow.Error as error:
-            raise ArgumentError(f"{problem}: {error.message}") from None
         self._step, self._seed, self._best = saved["step"], saved["seed"], Best(**saved["best"])
+
+
+def _check_kinds(name: str, saved: Any, own: Any) -> None:
+    """A part takes its settings on trust, and would fail only in some later step."""
+    if isinstance(own, int | float):
+        if not isinstance(saved, int | float | ow.Tensor | None):
+            raise ArgumentError(f"its {name} is no number.")
+    elif isinstance(own, dict):
+        for key in own.keys() & saved.keys():
+            _check_kinds(f"{name}.{key}", saved[key], own[key])
+    elif isinstance(own, list | tuple) and saved is not None:
+        for n, (theirs, ours) in enumerate(zip(saved, own, strict=False)):
+            _check_kinds(f"{name}.{n}", theirs, ours)
 
 
 def _not_finite(model: nn.Module) -> list[str]:
