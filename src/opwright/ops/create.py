@@ -19,7 +19,6 @@ from opwright.ir.node import Shape, const
 from opwright.ops.checks import as_shape, at_least, checked_index, integers, whole
 from opwright.ops.elementwise import floor, where
 from opwright.ops.shape import broadcast_to
-from opwright.targets.cpu.allocator import check_size
 
 
 def made(device: str, requires_grad: bool, op: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -70,7 +69,6 @@ def full(
     value = dtypes.as_scalar(fill_value, dtype)
     if current.trace or device != "cpu":
         return made(device, requires_grad, _filled, value, lengths, dtype)
-    check_size(math.prod(lengths) * dtype.itemsize)
     return made(device, requires_grad, Tensor, np.full(lengths, value, dtype))
 
 
