@@ -44,11 +44,11 @@ def fence_everything(monkeypatch, rng):
         return array, array.ctypes.data
 
     def reserve(workspace, size):
-        workspace.words = fenced_bytes(size, rng).view(np.int64)
+        workspace.words = fenced_bytes(max(size, 64), rng).view(np.int64)
         workspace.words[: abi.FAILED_CHECK + 1] = 0
         workspace.size, workspace.address = size, workspace.words.ctypes.data
 
-    blocks, outermost = {}, {}
+    outermost = {}
     usual_locate, usual_init, usual_run = (
         tables._locate,
         program.Program.__init__,
@@ -61,6 +61,7 @@ def fence_everything(monkeypatch, rng):
         is_constant = buffer.constant is not None and not buffer.constant.flags.writeable
         if not (is_constant or (base == abi.ARENA_BASE and id(plan) in outermost)):
             return base, offset
+        blocks = vars(plan).setdefault("fenced", {})  # A program may outlive the test.
         if buffer not in blocks:
             blocks[buffer] = (
                 fenced_copy(buffer.constant, rng)
@@ -76,12 +77,12 @@ def fence_everything(monkeypatch, rng):
         usual_init(self, plan)
 
     def run(self, *arguments):
-        program._workspace.reserve(64)  # It then grows to just what this program asks for.
+        program._idle.clear()  # A new workspace grows to just what this program asks for.
         usual_run(self, *arguments)
 
     for user in ("opwright.bridges.numpy", "opwright.frontend.tape"):
         monkeypatch.setattr(f"{user}.empty", empty)
-    monkeypatch.setattr(program, "_workspace", program._Workspace())
+    monkeypatch.setattr(program, "_idle", [])
     monkeypatch.setattr(program._Workspace, "reserve", reserve)
     monkeypatch.setattr(program.Program, "__init__", init)
     monkeypatch.setattr(program.Program, "run", run)

@@ -313,7 +313,8 @@ def loop(p, x, shape):
         def step(carry, item):
             return unary[0](binary(item, w) + carry / 2), carry * item
 
-        last, ys = ow.scan(step, w, v, axis=axis, reverse=reverse, checkpoint_every=size)
+        first = w.astype((v + w.expand_dims(axis)).dtype)
+        last, ys = ow.scan(step, first, v, axis=axis, reverse=reverse, checkpoint_every=size)
         return ys + last.expand_dims(axis)
 
     def unrolled(v, w):

@@ -66,12 +66,20 @@ def on_one_thread_and_two(run, program):
     return results[0]
 
 
-def assert_agree(found, expected, tolerance, program):
-    """NaN and the infinities must be in the same places."""
+def assert_agree(found, expected, tolerance, program, peers=None):
+    """NaN and the infinities must be in the same places.
+
+    A rare program is ill-conditioned. There, it may be out by four times as much as NumPy's
+    results in float32 and in float64 differ. `peers` gives those that are not `expected`.
+    """
     for n, (a, b) in enumerate(zip(found, expected, strict=True)):
         a, b = np.asarray(a, float), np.asarray(b, float)
         assert a.shape == b.shape, f"result {n}\n{program}"
         allowed = tolerance * np.abs(b[np.isfinite(b)]).max(initial=1)
+        if peers and not np.allclose(a, b, 0, allowed, equal_nan=True):
+            both = np.isfinite(b) & np.isfinite(other := peers()[n])
+            allowed = max(allowed, 4 * np.abs(other[both] - b[both]).max(initial=0))
+            print(f"Result {n} is ill-conditioned, and may be out by {allowed}.")
         np.testing.assert_allclose(a, b, 0, allowed, err_msg=f"result {n}\n{program}")
 
 
@@ -83,8 +91,6 @@ def derivatives(seed, rng):
     is_spoiled, order = rng.random() < 0.3, rng.choice((0, 1, 1, 1, 2))
     makers = ALIKE_ON_NAN if is_spoiled else MORE_MAKERS
     dtypes = rng.choice([[ow.float32]] * 3 + [[x] for x in TOLERANCES] + [list(TOLERANCES)])
-    if len(dtypes) > 1:  # The value that a scan carries must keep its dtype.
-        makers = tuple(x for x in makers if x is not random_graphs.loop)
     program = RandomProgram(seed, np.float32, makers)
     shapes = [x.shape for x in program.arrays]
     inputs = [fenced_copy(strided_array(rng, x, rng.choice(dtypes)), rng) for x in shapes]
@@ -116,17 +122,21 @@ def derivatives(seed, rng):
                 x.grad = None
         return [x.numpy() for x in results]
 
-    # What overflows or becomes zero depends on the dtype, and with infinities around that shows.
-    widest = np.float32 if is_spoiled else np.float64
+    def in_numpy(dtype):
+        wide = [[x if x.itemsize == 8 else x.astype(dtype) for x in group] for group in groups]
+        return evaluate(graph_of(together, *wide), [x for group in wide for x in group]), wide
+
     groups = (inputs, weights, directions)
-    wide = [[x if x.itemsize == 8 else x.astype(widest) for x in group] for group in groups]
-    expected = evaluate(graph_of(together, *wide), [x for group in wide for x in group])
+    # What overflows or becomes zero depends on the dtype, and with infinities around that shows.
+    expected, wide = in_numpy(np.float32 if is_spoiled else np.float64)
     if not is_spoiled:
         assert_agree(expected, in_pytorch(program, *wide), 1e-10, program)
     op, weigh = ow.primitive(program.ours), ow.primitive(weighted)
     run = on_the_tape if rng.random() < 0.3 else lambda: together(*groups)
     before = [x.tobytes() for group in groups for x in group]
-    assert_agree(on_one_thread_and_two(run, program), expected, tolerance, program)
+    other = np.float64 if is_spoiled else np.float32
+    peers = None if tolerance == TOLERANCES[ow.float64] else lambda: in_numpy(other)[0]
+    assert_agree(on_one_thread_and_two(run, program), expected, tolerance, program, peers)
     assert [x.tobytes() for group in groups for x in group] == before
 
 

@@ -67,7 +67,7 @@ def test_other_vector_widths(cpu, features, width, registers):
     code = f"""
         import sys
         sys.path.insert(0, {str(Path(__file__).parent)!r})
-        from opwright.targets.cpu import machine, steps
+        from opwright.targets.cpu import cache, machine, steps
         class Other(machine.Machine):
             vector_bytes, vector_registers = {width}, {registers}
         other = Other(machine.host().triple, {cpu!r}, {features!r})
@@ -79,6 +79,6 @@ def test_other_vector_widths(cpu, features, width, registers):
         import numpy as np, opwright as ow
         x = np.random.default_rng(0).standard_normal((21, 120), "f")
         np.testing.assert_allclose(ow.rfft(x), np.fft.rfft(x), atol=2e-5)
-        print(max(outline.lanes for outline in steps._outlines.values()))
+        print(max(x.note.lanes for x in cache._recent.values() if x.note))
     """
     assert run_python(code) == str(width // 4)

@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_close, assert_equal, normal, output_of, run_python, start_python
 
 import opwright as ow
-from opwright.targets.cpu import team
+from opwright.targets.cpu import disk_cache, team
 
 PROGRAM = """
     import numpy as np, opwright as ow
@@ -28,7 +28,7 @@ def test_a_new_process_compiles_nothing_and_sees_changed_code(tmp_path):
 
     assert [run(2), run(2)] == ["26.0 True", "26.0 False"]
     assert [run(3).split()[0], run("x").split()[0]] == ["32.0", "28.0"]
-    assert (tmp_path / "cache").stat().st_mode & 0o777 == 0o700
+    assert (tmp_path / "cache" / "kernels").stat().st_mode & 0o777 == 0o700
 
 
 def test_a_damaged_cache_is_rebuilt(tmp_path):
@@ -37,7 +37,7 @@ def test_a_damaged_cache_is_rebuilt(tmp_path):
 
     run()
     for kept in (0.5, 0):
-        for path in tmp_path.iterdir():
+        for path in tmp_path.rglob("*.kernel"):
             os.truncate(path, int(path.stat().st_size * kept))
         assert run() == "26.0 True"
     assert run() == "26.0 False"
@@ -48,6 +48,51 @@ def test_a_cache_that_cannot_be_written_only_warns(tmp_path):
     process = start_python(PROGRAM.format(factor=2), OPWRIGHT_CACHE_DIR=tmp_path / "file" / "cache")
     out, err = process.communicate(timeout=60)
     assert out.strip() == "26.0 True" and err.count("cannot write its cache") == 1
+
+
+def test_a_cache_that_others_can_write_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPWRIGHT_CACHE_DIR", str(tmp_path))
+    disk_cache.write("recipe", b"code")
+    assert disk_cache.read("recipe") == b"code"
+    for mode, user in ((0o770, os.geteuid()), (0o702, os.geteuid()), (0o700, os.geteuid() + 1)):
+        (tmp_path / "kernels").chmod(mode)
+        monkeypatch.setattr(os, "geteuid", lambda user=user: user)
+        assert disk_cache.read("recipe") is None
+        with pytest.warns(UserWarning, match="another user could change it"):
+            disk_cache.write("other", b"code")
+
+
+def test_the_cache_keeps_to_its_limit_and_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPWRIGHT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("OPWRIGHT_CACHE_MB", "2")
+    disk_cache.write("favourite", b"code")
+    (stranger := next(tmp_path.glob("kernels/*")) / "notes.txt").write_bytes(bytes(50_000))
+    for n in range(1000):
+        disk_cache.write(str(n), bytes(8000))
+        assert disk_cache.read("favourite") and disk_cache.read(str(n))
+    assert 1 << 20 < sum(x.stat().st_size for x in tmp_path.rglob("*.kernel")) <= 2 << 20
+    assert stranger.exists()
+    monkeypatch.setenv("OPWRIGHT_CACHE_MB", "2 GB")
+    with pytest.raises(ValueError, match="OPWRIGHT_CACHE_MB must be a whole number"):
+        disk_cache.write("other", b"code")
+
+
+def test_code_is_loaded_beside_its_constants_whatever_else_is_mapped():
+    """The kernel maps each page into the highest gap, and only one is left above the array."""
+    code = """
+        import ctypes, mmap, numpy as np
+        from opwright.targets.cpu import machine
+        text = "define double @f(double %x) {\\n %y = fmul double %x, 3.25\\n ret double %y }"
+        code, pages = machine.object_code(text, machine.host()), []
+        first, array = machine.load(code, ("f",)), np.empty(3 << 30, np.uint8)
+        address = lambda page: ctypes.addressof(ctypes.c_char.from_buffer(page))
+        while len(pages) < 2 or address(pages[-1]) > array.ctypes.data:
+            pages.append(mmap.mmap(-1, mmap.PAGESIZE))
+        pages[-2].close()
+        second = machine.load(code, ("f",))
+        print(ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(second["f"])(2))
+    """
+    assert run_python(code) == "6.5"
 
 
 def test_processes_share_an_empty_cache(tmp_path):

@@ -63,6 +63,8 @@ class Plan:
     arena_bytes: int
     checks: list[Bounds]
     """The index checks of the whole program, which `FAULT` numbers from 1."""
+    first_update: int
+    """The actions before this one change no state, so a run may be abandoned among them."""
     records: list[Record] = field(default_factory=list)
 
 
@@ -148,7 +150,10 @@ def _plan(
 
     constants = {x for action in actions for x in action.buffers if x.constant is not None}
     temporaries, arena_bytes = place_temporaries(actions, {*arguments, *constants})
-    return Plan(actions, arguments, temporaries, arena_bytes, checks)
+    state = {*in_place, *lowered.inputs}
+    written = [{y for x in group.statements.values() for y in x.targets} for group in groups]
+    first_update = next((n for n, x in enumerate(written) if x & state), len(actions))
+    return Plan(actions, arguments, temporaries, arena_bytes, checks, first_update)
 
 
 def _call(call: Call, traits: Traits, checks: list[Bounds]) -> Action:
@@ -181,8 +186,9 @@ def _route_updates(
 ) -> tuple[dict[Buffer, int], list[Statement]]:
     """New state goes straight over the old where that is safe, and is otherwise copied last.
 
-    Either way it is written after every index check, so a failed run changes nothing. What a loop
-    carries need not wait, since nobody sees it after a failure.
+    Either way it is written after every index check, so a failed run changes nothing. Nor does a
+    loop work in it, as Ctrl-C must be able to stop one. What a loop carries need not wait, since
+    nobody sees it after a failure.
     """
     writers: dict[Buffer, set[int]] = defaultdict(set)
     last_read: dict[Buffer, int] = {}
@@ -203,7 +209,8 @@ def _route_updates(
         n = min(writers[new])
         unread = last_read.get(old, -1) < n
         unread |= last_read.get(old) == n and _reads_only_what_it_replaces(groups[n], old, new)
-        if unread and n > last_check and is_contiguous(shape, strides[position]):
+        may_fail = n <= last_check or (not is_body and any(groups[x].call for x in writers[new]))
+        if unread and not may_fail and is_contiguous(shape, strides[position]):
             in_place[new] = position
         else:
             copies.append(copy(new, View(old, Layout(0, strides[position])), shape))

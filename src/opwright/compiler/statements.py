@@ -11,7 +11,7 @@ from opwright.compiler.reductions import Fold
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Node
 from opwright.ir.ops import Op
-from opwright.ir.strides import Layout
+from opwright.ir.strides import Layout, check_size
 
 # The leaves of a statement's scalar expression.
 READ = Op("read")  # (buffer, index); inputs: an offset computed from data, and a mask
@@ -23,6 +23,9 @@ class Buffer:
     size: int
     dtype: DType
     constant: NDArray[Any] | None = None
+
+    def __post_init__(self) -> None:
+        check_size(self.bytes)
 
     @property
     def bytes(self) -> int:

@@ -1,12 +1,14 @@
 """Views that share their base's memory, and writes through them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial, reduce
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from opwright.autodiff.rules import RULES
+from opwright.compiler.simplify import merge_views
 from opwright.errors import DTypeError, GradientError, ShapeError
 from opwright.frontend import tape
 from opwright.frontend.context import current, recordable
@@ -26,6 +28,8 @@ from opwright.ir.node import Node, Shape, apply, cast, const, placeholder, where
 from opwright.ir.strides import Layout, contiguous, through_view
 from opwright.targets.evaluator import evaluate_node
 
+_MOST_STEPS = 16
+
 
 @primitive
 def clone(x: Array) -> Array:
@@ -43,15 +47,46 @@ def view(x: Tensor, make: Callable[[Node], Node]) -> Tensor:
     always = current.trace and current.trace.reshapes_are_views
     if not always and _layout(base, (*x._steps, *steps)) is None:
         x = base = clone(x)
+    chain = (*x._steps, *steps)
+    if len(chain) > _MOST_STEPS:
+        chain = _shortened(chain)
     if current.trace:
-        for step in steps:
-            step.origin = source_line()
+        for step in chain:
+            step.origin = step.origin or source_line()
         viewed = current.trace.wrap(result, weak=x._weak)
     else:
         viewed = Tensor(reduce(_seen_through, steps, held_by(x)))
         viewed._version, viewed._follows_any_device = x._version, x._follows_any_device
-    viewed._viewed, viewed._steps = base, (*x._steps, *steps)
+    viewed._viewed, viewed._steps = base, chain
     return viewed
+
+
+def _shortened(steps: tuple[Node, ...]) -> tuple[Node, ...]:
+    """The same view. Otherwise, a loop of `x = x[1:]` would take longer with each turn."""
+    node = placeholder(steps[0].inputs[0].shape, steps[0].dtype)
+    views = (step for step in steps if step.op in ops.VIEWS)
+    for keeps_axes, run in groupby(views, lambda step: step.op in (ops.SLICE, ops.PERMUTE)):
+        if keeps_axes:
+            node = _sliced_then_permuted(node, run)
+            continue
+        for step in run:
+            node = merge_views(longer := step.with_inputs([node])) or longer
+    if any(step.op is ops.STOP_GRADIENT for step in steps):
+        node = apply(ops.STOP_GRADIENT, node)
+    return tuple(ordered([node])[1:])
+
+
+def _sliced_then_permuted(node: Node, steps: Iterable[Node]) -> Node:
+    order, kept = list(range(node.ndim)), list(map(range, node.shape))
+    for step in steps:
+        if step.op is ops.PERMUTE:
+            order = [order[axis] for axis in step.attr]
+        else:
+            axis, start, stride = step.attr
+            kept[order[axis]] = kept[order[axis]][start::stride][: step.shape[axis]]
+    for axis, positions in enumerate(kept):
+        node = build.slice_axis(node, axis, positions.start, len(positions), positions.step)
+    return build.permute(node, order)
 
 
 def _seen_through(memory: Memory, step: Node) -> Memory:

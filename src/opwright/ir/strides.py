@@ -14,6 +14,12 @@ class Layout(NamedTuple):
     strides: Strides
 
 
+def check_size(size: int) -> None:
+    """NumPy raises a `MemoryError` only for sizes that it can count."""
+    if size >> 62:
+        raise MemoryError(f"Unable to allocate {size:,} bytes, which no address can reach.")
+
+
 def contiguous(shape: Shape) -> Strides:
     strides, step = [], 1
     for length in reversed(shape):

@@ -16,6 +16,7 @@ from opwright.frontend.trace import array_from_python, default_dtype, wrap
 from opwright.ir import build, dtypes
 from opwright.ir.dtypes import DType, as_dtype
 from opwright.ir.node import Shape, const
+from opwright.ir.strides import check_size
 from opwright.ops.checks import as_shape, at_least, checked_index, integers, whole
 from opwright.ops.elementwise import floor, where
 from opwright.ops.shape import broadcast_to
@@ -69,6 +70,7 @@ def full(
     value = dtypes.as_scalar(fill_value, dtype)
     if current.trace or device != "cpu":
         return made(device, requires_grad, _filled, value, lengths, dtype)
+    check_size(math.prod(lengths) * dtype.itemsize)
     return made(device, requires_grad, Tensor, np.full(lengths, value, dtype))
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from opwright.compiler.memory import ALIGNMENT
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Shape
-from opwright.ir.strides import Strides
+from opwright.ir.strides import Strides, check_size
 from opwright.targets.cpu.recording import observer
 
 POOLED_FROM = 1 << 16
@@ -28,6 +28,7 @@ _Block = tuple[NDArray[np.uint8], int]
 
 
 def aligned_bytes(size: int, alignment: int = ALIGNMENT) -> NDArray[np.uint8]:
+    check_size(size)
     block = np.empty(size + alignment, np.uint8)
     start = -block.ctypes.data % alignment
     return block[start : start + size]

@@ -1,21 +1,16 @@
-"""Compiled code, kept in memory and on disk."""
+"""Machine code in this process. It stays while a program uses it, and for a while after."""
 
-import contextlib
-import hashlib
 import os
 import threading
-import warnings
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-import platformdirs
+from opwright.targets.cpu import abi, disk_cache, machine
 
-from opwright.files import replacing
-from opwright.targets.cpu import machine
-
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_MOST_RECENT = 512
 
 
 @dataclass
@@ -27,13 +22,29 @@ class Stats:
 
 
 _stats = Stats()
-_loaded: dict[Hashable, Any] = {}
+_unused: list[Any] = []
+"""Code that waits to be unloaded, since LLVM may only be called under the lock."""
 _lock = threading.RLock()
 
-# No fork may copy LLVM in the middle of another thread's work.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+if hasattr(os, "fork"):  # None may copy LLVM in the middle of another thread's work.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+class Library:
+    """Whoever keeps one of its addresses must keep it too."""
+
+    def __init__(self, linked: Any, note: Any) -> None:
+        self._linked, self.note = linked, note
+        weakref.finalize(self, _unused.append, linked)
+
+    def __getitem__(self, symbol: str) -> int:
+        return int(self._linked[symbol])
+
+
+_in_use: weakref.WeakValueDictionary[Hashable, Library] = weakref.WeakValueDictionary()
+_recent: OrderedDict[Hashable, Library] = OrderedDict()
 
 
 def stats() -> Stats:
@@ -41,40 +52,33 @@ def stats() -> Stats:
     return replace(_stats)
 
 
-def directory() -> Path:
-    return Path(os.environ.get("OPWRIGHT_CACHE_DIR") or platformdirs.user_cache_dir("opwright"))
-
-
-def library(key: Hashable, write: Callable[[], str], symbols: tuple[str, ...]) -> Any:
-    """The addresses of `symbols` in the LLVM IR that `write` gives. `key` stands for that text."""
+def library(
+    key: Hashable,
+    write: Callable[[], str | tuple[str, Any]],
+    symbols: tuple[str, ...] = (abi.ENTRY,),
+) -> Library:
+    """`write` gives LLVM IR, for which `key` stands, and perhaps a note to keep with the code."""
     with _lock:
-        if key in _loaded:
+        if found := _in_use.get(key):
             _stats.cache_hits += 1
         else:
-            _loaded[key] = machine.load(_object_code(write()), symbols)
-        return _loaded[key]
+            _unused.clear()
+            text, note = (written, None) if isinstance(written := write(), str) else written
+            found = _in_use[key] = Library(machine.load(_object_code(text), symbols), note)
+        _recent[key] = found
+        _recent.move_to_end(key)
+        if len(_recent) > _MOST_RECENT:
+            _recent.popitem(last=False)
+        return found
 
 
 def _object_code(text: str) -> bytes:
-    # The name covers everything that the code depends on, so an entry cannot go stale.
+    # The recipe covers everything that the code depends on, so an entry cannot go stale.
     recipe = f"{machine.host()} {machine.llvm_version()} {machine.RECIPE}\n{text}"
-    path = directory() / hashlib.sha256(recipe.encode()).hexdigest()
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        checksum, code = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-        if checksum == hashlib.sha256(code).digest():
-            _stats.cache_hits += 1
-            return code
+    if code := disk_cache.read(recipe):
+        _stats.cache_hits += 1
+        return code
     code = machine.object_code(text, machine.host())
     _stats.compiles += 1
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(path, durable=False) as draft:
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
-    except OSError as error:
-        warnings.warn(
-            f"Opwright cannot write its cache in {path.parent} ({error.strerror}), so every "
-            "process will compile again. Set OPWRIGHT_CACHE_DIR to a writable folder.",
-            stacklevel=1,
-        )
+    disk_cache.write(recipe, code)
     return code

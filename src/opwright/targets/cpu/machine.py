@@ -1,8 +1,9 @@
 """The host CPU, and LLVM as the means of running text on it."""
 
 import itertools
+import os
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -94,17 +95,24 @@ def object_code(text: str, machine: Machine) -> bytes:
     return bytes(_target(machine).emit_object(_prepare(text, machine)))
 
 
-@cache
-def _linker() -> Any:
-    return _llvm().create_lljit_compiler()
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """One keeps 9 KB for each library that it ever held, and is freed with the last of them.
+
+    JITLink puts code beside its constants. The older linker may map them further apart than an
+    instruction reaches, but is the only one for Windows.
+    """
+    return _llvm().create_lljit_compiler(use_jit_link=os.name != "nt")
 
 
 _library_numbers = itertools.count()
+_LIBRARIES_PER_LINKER = 256
 
 
 def load(code: bytes, symbols: tuple[str, ...]) -> Any:
-    """Links object code into this process. The result maps each symbol to its address."""
+    """Links object code into this process, for as long as the map of its symbols is kept."""
     builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
     for symbol in symbols:
         builder.export_symbol(symbol)
-    return builder.link(_linker(), f"opwright{next(_library_numbers)}")
+    number = next(_library_numbers)
+    return builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"opwright{number}")

@@ -1,7 +1,6 @@
 """A plan, ready to run on the CPU with one native call."""
 
 import struct
-import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from opwright.compiler.memory import aligned
 from opwright.compiler.plan import Plan
 from opwright.compiler.records import collected
+from opwright.ir.strides import check_size
 from opwright.targets.cpu import abi, routines, team
 from opwright.targets.cpu.allocator import aligned_bytes
 from opwright.targets.cpu.machine import LINE_BYTES
@@ -19,10 +19,11 @@ from opwright.targets.evaluator import out_of_bounds
 _HUGE_PAGE = 1 << 21
 
 
-class _Workspace(threading.local):
-    """Each Python thread's status words, arena and scratch memory, shared by all programs."""
+class _Workspace:
+    """The status words, arena and scratch memory of one run. Later runs reuse it."""
 
     def __init__(self) -> None:
+        self.team = team.Team()
         self.reserve(0)
 
     def reserve(self, size: int) -> None:
@@ -33,18 +34,26 @@ class _Workspace(threading.local):
         self.words[: abi.FAILED_CHECK + 1] = 0
         self.size, self.address = size, self.words.ctypes.data
 
+    def grow(self, size: int, *, keep_arena: bool) -> None:
+        old = self.words
+        self.reserve(size)
+        if keep_arena:
+            self.words[: old.size] = old
 
-_workspace = _Workspace()
+
+_idle: list[_Workspace] = []
+"""Runs overlap on several threads, or when a signal's handler calls an op."""
 
 
 class Program:
     def __init__(self, plan: Plan) -> None:
+        check_size(plan.arena_bytes)
         self.plan = plan
         self._arena_start = aligned(8 * (abi.FAILED_CHECK + 1 + len(plan.checks)))
         self._scratch_start = self._arena_start + plan.arena_bytes
         self._make_table(streams=True)
         bases = abi.FIRST_ARGUMENT_BASE + len(set(plan.arguments.values()))
-        self._pack_job = struct.Struct(f"{6 + bases}Q").pack
+        self._pack_job = struct.Struct(f"{7 + bases}Q").pack
 
     def _make_table(self, *, streams: bool) -> None:
         plan, cores = self.plan, team.cores()
@@ -66,52 +75,57 @@ class Program:
             if addresses[n] % LINE_BYTES:  # Memory from another library's allocator.
                 self._make_table(streams=False)
                 break
-        first, count = 0, len(self.plan.actions)
         try:
-            while True:
-                launch = self._launch_timed if observer.recording else self._launch
-                first = launch(self._table, first, addresses, openmp)
-                if first == count:
-                    return
-                self._recover(first)
-        except BaseException:
-            # An interrupt may arrive before the status is read. It must not outlive this run.
-            _workspace.words[: abi.FAILED_CHECK + 1] = 0
-            raise
+            space = _idle.pop()
+        except IndexError:
+            space = _Workspace()
+        launch = self._launch_timed if observer.recording else self._launch
+        first, count = 0, len(self.plan.actions)
+        while (first := launch(space, self._table, first, addresses, openmp)) < count:
+            self._recover(space, first)
+        _idle.append(space)  # After an exception it is dropped, as its status words may be set.
 
     def _launch(
-        self, table: Table, first: int, addresses: Sequence[int], openmp: team.OpenMP | None
+        self,
+        space: _Workspace,
+        table: Table,
+        first: int,
+        addresses: Sequence[int],
+        openmp: team.OpenMP | None,
+        steps_per_action: int = 1,
     ) -> int:
         """Runs the steps from `first` on, and returns the one at which the driver stopped."""
         members = team.size(openmp) if table.shared else 1
-        if (size := self._scratch_start + members * table.scratch_bytes) > _workspace.size:
-            self._grow(size, keep_arena=first > 0)
-        base = _workspace.address
-        scratch = (base + self._scratch_start, table.scratch_bytes)
-        bases = (base, 0, base + self._arena_start, *addresses)
-        job = self._pack_job(table.address, first, len(table.words), *scratch, members, *bases)
-        return team.run(job, members, openmp)
+        if (size := self._scratch_start + members * table.scratch_bytes) > space.size:
+            space.grow(size, keep_arena=first > 0)
+        base, committed = space.address, steps_per_action * self.plan.first_update
+        job = self._pack_job(
+            *(table.address, first, len(table.words)),
+            *(base + self._scratch_start, table.scratch_bytes, members),
+            first if first > committed else committed,
+            *(base, 0, base + self._arena_start),
+            *addresses,
+        )
+        return team.run(job, members, space.team, openmp)
 
     def _launch_timed(
-        self, table: Table, first: int, addresses: Sequence[int], openmp: team.OpenMP | None
+        self,
+        space: _Workspace,
+        table: Table,
+        first: int,
+        addresses: Sequence[int],
+        openmp: team.OpenMP | None,
     ) -> int:
         timed, stamps = with_stamps(table)
-        stopped = self._launch(timed, 2 * first, addresses, openmp) // 2
-        times = stamps[first : stopped + 1] @ (10**9, 1)
+        stopped = self._launch(space, timed, 2 * first, addresses, openmp, 2) // 2
         used = self._scratch_start + team.size(openmp) * table.scratch_bytes
         assert observer.recording
-        observer.recording.ran(self.plan.actions[first:stopped], times, used)
+        observer.recording.ran(self.plan.actions[first:stopped], stamps[first : stopped + 1], used)
         return stopped
 
-    def _grow(self, size: int, *, keep_arena: bool) -> None:
-        old = _workspace.words
-        _workspace.reserve(size)
-        if keep_arena:
-            _workspace.words[: old.size] = old
-
-    def _recover(self, stopped: int) -> None:
+    def _recover(self, space: _Workspace, stopped: int) -> None:
         """Raises for a bad index. After a NaN, switches that step to its guarded kernel."""
-        words = _workspace.words
+        words = space.words
         saw_nan, check = int(words[abi.SAW_NAN]), int(words[abi.FAILED_CHECK])
         words[: abi.FAILED_CHECK + 1] = 0
         if check == abi.FAILED_ROUTINE:

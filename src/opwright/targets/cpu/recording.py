@@ -12,10 +12,8 @@ from numpy.typing import NDArray
 
 from opwright.compiler.kernel import Action
 
-
-def now() -> int:
-    """In nanoseconds, on the clock that the driver reads."""
-    return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+now = time.perf_counter_ns
+"""The clock that the driver reads."""
 
 
 class Run(NamedTuple):

@@ -100,7 +100,7 @@ def _fourier_step(node: Node, points: int, rows: int, slots: list[int], cores: i
     lanes = host().vector_bytes // node.dtype.itemsize
     vector = Type(element_of(node.dtype), lanes)
     write = partial(fourier_kernel.write_fourier_kernel, vector)
-    kernel = cache.library(("fourier", vector), write, (abi.ENTRY,))[abi.ENTRY]
+    kernel = cache.library(("fourier", vector), write)
     tables = fourier_kernel.tables(transform, points, node.dtype)
     # Turning reads and writes whole squares, so there is room for one past the last point.
     buffer_bytes = aligned((2 * points + 2 + lanes) * host().vector_bytes)
@@ -115,4 +115,5 @@ def _fourier_step(node: Node, points: int, rows: int, slots: list[int], cores: i
     )
     args = np.array([*slots, *arguments], np.int64)
     tiles = tiling.tile_whole_rows(rows, node.size * points.bit_length() / lanes, cores, lanes)
-    return Step((kernel, args.ctypes.data, *tiles), 2 * buffer_bytes, tiles.shared, (args, tables))
+    words = (kernel[abi.ENTRY], args.ctypes.data, *tiles)
+    return Step(words, 2 * buffer_bytes, tiles.shared, (kernel, args, tables))

@@ -14,7 +14,8 @@
   i64,  ; 6 blocks of columns
   i64,  ; 7 columns in a block
   i64,  ; 8 columns
-  i64   ; 9 whether the step is worth sharing
+  i64,  ; 9 whether the step is worth sharing
+  i64   ; 10 the work in one task
 }
 
 %Loop = type {
@@ -34,7 +35,14 @@
   ptr,      ; 3 scratch memory
   i64,      ; 4 bytes of it for each member
   i64,      ; 5 members
-  [0 x ptr] ; 6 bases
+  i64,      ; 6 the first step that a signal may no longer stop
+  [0 x ptr] ; 7 bases
+}
+
+; Now and then, the leader lets Python handle its signals. Everyone else has a null one.
+%Watch = type {
+  i64,  ; 0 the work left until the next time
+  ptr   ; 1 the leader's Python thread
 }
 
 ; Every word that threads write has a cache line to itself.
@@ -50,12 +58,15 @@
   ptr,        ; 7 omp_get_thread_num
   ptr,        ; 8 the open step's bases
   i64,        ; 9 the leader's floating-point mode
-  i64,
+  ptr,        ; 10 the leader's %Watch
   [0 x %Line] ; 11 for each member's share, the next task
 }
 
-declare i32 @sched_yield()
-declare i32 @clock_gettime(i32, ptr)
+declare i32 @$give_way()
+declare $clock_declaration
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+declare i32 @PyErr_CheckSignals()
 declare i64 @llvm.umin.i64(i64, i64)
 
 define internal void @relax(i64 %spins) nounwind {
@@ -64,7 +75,7 @@ define internal void @relax(i64 %spins) nounwind {
   %patient = icmp ne i64 %phase, 255
   br i1 %patient, label %done, label %yield
 yield:
-  call i32 @sched_yield()
+  call i32 @$give_way()
   br label %done
 done:
   ret void
@@ -89,8 +100,45 @@ define internal i1 @healthy(ptr %bases) nounwind {
   ret i1 %healthy
 }
 
+define internal void @report_exception(ptr %bases) nounwind {
+  %status = load ptr, ptr %bases
+  %failed_check.at = getelementptr i64, ptr %status, i64 1
+  store volatile i64 -1, ptr %failed_check.at
+  ret void
+}
+
+; If a handler raises, the exception waits in the leader's Python thread until `run` returns.
+define internal void @count_work(ptr %watch, ptr %bases, i64 %work) nounwind {
+entry:
+  %helps = icmp eq ptr %watch, null
+  br i1 %helps, label %done, label %count
+count:
+  %before = load i64, ptr %watch
+  %left = sub i64 %before, %work
+  store i64 %left, ptr %watch
+  %spent = icmp slt i64 %left, 0
+  %healthy = call i1 @healthy(ptr %bases)
+  %due = and i1 %spent, %healthy
+  br i1 %due, label %ask, label %done
+ask:
+  store i64 $work_between_signals, ptr %watch
+  %thread.at = getelementptr %Watch, ptr %watch, i64 0, i32 1
+  %thread = load ptr, ptr %thread.at
+  call void @PyEval_RestoreThread(ptr %thread)
+  %outcome = call i32 @PyErr_CheckSignals()
+  call ptr @PyEval_SaveThread()
+  %raised = icmp ne i32 %outcome, 0
+  br i1 %raised, label %report, label %done
+report:
+  call void @report_exception(ptr %bases)
+  br label %done
+done:
+  ret void
+}
+
 ; `team` is null unless the caller is the leader, and the others are free to help.
-define internal void @run_task(ptr %team, ptr %bases, ptr %scratch, ptr %step, i64 %task) nounwind {
+define internal void @run_task(ptr %team, ptr %watch, ptr %bases, ptr %scratch, ptr %step,
+                               i64 %task) nounwind {
   %s = load %Step, ptr %step
   %kernel = extractvalue %Step %s, 0
   %args = extractvalue %Step %s, 1
@@ -100,6 +148,7 @@ define internal void @run_task(ptr %team, ptr %bases, ptr %scratch, ptr %step, i
   %blocks = extractvalue %Step %s, 6
   %block_columns = extractvalue %Step %s, 7
   %columns = extractvalue %Step %s, 8
+  %work = extractvalue %Step %s, 10
 
   %chunk = udiv i64 %task, %blocks
   %group = udiv i64 %chunk, %chunks
@@ -118,11 +167,13 @@ define internal void @run_task(ptr %team, ptr %bases, ptr %scratch, ptr %step, i
   %is_loop = icmp eq ptr %kernel, null
   br i1 %is_loop, label %loop, label %tile
 loop:
-  call void @run_loop(ptr %team, ptr %bases, ptr %scratch, ptr %args, i64 %first_row, i64 %end_row)
+  call void @run_loop(ptr %team, ptr %watch, ptr %bases, ptr %scratch, ptr %args, i64 %first_row,
+                      i64 %end_row)
   ret void
 tile:
   call void %kernel(ptr %args, ptr %bases, ptr %scratch, i64 %chunk, i64 %first_row, i64 %end_row,
                     i64 %first_column, i64 %end_column, ptr null, i64 0)
+  call void @count_work(ptr %watch, ptr %bases, i64 %work)
   ret void
 }
 
@@ -179,8 +230,8 @@ done:
   ret void
 }
 
-define internal void @run_loop(ptr %team, ptr %outer, ptr %scratch, ptr %loop, i64 %first,
-                               i64 %end) nounwind {
+define internal void @run_loop(ptr %team, ptr %watch, ptr %outer, ptr %scratch, ptr %loop,
+                               i64 %first, i64 %end) nounwind {
 entry:
   %l = load %Loop, ptr %loop
   %steps = extractvalue %Loop %l, 0
@@ -198,7 +249,8 @@ iterate:
   %given_arena = load ptr, ptr %arena.at
   %arena = select i1 %is_given, ptr %given_arena, ptr %own_arena
   store ptr %arena, ptr %arena.at
-  %stopped = call i64 @run_steps(ptr %team, ptr %bases, ptr %scratch, ptr %steps, i64 0, i64 %count)
+  %stopped = call i64 @run_steps(ptr %team, ptr %watch, ptr %bases, ptr %scratch, ptr %steps,
+                                 i64 0, i64 %count)
   %index.next = add i64 %index, 1
   %more = icmp ult i64 %index.next, %end
   %healthy = icmp eq i64 %stopped, %count
@@ -220,22 +272,16 @@ define void @call_back(ptr %args, ptr %bases, ptr %scratch, i64 %chunk, i64 %fir
   %failed = icmp eq i64 %done, 0
   br i1 %failed, label %report, label %leave
 report:
-  %status = load ptr, ptr %bases
-  %failed_check.at = getelementptr i64, ptr %status, i64 1
-  store i64 -1, ptr %failed_check.at
+  call void @report_exception(ptr %bases)
   br label %leave
 leave:
   ret void
 }
 
-; The kernel that a profile puts between steps. Its arguments are a clock's number, then room for
-; the seconds and nanoseconds that it reads.
+; The kernel that a profile puts between steps. It puts `time.perf_counter_ns()` in its argument.
 define void @stamp(ptr %args, ptr %bases, ptr %scratch, i64 %chunk, i64 %first_row, i64 %end_row,
                    i64 %first_column, i64 %end_column, ptr %product, i64 %stride) nounwind {
-  %number = load i64, ptr %args
-  %clock = trunc i64 %number to i32
-  %time.at = getelementptr i64, ptr %args, i64 1
-  call i32 @clock_gettime(i32 %clock, ptr %time.at)
+  $read_clock
   ret void
 }
 
@@ -245,8 +291,8 @@ define internal i64 @share_start(i64 %tasks, i64 %members, i64 %member) nounwind
   ret i64 %start
 }
 
-; Takes tasks of the open step until none is left.
-define internal void @work(ptr %team, i64 %member) nounwind {
+; Takes tasks of the open step until none is left, or one sets a status word.
+define internal void @work(ptr %team, ptr %watch, i64 %member) nounwind {
 entry:
   %job.at = getelementptr %Team, ptr %team, i64 0, i32 3
   %job = load ptr, ptr %job.at
@@ -277,8 +323,9 @@ claim:
   %claimed = icmp ult i64 %task, %end
   br i1 %claimed, label %run, label %exhausted
 run:
-  call void @run_task(ptr null, ptr %bases, ptr %scratch, ptr %step, i64 %task)
-  br label %claim
+  call void @run_task(ptr null, ptr %watch, ptr %bases, ptr %scratch, ptr %step, i64 %task)
+  %healthy = call i1 @healthy(ptr %bases)
+  br i1 %healthy, label %claim, label %done
 exhausted:
   %visited.next = add i64 %visited, 1
   %more = icmp ult i64 %visited.next, %members
@@ -287,7 +334,8 @@ done:
   ret void
 }
 
-define internal void @run_together(ptr %team, ptr %bases, ptr %step, i64 %tasks) nounwind {
+define internal void @run_together(ptr %team, ptr %watch, ptr %bases, ptr %step,
+                                   i64 %tasks) nounwind {
 entry:
   %job.at = getelementptr %Team, ptr %team, i64 0, i32 3
   %job = load ptr, ptr %job.at
@@ -312,7 +360,7 @@ open:
   %ticket = add i64 %last_ticket, 1
   store i64 %ticket, ptr %ticket.at
   store atomic i64 %ticket, ptr %team seq_cst, align 8
-  call void @work(ptr %team, i64 0)
+  call void @work(ptr %team, ptr %watch, i64 0)
   store atomic i64 0, ptr %team seq_cst, align 8
   %inside.at = getelementptr %Team, ptr %team, i64 0, i32 1
   br label %drain
@@ -330,8 +378,8 @@ done:
 }
 
 ; Runs steps until they end or one sets a status word, and returns where it stopped.
-define internal i64 @run_steps(ptr %team, ptr %bases, ptr %scratch, ptr %steps, i64 %first,
-                               i64 %count) nounwind {
+define internal i64 @run_steps(ptr %team, ptr %watch, ptr %bases, ptr %scratch, ptr %steps,
+                               i64 %first, i64 %count) nounwind {
 entry:
   %alone = icmp eq ptr %team, null
   br label %next
@@ -349,12 +397,14 @@ start:
   br i1 %serial, label %by_itself, label %together
 by_itself:
   %task = phi i64 [0, %start], [%task.next, %by_itself]
-  call void @run_task(ptr %team, ptr %bases, ptr %scratch, ptr %step, i64 %task)
+  call void @run_task(ptr %team, ptr %watch, ptr %bases, ptr %scratch, ptr %step, i64 %task)
   %task.next = add i64 %task, 1
   %more = icmp ult i64 %task.next, %tasks
-  br i1 %more, label %by_itself, label %check
+  %sound = call i1 @healthy(ptr %bases)
+  %onward = and i1 %more, %sound
+  br i1 %onward, label %by_itself, label %check
 together:
-  call void @run_together(ptr %team, ptr %bases, ptr %step, i64 %tasks)
+  call void @run_together(ptr %team, ptr %watch, ptr %bases, ptr %step, i64 %tasks)
   br label %check
 check:
   %healthy = call i1 @healthy(ptr %bases)
@@ -365,6 +415,7 @@ done:
 }
 
 define internal void @lead(ptr %team) nounwind {
+entry:
   %job.at = getelementptr %Team, ptr %team, i64 0, i32 3
   %job = load ptr, ptr %job.at
   %j = load %Job, ptr %job
@@ -375,9 +426,20 @@ define internal void @lead(ptr %team) nounwind {
   %members = extractvalue %Job %j, 5
   %alone = icmp eq i64 %members, 1
   %helpers = select i1 %alone, ptr null, ptr %team
-  %bases = getelementptr %Job, ptr %job, i64 0, i32 6
-  %stopped = call i64 @run_steps(ptr %helpers, ptr %bases, ptr %scratch, ptr %steps, i64 %first,
-                                 i64 %count)
+  %committed = extractvalue %Job %j, 6
+  %bases = getelementptr %Job, ptr %job, i64 0, i32 7
+  %watch.at = getelementptr %Team, ptr %team, i64 0, i32 10
+  %watch = load ptr, ptr %watch.at
+  %reached = call i64 @run_steps(ptr %helpers, ptr %watch, ptr %bases, ptr %scratch, ptr %steps,
+                                 i64 %first, i64 %committed)
+  %arrived = icmp eq i64 %reached, %committed
+  br i1 %arrived, label %commit, label %done
+commit:
+  %end = call i64 @run_steps(ptr %helpers, ptr null, ptr %bases, ptr %scratch, ptr %steps,
+                             i64 %committed, i64 %count)
+  br label %done
+done:
+  %stopped = phi i64 [%reached, %entry], [%end, %commit]
   %stopped.at = getelementptr %Team, ptr %team, i64 0, i32 6
   store i64 %stopped, ptr %stopped.at
   %running.at = getelementptr %Team, ptr %team, i64 0, i32 2
@@ -409,7 +471,7 @@ join:
   %mode.at = getelementptr %Team, ptr %team, i64 0, i32 9
   %mode = load i64, ptr %mode.at
   call void @set_float_mode(i64 %mode)
-  call void @work(ptr %team, i64 %member)
+  call void @work(ptr %team, ptr null, i64 %member)
   br label %leave
 leave:
   atomicrmw sub ptr %inside.at, i64 1 seq_cst
@@ -444,7 +506,14 @@ helper:
 }
 
 ; Runs a job: inside an OpenMP region if `gomp_parallel` is given, else with whoever is in `help`.
+; Its caller holds the GIL.
 define i64 @run(ptr %team, ptr %job, ptr %gomp_parallel, ptr %thread_number) nounwind {
+  %watch = alloca %Watch
+  %thread = call ptr @PyEval_SaveThread()
+  %fresh = insertvalue %Watch {i64 $work_between_signals, ptr null}, ptr %thread, 1
+  store %Watch %fresh, ptr %watch
+  %watch.at = getelementptr %Team, ptr %team, i64 0, i32 10
+  store ptr %watch, ptr %watch.at
   %job.at = getelementptr %Team, ptr %team, i64 0, i32 3
   store ptr %job, ptr %job.at
   %mode = call i64 @float_mode()
@@ -468,5 +537,6 @@ borrowed:
 done:
   %stopped.at = getelementptr %Team, ptr %team, i64 0, i32 6
   %stopped = load i64, ptr %stopped.at
+  call void @PyEval_RestoreThread(ptr %thread)
   ret i64 %stopped
 }

@@ -1,7 +1,7 @@
 """Turns each launch into a step of the driver's table: machine code, arguments and tasks."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -67,7 +67,8 @@ def kernel_step(launch: Launch, locate: Locate, guarded: bool, cores: int, strea
     if launch.product:
         return _product_step(launch, launch.product, locate, guarded, cores)
     streamed = streamed_slots(launch, host()) if streams else frozenset()
-    address, code = _compile(launch.kernel, guarded, streamed)
+    library = _compile(launch.kernel, guarded, streamed)
+    code: Outline = library.note
     args = _row_arguments(launch, locate)
     tiles = tiling.tile_rows(launch, code, cores)
     *segments, last = launch.kernel.column_lengths
@@ -75,26 +76,19 @@ def kernel_step(launch: Launch, locate: Locate, guarded: bool, cores: int, strea
     if segments:
         assert last.op is ops.CONST
         vectors = launch.width // last.attr * math.ceil(last.attr / code.lanes)
-    words = (address, args.ctypes.data, *tiles)
+    words = (library[abi.ENTRY], args.ctypes.data, *tiles)
     bases = frozenset(locate(launch.pointers[slot])[0] for slot in streamed)
-    return Step(words, aligned(vectors * code.cell_bytes), tiles.shared, (args,), bases)
-
-
-_outlines: dict[Hashable, Outline] = {}
+    return Step(words, aligned(vectors * code.cell_bytes), tiles.shared, (library, args), bases)
 
 
 def _compile(
     kernel: Kernel, guarded: bool, streamed: frozenset[int] = frozenset()
-) -> tuple[int, Outline]:
-    """The address of its machine code, and what else is left to know about it."""
-    key = (kernel.text, guarded, streamed)
-
-    def write() -> str:
+) -> cache.Library:
+    def write() -> tuple[str, Outline]:
         schedule = schedule_for(kernel, host(), guarded=guarded, streamed=streamed)
-        _outlines[key] = schedule.outline()
-        return write_row_kernel(schedule)
+        return write_row_kernel(schedule), schedule.outline()
 
-    return cache.library(key, write, (abi.ENTRY,))[abi.ENTRY], _outlines[key]
+    return cache.library((kernel.text, guarded, streamed), write)
 
 
 def _row_arguments(launch: Launch, locate: Locate) -> NDArray[np.int64]:
@@ -116,7 +110,7 @@ def _product_step(
 ) -> Step:
     dtype = product.left.buffer.dtype
     itemsize = widened(dtype).itemsize
-    routine = cache.library(("matmul", dtype), lambda: _matmul_source(host(), dtype), (abi.ENTRY,))
+    routine = cache.library(("matmul", dtype), lambda: _matmul_source(host(), dtype))
     tiles = tiling.tile_product(
         launch, product, matmul_kernel.register_tile(host(), dtype), itemsize, cores
     )
@@ -126,9 +120,9 @@ def _product_step(
     offsets = np.stack([_batch_offsets(product, x) for x in (product.left, product.right)], axis=-1)
     epilogue_args = _row_arguments(launch, locate)
     if launch.stores_product_only:
-        epilogue, stride, result_rows = 0, product.columns, 0
+        epilogue, stride, result_rows = None, product.columns, 0
     else:
-        epilogue = _compile(launch.kernel, guarded)[0]
+        epilogue = _compile(launch.kernel, guarded)
         stride, result_rows = tiles.block_columns + matmul_kernel.ROW_PADDING, tiles.chunk_rows
     pointers = [Pointer(x.buffer, x.layout.offset) for x in (product.left, product.right)]
     left, right = product.left.layout.strides, product.right.layout.strides
@@ -144,14 +138,16 @@ def _product_step(
         band_start=band_start,
         result_start=result_start,
         batch_offsets=offsets.ctypes.data,
-        epilogue=epilogue,
+        epilogue=epilogue[abi.ENTRY] if epilogue else 0,
         epilogue_args=epilogue_args.ctypes.data,
     )
     slots = [word for pointer in (*pointers, launch.pointers[0]) for word in locate(pointer)]
     args = np.array([*slots, *arguments], np.int64)
     scratch_bytes = aligned((result_start + result_rows * stride) * itemsize)
     words = (routine[abi.ENTRY], args.ctypes.data, *tiles)
-    return Step(words, scratch_bytes, tiles.shared, (args, offsets, epilogue_args))
+    return Step(
+        words, scratch_bytes, tiles.shared, (routine, epilogue, args, offsets, epilogue_args)
+    )
 
 
 def _batch_offsets(product: Product, operand: View) -> NDArray[np.int64]:

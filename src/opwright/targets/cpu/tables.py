@@ -1,6 +1,5 @@
 """A plan as a table of steps. The step of a loop points to the table of its body."""
 
-import time
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -37,14 +36,14 @@ def table_of(steps: Sequence[Step]) -> Table:
 
 
 def with_stamps(table: Table) -> tuple[Table, NDArray[np.int64]]:
-    """Its steps, with one before and after each that notes the seconds and nanoseconds."""
+    """Its steps, with one before and after each that notes the time."""
     count = len(table.steps)
-    stamps = np.full((count + 1, 3), time.CLOCK_MONOTONIC, np.int64)
+    stamps = np.zeros(count + 1, np.int64)
     words = np.empty((2 * count + 1, 2 + len(tiling.Tiling._fields)), np.int64)
     words[::2] = (team.stamp_kernel(), stamps.ctypes.data, *tiling.tile_whole_rows(1, 0, 1))
     words[::2, 1] += np.arange(count + 1) * stamps.strides[0]
     words[1::2] = table.words.reshape(count, words.shape[1])
-    return table._replace(words=words, address=words.ctypes.data), stamps[:, 1:]
+    return table._replace(words=words, address=words.ctypes.data), stamps
 
 
 def make_step(plan: Plan, action: Action, guarded: bool, cores: int, streams: bool = False) -> Step:

@@ -5,6 +5,7 @@ Two teams would fight: PyTorch's idle workers spin on the very cores that ours n
 
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -18,6 +19,7 @@ from opwright.errors import ArgumentError
 from opwright.targets.cpu import cache as code_cache
 from opwright.targets.cpu.allocator import aligned_bytes
 from opwright.targets.cpu.machine import host
+from opwright.targets.cpu.tiling import LONGEST_TASK
 
 MOST_THREADS = 1024
 _TEAM_BYTES = 64 * (4 + MOST_THREADS)
@@ -38,6 +40,7 @@ class _Runtime(NamedTuple):
     help: Any
     call_back: int
     stamp: int
+    library: code_cache.Library
 
 
 _X86 = {
@@ -55,12 +58,27 @@ _ARM = {
     "read_mode": "%mode = call i64 @llvm.aarch64.get.fpcr()",
     "write_mode": "call void @llvm.aarch64.set.fpcr(i64 %mode)",
 }
+# Neither needs the GIL.
+_CLOCK = {
+    "clock_declaration": "i32 @PyTime_PerfCounterRaw(ptr)",
+    "read_clock": "call i32 @PyTime_PerfCounterRaw(ptr %args)",
+}
+_CLOCK_BEFORE_3_13 = {
+    "clock_declaration": "i64 @_PyTime_GetPerfCounter()",
+    "read_clock": """%time = call i64 @_PyTime_GetPerfCounter()
+        store i64 %time, ptr %args""",
+}
 
 
 def runtime_source(is_x86: bool) -> str:
     """llvmlite is built for x86-64 and for 64-bit ARM."""
     text = Path(__file__).with_name("runtime.ll").read_text(encoding="utf-8")
-    return Template(text).substitute(_X86 if is_x86 else _ARM)
+    return Template(text).substitute(
+        _X86 if is_x86 else _ARM,
+        **_CLOCK if sys.version_info >= (3, 13) else _CLOCK_BEFORE_3_13,
+        give_way="SwitchToThread" if os.name == "nt" else "sched_yield",
+        work_between_signals=LONGEST_TASK,
+    )
 
 
 @cache
@@ -69,10 +87,11 @@ def _runtime() -> _Runtime:
     symbols = code_cache.library("runtime", lambda: runtime_source(host().is_x86), names)
     pointer, word = ctypes.c_void_p, ctypes.c_int64
     return _Runtime(
-        ctypes.CFUNCTYPE(word, pointer, ctypes.c_char_p, pointer, pointer)(symbols["run"]),
+        ctypes.PYFUNCTYPE(word, pointer, ctypes.c_char_p, pointer, pointer)(symbols["run"]),
         ctypes.CFUNCTYPE(None, pointer, word, word)(symbols["help"]),
         symbols["call_back"],
         symbols["stamp"],
+        symbols,
     )
 
 
@@ -84,7 +103,7 @@ def stamp_kernel() -> int:
     return _runtime().stamp
 
 
-class _Team:
+class Team:
     """The memory through which the members of a team talk: `%Team` in `runtime.ll`."""
 
     def __init__(self) -> None:
@@ -93,16 +112,18 @@ class _Team:
         self.address = self.memory.ctypes.data
 
 
-class _Pool(_Team):
+class _Pool(Team):
     """Our own workers. They wait natively between close jobs, and on a lock between far ones."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.busy = threading.Lock()
+        self.turn, self.is_running = threading.RLock(), False
         self.alarms: list[threading.Lock] = []
 
-    def run(self, job: bytes, members: int) -> int:
-        with self.busy:
+    def run(self, job: bytes, members: int, private: Team) -> int:
+        with self.turn:
+            if self.is_running:  # A signal's handler has called an op.
+                return int(_runtime().run(private.address, job, None, None))
             while len(self.alarms) < members - 1:
                 self.alarms.append(threading.Lock())
                 name, member = f"opwright-{len(self.alarms)}", (len(self.alarms),)
@@ -110,20 +131,18 @@ class _Pool(_Team):
             for alarm in self.alarms[: members - 1]:
                 if alarm.locked():
                     alarm.release()
-            return int(_runtime().run(self.address, job, None, None))
+            try:
+                self.is_running = True
+                return int(_runtime().run(self.address, job, None, None))
+            finally:
+                self.is_running = False
 
     def _serve(self, member: int) -> None:
         while self.alarms[member - 1].acquire():
             _runtime().help(self.address, member, _PATIENCE)
 
 
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.team = _Team()
-
-
 _pool = _Pool()
-_local = _PerThread()
 _chosen_threads: int | None = None
 _forked = False
 
@@ -134,7 +153,8 @@ def _after_fork() -> None:
     _pool, _forked = _Pool(), True
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def set_num_threads(n: int) -> None:
@@ -171,10 +191,10 @@ def size(openmp: OpenMP | None = None) -> int:
     return chosen or (min(openmp.threads(), MOST_THREADS) if openmp else cores())
 
 
-def run(job: bytes, members: int, openmp: OpenMP | None) -> int:
+def run(job: bytes, members: int, private: Team, openmp: OpenMP | None) -> int:
     """Runs a packed `%Job`, and returns the number of the step at which it stopped."""
     if members == 1:
-        return int(_runtime().run(_local.team.address, job, None, None))
+        return int(_runtime().run(private.address, job, None, None))
     if openmp is None or _forked:
-        return _pool.run(job, members)
-    return int(_runtime().run(_local.team.address, job, openmp.gomp_parallel, openmp.thread_number))
+        return _pool.run(job, members, private)
+    return int(_runtime().run(private.address, job, openmp.gomp_parallel, openmp.thread_number))
