@@ -128,6 +128,28 @@ def test_two_jax_devices_in_one_call_are_refused():
     assert output.startswith("True\nA primitive got arrays on the devices")
 
 
+def test_gradients_under_shard_map_add_up_over_the_devices():
+    code = """
+        import contextlib, jax, jax.numpy as jnp, opwright as ow
+        mesh = jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+        specs = {"in_specs": (jax.P(), jax.P("i")), "out_specs": jax.P()}
+        spread = jax.shard_map(mesh=mesh, **specs)
+
+        def slopes(op):
+            loss = lambda w, x: jax.lax.pmean(op(w, x), "i")
+            ways = spread(jax.grad(loss)), jax.grad(spread(loss)), spread(jax.hessian(loss))
+            return [float(jax.jit(way)(2.0, jnp.arange(1.0, 7))) for way in ways]
+
+        print(slopes(lambda w, x: x[0] * w * w + x[1] * w + x[2]))
+        horner = lambda w, x: ow.scan(lambda y, c: (y * w + c, ()), ow.zeros(()), x)[0]
+        for way in (contextlib.nullcontext, ow.portable):
+            with way():
+                print(slopes(ow.primitive(horner)))
+    """
+    output = run_python(code, XLA_FLAGS="--xla_force_host_platform_device_count=2")
+    assert output.splitlines() == ["[13.5, 13.5, 5.0]"] * 3
+
+
 MLX_USES = {
     "compile": mx.compile,
     "grad": lambda f: mx.grad(loss(f), (0, 1)),

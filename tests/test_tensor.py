@@ -191,6 +191,8 @@ def test_printing_and_exchange():
     assert repr(x[0]) == "tensor([1.5, 2. ], dtype=float32)"
     assert f"{x[0, 0]:.2f}" == "1.50"
     assert_equal(torch.from_dlpack(x[::-1]), [[3, 4], [1.5, 2]])
+    with pytest.raises(BufferError, match="only as a copy"):
+        np.from_dlpack(x[::-1], copy=False)
     assert isinstance(np.ones(2) * x, ow.Tensor)
     assert x.to("cpu") is x and x.to(ow.int32).dtype == ow.int32
 

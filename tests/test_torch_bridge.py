@@ -17,6 +17,23 @@ def leaf(*shape, dtype=torch.float64):
     return (torch.tensor(normal(*shape), dtype=dtype).abs() + 0.5).requires_grad_()
 
 
+def test_a_saved_tensor_that_comes_back_changed():
+    square, x = ow.primitive(lambda x: (x * x).sum()), torch.arange(4.0, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.bfloat16(), lambda x: x):
+        assert_equal(torch.autograd.grad(square(x), x)[0], [0, 2, 4, 6])
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x[:2], lambda x: x):
+        y = square(x)
+    with pytest.raises(RuntimeError, match=r"shape \(4,\) has the shape \(2,\)"):
+        y.backward()
+
+
+def test_batched_cotangents():
+    inputs, jacobian = (leaf(2, 3), leaf(3)), torch.autograd.functional.jacobian
+    expected = jacobian(lambda x, alpha: x + torch.sin(alpha * x) ** 2 / alpha, inputs)
+    for ours, theirs in zip(jacobian(snake, inputs, vectorize=True), expected, strict=True):
+        assert_close(ours, theirs, 1e-12)
+
+
 def test_pytorchs_own_gradient_checks():
     def normed(x, alpha):
         return ow.layer_norm(snake(x, alpha), alpha)

@@ -39,8 +39,24 @@ _NARROW = {
 }
 
 
+def _varying_axes(arrays: Sequence[Array]) -> frozenset[Any]:
+    """The axes of a `shard_map` along which any of these differs from one device to the next."""
+    traced = (x for x in arrays if isinstance(x, jax.core.Tracer))
+    return frozenset(axis for x in traced for axis in jax.typeof(x).manual_axis_type.varying)
+
+
+def _made_varying(arrays: Sequence[Array], axes: frozenset[Any]) -> list[Array]:
+    """The transpose of this cast is what sums a shared weight's gradient over the devices."""
+    if not axes:
+        return list(arrays)
+    return [jax.lax.pcast(x, tuple(axes - _varying_axes([x])), to="varying") for x in arrays]
+
+
 class _Jax(Library):
     xp = jnp
+
+    def __init__(self, inputs: Sequence[Array]) -> None:
+        self._axes = _varying_axes(inputs)
 
     def function(self, op: Op) -> Any:
         return jax.lax.erf if op is ops.ERF else super().function(op)
@@ -72,14 +88,19 @@ class _Jax(Library):
     def scan(
         self, step: Callable[..., Any], carried: list[Array], sliced: list[Array], spec: Loop
     ) -> Any:
-        return jax.lax.scan(step, carried, sliced, spec.iterations, spec.reverse)
+        def keeping_types(carry: list[Array], items: list[Array]) -> Any:
+            following, results = step(carry, items)
+            return _made_varying(following, self._axes), results
+
+        first = _made_varying(carried, self._axes)
+        return jax.lax.scan(keeping_types, first, sliced, spec.iterations, spec.reverse)
 
 
 def _no_telemetry() -> TraceError:
     return TraceError("On JAX arrays, telemetry works only on the CPU and outside ow.portable().")
 
 
-def _result_types(operation: Operation, wide: bool) -> list[Any]:
+def _result_types(operation: Operation, wide: bool, **_: Any) -> list[Any]:
     """Unless told otherwise, JAX has no 64-bit types. They are narrowed on the way in and out."""
     forms = operation.outputs
     return [jax.core.ShapedArray(shape, x if wide else _NARROW.get(x, x)) for shape, x in forms]
@@ -87,7 +108,7 @@ def _result_types(operation: Operation, wide: bool) -> list[Any]:
 
 def _as_jax_ops(*arrays: Array, operation: Operation, wide: bool, **_: Any) -> list[Array]:
     with jax.enable_x64(True):
-        results = operation.portable.run(_Jax(), arrays)
+        results = operation.portable.run(_Jax(arrays), arrays)
         return [
             y.astype(x.dtype) for y, x in zip(results, _result_types(operation, wide), strict=True)
         ]
@@ -196,10 +217,21 @@ def _push_batched(arrays: Any, axes: Any, *, tangent: Tangent, **options: Any) -
     return outputs, [0] * len(outputs)
 
 
-def _pushed_types(*_: Any, tangent: Tangent, wide: bool, portable: bool) -> list[Any]:
+def _pushed_types(tangent: Tangent, wide: bool, **_: Any) -> list[Any]:
     sizes = tuple(size for size, _ in reversed(tangent.batches))
     types = zip(_result_types(tangent.split.forward, wide), tangent.split.tracked, strict=True)
     return [x.update(shape=sizes + x.shape) for x, tracked in types if tracked]
+
+
+def _varying_like_inputs(rule: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    def types(*given: Any, **options: Any) -> list[Any]:
+        found = rule(**options)
+        if (model := next((x for x in given if x.manual_axis_type.varying), None)) is None:
+            return found
+        local = jax.NamedSharding(model.sharding.mesh, jax.P())
+        return [y.update(sharding=local, manual_axis_type=model.manual_axis_type) for y in found]
+
+    return types
 
 
 def _on_tangents(rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -213,8 +245,8 @@ for _primitive, _adapted in ((_run, lambda rule: rule), (_push, _on_tangents)):
     ad.primitive_jvps[_primitive] = _adapted(_jvp)
     mlir.register_lowering(_primitive, mlir.lower_fun(_adapted(_as_jax_ops)))
     mlir.register_lowering(_primitive, mlir.lower_fun(_adapted(_as_kernels)), platform="cpu")
-_run.def_abstract_eval(lambda *_, operation, wide, portable: _result_types(operation, wide))
-_push.def_abstract_eval(_pushed_types)
+_run.def_abstract_eval(_varying_like_inputs(_result_types))
+_push.def_abstract_eval(_varying_like_inputs(_pushed_types))
 batching.primitive_batchers[_run], batching.primitive_batchers[_push] = _run_batched, _push_batched
 ad.primitive_transposes[_push] = _transpose
 
@@ -262,6 +294,7 @@ class _JaxHost(hosts.Host):
             _plain(x) if current.records_gradients else jax.lax.stop_gradient(_plain(x))
             for x in arrays
         ]
+        arrays = _made_varying(arrays, _varying_axes(arrays))
         options = {"wide": jax.enable_x64.value, "portable": current.portable}
         outputs: Sequence[Any] = _run.bind(*arrays, operation=operation, **options)
         return outputs

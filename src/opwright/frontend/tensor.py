@@ -225,6 +225,8 @@ class Tensor(Methods):
     def __dlpack__(self, **options: Any) -> Any:
         # PyTorch aborts the process on a negative stride.
         is_reversed = min(self._strides, default=0) < 0 if self._array is not None else False
+        if is_reversed and options.get("copy") is False:
+            raise BufferError("A reversed view passes through DLPack only as a copy.")
         if self.device != "cpu" and not isinstance(x := held_by(self), np.ndarray):
             with x.device.selected():
                 return (

@@ -9,11 +9,13 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from opwright.bridges.torch import compiling, memory, portable, routes
-from opwright.errors import Origin, TraceError, caller
+from opwright.errors import GradientError, Origin, TraceError, caller
 from opwright.frontend import derived
 from opwright.frontend.context import current, setting
 from opwright.frontend.derived import Tangent
 from opwright.frontend.operation import Differentiable, Operation
+from opwright.ir.dtypes import uint64
+from opwright.ir.graph import Graph
 from opwright.targets.cpu.recording import Recording, observed_by, observer
 
 Tensors = Sequence[torch.Tensor]
@@ -90,16 +92,28 @@ def _keep(ctx: Any, how: _Call, tensors: Tensors, outputs: Tensors) -> list[torc
     return saved
 
 
+def _restored(ctx: Any, graph: Graph) -> list[torch.Tensor]:
+    """A hook, or a change of `.data` as in `Module.to`, may have replaced what was saved."""
+    tensors = list(ctx.saved_tensors)
+    for n, (x, node) in enumerate(zip(tensors, graph.inputs, strict=False)):
+        if x.shape != node.shape:
+            raise GradientError(
+                f"A tensor of shape {node.shape} has the shape {tuple(x.shape)} by the time of "
+                "the backward pass."
+            )
+        # A random key is an int64 that kernels read as a uint64.
+        if x.dtype is not (dtype := memory.TO_TORCH[node.dtype]) and node.dtype != uint64:
+            tensors[n] = x.to(dtype)
+    return tensors
+
+
 def _backward(ctx: Any, *given: torch.Tensor | None) -> Any:
     gradients: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
     operation, reaches = ctx.how.split.backward(tuple([x is not None for x in given]))
+    present = [x for x in given if x is not None]
     # The backward half is called like any other operation, so it is differentiable too.
     with ctx.how.as_then():
-        results = (
-            call(operation, [*ctx.saved_tensors, *(x for x in given if x is not None)])
-            if reaches
-            else ()
-        )
+        results = call(operation, [*_restored(ctx, operation.graph), *present]) if reaches else ()
     for position, result in zip(reaches, results, strict=True):
         gradients[1 + position] = result
     return tuple(gradients)
@@ -144,7 +158,8 @@ class _Transformable(torch.autograd.Function):
             else x
             for n in tangent.moving
         ]
-        slopes = iter(call(tangent.operation, [*ctx.saved_tensors, *tangents]))
+        saved = _restored(ctx, tangent.operation.graph)
+        slopes = iter(call(tangent.operation, [*saved, *tangents]))
         return tuple(next(slopes) if tracked else None for tracked in ctx.how.split.tracked)
 
     @staticmethod

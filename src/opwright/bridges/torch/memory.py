@@ -21,7 +21,7 @@ from opwright.targets.cpu.team import OpenMP
 TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.SUPPORTED}
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
 _CPU = torch.device("cpu")
-PLAIN = (torch.Tensor, torch.nn.Parameter)
+_USUAL = (torch.Tensor, torch.nn.Parameter)
 
 
 def _find_openmp() -> OpenMP | None:
@@ -58,8 +58,13 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if pending else tensor
 
 
+def is_in_memory(tensor: torch.Tensor) -> bool:
+    """Under `is_grads_batched`, a tensor of the usual class stands for several."""
+    return type(tensor) in _USUAL and not torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in PLAIN and tensor.is_cpu
+    return tensor.is_cpu and is_in_memory(tensor)
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:

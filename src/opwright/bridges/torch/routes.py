@@ -26,7 +26,7 @@ def run(
     if all(map(memory.is_plain, tensors)) if plain is None else plain:
         return memory.run(operation, tensors)
     place = portable.device_of(tensors)
-    if place.type == "cuda" and all(type(x) in memory.PLAIN for x in tensors) and _has_triton():
+    if place.type == "cuda" and all(map(memory.is_in_memory, tensors)) and _has_triton():
         return on_device(str(place), operation, tensors)
     return portable.run(operation, tensors)
 
