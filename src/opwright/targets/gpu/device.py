@@ -13,12 +13,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from opwright.ir.strides import check_size
 from opwright.targets.evaluator import out_of_bounds
 from opwright.targets.gpu import toolchain
 from opwright.targets.gpu.printer import STATUS_WORDS
 from opwright.targets.gpu.steps import CHECKS
 from opwright.targets.gpu.text import Source
 from opwright.targets.gpu.toolchain import Launcher
+
+
+class _OutOfMemoryError(MemoryError, torch.OutOfMemoryError):
+    """Code that is written for either library catches it."""
 
 
 class Device:
@@ -30,7 +35,11 @@ class Device:
 
     def empty(self, size: int) -> torch.Tensor:
         """PyTorch's allocator reuses a block only on the stream that it was taken on."""
-        return torch.empty(size, dtype=torch.uint8, device=self.memory)
+        check_size(size)
+        try:
+            return torch.empty(size, dtype=torch.uint8, device=self.memory)
+        except torch.OutOfMemoryError as error:
+            raise _OutOfMemoryError(*error.args) from None
 
     def upload(self, array: NDArray[Any], *, wait: bool = False) -> torch.Tensor:
         """The bytes of a contiguous array, which may be reused as soon as this returns."""
@@ -94,8 +103,12 @@ class Cuda(Device):
         graph = torch.cuda.CUDAGraph()
         # The default stream for captures belongs to whichever GPU captured first.
         stream = torch.cuda.Stream(self.memory)
+        # Streams come from a small pool, and cuBLAS keeps a workspace for each. Were two graphs
+        # to share one, the end of the first would free it under the second.
+        torch._C._cuda_clearCublasWorkspaces()
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             launches()
+        torch._C._cuda_clearCublasWorkspaces()
         return graph.replay
 
     def mark(self) -> Any:

@@ -32,6 +32,8 @@ from opwright.targets.gpu.text import Source
 Launcher = Callable[[int, Sequence[Any]], None]
 """Takes the number of programs, and the arguments."""
 
+_MOST_KERNELS = 512
+
 # The interpreter patches `triton.language` while it runs, and has one state for all threads.
 _lock = threading.RLock()
 
@@ -73,7 +75,7 @@ def present_target() -> GPUTarget:
     return triton.runtime.driver.active.get_current_target()
 
 
-@functools.cache
+@functools.lru_cache(_MOST_KERNELS)
 def compiled(source: Source, target: GPUTarget, device: int | None = None) -> Any:
     """Triton keeps the result on disk. Loaded code belongs to one `device`."""
     text = source.text + prelude.FOR_COMPILER[target.backend]
@@ -111,7 +113,7 @@ def resources(source: Source, arch: str) -> Resources:
     return _resources(compiled(source, target), target)
 
 
-@functools.cache
+@functools.lru_cache(_MOST_KERNELS)
 def _resources(kernel: Any, target: GPUTarget) -> Resources:
     if target.backend == "hip":
         report = kernel.asm["amdgcn"]
@@ -141,13 +143,14 @@ def _output(command: list[str], content: bytes) -> str:
 def on_gpu(source: Source, device: int) -> Launcher:
     """It launches on the current stream of the current device, which must be `device`."""
     kernel = compiled(source, present_target(), device)
+    kernel[1, 1, 1]  # This loads it, which would otherwise wait for a launch, perhaps in a capture.
     return lambda programs, arguments: kernel[programs, 1, 1](*arguments)
 
 
 _HELD_AS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.float64}
 
 
-@functools.cache
+@functools.lru_cache(_MOST_KERNELS)
 def interpreted(source: Source) -> Launcher:
     names = _defined(source.name, source.text, **prelude.FOR_INTERPRETER)
     function, signature = names[source.name], [x.name for x in source.parameters]
