@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from helpers import assert_close, assert_equal, f32, normal
 
 import opwright as ow
 from opwright import nn, optim
+from opwright.gpt import GPT, GPTConfig
 
 
 def counted(compile_with, function):
@@ -293,3 +295,24 @@ def test_compiling_leaves_the_cycle_collector_as_it_was(switch):
         assert gc.isenabled() == (switch is gc.enable)
     finally:
         gc.enable()
+
+
+def doubled(x):
+    return 2 * x
+
+
+def steeper(grad, output, x):
+    return 5 * grad
+
+
+def test_ops_and_the_models_that_hold_them_can_be_pickled():
+    assert pickle.loads(pickle.dumps(ow.relu)) is ow.relu
+    op = ow.primitive(doubled, shapes="n -> n")
+    op.defvjp(steeper)
+    twin = pickle.loads(pickle.dumps(op))
+    assert_equal(ow.grad(lambda x: twin(x).sum())(np.ones(2)), [5, 5])
+    with pytest.raises(ow.ShapeError):
+        twin(np.ones((2, 2)))
+    model, ids = GPT(GPTConfig(vocab_size=5, context=4, layers=1, width=8)).eval(), ow.arange(4)
+    for held in (model, ow.jit(model)):
+        assert_equal(pickle.loads(pickle.dumps(held))(ids[None]), held(ids[None]))

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import sys
 import types
 import weakref
 from abc import ABC, abstractmethod
@@ -70,7 +71,21 @@ class Compiled(ABC):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copied module's compiled method must use the copy's weights."""
-        return type(self)(copy.deepcopy(self.function, memo))
+        twin = type(self)(copy.deepcopy(self.function, memo))
+        vars(twin).update(copy.deepcopy(self._settings(), memo))
+        return twin
+
+    def __reduce__(self) -> Any:
+        """By name, as a function is, if that name means this and no longer the plain function."""
+        name = getattr(self, "__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (type(self), (self.function,), self._settings())
+
+    def _settings(self) -> dict[str, Any]:
+        """What a copy needs, beside the function."""
+        return {}
 
     def _remember(self, key: Hashable, traced: Any, call: Arguments) -> None:
         """The oldest trace makes way, so that ever new shapes do not use ever more memory."""
@@ -169,11 +184,8 @@ class Primitive(Compiled):
         self._traces.clear()
         return rule
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = super().__deepcopy__(memo)
-        twin.shapes, twin._gradient = self.shapes, copy.deepcopy(self._gradient, memo)
-        twin._by_backend = dict(self._by_backend)
-        return twin
+    def _settings(self) -> dict[str, Any]:
+        return {"shapes": self.shapes, "_gradient": self._gradient, "_by_backend": self._by_backend}
 
     def _inline(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def own_copy(value: Any) -> Any:
