@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 LINE_BYTES = 64
+_ANY_DISTANCE = {"reloc": "static", "codemodel": "jitdefault", "jit": True}
+"""For Windows, which lacks JITLink. The older linker may put code far from its constants."""
 RECIPE = 2
 """Part of every cache key. Raise it when the passes or the options below change."""
 
@@ -70,9 +72,8 @@ def llvm_version() -> str:
 @cache
 def _target(machine: Machine) -> Any:
     target = _llvm().Target.from_triple(machine.triple)
-    return target.create_target_machine(
-        machine.cpu, machine.features, opt=2, reloc="pic", codemodel="small"
-    )
+    model = _ANY_DISTANCE if os.name == "nt" else {"reloc": "pic", "codemodel": "small"}
+    return target.create_target_machine(machine.cpu, machine.features, opt=2, **model)
 
 
 def _prepare(text: str, machine: Machine) -> Any:
@@ -97,11 +98,7 @@ def object_code(text: str, machine: Machine) -> bytes:
 
 @lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
-    """One keeps 9 KB for each library that it ever held, and is freed with the last of them.
-
-    JITLink puts code beside its constants. The older linker may map them further apart than an
-    instruction reaches, but is the only one for Windows.
-    """
+    """One keeps 9 KB for each library that it ever held, and is freed with the last of them."""
     return _llvm().create_lljit_compiler(use_jit_link=os.name != "nt")
 
 
