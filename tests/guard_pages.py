@@ -1,12 +1,16 @@
 """Memory that touches a page which nobody may read or write, so that a stray access crashes."""
 
 import ctypes
+import functools
 import math
 import mmap
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from opwright.compiler.plan import make_plan
+from opwright.compiler.traits import Traits
+from opwright.frontend.operation import Operation
 from opwright.targets.cpu import abi, program, tables
 
 _protect = ctypes.CDLL(None).mprotect
@@ -48,33 +52,27 @@ def fence_everything(monkeypatch, rng):
         workspace.words[: abi.FAILED_CHECK + 1] = 0
         workspace.size, workspace.address = size, workspace.words.ctypes.data
 
-    outermost = {}
-    usual_locate, usual_init, usual_run = (
-        tables._locate,
-        program.Program.__init__,
-        program.Program.run,
-    )
+    usual_locate, usual_run = tables._locate, program.Program.run
+    blocks, outermost = {}, []
 
     def locate(plan, pointer):
         base, offset = usual_locate(plan, pointer)
         buffer = pointer.buffer
         is_constant = buffer.constant is not None and not buffer.constant.flags.writeable
-        if not (is_constant or (base == abi.ARENA_BASE and id(plan) in outermost)):
+        if not (is_constant or (base == abi.ARENA_BASE and any(x is plan for x in outermost))):
             return base, offset
-        blocks = vars(plan).setdefault("fenced", {})  # A program may outlive the test.
-        if buffer not in blocks:
-            blocks[buffer] = (
-                fenced_copy(buffer.constant, rng)
-                if is_constant
-                else fenced_bytes(buffer.bytes, rng)
-            )
-        return abi.ABSOLUTE_BASE, blocks[
-            buffer
-        ].ctypes.data + pointer.offset * buffer.dtype.itemsize
+        if buffer not in blocks and is_constant:
+            blocks[buffer] = fenced_copy(buffer.constant, rng)
+        elif buffer not in blocks:
+            blocks[buffer] = fenced_bytes(buffer.bytes, rng)
+        offset = pointer.offset * buffer.dtype.itemsize
+        return abi.ABSOLUTE_BASE, blocks[buffer].ctypes.data + offset
 
-    def init(self, plan):
-        outermost[id(plan)] = plan
-        usual_init(self, plan)
+    @functools.cache
+    def program_of(operation, strides):
+        """Not the operation's own, which other tests share."""
+        outermost.append(make_plan(operation.graph, strides, Traits()))
+        return program.Program(outermost[-1])
 
     def run(self, *arguments):
         program._idle.clear()  # A new workspace grows to just what this program asks for.
@@ -84,6 +82,6 @@ def fence_everything(monkeypatch, rng):
         monkeypatch.setattr(f"{user}.empty", empty)
     monkeypatch.setattr(program, "_idle", [])
     monkeypatch.setattr(program._Workspace, "reserve", reserve)
-    monkeypatch.setattr(program.Program, "__init__", init)
     monkeypatch.setattr(program.Program, "run", run)
+    monkeypatch.setattr(Operation, "program", program_of)
     monkeypatch.setattr(tables, "_locate", locate)

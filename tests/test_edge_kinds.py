@@ -25,6 +25,21 @@ def test_every_tail_at_every_short_stride():
                 assert_equal(found, right)
 
 
+@pytest.mark.parametrize("width", [9, 17, 33])
+@pytest.mark.parametrize("dtype", [ow.bfloat16, ow.float16, ow.int32, ow.int8, ow.bool], ids=str)
+def test_a_narrowed_tail_of_one_element_leaves_its_neighbour_alone(dtype, width):
+    @ow.jit
+    def fill(target, x):
+        target[...] = ow.where(x > 3, x, x.max(-1, keepdims=True) - x).astype(dtype)
+
+    x = np.arange(5 * width).reshape(5, -1) % 7
+    x = x if dtype.kind in "ib" else x.astype(np.float32)
+    memory = np.ones(x.size + 8, dtype)
+    fill(memory[: x.size].reshape(x.shape), x)
+    assert_equal(memory[: x.size], np.where(x > 3, x, 6 - x).astype(dtype).ravel())
+    assert_equal(memory[x.size :], np.ones(8, dtype))
+
+
 @pytest.mark.parametrize(
     "op",
     [

@@ -234,9 +234,20 @@ class Function:
         if mask is None and not address.type.lanes:
             self.do(f"store {x}, {address}, align 1")
             return
+        if mask and x.type.element in ("i8", "i16", "i32"):
+            mask = self._hidden(mask)
         name = "scatter" if address.type.lanes else "store"
         name = f"llvm.masked.{name}.{x.type.suffix}.{address.type.suffix}"
         self.call(VOID, name, x, address, mask or literal(1, x.type.of("i1")))
+
+    def _hidden(self, mask: Value) -> Value:
+        """The same mask, which LLVM can no longer see to be a constant.
+
+        Version 22.1 stores the only lane of a narrowed integer at its former width, over whatever
+        comes next: llvm.org/PR179489.
+        """
+        true = self.compare("ne", self.value(I64, 'call i64 asm "", "=r,0"(i64 1) memory(none)'), 0)
+        return self.binary("and", mask, self.splat(true, mask.type.lanes))
 
     def stream(self, x: Value, address: Value, alignment: int) -> None:
         """A store that bypasses the caches. Only a fence orders it before later ones."""
