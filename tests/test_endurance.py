@@ -173,11 +173,13 @@ def test_memory_stays_flat_over_a_thousand_shapes():
         sys.modules["opwright.frontend.primitive"]._MOST_TRACES = 16
         sys.modules["opwright.targets.cpu.cache"]._MOST_RECENT = 16
         sys.modules["opwright.targets.cpu.machine"]._LIBRARIES_PER_LINKER = 16
+        sys.modules["opwright.frontend.operation"]._MOST_LAYOUTS = 16
         op = ow.primitive(lambda x: x - x.sum(-1, keepdims=True))
         for n in range(1100):
             before = in_use() if n == 100 else before if n else None
             width = 20 + n // 4
             assert (op(np.ones((2 + n % 4, width))) == 1 - width).all()
+            assert (ow.negative(np.ones((2, n + 9))[:, :9]) == -1).all()
         print(*(in_use() - before), ow.stats().compiles + ow.stats().cache_hits)
     """
     kilobytes, mappings, kernels = map(int, run_python(code).split())

@@ -1,9 +1,9 @@
 """A traced graph, with the programs and the derivatives that have been made from it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opwright.autodiff.reverse import varying, vjp
 from opwright.compiler.components import is_unrolled
@@ -27,6 +27,15 @@ if TYPE_CHECKING:
 
 Flags = tuple[bool, ...]
 
+_MOST_LAYOUTS = 256
+
+
+def _keep(programs: dict[Any, Any], key: Hashable, program: Any) -> None:
+    """The oldest makes way. A window on a growing array has new strides on every call."""
+    if len(programs) >= _MOST_LAYOUTS:
+        programs.pop(next(iter(programs)), None)
+    programs[key] = program
+
 
 class Operation:
     @collector_paused()
@@ -44,15 +53,16 @@ class Operation:
         if (program := self._programs.get(strides)) is None:
             with collector_paused():
                 program = Program(make_plan(self.graph, strides, Traits()))
-            self._programs[strides] = program
+            _keep(self._programs, strides, program)
         return program
 
     def program_on(self, device: "Device", strides: tuple[Strides, ...]) -> "DeviceProgram":
-        if (key := (device, strides)) not in self._device_programs:
+        if (program := self._device_programs.get((device, strides))) is None:
             from opwright.frontend.on_device import DeviceProgram
 
-            self._device_programs[key] = DeviceProgram(self.graph, strides, device)
-        return self._device_programs[key]
+            program = DeviceProgram(self.graph, strides, device)
+            _keep(self._device_programs, (device, strides), program)
+        return program
 
     @cached_property
     def portable(self) -> Portable:
