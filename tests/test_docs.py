@@ -8,11 +8,14 @@ import torch
 
 import opwright as ow
 from examples import four_blocks
+from opwright.compiler.plan import make_plan
+from opwright.compiler.traits import Traits
+from tools import public_api
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
     path: path.read_text("utf-8")
-    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+    for path in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md")))
 }
 WITH_EXAMPLES = [path for path, text in PAGES.items() if "```python" in text]
 
@@ -37,6 +40,15 @@ def test_the_row_in_the_guide_passes_every_check():
         row.op(*row.rejects[0])
 
 
+def test_the_internals_show_the_real_graph_and_kernel():
+    page = ROOT / "docs" / "internals.md"
+    op = run_examples(page)["rms_norm"]
+    call = op.sorted((ow.ones((4096, 768)), ow.ones(768)), {})
+    operation = op.traced(call).operation
+    (launch,) = make_plan(operation.graph, [(768, 1), (1,)], Traits()).actions
+    assert str(operation.graph) in PAGES[page] and launch.kernel.text in PAGES[page]
+
+
 @pytest.mark.parametrize("block", four_blocks.BLOCKS)
 def test_the_example_blocks_learn(block):
     ow.seed(0)
@@ -48,34 +60,26 @@ def test_the_example_blocks_learn(block):
         assert variances[0] > 1e-3 > variances[-1]
 
 
-@pytest.mark.parametrize(
-    "package",
-    [
-        "",
-        ".telemetry",
-        ".nn",
-        ".nn.init",
-        ".nn.utils",
-        ".optim",
-        ".optim.lr_scheduler",
-        ".data",
-        ".metrics",
-        ".distributed",
-        ".train",
-        ".gpt",
-        ".blueprint",
-        ".networks",
-        ".registry",
-        ".blending",
-        ".cortex",
-        ".clifford",
-        ".clifford.torch",
-    ],
-)
-def test_every_public_name_is_in_the_reference(package):
-    reference = "".join(text for path, text in PAGES.items() if path.parent.name == "reference")
-    names = importlib.import_module("opwright" + package).__all__
-    assert [name for name in names if not re.search(f"`{name}[`(]", reference)] == []
+def test_the_public_names_and_signatures_are_the_promised_ones():
+    """A line may be added, or gain an optional parameter. Then run `tools/public_api.py`."""
+    assert public_api.promises().splitlines() == public_api.PROMISES.read_text("utf-8").splitlines()
+
+
+def test_the_api_page_is_the_docstrings():
+    assert public_api.reference() == PAGES[public_api.REFERENCE], "run tools/public_api.py"
+
+
+def test_everything_that_can_be_called_says_what_it_does():
+    entries = [x for _, found in public_api.sections() for x in found]
+    entries += [x for entry in entries for x in entry.members if x.name != "forward"]
+    assert [x.name for x in entries if x.parameters and not x.doc] == []
+
+
+@pytest.mark.parametrize("package", public_api.PACKAGES)
+def test_every_public_name_is_in_the_manual(package):
+    pages = (x for x in PAGES if x.parent.name == "reference" and x != public_api.REFERENCE)
+    manual, names = "".join(map(PAGES.get, pages)), importlib.import_module(package).__all__
+    assert [name for name in names if not re.search(f"`{name}[`(]", manual)] == []
 
 
 def test_links_lead_somewhere():

@@ -26,7 +26,7 @@ def method(name: str) -> Callable[..., Tensor]:
     def call(self: Methods, *args: Any, **kwargs: Any) -> Any:
         return METHODS[name](self, *args, **kwargs)
 
-    call.__name__, call.__doc__ = name, f"See `opwright.{name}`."
+    call.__name__ = name
     return call
 
 
@@ -60,6 +60,7 @@ class Methods:
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     # Reading
@@ -68,12 +69,14 @@ class Methods:
         raise NotImplementedError
 
     def item(self) -> Any:
+        """Its only element, as a Python number."""
         array = self.numpy()
         if array.size != 1:
             raise ShapeError(f"A tensor of shape {self.shape} is not a single number.")
         return array.item()
 
     def tolist(self) -> Any:
+        """Its elements, as nested lists."""
         return self.numpy().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -160,13 +163,17 @@ class Methods:
 
     @property
     def T(self) -> Tensor:  # noqa: N802
+        """A view with the axes reversed."""
         return self.transpose()
 
     def reshape(self, *shape: Any) -> Tensor:
+        """`opwright.reshape`, with the lengths in a tuple or one by one."""
         return method("reshape")(self, _unpacked(shape))
 
     def permute(self, *axes: Any) -> Tensor:
+        """`opwright.permute`, with the axes in a tuple or one by one."""
         return method("permute")(self, _unpacked(axes))
 
     def transpose(self, *axes: Any) -> Tensor:
+        """As NumPy's: it takes all the axes in their new order, or else reverses them."""
         return method("transpose")(self, _unpacked(axes) if axes else None)

@@ -165,6 +165,7 @@ class Tensor(Methods):
             self._viewed, self._steps, self._is_leaf_with_grad = None, (), wanted
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        """Sets `requires_grad`, and returns this tensor."""
         self.requires_grad = requires_grad
         return self
 
@@ -260,21 +261,27 @@ class Tensor(Methods):
         return self
 
     def fill_(self, value: Array) -> Tensor:
+        """Sets every element to `value`."""
         return self.copy_(value)
 
     def zero_(self) -> Tensor:
+        """Sets every element to zero."""
         return self.copy_(0)
 
     def add_(self, other: Array, *, alpha: Array = None) -> Tensor:
+        """`self += alpha * other`."""
         return self.__iadd__(other if alpha is None else alpha * other)
 
     def sub_(self, other: Array, *, alpha: Array = None) -> Tensor:
+        """`self -= alpha * other`."""
         return self.__isub__(other if alpha is None else alpha * other)
 
     def mul_(self, other: Array) -> Tensor:
+        """`self *= other`."""
         return self.__imul__(other)
 
     def div_(self, other: Array) -> Tensor:
+        """`self /= other`."""
         return self.__itruediv__(other)
 
     def _refuse_data(self, value: Array) -> None:

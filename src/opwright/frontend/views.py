@@ -103,6 +103,7 @@ def _layout(base: Tensor, steps: tuple[Node, ...]) -> Layout | None:
 
 @recordable
 def detach(x: Tensor) -> Tensor:
+    """The same memory, through which no gradient flows."""
     base = x if x._base is None else x._base
     if current.trace or base._edge is None:
         return view(x, lambda node: apply(ops.STOP_GRADIENT, node))

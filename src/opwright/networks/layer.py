@@ -120,6 +120,7 @@ class Layer(Part):
         return [x.activation for x in self.neurons] == ["softmax"]
 
     def extra_repr(self) -> str:
+        """What printing shows between its brackets."""
         return f"name={self.name!r}, domain={self.domain!r}, version={self.version!r}"
 
 

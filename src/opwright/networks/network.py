@@ -141,6 +141,7 @@ class NeuralNetwork(Part):
         return self.architecture(layers, *inputs)
 
     def extra_repr(self) -> str:
+        """What printing shows between its brackets."""
         return f"{self.global_optimizer!r}, {self.architecture_type!r}"
 
     # Publishing

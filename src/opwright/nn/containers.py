@@ -108,6 +108,7 @@ class ParameterList(_Numbered):
         return ParameterList(item for _, item in named)
 
     def extra_repr(self) -> str:
+        """What printing shows between its brackets."""
         return ", ".join(f"{parameter.dtype} {parameter.shape}" for parameter in self)
 
 

@@ -36,6 +36,7 @@ def imag(x: Array) -> Array:
 @method
 @primitive
 def conj(x: Array) -> Array:
+    """The complex conjugate."""
     node = node_of(x)
     return wrap(make_complex(parts(node)[0], -parts(node)[1]) if node.is_complex else node)
 

@@ -22,6 +22,7 @@ def _cast(x: Array, dtype: dtypes.DType) -> Array:
 @method
 @recordable
 def astype(x: Array, dtype: Any) -> Array:
+    """The same values in another dtype."""
     return _cast(x, dtypes.as_dtype(dtype))
 
 
