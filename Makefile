@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench gpu-check
+.PHONY: demo test fuzz bench gpu-check
 
 demo: .venv/base
 	$(BIN)/opwright demo
@@ -13,6 +13,12 @@ test: .venv/test
 	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q src bench
 	$(BIN)/pytest -n 2
+	$(BIN)/python tools/check_install.py
+
+fuzz: .venv/test
+	OPWRIGHT_TEST_SEEDS=0:20000 $(BIN)/pytest -q -n auto tests/test_fuzzed_graphs.py
+	OPWRIGHT_TEST_SEEDS=0:2000 $(BIN)/pytest -q -n auto tests/test_random_graphs.py tests/test_random_blueprints.py
+	OPWRIGHT_TEST_SEEDS=0:2000 $(BIN)/pytest -q -n auto tests/test_fuzzed_readers.py
 
 bench: .venv/bench
 	$(BIN)/python -m bench $(or $(ARGS),--chart docs/speed.png)
