@@ -276,8 +276,7 @@ def _gpt2(folder):
 
 
 def _use(tokenizer):
-    tokenizer.decode(range(min(tokenizer.vocab_size, 300)))
-    tokenizer.decode(tokenizer.encode("to be"))
+    tokenizer.encode(tokenizer.decode(range(min(tokenizer.vocab_size, 300))))
 
 
 @reader
@@ -293,8 +292,9 @@ def gpt_folder(rng, folder):
 
     def read():
         model = GPT.from_pretrained(folder)
-        list(model.stream([0], 1, temperature=0))
         _use(Tokenizer.from_pretrained(folder))
+        # New sizes need new kernels, which are no part of reading.
+        within(6 * SECONDS, lambda: list(model.stream([0], 1, temperature=0)))
 
     return read
 
@@ -460,8 +460,14 @@ def main(names, ranges):
     sys.modules["matplotlib"] = None
     warnings.simplefilter("ignore")
     faulthandler.enable()
-    report, sys.stdout, sys.stderr = sys.stdout, *[open(os.devnull, "w", encoding="utf-8")] * 2  # noqa: SIM115
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+    report = sys.stdout
+    with (
+        open(os.devnull, "w", encoding="utf-8") as nowhere,
+        contextlib.redirect_stdout(nowhere),
+        contextlib.redirect_stderr(nowhere),
+        tempfile.TemporaryDirectory() as scratch,
+        contextlib.chdir(scratch),
+    ):
         os.environ.update(OPWRIGHT_REGISTRY=scratch, HF_HUB_OFFLINE="1")
         for name, seeds in zip(names, ranges, strict=True):
             counts, faults = Counter(), {}

@@ -77,6 +77,8 @@ def saved_run(tmp_path_factory):
         (["best", "loss"], [], "not a Trainer's checkpoint.*best.loss"),
         (["optimizer", "param_groups"], 0.5, "damaged checkpoint"),
         (["scheduler", "T_max"], "40", "scheduler.T_max is no number"),
+        (["optimizer", "state", 0, "more"], 7, "'more' is no tensor"),
+        (["scheduler", "last_epoch"], None, "no learning rate after step 4"),
         (["scheduler", "T_max"], 0, "no learning rate after step 4"),
     ],
 )

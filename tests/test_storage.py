@@ -54,6 +54,12 @@ def test_everything_comes_back_as_it_was(tmp_path):
     assert os.listdir(tmp_path) == ["state"]
 
 
+def test_a_key_need_not_be_valid_unicode(tmp_path):
+    state = {"\udcff": ow.zeros(1), "\\udcff": ow.ones(1)}
+    ow.save(state, tmp_path / "state")
+    assert_same(ow.load(tmp_path / "state"), state)
+
+
 def test_a_file_of_format_1_still_opens():
     assert_same(ow.load(FORMAT_1), PLAIN | arrays())
 

@@ -150,7 +150,8 @@ class _Packer:
         except DTypeError as error:
             problem = f"ow.save cannot store the array at {_place(trail)}. {error.message}"
             raise DTypeError(problem) from None
-        name = ".".join(map(str, trail)) or "tensor"
+        # A file's name from `os.listdir` may be a key, and need not be valid Unicode.
+        name = ".".join(map(str, trail)).encode(errors="backslashreplace").decode() or "tensor"
         memory = (array.ctypes.data, array.shape, array.strides, array.dtype)
         if memory not in self._seen:
             while name in self.arrays or name == "__metadata__":

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import opwright as ow
-from opwright import data, distributed, nn, storage
+from opwright import data, distributed, nn, optim, storage
 from opwright.errors import ArgumentError, MissingExtraError, NonFiniteError
 from opwright.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from opwright.train.interrupts import Interrupts, leave
@@ -56,6 +56,7 @@ class Run:
         self._seed, saved = distributed.on_first(
             lambda: (ow.get_rng_state(), journal and journal.saved_state(resume))
         )
+        self._is_resumed = bool(saved)
         if saved:
             self._restore(saved)
         distributed.broadcast(
@@ -138,9 +139,13 @@ class Run:
         assert self._scheduler
         try:
             self._scheduler.step(*metric)
-        except (OverflowError, ZeroDivisionError) as error:
-            message = f"The schedule gives no learning rate after step {self._step}: {error}."
-            raise NonFiniteError(message) from error
+        except (ArithmeticError, TypeError, ValueError) as error:
+            if not self._is_resumed or isinstance(error, ow.Error):
+                raise
+            raise ArgumentError(
+                f"The schedule that was restored from {self._plan.folder} gives no learning rate "
+                f"after step {self._step}: {error}."
+            ) from error
 
     @property
     def _is_out_of_patience(self) -> bool:
@@ -204,7 +209,16 @@ class Run:
             for name, part in self._parts.items():
                 _check_kinds(name, saved[name], part.state_dict())
                 part.load_state_dict(saved[name])
+            _check_steppable(self._steps.optimizer)
         self._step, self._seed, self._best = saved["step"], saved["seed"], Best(**saved["best"])
+
+
+def _check_steppable(optimizer: optim.Optimizer) -> None:
+    """Only a subclass's own `step` can use state other than tensors."""
+    kept = (item for state in optimizer.state.values() for item in state.items())
+    for name, value in kept if type(optimizer).step is optim.Optimizer.step else ():
+        if not isinstance(value, ow.Tensor):
+            raise ArgumentError(f"its optimizer's {name!r} is no tensor.")
 
 
 def _check_kinds(name: str, saved: Any, own: Any) -> None:
