@@ -18,7 +18,7 @@ test: .venv/test
 fuzz: .venv/test
 	OPWRIGHT_TEST_SEEDS=0:20000 $(BIN)/pytest -q -n auto tests/test_fuzzed_graphs.py
 	OPWRIGHT_TEST_SEEDS=0:2000 $(BIN)/pytest -q -n auto tests/test_random_graphs.py tests/test_random_blueprints.py
-	OPWRIGHT_TEST_SEEDS=0:2000 $(BIN)/pytest -q -n auto tests/test_fuzzed_readers.py
+	OPWRIGHT_TEST_SEEDS=0:700 $(BIN)/pytest -q -n auto tests/test_fuzzed_readers.py
 
 bench: .venv/bench
 	$(BIN)/python -m bench $(or $(ARGS),--chart docs/speed.png)

@@ -62,6 +62,11 @@ def _most_telling(frames: list[FrameType]) -> FrameType:
     return next(models, None) or next(ops, frames[-1])
 
 
+def abridged(message: str) -> str:
+    """A message that quotes a file can be as long as the file."""
+    return message if len(message) <= 1000 else f"{message[:700]} ... {message[-250:]}"
+
+
 class Error(Exception):
     """The base of every error that Opwright raises. Its text ends with the user's line."""
 

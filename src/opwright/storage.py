@@ -14,7 +14,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from opwright.errors import ArgumentError, DTypeError, Error, MissingExtraError
+from opwright.errors import ArgumentError, DTypeError, Error, MissingExtraError, abridged
 from opwright.files import replacing
 from opwright.frontend.hosts import host_of, settled
 from opwright.frontend.tensor import Tensor
@@ -95,11 +95,6 @@ def reading(source: object, fault: str = "is damaged", verb: str = "load") -> It
     except _SIGNS_OF_DAMAGE as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ArgumentError(abridged(f"{source} {fault}: {cause}")) from None
-
-
-def abridged(message: str) -> str:
-    """One that quotes a file can be as long as the file."""
-    return message if len(message) <= 1000 else f"{message[:700]} ... {message[-250:]}"
 
 
 def flattened(obj: Any) -> tuple[str, dict[str, NDArray[Any]]]:

@@ -4,8 +4,7 @@ import reprlib
 from difflib import get_close_matches
 from typing import Any, Literal
 
-from opwright.errors import Error, ShapeError
-from opwright.storage import abridged
+from opwright.errors import Error, ShapeError, abridged
 
 Code = Literal[
     "format",

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from opwright.errors import ArgumentError, Error, TraceError
-from opwright.storage import abridged
+from opwright.errors import ArgumentError, Error, TraceError, abridged
 
 LONGEST_PROGRAM = 4_000_000
 _NOT_TEXT = re.compile("[\ud800-\udfff\0]")

@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 from opwright.data.collate import as_numpy, contiguous
 from opwright.data.datasets import Dataset, position_in
 from opwright.data.order import Indices
-from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError
+from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError, abridged
 from opwright.files import replacing
 from opwright.frontend.tensor import Array, Tensor
 from opwright.ir.dtypes import DType
 from opwright.ops.checks import at_least
-from opwright.storage import abridged
 
 _LARGEST_VOCABULARY = 2**31
 """Windows are int32."""

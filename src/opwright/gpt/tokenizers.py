@@ -12,9 +12,8 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from opwright.errors import ArgumentError, BoundsError
+from opwright.errors import ArgumentError, BoundsError, abridged
 from opwright.gpt import folders
-from opwright.storage import abridged
 
 Ids = NDArray[np.int32]
 MOST_TOKENS = 1 << 20

@@ -1,7 +1,6 @@
 """What a registry refuses."""
 
-from opwright.errors import Error, Origin
-from opwright.storage import abridged
+from opwright.errors import Error, Origin, abridged
 
 
 class RegistryError(Error, ValueError):
