@@ -206,3 +206,35 @@ def updates(seed, rng):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_fuzzed_program(seed, rng):
     {0: integers, 1: updates}.get(seed % 8, derivatives)(seed, rng)
+
+
+DTYPES = [*TOLERANCES, ow.int8, ow.uint8, ow.int32, ow.int64, ow.bool]
+BEFORE_A_CAST = [
+    lambda xp, a, b: a,
+    lambda xp, a, b: xp.where(b > 0, a, a.max(-1, keepdims=True)),
+    lambda xp, a, b: (a > 1) ^ (b > 0),
+    lambda xp, a, b: xp.flip(a, -1),
+    lambda xp, a, b: xp.stack([a, a, a], -1),
+    lambda xp, a, b: xp.concat([a[:, :1], a], -1),
+    lambda xp, a, b: xp.take_along_axis(a, (b > 0).astype(np.int64) * (a.shape[-1] - 1), -1),
+    lambda xp, a, b: (a > 1).sum(0),
+    lambda xp, a, b: (a > 1).cumsum(-1),
+]
+
+
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_fuzzed_casts(seed, rng):
+    """Short tails that widen as they are loaded, or narrow as they are stored."""
+    shape = rng.choice((1, 2, 5, 19)), rng.choice((0, 4, 8, 16, 32, 64)) + rng.choice((1, 1, 2, 3))
+    inputs = [fenced_copy(strided_array(rng, shape, rng.choice(DTYPES)), rng) for _ in range(2)]
+    for x in inputs:
+        x[...] = np.random.default_rng(rng.getrandbits(32)).integers(0, 4, shape)
+    chosen = [(rng.choice(BEFORE_A_CAST), rng.choice(DTYPES)) for _ in range(3)]
+
+    def casts(xp, a, b):
+        return [function(xp, a, b).astype(dtype) for function, dtype in chosen]
+
+    op = ow.primitive(lambda a, b: casts(ow, a, b))
+    found = on_one_thread_and_two(lambda: op(*inputs), seed)
+    for ours, theirs in zip(found, casts(np, *inputs), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
