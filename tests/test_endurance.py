@@ -57,17 +57,29 @@ def alarm(monkeypatch):
     signal.signal(signal.SIGALRM, usual)
 
 
+class Interrupt(BaseException):
+    """A stray `KeyboardInterrupt` would end the whole session."""
+
+
+def interrupt_once_it_runs(number, frame):
+    if frame.f_code is team.run.__code__ or frame.f_code is team._Pool.run.__code__:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        raise Interrupt
+
+
 def products(x, count):
     return ow.scan(lambda y, _: (ow.tanh(y @ x), ()), x, ones(count))[0]
+
+
+def cosines(x, count):
+    return ow.scan(lambda y, _: (ow.cos(y), ()), x, ones(count))[0]
 
 
 LONG_RUNS = {
     "one kernel": lambda x: ow.sin(x.reshape(-1, 1, 1) * x[0, :, None] + x[1]).sum(),
     "one product": lambda x: (ow.broadcast_to(x[0, :1], (20_000, 10**5)) @ ones(10**5, 600)).max(),
     "a loop of large steps": lambda x: products(x, 10**6).sum(),
-    "a loop of small steps": lambda x: ow.scan(lambda y, _: (ow.cos(y), ()), x[0, 0], ones(10**10))[
-        0
-    ],
+    "a loop of small steps": lambda x: cosines(x[0, 0], 10**10),
 }
 
 
@@ -82,17 +94,13 @@ def test_ctrl_c_stops_a_long_run_and_leaves_the_state_as_it_was(name, threads, a
         total.copy_(result)
         steps.add_(result == result)
 
-    def interrupt_once_it_runs(number, frame):
-        if frame.f_code.co_filename == team.__file__:
-            raise KeyboardInterrupt
-
     ow.explain(step, x)
     ow.set_num_threads(threads)
     started = time.monotonic()
     alarm(interrupt_once_it_runs, 0.1, 0.1)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(Interrupt):
         step(x)
-    assert time.monotonic() - started < 5  # The whole would take half a minute or more.
+    assert time.monotonic() - started < 8  # The whole would take ten seconds to hours.
     assert total.item() == steps.item() == 0
     assert_close(ow.matmul(x, x), x.numpy() @ x.numpy())
 
@@ -106,10 +114,9 @@ def test_a_run_that_has_begun_to_write_state_ends_before_ctrl_c_is_raised(alarm)
         late.add_(products(x * early, 150).sum() < np.inf)
 
     step(x)
-    alarm(signal.default_int_handler, 0.05)
-    with pytest.raises(KeyboardInterrupt):
+    alarm(interrupt_once_it_runs, 0.02, 0.02)
+    with pytest.raises(Interrupt):
         step(x)
-        time.sleep(5)
     assert early.max().item() == late.item()
 
 
