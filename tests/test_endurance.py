@@ -1,6 +1,7 @@
 """What is too large, too long or too deep."""
 
 import signal
+import threading
 import time
 
 import numpy as np
@@ -62,7 +63,7 @@ class Interrupt(BaseException):
 
 
 def interrupt_once_it_runs(number, frame):
-    if frame.f_code is team.run.__code__ or frame.f_code is team._Pool.run.__code__:
+    if frame.f_code is team.run.__code__ or frame.f_code is team._Pool._lead.__code__:
         signal.setitimer(signal.ITIMER_REAL, 0)
         raise Interrupt
 
@@ -105,19 +106,45 @@ def test_ctrl_c_stops_a_long_run_and_leaves_the_state_as_it_was(name, threads, a
     assert_close(ow.matmul(x, x), x.numpy() @ x.numpy())
 
 
-def test_a_run_that_has_begun_to_write_state_ends_before_ctrl_c_is_raised(alarm):
-    x, early, late = ow.tensor(normal(600, 600) / 25), ow.zeros((600, 600)), ow.zeros(())
+@pytest.mark.parametrize("last_op", [ow.abs, ow.sort])
+def test_an_interrupted_step_is_taken_whole_or_not_at_all(last_op, alarm):
+    x, early = ow.tensor(normal(600, 600) / 25), ow.zeros((600, 600))
+    late, weight = ow.zeros(()), ow.zeros((), requires_grad=True)
 
     @ow.jit
     def step(x):
         early.add_(1)
-        late.add_(products(x * early, 150).sum() < np.inf)
+        late.add_(last_op(products(x * early, 100)[0]).sum() < np.inf)
+        weight.grad = None
+        (weight * late).backward()
 
     step(x)
+    stale = (weight * early).sum()
     alarm(interrupt_once_it_runs, 0.02, 0.02)
     with pytest.raises(Interrupt):
         step(x)
-    assert early.max().item() == late.item()
+    # Writes wait for a sort, which can fail. Without one, the first write comes at once.
+    steps = 1 if last_op is ow.sort else 2
+    assert early.max().item() == late.item() == weight.grad.item() == steps
+    with pytest.raises(ow.Error, match="changed in place"):
+        stale.backward()
+
+
+def test_a_signals_handler_may_wait_for_a_thread_that_runs_ops(alarm):
+    x, long = ow.tensor(normal(400, 400) / 15), ow.primitive(lambda x: products(x, 300))
+    ow.set_num_threads(2)
+    expected, found = (long(x), x @ x), []
+
+    def handler(number, frame):
+        if frame.f_code is team._Pool._lead.__code__:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            (worker := threading.Thread(target=lambda: found.append(x @ x))).start()
+            worker.join(20)
+            assert found
+
+    alarm(handler, 0.02, 0.02)
+    assert_equal(long(x), expected[0])
+    assert_equal(found[0], expected[1])
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -29,8 +29,9 @@ def test_a_saved_tensor_that_comes_back_changed():
 
 def test_batched_cotangents():
     inputs, jacobian = (leaf(2, 3), leaf(3)), torch.autograd.functional.jacobian
-    expected = jacobian(lambda x, alpha: x + torch.sin(alpha * x) ** 2 / alpha, inputs)
-    for ours, theirs in zip(jacobian(snake, inputs, vectorize=True), expected, strict=True):
+    op = ow.primitive(lambda x, alpha: ow.softmax(ow.sin(x * alpha))[:, 1:].sum(0))
+    expected = jacobian(lambda x, alpha: (x * alpha).sin().softmax(-1)[:, 1:].sum(0), inputs)
+    for ours, theirs in zip(jacobian(op, inputs, vectorize=True), expected, strict=True):
         assert_close(ours, theirs, 1e-12)
 
 

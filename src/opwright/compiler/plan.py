@@ -175,10 +175,10 @@ def _call(call: Call, traits: Traits, checks: list[Bounds]) -> Action:
     return Repeat(call, body, frame, bytes=moved, flops=flops, origins=origins)
 
 
-def _checks_indices(node: Node) -> bool:
-    if node.op is ops.LOOP:
-        return any(inner.op is ops.CHECK_INDEX for inner in all_nodes(node.attr.body))
-    return node.op is ops.CHECK_INDEX
+def _can_fail(node: Node) -> bool:
+    """A routine may run in Python, where an interrupt or a lack of memory can end it."""
+    nodes = all_nodes(node.attr.body) if node.op is ops.LOOP else [node]
+    return any(x.op in (ops.CHECK_INDEX, ops.ARGSORT, ops.FFT) for x in nodes)
 
 
 def _route_updates(
@@ -186,7 +186,7 @@ def _route_updates(
 ) -> tuple[dict[Buffer, int], list[Statement]]:
     """New state goes straight over the old where that is safe, and is otherwise copied last.
 
-    Either way it is written after every index check, so a failed run changes nothing. Nor does a
+    Either way it is written after all that can fail, so a failed run changes nothing. Nor does a
     loop work in it, as Ctrl-C must be able to stop one. What a loop carries need not wait, since
     nobody sees it after a failure.
     """
@@ -198,7 +198,7 @@ def _route_updates(
             for target in statement.targets:
                 writers[target].add(n)
             last_read.update((buffer, n) for buffer, _ in statement.reads)
-            if not is_body and any(map(_checks_indices, statement.covered)):
+            if not is_body and any(map(_can_fail, statement.covered)):
                 last_check = n
 
     in_place, copies = {}, []

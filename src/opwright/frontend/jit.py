@@ -24,6 +24,7 @@ from opwright.frontend.trees import map_leaves
 from opwright.ir import ops
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import apply
+from opwright.targets.cpu import interrupts
 
 _MOST_VARIANTS = 16
 _FORM = attrgetter("shape", "dtype", "_strides", "device", "_is_leaf_with_grad")
@@ -113,6 +114,12 @@ class Variant:
         return found - self.pinned.keys()
 
     def run(self, tensors: list[Tensor]) -> list[Tensor]:
+        if not self.written:
+            return self._run(tensors)
+        with interrupts.postponed():
+            return self._run(tensors)
+
+    def _run(self, tensors: list[Tensor]) -> list[Tensor]:
         for n in self.written:
             if not tensors[n]._is_writeable:
                 raise TraceError(f"{self.name} writes to a broadcast or read-only tensor.")

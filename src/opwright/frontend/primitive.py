@@ -185,7 +185,8 @@ class Primitive(Compiled):
         return rule
 
     def _settings(self) -> dict[str, Any]:
-        return {"shapes": self.shapes, "_gradient": self._gradient, "_by_backend": self._by_backend}
+        backends = dict(self._by_backend)
+        return {"shapes": self.shapes, "_gradient": self._gradient, "_by_backend": backends}
 
     def _inline(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def own_copy(value: Any) -> Any:

@@ -85,14 +85,15 @@ def run(
     operation: Operation, tensors: Sequence[Tensor], arguments: int | None = None
 ) -> list[Tensor]:
     """Runs with no tape. A `jit` function says how many of the tensors are its `arguments`."""
+    # Counted first, since an interrupt could come between the write and its count.
+    for position in operation.graph.updates:
+        tensors[position]._version.count += 1
     if device := device_for(tensors, operation.graph.updates):
         outputs = run_on(device, operation, tensors, arguments)
     else:
         outputs = [on_cpu(*empty(shape, dtype), steps) for shape, dtype, steps in operation.layouts]
         program = operation.program(tuple([tensor._strides for tensor in tensors]))
         program.run([tensor._address for tensor in (*tensors, *outputs)])
-    for position in operation.graph.updates:
-        tensors[position]._version.count += 1
     return outputs
 
 

@@ -140,8 +140,8 @@ def assign(target: Tensor, value: Array) -> None:
     if recorded and (base._edge or tracks_gradient(value)):
         base._edge = _written(base, value, steps=steps)._edge
     if target.device == "cpu":
-        np.copyto(memory_of(target), memory_of(value))
         target._version.count += 1
+        np.copyto(memory_of(target), memory_of(value))
     else:
         # A kernel of ours, which writes nothing after an index check has failed.
         overlaps = value._span[0] < target._span[1] and target._span[0] < value._span[1]

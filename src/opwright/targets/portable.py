@@ -129,7 +129,7 @@ class Library:
             case ops.PERMUTE:
                 return self.permute(x, attr)
             case ops.BROADCAST:
-                return xp.broadcast_to(x, node.shape)
+                return self.broadcast(x, node.shape)
             case ops.SLICE:
                 return self.slice(x, attr[0], attr[1], attr[2], node.shape[attr[0]])
             case ops.PAD:
@@ -137,9 +137,9 @@ class Library:
                 after = node.shape[axis] - node.inputs[0].shape[axis] - before
                 shapes = ((*node.shape[:axis], n, *node.shape[axis + 1 :]) for n in (before, after))
                 head, tail = (self.full(shape, 0, node.dtype) for shape in shapes)
-                return xp.concatenate([head, x, tail], axis)
+                return self.concat([head, x, tail], axis)
             case ops.CONCAT:
-                return xp.concatenate(list(inputs), attr)
+                return self.concat(list(inputs), attr)
             case ops.REDUCE:
                 if not node.inputs[0].size:
                     return self.full(node.shape, build.identity(attr[0], node.dtype), node.dtype)
@@ -197,6 +197,12 @@ class Library:
 
     def arange(self, length: int) -> Array:
         return self.xp.arange(length)
+
+    def broadcast(self, x: Array, shape: Shape) -> Array:
+        return self.xp.broadcast_to(x, shape)
+
+    def concat(self, pieces: list[Array], axis: int) -> Array:
+        return self.xp.concatenate(pieces, axis)
 
     def permute(self, x: Array, order: Sequence[int]) -> Array:
         return self.xp.transpose(x, order)

@@ -119,6 +119,14 @@ class _Aten(Library):
     def arange(self, length: int) -> Array:
         return torch.arange(length, device=self.device)
 
+    # NumPy's spellings of these two have no rule under `is_grads_batched`.
+
+    def broadcast(self, x: Array, shape: Shape) -> Array:
+        return x.expand(shape)
+
+    def concat(self, pieces: list[Array], axis: int) -> Array:
+        return torch.cat(pieces, axis)
+
     def permute(self, x: Array, order: Sequence[int]) -> Array:
         return x.permute(order)
 

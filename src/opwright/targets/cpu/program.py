@@ -1,5 +1,6 @@
 """A plan, ready to run on the CPU with one native call."""
 
+import ctypes
 import struct
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ from opwright.compiler.memory import aligned
 from opwright.compiler.plan import Plan
 from opwright.compiler.records import collected
 from opwright.ir.strides import check_size
-from opwright.targets.cpu import abi, routines, team
+from opwright.targets.cpu import abi, interrupts, routines, team
 from opwright.targets.cpu.allocator import aligned_bytes
 from opwright.targets.cpu.machine import LINE_BYTES
 from opwright.targets.cpu.recording import observer
@@ -23,7 +24,7 @@ class _Workspace:
     """The status words, arena and scratch memory of one run. Later runs reuse it."""
 
     def __init__(self) -> None:
-        self.team = team.Team()
+        self.team, self.is_complete = team.Team(), ctypes.c_int64()
         self.reserve(0)
 
     def reserve(self, size: int) -> None:
@@ -53,7 +54,7 @@ class Program:
         self._scratch_start = self._arena_start + plan.arena_bytes
         self._make_table(streams=True)
         bases = abi.FIRST_ARGUMENT_BASE + len(set(plan.arguments.values()))
-        self._pack_job = struct.Struct(f"{7 + bases}Q").pack
+        self._pack_job = struct.Struct(f"{8 + bases}Q").pack
 
     def _make_table(self, *, streams: bool) -> None:
         plan, cores = self.plan, team.cores()
@@ -81,9 +82,15 @@ class Program:
             space = _Workspace()
         launch = self._launch_timed if observer.recording else self._launch
         first, count = 0, len(self.plan.actions)
-        while (first := launch(space, self._table, first, addresses, openmp)) < count:
-            self._recover(space, first)
-        _idle.append(space)  # After an exception it is dropped, as its status words may be set.
+        space.is_complete.value = False
+        try:
+            while (first := launch(space, self._table, first, addresses, openmp)) < count:
+                self._recover(space, first)
+        except BaseException as error:
+            if not space.is_complete:
+                raise  # The workspace is dropped, as its status words may be set.
+            interrupts.postpone(error)
+        _idle.append(space)
 
     def _launch(
         self,
@@ -103,6 +110,7 @@ class Program:
             *(table.address, first, len(table.words)),
             *(base + self._scratch_start, table.scratch_bytes, members),
             first if first > committed else committed,
+            ctypes.addressof(space.is_complete),
             *(base, 0, base + self._arena_start),
             *addresses,
         )

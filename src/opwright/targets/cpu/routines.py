@@ -91,6 +91,8 @@ def routine_step(call: Call, locate: Locate, cores: int) -> Step:
     function = _CALL_BACK(run)
     args = np.array([ctypes.cast(function, ctypes.c_void_p).value], np.int64)
     tiles = tiling.tile_whole_rows(rows, node.size * _WORK_PER_ELEMENT, cores)
+    # Signals are then handled before each call, where ctypes cannot swallow what they raise.
+    tiles = tiles._replace(task_work=tiling.LONGEST_TASK)
     words = (team.call_back_kernel(), args.ctypes.data, *tiles)
     return Step(words, 0, tiles.shared, (args, function))
 

@@ -36,7 +36,8 @@
   i64,      ; 4 bytes of it for each member
   i64,      ; 5 members
   i64,      ; 6 the first step that a signal may no longer stop
-  [0 x ptr] ; 7 bases
+  ptr,      ; 7 a word in which to say whether it reached its end
+  [0 x ptr] ; 8 bases
 }
 
 ; Now and then, the leader lets Python handle its signals. Everyone else has a null one.
@@ -116,7 +117,7 @@ count:
   %before = load i64, ptr %watch
   %left = sub i64 %before, %work
   store i64 %left, ptr %watch
-  %spent = icmp slt i64 %left, 0
+  %spent = icmp sle i64 %left, 0
   %healthy = call i1 @healthy(ptr %bases)
   %due = and i1 %spent, %healthy
   br i1 %due, label %ask, label %done
@@ -165,15 +166,20 @@ define internal void @run_task(ptr %team, ptr %watch, ptr %bases, ptr %scratch, 
   %end_column = call i64 @llvm.umin.i64(i64 %block_end, i64 %columns)
 
   %is_loop = icmp eq ptr %kernel, null
-  br i1 %is_loop, label %loop, label %tile
+  br i1 %is_loop, label %loop, label %ask
 loop:
   call void @run_loop(ptr %team, ptr %watch, ptr %bases, ptr %scratch, ptr %args, i64 %first_row,
                       i64 %end_row)
   ret void
+ask:
+  call void @count_work(ptr %watch, ptr %bases, i64 %work)
+  %healthy = call i1 @healthy(ptr %bases)
+  br i1 %healthy, label %tile, label %done
 tile:
   call void %kernel(ptr %args, ptr %bases, ptr %scratch, i64 %chunk, i64 %first_row, i64 %end_row,
                     i64 %first_column, i64 %end_column, ptr null, i64 0)
-  call void @count_work(ptr %watch, ptr %bases, i64 %work)
+  br label %done
+done:
   ret void
 }
 
@@ -427,7 +433,7 @@ entry:
   %alone = icmp eq i64 %members, 1
   %helpers = select i1 %alone, ptr null, ptr %team
   %committed = extractvalue %Job %j, 6
-  %bases = getelementptr %Job, ptr %job, i64 0, i32 7
+  %bases = getelementptr %Job, ptr %job, i64 0, i32 8
   %watch.at = getelementptr %Team, ptr %team, i64 0, i32 10
   %watch = load ptr, ptr %watch.at
   %reached = call i64 @run_steps(ptr %helpers, ptr %watch, ptr %bases, ptr %scratch, ptr %steps,
@@ -440,6 +446,10 @@ commit:
   br label %done
 done:
   %stopped = phi i64 [%reached, %entry], [%end, %commit]
+  %is_complete = icmp eq i64 %stopped, %count
+  %complete = zext i1 %is_complete to i64
+  %complete.at = extractvalue %Job %j, 7
+  store i64 %complete, ptr %complete.at
   %stopped.at = getelementptr %Team, ptr %team, i64 0, i32 6
   store i64 %stopped, ptr %stopped.at
   %running.at = getelementptr %Team, ptr %team, i64 0, i32 2

@@ -25,6 +25,8 @@ MOST_THREADS = 1024
 _TEAM_BYTES = 64 * (4 + MOST_THREADS)
 _PATIENCE = 5000
 """How long a worker spins for the next job before it sleeps: a few hundred microseconds."""
+_SECONDS_FOR_A_TURN = 1
+"""After that, a caller does without the workers."""
 
 
 class OpenMP(NamedTuple):
@@ -121,9 +123,18 @@ class _Pool(Team):
         self.alarms: list[threading.Lock] = []
 
     def run(self, job: bytes, members: int, private: Team) -> int:
-        with self.turn:
-            if self.is_running:  # A signal's handler has called an op.
-                return int(_runtime().run(private.address, job, None, None))
+        # A signal's handler runs in the middle of a job. It may run ops, or wait for others'.
+        if self.turn.acquire(timeout=_SECONDS_FOR_A_TURN):
+            try:
+                if not self.is_running:
+                    return self._lead(job, members)
+            finally:
+                self.turn.release()
+        return int(_runtime().run(private.address, job, None, None))
+
+    def _lead(self, job: bytes, members: int) -> int:
+        try:
+            self.is_running = True
             while len(self.alarms) < members - 1:
                 self.alarms.append(threading.Lock())
                 name, member = f"opwright-{len(self.alarms)}", (len(self.alarms),)
@@ -131,11 +142,9 @@ class _Pool(Team):
             for alarm in self.alarms[: members - 1]:
                 if alarm.locked():
                     alarm.release()
-            try:
-                self.is_running = True
-                return int(_runtime().run(self.address, job, None, None))
-            finally:
-                self.is_running = False
+            return int(_runtime().run(self.address, job, None, None))
+        finally:
+            self.is_running = False
 
     def _serve(self, member: int) -> None:
         while self.alarms[member - 1].acquire():
