@@ -17,6 +17,13 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
+def pytest_configure():
+    if name := os.environ.get("OPWRIGHT_TEST_CPU"):
+        import other_cpus
+
+        other_cpus.pretend(name)
+
+
 def pytest_collection_finish():
     """With four frameworks loaded, the collector would spend its time walking their objects."""
     gc.freeze()

@@ -6,6 +6,7 @@
 import os
 import random
 
+import ml_dtypes
 import numpy as np
 import pytest
 import random_graphs
@@ -66,11 +67,12 @@ def on_one_thread_and_two(run, program):
     return results[0]
 
 
-def assert_agree(found, expected, tolerance, program, peers=None):
+def assert_agree(found, expected, tolerance, program, peers=None, coarseness=1):
     """NaN and the infinities must be in the same places.
 
     A rare program is ill-conditioned. There, it may be out by four times as much as NumPy's
-    results in float32 and in float64 differ. `peers` gives those that are not `expected`.
+    results in float32 and in float64 differ. `peers` gives those that are not `expected`. The tape
+    rounds each gradient to its own dtype, whose steps are `coarseness` times those of float32.
     """
     for n, (a, b) in enumerate(zip(found, expected, strict=True)):
         a, b = np.asarray(a, float), np.asarray(b, float)
@@ -78,7 +80,7 @@ def assert_agree(found, expected, tolerance, program, peers=None):
         allowed = tolerance * np.abs(b[np.isfinite(b)]).max(initial=1)
         if peers and not np.allclose(a, b, 0, allowed, equal_nan=True):
             both = np.isfinite(b) & np.isfinite(other := peers()[n])
-            allowed = max(allowed, 4 * np.abs(other[both] - b[both]).max(initial=0))
+            allowed = max(allowed, 4 * coarseness * np.abs(other[both] - b[both]).max(initial=0))
             print(f"Result {n} is ill-conditioned, and may be out by {allowed}.")
         np.testing.assert_allclose(a, b, 0, allowed, err_msg=f"result {n}\n{program}")
 
@@ -136,7 +138,9 @@ def derivatives(seed, rng):
     before = [x.tobytes() for group in groups for x in group]
     other = np.float64 if is_spoiled else np.float32
     peers = None if tolerance == TOLERANCES[ow.float64] else lambda: in_numpy(other)[0]
-    assert_agree(on_one_thread_and_two(run, program), expected, tolerance, program, peers)
+    steps = [float(ml_dtypes.finfo(x.dtype).eps) * 2**23 for x in inputs if run is on_the_tape]
+    found = on_one_thread_and_two(run, program)
+    assert_agree(found, expected, tolerance, program, peers, max([1, *steps]))
     assert [x.tobytes() for group in groups for x in group] == before
 
 

@@ -1,9 +1,9 @@
 """Code for other CPUs than this one: compiled for them, and run here at their vector widths."""
 
-import platform
 from pathlib import Path
 
 import numpy as np
+import other_cpus
 import pytest
 from helpers import normal, run_python
 from llvmlite import binding
@@ -51,34 +51,30 @@ def test_kernels_compile_to_the_vectors_of_another_cpu(vector):
     assert "sched_yield" in assembly(team.runtime_source(other.is_x86))
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs code for older x86 CPUs")
-@pytest.mark.parametrize(
-    ("cpu", "features", "width", "registers"),
-    [
-        pytest.param("x86-64", "+sse2", 16, 16, id="SSE2"),
-        pytest.param("haswell", "+avx,+avx2,+fma", 32, 16, id="AVX2"),
-        pytest.param("haswell", "+avx,+avx2,+fma", 16, 32, id="the shapes of NEON"),
-        pytest.param("haswell", "+avx,+avx2,+fma", 64, 32, id="the shapes of AVX-512"),
-    ],
-)
-def test_other_vector_widths(cpu, features, width, registers):
-    if not set(features.split(",")) <= set(machine.host().features.split(",")):
-        pytest.skip(f"this CPU cannot run code for {cpu}")
+@pytest.mark.parametrize("name", other_cpus.CPUS)
+def test_other_vector_widths(name):
+    if not other_cpus.can_run(name):
+        pytest.skip(f"this CPU cannot run code for {name}")
     code = f"""
-        import sys
+        import random, sys
         sys.path.insert(0, {str(Path(__file__).parent)!r})
-        from opwright.targets.cpu import cache, machine, steps
-        class Other(machine.Machine):
-            vector_bytes, vector_registers = {width}, {registers}
-        other = Other(machine.host().triple, {cpu!r}, {features!r})
-        for name in ("machine", "routines", "steps", "team"):
-            sys.modules["opwright.targets.cpu." + name].host = lambda: other
+        import other_cpus
+        other_cpus.pretend({name!r})
         import test_random_graphs
         for seed in range(1000, 1016):
             test_random_graphs.test_random_program(seed)
         import numpy as np, opwright as ow
         x = np.random.default_rng(0).standard_normal((21, 120), "f")
         np.testing.assert_allclose(ow.rfft(x), np.fft.rfft(x), atol=2e-5)
+
+        from guard_pages import fenced_copy
+        op = ow.primitive(lambda a, b: (a * b - (a + b).sum(-1, keepdims=True)) * a)
+        for step, width in ((2, 9), (2, 65), (3, 12), (4, 10)):
+            a = np.ones((5, 200 * step), "f")[:, : width * step : step]
+            a = fenced_copy(a, random.Random(1))  # Its last element touches the fence.
+            assert (op(a, a) == 1 - 2 * width).all()
+
+        from opwright.targets.cpu import cache
         print(max(x.note.lanes for x in cache._recent.values() if x.note))
     """
-    assert run_python(code) == str(width // 4)
+    assert run_python(code) == str(other_cpus.CPUS[name][2] // 4)

@@ -206,7 +206,11 @@ class Function:
         """The start of the memory that holds the lanes, a mask of them there, and their places."""
         back = min(0, address.stride * (kind.lanes - 1))
         places = [lane * address.stride - back for lane in range(kind.lanes)]
-        inside = self._spread(mask or literal(1, kind.of("i1")), places, abs(address.stride))
+        if mask:
+            inside = self._spread(self._hidden(mask), places, abs(address.stride))
+        else:
+            every = range(kind.lanes * abs(address.stride))
+            inside = vector_literal("i1", [int(n in places) for n in every])
         return self.at(address.first, kind.element, back), inside, places
 
     def _spread(self, x: Value, places: list[int], factor: int) -> Value:
@@ -241,13 +245,14 @@ class Function:
         self.call(VOID, name, x, address, mask or literal(1, x.type.of("i1")))
 
     def _hidden(self, mask: Value) -> Value:
-        """The same mask, which LLVM can no longer see to be a constant.
+        """The same mask, of which LLVM no longer knows any lane.
 
-        Version 22.1 stores the only lane of a narrowed integer at its former width, over whatever
-        comes next: llvm.org/PR179489.
+        Version 22.1 gets two constant masks wrong. With AVX-512, it stores the only lane of a
+        narrowed integer at its former width (llvm.org/PR179489). With AVX2, it may read the whole
+        of a register whose lanes a shuffle has all switched off.
         """
-        true = self.compare("ne", self.value(I64, 'call i64 asm "", "=r,0"(i64 1) memory(none)'), 0)
-        return self.binary("and", mask, self.splat(true, mask.type.lanes))
+        zero = self.value(I64, 'call i64 asm "", "=r,0"(i64 0) memory(none)')
+        return self.binary("xor", mask, self.splat(self.compare("ne", zero, 0), mask.type.lanes))
 
     def stream(self, x: Value, address: Value, alignment: int) -> None:
         """A store that bypasses the caches. Only a fence orders it before later ones."""
