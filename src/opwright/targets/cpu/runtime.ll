@@ -108,19 +108,10 @@ define internal void @report_exception(ptr %bases) nounwind {
   ret void
 }
 
-; If a handler raises, the exception waits in the leader's Python thread until `run` returns.
-define internal void @count_work(ptr %watch, ptr %bases, i64 %work) nounwind {
-entry:
-  %helps = icmp eq ptr %watch, null
-  br i1 %helps, label %done, label %count
-count:
-  %before = load i64, ptr %watch
-  %left = sub i64 %before, %work
-  store i64 %left, ptr %watch
-  %spent = icmp sle i64 %left, 0
+; Says whether to go on. What a handler raises waits in the Python thread until `run` returns.
+define internal i1 @handle_signals(ptr %watch, ptr %bases) nounwind {
   %healthy = call i1 @healthy(ptr %bases)
-  %due = and i1 %spent, %healthy
-  br i1 %due, label %ask, label %done
+  br i1 %healthy, label %ask, label %stop
 ask:
   store i64 $work_between_signals, ptr %watch
   %thread.at = getelementptr %Watch, ptr %watch, i64 0, i32 1
@@ -129,12 +120,14 @@ ask:
   %outcome = call i32 @PyErr_CheckSignals()
   call ptr @PyEval_SaveThread()
   %raised = icmp ne i32 %outcome, 0
-  br i1 %raised, label %report, label %done
+  br i1 %raised, label %report, label %onward
+onward:
+  ret i1 true
 report:
   call void @report_exception(ptr %bases)
-  br label %done
-done:
-  ret void
+  br label %stop
+stop:
+  ret i1 false
 }
 
 ; `team` is null unless the caller is the leader, and the others are free to help.
@@ -166,15 +159,23 @@ define internal void @run_task(ptr %team, ptr %watch, ptr %bases, ptr %scratch, 
   %end_column = call i64 @llvm.umin.i64(i64 %block_end, i64 %columns)
 
   %is_loop = icmp eq ptr %kernel, null
-  br i1 %is_loop, label %loop, label %ask
+  br i1 %is_loop, label %loop, label %kernel_step
 loop:
   call void @run_loop(ptr %team, ptr %watch, ptr %bases, ptr %scratch, ptr %args, i64 %first_row,
                       i64 %end_row)
   ret void
+kernel_step:
+  %unwatched = icmp eq ptr %watch, null
+  br i1 %unwatched, label %tile, label %count
+count:
+  %before = load i64, ptr %watch
+  %left = sub i64 %before, %work
+  store i64 %left, ptr %watch
+  %due = icmp sle i64 %left, 0
+  br i1 %due, label %ask, label %tile
 ask:
-  call void @count_work(ptr %watch, ptr %bases, i64 %work)
-  %healthy = call i1 @healthy(ptr %bases)
-  br i1 %healthy, label %tile, label %done
+  %onward = call i1 @handle_signals(ptr %watch, ptr %bases)
+  br i1 %onward, label %tile, label %done
 tile:
   call void %kernel(ptr %args, ptr %bases, ptr %scratch, i64 %chunk, i64 %first_row, i64 %end_row,
                     i64 %first_column, i64 %end_column, ptr null, i64 0)
@@ -402,13 +403,14 @@ start:
   %serial = or i1 %small, %alone
   br i1 %serial, label %by_itself, label %together
 by_itself:
-  %task = phi i64 [0, %start], [%task.next, %by_itself]
+  %task = phi i64 [0, %start], [%task.next, %between]
   call void @run_task(ptr %team, ptr %watch, ptr %bases, ptr %scratch, ptr %step, i64 %task)
   %task.next = add i64 %task, 1
   %more = icmp ult i64 %task.next, %tasks
+  br i1 %more, label %between, label %check
+between:
   %sound = call i1 @healthy(ptr %bases)
-  %onward = and i1 %more, %sound
-  br i1 %onward, label %by_itself, label %check
+  br i1 %sound, label %by_itself, label %done
 together:
   call void @run_together(ptr %team, ptr %watch, ptr %bases, ptr %step, i64 %tasks)
   br label %check
