@@ -1,18 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test fuzz bench gpu-check
+.PHONY: demo test lint wheel-check fuzz bench gpu-check
 
 demo: .venv/base
 	$(BIN)/opwright demo
 
 test: .venv/test
+	$(MAKE) -j 2 lint wheel-check
+	$(BIN)/pytest -n 2
+
+lint: .venv/test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q src bench
-	$(BIN)/pytest -n 2
+
+wheel-check: | $(BIN)/python
 	$(BIN)/python tools/check_install.py
 
 fuzz: .venv/test

@@ -19,7 +19,7 @@ def test_exp_is_the_same_with_and_without_ldexp(monkeypatch):
     results = []
     for rules in (steps._EXPANSIONS, steps._AVX512_EXPANSIONS):
         with monkeypatch.context() as patch:
-            patch.setattr(cache, "_loaded", {})
+            patch.setattr(cache, "_in_use", {})
             for name in ("_EXPANSIONS", "_AVX512_EXPANSIONS"):
                 patch.setattr(steps, name, rules)
             op = ow.primitive(lambda x: ow.exp(x))
