@@ -16,8 +16,9 @@ from random_graphs import MORE_MAKERS, WHOLE_MAKERS, RandomProgram, strided_arra
 from test_random_graphs import graph_of
 
 import opwright as ow
+from opwright.ir import ops
 from opwright.targets.cpu import team, tiling
-from opwright.targets.evaluator import evaluate
+from opwright.targets.evaluator import ELEMENTWISE, evaluate
 
 SEEDS = range(*map(int, os.environ.get("OPWRIGHT_TEST_SEEDS", "0:100").split(":")))
 TOLERANCES = {ow.float64: 1e-11, ow.float32: 2e-4, ow.float16: 2e-3, ow.bfloat16: 2e-2}
@@ -32,6 +33,8 @@ def rng(seed, monkeypatch):
     fence_everything(monkeypatch, rng)
     monkeypatch.setattr(team, "_chosen_threads", None)
     monkeypatch.setattr(team, "cores", lambda: 2)
+    # NumPy's own stays below 1 for too long, and only a slope of exactly 0 absorbs a NaN.
+    monkeypatch.setitem(ELEMENTWISE, ops.TANH, lambda x: np.tanh(x, dtype=float).astype(x.dtype))
     # These programs are small, and would otherwise seldom be cut into tasks.
     monkeypatch.setattr(tiling, "_TASK_WORK", rng.choice((20, 300, tiling._TASK_WORK)))
     return rng
