@@ -141,6 +141,23 @@ def test_no_gradient_is_computed_for_an_input_that_needs_none():
     assert len(ow.explain(ow.matmul, x, w, backward=True).kernels) == 2
 
 
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        lambda x: x @ x,
+        lambda x: ow.exp(x @ x).cumsum(0),
+        lambda x: x - x.sum(0),
+        lambda x: ow.sort(x, -1),
+        lambda x: ow.scan(lambda h, row: (h * row,) * 2, x[0], x)[1],
+    ],
+)
+def test_a_value_of_which_only_the_padding_is_read_is_not_computed(hidden):
+    op = ow.primitive(lambda x: ow.pad(hidden(x), [(2, 0), (0, 0)])[:2] + x[:2])
+    x = normal(64, 64)
+    assert_close(op(x), x[:2], 0)
+    assert len(ow.explain(op, x).kernels) == 1
+
+
 def test_a_new_batch_size_or_float_compiles_nothing():
     @ow.primitive
     def loss(x, w, gain, labels, scale):

@@ -69,7 +69,17 @@ def lower(graph: Graph, strides: Sequence[Strides]) -> Lowered:
         if node in lowering.stored and node.op not in GIVEN:
             backwards += reversed(lowering.define(node))
     inputs = [lowering.stored[node].buffer for node in graph.inputs]
-    return Lowered(backwards[::-1], inputs, list(results))
+    return Lowered(_useful(backwards, set(results))[::-1], inputs, list(results))
+
+
+def _useful(backwards: list[Statement], needed: set[Buffer]) -> list[Statement]:
+    """Index arithmetic may show that nothing reads a root, as when a slice takes only padding."""
+    kept = []
+    for statement in backwards:
+        if not needed.isdisjoint(statement.targets):
+            kept.append(statement)
+            needed.update(read.buffer for read in statement.reads)
+    return kept
 
 
 def copy(source: Buffer, target: View, shape: tuple[int, ...]) -> Statement:
