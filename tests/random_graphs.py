@@ -215,6 +215,22 @@ def pad(p, x, shape):
     )
 
 
+def margin(p, x, shape):
+    """A window that starts in the padding, and often never reaches the value."""
+    if not shape:
+        return
+    axis, before, length = p.rng.randrange(len(shape)), p.rng.randint(1, 4), p.rng.randint(1, 4)
+    widths = [(before * (n == axis), 0) for n in range(len(shape))]
+    flat = [w for pair in reversed(widths) for w in pair]
+    window = (*[slice(None)] * axis, slice(length))
+    p.add(
+        f"margin{axis, before, length}",
+        lambda v: ow.pad(v, widths)[window],
+        lambda v: torch.nn.functional.pad(v, flat)[window],
+        x,
+    )
+
+
 def join(p, x, shape):
     if shape and p.rng.random() < 0.6:
         axis = p.rng.randrange(len(shape))
@@ -459,7 +475,7 @@ MAKERS = (
     *(permute, reshape, reshape, broadcast, index, index, pad, join, components, matmul, gather),
     *(along_an_axis, along_an_axis, loop, convolution),
 )
-MORE_MAKERS = (*MAKERS, scatter, choice, choice, recomputed, attention)
+MORE_MAKERS = (*MAKERS, margin, scatter, choice, choice, recomputed, attention)
 WHOLE_MAKERS = (
     *(whole_binary, whole_binary, whole_binary, whole_binary, whole_fold, whole_fold, whole_fold),
     *(permute, reshape, broadcast, index, join, components, gather, scatter, choice),
