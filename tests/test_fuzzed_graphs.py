@@ -215,6 +215,10 @@ def test_fuzzed_program(seed, rng):
     {0: integers, 1: updates}.get(seed % 8, derivatives)(seed, rng)
 
 
+def below_the_top(x):
+    return x.astype(np.float32).max(-1, keepdims=True) - x.astype(np.float64)
+
+
 DTYPES = [*TOLERANCES, ow.int8, ow.uint8, ow.int32, ow.int64, ow.bool]
 BEFORE_A_CAST = [
     lambda xp, a, b: a,
@@ -226,13 +230,18 @@ BEFORE_A_CAST = [
     lambda xp, a, b: xp.take_along_axis(a, (b > 0).astype(np.int64) * (a.shape[-1] - 1), -1),
     lambda xp, a, b: (a > 1).sum(0),
     lambda xp, a, b: (a > 1).cumsum(-1),
+    lambda xp, a, b: below_the_top(xp.pad(a, ((2, 1), (0, 0)))),
+    lambda xp, a, b: below_the_top(xp.pad(a, ((0, 0), (4, 4)))),
 ]
 
 
 @pytest.mark.parametrize("seed", SEEDS[::4])
 def test_fuzzed_casts(seed, rng):
     """Short tails that widen as they are loaded, or narrow as they are stored."""
-    shape = rng.choice((1, 2, 5, 19)), rng.choice((0, 4, 8, 16, 32, 64)) + rng.choice((1, 1, 2, 3))
+    shape = (
+        rng.choice((1, 2, 5, 19)),
+        rng.choice((0, 4, 8, 16, 32, 64)) + rng.choice((1, 1, 2, 3, 4)),
+    )
     inputs = [fenced_copy(strided_array(rng, shape, rng.choice(DTYPES)), rng) for _ in range(2)]
     for x in inputs:
         x[...] = np.random.default_rng(rng.getrandbits(32)).integers(0, 4, shape)

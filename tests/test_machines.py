@@ -73,6 +73,10 @@ def test_other_vector_widths(name):
             a = np.ones((5, 200 * step), "f")[:, : width * step : step]
             a = fenced_copy(a, random.Random(1))  # Its last element touches the fence.
             assert (op(a, a) == 1 - 2 * width).all()
+        op = ow.primitive(lambda a, b: ow.softmax(ow.pad(a, [(0, 1), (0, 0)]) * b))
+        for width in (12, 20):
+            a = fenced_copy(np.ones((40, width)), random.Random(1))
+            np.testing.assert_allclose(op(a, np.ones((41, width), "f")), 1 / width)
 
         from opwright.targets.cpu import cache
         print(max(x.note.lanes for x in cache._recent.values() if x.note))

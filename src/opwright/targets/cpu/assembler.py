@@ -207,7 +207,7 @@ class Function:
         back = min(0, address.stride * (kind.lanes - 1))
         places = [lane * address.stride - back for lane in range(kind.lanes)]
         if mask:
-            inside = self._spread(self._hidden(mask), places, abs(address.stride))
+            inside = self._spread(self.hidden(mask), places, abs(address.stride))
         else:
             every = range(kind.lanes * abs(address.stride))
             inside = vector_literal("i1", [int(n in places) for n in every])
@@ -239,17 +239,18 @@ class Function:
             self.do(f"store {x}, {address}, align 1")
             return
         if mask and x.type.element in ("i8", "i16", "i32"):
-            mask = self._hidden(mask)
+            mask = self.hidden(mask)
         name = "scatter" if address.type.lanes else "store"
         name = f"llvm.masked.{name}.{x.type.suffix}.{address.type.suffix}"
         self.call(VOID, name, x, address, mask or literal(1, x.type.of("i1")))
 
-    def _hidden(self, mask: Value) -> Value:
+    def hidden(self, mask: Value) -> Value:
         """The same mask, of which LLVM no longer knows any lane.
 
         Version 22.1 gets two constant masks wrong. With AVX-512, it stores the only lane of a
         narrowed integer at its former width (llvm.org/PR179489). With AVX2, it may read the whole
-        of a register whose lanes a shuffle has all switched off.
+        of a register whose lanes a shuffle or an `and` has all switched off. So a load's mask
+        must not be computed from a constant one.
         """
         zero = self.value(I64, 'call i64 asm "", "=r,0"(i64 0) memory(none)')
         return self.binary("xor", mask, self.splat(self.compare("ne", zero, 0), mask.type.lanes))

@@ -48,6 +48,7 @@ class _Scope:
     column: Value | None = None
     mask: Value | None = None
     cell: Value | None = None
+    hidden_mask: Value | None = None
     saw_nan: Value | None = None
     indices: dict[tuple[Node, Node], Value] = field(default_factory=dict)
 
@@ -356,8 +357,11 @@ class _Printer:
         address = self._address(node, node.attr, scope)
         if wanted.is_const(True):
             return self._read(node, address, lanes, scope.mask if lanes else None)
-        mask = self._active(self._operand(wanted, lanes, scope), scope)
+        mask = self._operand(wanted, lanes, scope)
         if lanes:
+            if scope.mask:
+                scope.hidden_mask = scope.hidden_mask or f.hidden(scope.mask)
+                mask = f.binary("and", mask, scope.hidden_mask)
             return self._read(node, address, lanes, mask)
         assert isinstance(address, Value)
         value = self._read(node, f.select(mask, address, abi.ARGS), 0)
