@@ -6,7 +6,7 @@ import torch
 from helpers import assert_close, assert_equal, f32, normal
 
 import opwright as ow
-from opwright import optim
+from opwright import nn, optim
 
 each_half = pytest.mark.parametrize("half", [ow.float16, ow.bfloat16], ids=str)
 
@@ -37,6 +37,18 @@ def test_only_a_cast_or_a_store_rounds(half):
     state = ow.tensor(x)
     assert_equal(ow.jit(lambda: state.copy_(state + 8192) - 8192)(), x * 0)
     assert_close(ow.multiply(np.array([4096], half), 1e-7).astype(float) * 1e4, [4.096], 0.01)
+
+
+@each_half
+@pytest.mark.parametrize(
+    "op",
+    [lambda x: x.cumsum(0), lambda x: x.cumsum(1), ow.cumprod, nn.SinusoidalPositions(20)],
+    ids=["cumsum by a loop", "cumsum of rows", "cumprod", "positions"],
+)
+def test_ops_that_work_in_float64_round_no_sooner_than_others(half, op):
+    x = (1 + normal(5, 20) / 20).astype(half)
+    found = ow.primitive(lambda x: op(x).astype(ow.float32))(x)
+    assert_close(found, np.asarray(op(x.astype(float))), 1e-6)
 
 
 @each_half

@@ -10,7 +10,7 @@ from opwright.ir.dtypes import float64
 from opwright.nn.checks import check_axes, name_of, size
 from opwright.nn.module import Module, Parameter
 from opwright.ops.attention import rotary_pos_embedding
-from opwright.ops.checks import floats
+from opwright.ops.checks import floats, unrounded
 from opwright.ops.contract import embedding
 from opwright.ops.create import arange
 from opwright.ops.elementwise import cos, sin
@@ -59,7 +59,7 @@ def _add_waves(x: Array, positions: Array, *, base: float) -> Array:
     rates = base ** (arange(0, width, 2, dtype=float64) / -width)
     angles = positions.astype(float64)[..., None] * rates
     waves = stack([sin(angles), cos(angles)], -1).reshape(*positions.shape, 2 * len(rates))
-    return x + waves[..., :width].astype(x.dtype)
+    return x + unrounded(waves[..., :width], x.dtype)
 
 
 class LearnedPositions(Module):

@@ -9,11 +9,10 @@ from itertools import pairwise
 from opwright.errors import DTypeError, ShapeError
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import active, node_of, wrap
+from opwright.frontend.trace import active
 from opwright.ir import dtypes
-from opwright.ir.node import cast
 from opwright.ops import activate
-from opwright.ops.checks import common_shape, floats
+from opwright.ops.checks import common_shape, floats, unrounded
 from opwright.ops.create import arange
 from opwright.ops.elementwise import cos, exp, sin, where
 from opwright.ops.precision import narrows
@@ -147,7 +146,7 @@ def rotary_pos_embedding(
     angles = positions.astype(dtypes.float64)[..., None] * base ** (
         arange(half, dtype=dtypes.float64) / -half
     )
-    c, s = (wrap(cast(node_of(f(angles)), x.dtype)) for f in (cos, sin))
+    c, s = (unrounded(f(angles), x.dtype) for f in (cos, sin))
     a, b = unstack(x.reshape(*x.shape[:-1], half, 2), -1) if interleaved else split(x, 2, -1)
     turned = [a * c - b * s, a * s + b * c]
     return stack(turned, -1).reshape(x.shape) if interleaved else concat(turned, -1)

@@ -10,7 +10,7 @@ from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError, 
 from opwright.frontend.hosts import host_of
 from opwright.frontend.methods import METHODS
 from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import active, default_dtype, node_of, source_line
+from opwright.frontend.trace import active, default_dtype, node_of, source_line, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.build import broadcast_together
 from opwright.ir.dtypes import DType
@@ -140,6 +140,11 @@ def operand(x: Array) -> Array:
     """A list of Python floats meets no other array here, and so is float32."""
     x = active().adopt(x)
     return x.astype(default_dtype(x.dtype)) if x._weak and x.shape else x
+
+
+def unrounded(x: Tensor, dtype: DType) -> Tensor:
+    """Unlike `astype`, this rounds to a 16-bit float only if the value is stored."""
+    return wrap(cast(node_of(x), dtype))
 
 
 def inexact(x: Array) -> Array:

@@ -7,10 +7,8 @@ from opwright.errors import ArgumentError, ShapeError
 from opwright.frontend.context import no_grad, recordable
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
-from opwright.frontend.trace import node_of, wrap
 from opwright.ir.dtypes import HALVES
-from opwright.ir.node import cast
-from opwright.ops.checks import at_least, floats
+from opwright.ops.checks import at_least, floats, unrounded
 from opwright.ops.elementwise import rsqrt
 from opwright.ops.reduce import mean
 
@@ -47,7 +45,7 @@ def _scaled(x: Array, y: Array, weight: Array, bias: Array = None) -> Array:
     """A 16-bit `x` gives a 16-bit result, even beside parameters in float32."""
     y = y if weight is None else y * weight
     y = y if bias is None else y + bias
-    return wrap(cast(node_of(y), x.dtype)) if x.dtype in HALVES else y
+    return unrounded(y, x.dtype) if x.dtype in HALVES else y
 
 
 @primitive

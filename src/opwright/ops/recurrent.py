@@ -8,7 +8,7 @@ from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import node_of, wrap
 from opwright.ir import build, dtypes
 from opwright.ir.dtypes import DType
-from opwright.ops.checks import method, one_axis
+from opwright.ops.checks import method, one_axis, unrounded
 from opwright.ops.contract import linear
 from opwright.ops.create import full
 from opwright.ops.elementwise import add, multiply, tanh
@@ -28,7 +28,7 @@ def _accumulator(dtype: DType) -> DType:
 
 
 def _narrowed(total: Tensor, dtype: DType) -> Tensor:
-    return total.astype(dtype) if dtypes.is_inexact(dtype) else total
+    return unrounded(total, dtype) if dtypes.is_inexact(dtype) else total
 
 
 def _running(x: Tensor, axis: int, combine: Callable[..., Array], start: int) -> Array:
