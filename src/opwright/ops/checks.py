@@ -144,6 +144,8 @@ def operand(x: Array) -> Array:
 
 def unrounded(x: Tensor, dtype: DType) -> Tensor:
     """Unlike `astype`, this rounds to a 16-bit float only if the value is stored."""
+    if active().recorder:  # A blueprint has no cast but `astype`.
+        return x.astype(dtype)
     return wrap(cast(node_of(x), dtype))
 
 
