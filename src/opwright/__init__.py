@@ -1,5 +1,7 @@
 """Opwright: write an op once, and get its shapes, its derivatives and its fused kernels."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from opwright import bridges as _bridges  # noqa: F401
 from opwright import telemetry
 from opwright.aten import from_torch
@@ -17,8 +19,9 @@ from opwright.frontend.primitive import primitive
 from opwright.frontend.profile import profile
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
+from opwright.ir import dtypes as _dtypes
+from opwright.ir.dtypes import boolean as bool
 from opwright.ir.dtypes import (
-    bfloat16,
     complex64,
     complex128,
     float16,
@@ -29,7 +32,6 @@ from opwright.ir.dtypes import (
     int64,
     uint8,
 )
-from opwright.ir.dtypes import boolean as bool
 from opwright.ops.activate import (
     dropout,
     gelu,
@@ -158,6 +160,22 @@ from opwright.storage import load, save
 from opwright.targets.cpu.cache import stats
 from opwright.targets.cpu.team import set_num_threads
 from opwright.telemetry import gate_by_metric, telemetry_probe
+
+__version__ = "0.1.0"
+
+if _TYPE_CHECKING:
+    from opwright.ir.dtypes import bfloat16
+else:
+
+    def __getattr__(name: str) -> _dtypes.DType:
+        """bfloat16 is made on first use, since its library can be slow to import."""
+        if name != "bfloat16":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _dtypes.bfloat16
+
+    def __dir__() -> list[str]:
+        return [*globals(), "bfloat16"]
+
 
 __all__ = [
     "Error",

@@ -75,6 +75,8 @@ def _array_in(file: Any, name: str) -> NDArray[Any]:
     part = file.get_slice(name)
     if (dtype := part.get_dtype()) not in _ITEM_SIZES:
         raise DTypeError(f"{name!r} holds {dtype}, which tensors do not. Convert it first.")
+    if dtype == "BF16":
+        as_dtype("bfloat16")  # The library asks NumPy for it by name.
     # Where memory runs out, the library panics and NumPy raises.
     np.empty(math.prod(part.get_shape()) * _ITEM_SIZES[dtype], np.uint8)
     array: NDArray[Any] = file.get_tensor(name)

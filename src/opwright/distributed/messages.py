@@ -12,6 +12,7 @@ from opwright import storage
 from opwright.distributed import link
 from opwright.distributed.place import get_rank, get_world_size
 from opwright.errors import Error, JobError
+from opwright.ir.dtypes import as_dtype
 
 _Result = TypeVar("_Result")
 
@@ -59,6 +60,6 @@ def _decoded(message: NDArray[np.uint8]) -> Any:
     end = 8 + int.from_bytes(message[:8].tobytes(), "little")
     (tree, forms), arrays = json.loads(message[8:end].tobytes()), {}
     for name, dtype, shape in forms:
-        start, end = end, end + math.prod(shape) * np.dtype(dtype).itemsize
+        start, end = end, end + math.prod(shape) * as_dtype(dtype).itemsize
         arrays[name] = message[start:end].copy().view(dtype).reshape(shape)
     return storage.rebuilt(tree, arrays)

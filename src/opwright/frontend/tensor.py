@@ -16,7 +16,7 @@ from opwright.frontend.devices import TRACED, Memory, copied_to, downloaded
 from opwright.frontend.hosts import register, strides_of
 from opwright.frontend.methods import METHODS, Methods, method
 from opwright.ir import ops
-from opwright.ir.dtypes import SUPPORTED, DType, bfloat16, is_inexact
+from opwright.ir.dtypes import SUPPORTED, DType, is_inexact
 from opwright.ir.node import Node
 from opwright.ir.strides import Strides
 
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 
 Array: TypeAlias = Annotated[Any, "array"]
 """A `Tensor`, or an array of a library that has a bridge. The catalogue of ops looks for it."""
-
-_DTYPES = frozenset(SUPPORTED)
 
 
 def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
@@ -84,7 +82,7 @@ class Tensor(Methods):
     _grad: Tensor | None = None
 
     def __init__(self, array: Memory) -> None:
-        if type(array) is np.ndarray and array.dtype in _DTYPES and array.flags.aligned:
+        if type(array) is np.ndarray and array.dtype in SUPPORTED and array.flags.aligned:
             self.device, self._address, self._strides = "cpu", array.ctypes.data, strides_of(array)
         elif not isinstance(array, np.ndarray) and hasattr(array, "owner"):
             self.device, self._address, self._strides = (
@@ -234,7 +232,7 @@ class Tensor(Methods):
                     (x.copied_to(x.device) if is_reversed else x).as_torch().__dlpack__(**options)
                 )
         array = self.numpy()
-        if array.dtype == bfloat16:
+        if array.dtype.name == "bfloat16":
             raise DTypeError("NumPy cannot pass bfloat16 by DLPack. Use .astype(ow.float32) first.")
         return (array.copy() if is_reversed else array).__dlpack__(**options)
 

@@ -1,8 +1,9 @@
 """Element types. They are NumPy's dtypes, combined by PyTorch's promotion rules."""
 
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from opwright.errors import DTypeError
@@ -19,23 +20,61 @@ int16: DType = np.dtype("int16")
 int32: DType = np.dtype("int32")
 int64: DType = np.dtype("int64")
 float16: DType = np.dtype("float16")
-bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+bfloat16: DType  # Made on first use: see `_bfloat16`.
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
 complex64: DType = np.dtype("complex64")
 complex128: DType = np.dtype("complex128")
 
-SUPPORTED = (
+
+@functools.cache
+def _bfloat16() -> DType:
+    """Importing ml_dtypes 0.7 beside NumPy 2.4 takes 0.7 s, so only users of bfloat16 do it."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+if not TYPE_CHECKING:  # A type checker would accept every misspelt name.
+
+    def __getattr__(name: str) -> DType:
+        if name != "bfloat16":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, _bfloat16())
+
+
+class _WithBfloat16(Collection[DType]):
+    """Some of NumPy's dtypes, and bfloat16. Iteration imports ml_dtypes, and `in` does not."""
+
+    def __init__(self, *others: DType) -> None:
+        self._others = dict.fromkeys(others)
+
+    def __contains__(self, dtype: object) -> bool:
+        return dtype in self._others or (
+            isinstance(dtype, np.dtype) and dtype.char == "E" and dtype == _bfloat16()
+        )
+
+    def __iter__(self) -> Iterator[DType]:
+        yield from self._others
+        yield _bfloat16()
+
+    def __len__(self) -> int:
+        return len(self._others) + 1
+
+
+SUPPORTED = _WithBfloat16(
     *(float32, float64, int64, boolean, uint8, uint32, uint64, int8, int16, int32),
-    *(float16, bfloat16, complex64, complex128),
+    *(float16, complex64, complex128),
 )
-HALVES = frozenset({float16, bfloat16})
+HALVES = _WithBfloat16(float16)
 """These are only stored. Their arithmetic is done in float32."""
 _CATEGORIES = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
 def as_dtype(spec: Any) -> DType:
     """The supported dtype that `spec` names, in the machine's byte order."""
+    if isinstance(spec, str) and spec == "bfloat16":
+        return _bfloat16()  # NumPy knows this name only once ml_dtypes is imported.
     try:
         dtype: DType = np.dtype(spec).newbyteorder("=")
     except TypeError:
@@ -43,7 +82,7 @@ def as_dtype(spec: Any) -> DType:
     if dtype not in SUPPORTED:
         names = ", ".join(sorted(known.name for known in SUPPORTED))
         raise DTypeError(f"The dtype {dtype} is not supported. Convert to one of: {names}.")
-    return SUPPORTED[SUPPORTED.index(dtype)]
+    return next(known for known in SUPPORTED if known == dtype)
 
 
 def kind(dtype: DType) -> str:

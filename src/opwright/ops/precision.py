@@ -11,7 +11,7 @@ from opwright.frontend.context import current, setting
 from opwright.frontend.hosts import host_of
 from opwright.frontend.trace import active
 from opwright.frontend.trees import map_leaves
-from opwright.ir.dtypes import HALVES, DType, as_dtype, bfloat16, float32
+from opwright.ir.dtypes import HALVES, DType, as_dtype, float32
 from opwright.ops.convert import astype
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -23,7 +23,7 @@ def autocast(device_type: str = "cpu", dtype: Any = None, enabled: bool = True) 
     if not isinstance(device_type, str):
         raise DTypeError(f"autocast takes a device first. Write autocast(dtype={device_type}).")
     devices.named(device_type)
-    dtype = bfloat16 if dtype is None else as_dtype(dtype)
+    dtype = as_dtype("bfloat16" if dtype is None else dtype)
     if enabled and dtype not in HALVES:
         raise DTypeError(f"autocast takes float16 or bfloat16, not {dtype}.")
     with setting("autocast", dtype if enabled else None):

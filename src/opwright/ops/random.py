@@ -20,7 +20,7 @@ from opwright.ops.checks import as_shape, whole
 from opwright.ops.create import made
 from opwright.ops.elementwise import cos, log1p, sqrt
 
-_DIGITS = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24, dtypes.float64: 53}
+_DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
 def _mix32(x: Node) -> Node:
@@ -46,7 +46,7 @@ def _bits64(shape: Shape) -> Node:
 @primitive
 def _uniform(shape: Shape, dtype: DType) -> Tensor:
     """As many random bits as the dtype has digits, so that no draw rounds up to 1."""
-    digits = _DIGITS[dtype]
+    digits = _DIGITS[dtype.name]
     if dtype == dtypes.float64:
         return wrap(cast(cast(_bits64(shape) >> 64 - digits, dtypes.int64), dtype) * 2.0**-digits)
     return wrap(cast(cast(_bits32(shape) >> 32 - digits, dtypes.int32), dtype) * 2.0**-digits)

@@ -42,7 +42,8 @@ class Trainer:
             raise DTypeError(
                 "A Trainer takes one of Opwright's modules, then one of its optimizers."
             )
-        if (precision := np.dtype(precision)) not in (ow.float32, ow.bfloat16, ow.float16):
+        precision = np.dtype(ow.bfloat16 if precision == "bfloat16" else precision)
+        if precision.name not in ("float32", "bfloat16", "float16"):
             raise DTypeError(f"precision must be float32, bfloat16 or float16, not {precision}.")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ArgumentError(f"max_grad_norm must be above 0, not {max_grad_norm}.")
