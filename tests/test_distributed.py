@@ -9,7 +9,7 @@ import textwrap
 import numpy as np
 import pytest
 from helpers import assert_close, assert_equal
-from trainees import PYTHONPATH, train, unsharded_step
+from trainees import PYTHONPATH, partly_labelled_step, train, unsharded_step
 
 import opwright as ow
 
@@ -51,6 +51,7 @@ def test_two_processes_match_one_with_the_doubled_batch(torchrun, tmp_path):
             ow.save(trainee.model.state_dict(), f"{name} {rank}")
 
         found = {"unsharded": trainees.unsharded_step()}
+        found["partly labelled"] = trainees.partly_labelled_step(4)
         ow.seed(rank)
         found["split"] = list(data.random_split(range(20), [5, 15])[0])
         distributed.gradients.BUCKET_BYTES = 40
@@ -89,6 +90,7 @@ def test_two_processes_match_one_with_the_doubled_batch(torchrun, tmp_path):
     assert first["split"] == second["split"]
     for found in (first, second):
         assert found["unsharded"] == unsharded_step()
+        assert_close(found["partly labelled"], partly_labelled_step(8))
         for ours, theirs in zip(found["weights"], first["weights"], strict=True):
             assert_equal(ours, theirs)
         means = [

@@ -48,6 +48,16 @@ def train(folder=None, batch=8, dropout=0.0, precision="float32", on_step=None, 
     return trainee
 
 
+def partly_labelled_step(batch):
+    """The second of two processes gets no label."""
+    ow.seed(0)
+    model, labels = nn.Linear(12, 5), np.where(np.arange(8) < 3, LABELS[:8], -100)
+    trainer = Trainer(model, optim.SGD(model.parameters(), 0.1), nn.CrossEntropyLoss())
+    loader = data.DataLoader(data.TensorDataset(POINTS[:8], labels), batch)
+    (record,) = trainer.fit(loader, loader, steps=1, progress=False)
+    return [record["loss"], record["validation"]["loss"], *model.bias.tolist()]
+
+
 def unsharded_step():
     """Every process sees all the data, so their number must not matter."""
     ow.seed(0)

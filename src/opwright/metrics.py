@@ -1,7 +1,8 @@
 """Measures of predictions against targets.
 
 For classes, predictions are labels of the targets' shape, or scores with one more, last axis. A
-sample with a NaN among its scores predicts no class, and so is never right.
+sample with a NaN among its scores predicts no class, and so is never right. As in the losses,
+a sample whose target is `ignore_index` is left out.
 """
 
 from collections.abc import Callable
@@ -12,9 +13,9 @@ from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
 from opwright.frontend.trace import node_of, wrap
 from opwright.ir import dtypes
-from opwright.ops.checks import at_least, checked_index, one_of, real_numbers
+from opwright.ops.checks import at_least, checked_index, one_of, real_numbers, whole
 from opwright.ops.create import zeros
-from opwright.ops.elementwise import isnan, maximum, sqrt
+from opwright.ops.elementwise import isnan, maximum, sqrt, where
 from opwright.ops.indexing import scatter_add
 from opwright.ops.reduce import any, argmax, mean, sum
 
@@ -37,7 +38,8 @@ class _Samples(NamedTuple):
     predicted: Array
     actual: Array
     answered: Array
-    """False where a NaN leaves `predicted` without meaning."""
+    """False where the sample is left out, or a NaN leaves `predicted` without meaning."""
+    counted: Array
     classes: int
 
     @property
@@ -75,33 +77,42 @@ def _are_scores(op: str, predictions: Array, targets: Array) -> bool:
     return True
 
 
-def _labels(op: str, what: str, values: Array, classes: int) -> Array:
+def _labels(op: str, what: str, values: Array, counted: Array, classes: int) -> Array:
     if dtypes.is_inexact(values.dtype) and values.size:
         raise DTypeError(
             f"{op} needs integers or booleans as {what}s, not {values.dtype}. Convert them, as in "
             f"`{what}s > 0.5`."
         )
-    flat = node_of(values.astype(dtypes.int64).reshape(values.size))
+    flat = node_of(where(counted, values.astype(dtypes.int64).reshape(values.size), 0))
     return wrap(checked_index(f"The {what}", flat, classes, from_end=False))
 
 
 def _samples(
-    op: str, predictions: Array, targets: Array, classes: int | None, otherwise: int | None = None
+    op: str,
+    predictions: Array,
+    targets: Array,
+    classes: int | None,
+    ignore_index: int,
+    otherwise: int | None = None,
 ) -> _Samples:
     """`otherwise` is the number of classes if neither `classes` nor the predictions give it."""
     predictions, targets = real_numbers(op, predictions), real_numbers(op, targets)
     classes = None if classes is None else at_least(op, "num_classes", classes, 1)
+    ignored = whole(op, "ignore_index", ignore_index)
+    counted = targets.astype(dtypes.int64).reshape(targets.size) != ignored
     if _are_scores(op, predictions, targets):
         if classes not in (None, count := predictions.shape[-1]):
             raise ShapeError(f"{op} got num_classes={classes}, but scores for {count} classes.")
         scores = predictions.reshape(targets.size, count)
-        actual = _labels(op, "target", targets, count)
-        return _Samples(argmax(scores, -1), actual, ~any(isnan(scores), -1), count)
+        actual = _labels(op, "target", targets, counted, count)
+        answered = counted & ~any(isnan(scores), -1)
+        return _Samples(argmax(scores, -1), actual, answered, counted, count)
     classes = classes or (2 if predictions.dtype == dtypes.boolean else otherwise)
     if classes is None:
         raise ArgumentError(f"{op} needs num_classes= when the predictions are integer labels.")
-    predicted = _labels(op, "prediction", predictions, classes)
-    return _Samples(predicted, _labels(op, "target", targets, classes), True, classes)
+    predicted = _labels(op, "prediction", predictions, counted, classes)
+    actual = _labels(op, "target", targets, counted, classes)
+    return _Samples(predicted, actual, counted, counted, classes)
 
 
 def _counted(labels: Array, counts: Array, classes: int) -> Array:
@@ -119,15 +130,17 @@ def _averaged(
     targets: Array,
     average: str | None,
     num_classes: int | None,
+    ignore_index: int,
     score: Callable[[_Tally], Array],
 ) -> Array:
     if average is not None:
         one_of(op, "average", average, ("macro", "micro", "weighted", "binary"))
-    samples = _samples(op, predictions, targets, num_classes, 2 if average == "binary" else None)
+    otherwise = 2 if average == "binary" else None
+    samples = _samples(op, predictions, targets, num_classes, ignore_index, otherwise)
     tally = _Tally(
         _counted(samples.actual, samples.right, samples.classes),
         _counted(samples.predicted, samples.answered, samples.classes),
-        _counted(samples.actual, True, samples.classes),
+        _counted(samples.actual, samples.counted, samples.classes),
     )
     match average:
         case "macro":  # A class that is neither predicted nor present does not count.
@@ -146,18 +159,21 @@ def _averaged(
 
 
 @primitive
-def accuracy(predictions: Array, targets: Array, *, num_classes: int | None = None) -> Array:
+def accuracy(
+    predictions: Array, targets: Array, *, num_classes: int | None = None, ignore_index: int = -100
+) -> Array:
     """The share of the samples that are right."""
-    right = _samples("accuracy", predictions, targets, num_classes, _ANY_LABEL).right
-    return sum(right) / right.size
+    samples = _samples("accuracy", predictions, targets, num_classes, ignore_index, _ANY_LABEL)
+    return sum(samples.right) / sum(samples.counted)
 
 
 @primitive
 def confusion_matrix(
-    predictions: Array, targets: Array, *, num_classes: int | None = None
+    predictions: Array, targets: Array, *, num_classes: int | None = None, ignore_index: int = -100
 ) -> Array:
     """Entry (i, j) counts the samples of class i that were taken for class j."""
-    predicted, actual, answered, n = _samples("confusion_matrix", predictions, targets, num_classes)
+    samples = _samples("confusion_matrix", predictions, targets, num_classes, ignore_index)
+    predicted, actual, answered, _, n = samples
     return _counted(actual * n + predicted, answered, n * n).reshape(n, n)
 
 
@@ -168,13 +184,14 @@ def precision(
     *,
     average: str | None = "macro",
     num_classes: int | None = None,
+    ignore_index: int = -100,
 ) -> Array:
     """Of the samples that were given a class, the share that have it."""
 
     def score(tally: _Tally) -> Array:
         return _ratio(tally.right, tally.predicted)
 
-    return _averaged("precision", predictions, targets, average, num_classes, score)
+    return _averaged("precision", predictions, targets, average, num_classes, ignore_index, score)
 
 
 @primitive
@@ -184,13 +201,14 @@ def recall(
     *,
     average: str | None = "macro",
     num_classes: int | None = None,
+    ignore_index: int = -100,
 ) -> Array:
     """Of the samples that have a class, the share that were given it."""
 
     def score(tally: _Tally) -> Array:
         return _ratio(tally.right, tally.actual)
 
-    return _averaged("recall", predictions, targets, average, num_classes, score)
+    return _averaged("recall", predictions, targets, average, num_classes, ignore_index, score)
 
 
 @primitive
@@ -200,13 +218,14 @@ def f1_score(
     *,
     average: str | None = "macro",
     num_classes: int | None = None,
+    ignore_index: int = -100,
 ) -> Array:
     """The harmonic mean of a class's precision and recall."""
 
     def score(tally: _Tally) -> Array:
         return _ratio(2 * tally.right, tally.predicted + tally.actual)
 
-    return _averaged("f1_score", predictions, targets, average, num_classes, score)
+    return _averaged("f1_score", predictions, targets, average, num_classes, ignore_index, score)
 
 
 def _mean_square(op: str, predictions: Array, targets: Array) -> Array:

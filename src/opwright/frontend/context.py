@@ -28,6 +28,8 @@ class _Context(threading.local):
     debugging = False
     forward_line: Origin | None = None
     """While debugging a backward pass: the line whose gradient is being computed."""
+    observer: Callable[..., None] | None = None
+    """It is shown the graph, the input tensors and the output tensors of each eager op."""
 
 
 current = _Context()

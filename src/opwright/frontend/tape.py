@@ -94,6 +94,8 @@ def run(
         outputs = [on_cpu(*empty(shape, dtype), steps) for shape, dtype, steps in operation.layouts]
         program = operation.program(tuple([tensor._strides for tensor in tensors]))
         program.run([tensor._address for tensor in (*tensors, *outputs)])
+    if current.observer:
+        current.observer(operation.graph, tensors, outputs)
     return outputs
 
 

@@ -147,6 +147,9 @@ def assign(target: Tensor, value: Array) -> None:
         overlaps = value._span[0] < target._span[1] and target._span[0] < value._span[1]
         source = tape.private_copy(value) if overlaps else value
         tape.run(_assignment(target.shape, target.dtype), [target, source])
+    if current.observer:
+        written = placeholder(target.shape, target.dtype)
+        current.observer(Graph((written,), (written,)), [value], [target])
 
 
 @lru_cache(maxsize=1024)

@@ -50,15 +50,7 @@ class Batcher:
 
 def plain_epochs(trainer: Trainer, loader: data.DataLoader) -> Iterator[dict[str, Any]]:
     while True:
-        yield {"loss": _mean_loss(trainer.fit(loader, epochs=1, progress=False), loader)}
-
-
-def _mean_loss(steps: list[Any], loader: data.DataLoader) -> float:
-    """An epoch's last batch may be shorter than the others, and then counts for less."""
-    last = loader.counts[1]
-    others = (len(loader.dataset) - last) / max(len(steps) - 1, 1)
-    weights = None if loader.drop_last else [others] * (len(steps) - 1) + [last]
-    return fmean([x["loss"] for x in steps], weights)
+        yield {"loss": trainer._epoch(loader)}
 
 
 def reptile_rounds(

@@ -8,7 +8,8 @@ from opwright.errors import ArgumentError, ShapeError
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
 from opwright.frontend.trace import node_of, wrap
-from opwright.ir import dtypes
+from opwright.ir import dtypes, ops
+from opwright.ir.node import apply
 from opwright.ops.activate import log_sigmoid, log_softmax, relu, sigmoid
 from opwright.ops.checks import checked_index, common_shape, floats, integers, one_of, real_numbers
 from opwright.ops.create import arange
@@ -23,11 +24,10 @@ def _reduced(op: str, losses: Array, reduction: str, count: Array = None) -> Arr
     one_of(op, "reduction", reduction, ("mean", "sum", "none"))
     if reduction == "none":
         return losses
-    return (
-        sum(losses) / (losses.size if count is None else count)
-        if reduction == "mean"
-        else sum(losses)
-    )
+    if reduction == "sum":
+        return sum(losses)
+    # The alias costs nothing, and marks a mean over the batch for `nn/means.py`.
+    return wrap(apply(ops.ALIAS, node_of(sum(losses)))) / (losses.size if count is None else count)
 
 
 def _paired(op: str, input: Array, target: Array) -> tuple[Array, Array]:

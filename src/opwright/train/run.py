@@ -112,11 +112,11 @@ class Run:
         plan, step = self._plan, self._step + 1
         self._seed_draws(step)
         rate = float(self._steps.optimizer.param_groups[0]["lr"])
-        own_loss = self._steps.take(next(groups))
-        losses, signals = zip(*distributed.gather((own_loss, interrupts.pending)), strict=True)
+        loss = self._steps.take(next(groups))
+        signals = distributed.gather(interrupts.pending)
         self._step = step
         record: Record = {"step": step, "epoch": (step - 1) // plan.steps_per_epoch + 1}
-        record |= {"loss": self._finite("loss", sum(losses)), "lr": rate}
+        record |= {"loss": self._finite("loss", loss), "lr": rate}
         if self._scheduler and not isinstance(self._scheduler, ReduceLROnPlateau):
             self._step_schedule()
         if plan.validation is not None and (step % plan.validate_every == 0 or step == plan.steps):

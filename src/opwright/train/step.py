@@ -1,7 +1,6 @@
 """One optimizer step, and one pass of validation."""
 
 import copy
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -12,25 +11,27 @@ import numpy as np
 import opwright as ow
 from opwright import data, distributed, nn, optim
 from opwright.errors import ArgumentError
+from opwright.nn import means
+from opwright.train.tally import Tally
 
 Measure = Callable[[Any, Any], Any]
 """Takes a model's outputs, and the targets."""
+_Gradients = dict[tuple[int, int], ow.Tensor]
+"""By the number of a term in the `Tally`, and that of a parameter."""
 
 
 class Batch(NamedTuple):
-    """This process's items, how many of them are real, and how many all processes have."""
+    """This process's items, and how many of them are real."""
 
     arrays: Sequence[Any]
     own: int
-    total: int
 
 
 def batches_of(loader: data.DataLoader) -> Iterator[Batch]:
-    copies = 1 if loader.shard else distributed.get_world_size()
     for arrays in loader:
         if not isinstance(arrays, tuple | list) or len(arrays) < 2:
             raise ArgumentError("A Trainer needs items that are the model's inputs, then a target.")
-        yield Batch(arrays, loader.counts.own, copies * loader.counts.total)
+        yield Batch(arrays, loader.counts.own)
 
 
 class Steps:
@@ -47,30 +48,39 @@ class Steps:
         self.model, self.optimizer, self._loss = model, optimizer, loss
         self._metrics, self._max_grad_norm, self._precision = metrics, max_grad_norm, precision
         self.scaler = ow.GradScaler(enabled=precision == ow.float16)
+        self.tally: Tally | None = None
+        """If it is set, each step adds its batches to it."""
+        self._jit = jit
         compiled: Callable[[Any], Any] = ow.jit if jit else lambda function: function
+        self._compiled_step = compiled(self._step)
         self._compiled_backward = compiled(self._backward)
+        self._compiled_join = compiled(self._join)
         self._compiled_update = compiled(self._update)
-        self._compiled_both = compiled(self._backward_and_update)
         self._compiled_score = compiled(self._score)
 
     def take(self, batches: list[Batch]) -> float:
-        """Steps as if all processes' batches were one. Returns our part of that one's loss."""
-        processes, items = distributed.get_world_size(), sum(batch.total for batch in batches)
-        loss = 0.0
+        """Steps as if all processes' batches were one, and returns that one's loss."""
+        processes, tally = distributed.get_world_size(), Tally()
+        if processes == len(batches) == 1:
+            (batch,) = batches
+            loss, numbers = self._compiled_step(self._placed(batch.arrays), bool(self.tally))
+            if self.tally:
+                self.tally.add_batch(batch.own, numbers.tolist())
+            return float(loss)
+        are_alike = self._jit and _are_alike(batches)
+        sums: _Gradients = {}
         for batch in batches:
-            # In one process, the last backward pass and the update are a single program.
-            is_all = processes == 1 and batch is batches[-1]
-            run = self._compiled_both if is_all else self._compiled_backward
-            loss += (
-                float(run(self._placed(batch.arrays), processes * batch.own / items))
-                * batch.own
-                / items
-            )
-        if processes > 1:
-            distributed.average_gradients(self.parameters())
-            distributed.broadcast(self.model.buffers())
-            self._compiled_update()
-        return loss
+            arrays = self._placed(batch.arrays)
+            sums, numbers = self._compiled_backward(arrays, float(batch.own), sums, are_alike)
+            tally.add_batch(batch.own, numbers.tolist())
+        tally = Tally.joined(distributed.gather(tally.terms))
+        self._compiled_join(sums, [processes * x for x in tally.factors])
+        distributed.average_gradients(self.parameters())
+        distributed.broadcast(self.model.buffers())
+        self._compiled_update()
+        if self.tally:
+            self.tally.add(tally.terms)
+        return tally.loss
 
     def parameters(self) -> list[ow.Tensor]:
         return [x for group in self.optimizer.param_groups for x in group["params"]]
@@ -89,10 +99,49 @@ class Steps:
             )
         return outputs, loss
 
-    def _backward(self, arrays: Sequence[Any], share: float) -> Any:
-        _, loss = self._forward(arrays)
-        self.scaler.scale(loss * share).backward()
-        return loss
+    def _terms(self, arrays: Sequence[Any]) -> tuple[Any, means.Terms]:
+        return means.split(lambda: self._forward(arrays), arrays)
+
+    def _step(self, arrays: Sequence[Any], counts: bool) -> tuple[Any, Any]:
+        """A whole step on one batch, which compiles to a single program."""
+        terms = self._terms(arrays)[1] if counts else means.Terms(self._forward(arrays)[1], [])
+        first, *others = [x for x in (terms.rest, *(x.value for x in terms.means)) if x is not None]
+        loss = sum(others, first)
+        self.scaler.scale(loss).backward()
+        self._update()
+        return loss, _numbers(terms) if counts else None
+
+    def _backward(
+        self, arrays: Sequence[Any], items: float, sums: _Gradients, are_alike: bool
+    ) -> tuple[_Gradients, Any]:
+        """Adds the gradient of each term's numerator to `sums`, as its whole count is not known."""
+        _, terms = self._terms(arrays)
+        parts = {} if terms.rest is None else {0: (terms.rest, items)}
+        for n, mean in enumerate(terms.means, 1):
+            if are_alike and mean.is_fixed:  # It follows the items, so it needs no pass of its own.
+                parts[0] = (parts[0][0] + mean.value if 0 in parts else mean.value), items
+            else:
+                parts[n] = mean.value, mean.divisor
+        tracked = [n for n, (value, _) in parts.items() if value.requires_grad] or list(parts)
+        sums = dict(sums)
+        for n in tracked:
+            value, divisor = parts[n]
+            self.scaler.scale(value).backward(retain_graph=n != tracked[-1])
+            with ow.no_grad():
+                for m, weight in enumerate(self.parameters()):
+                    if weight.grad is not None:
+                        sums[n, m] = _added(sums.get((n, m)), weight.grad, divisor, items)
+            self.clear_gradients()
+        return sums, _numbers(terms)
+
+    @ow.no_grad()
+    def _join(self, sums: _Gradients, factors: list[float]) -> None:
+        gradients: dict[int, ow.Tensor] = {}
+        for (n, m), total in sums.items():
+            part = total * (factors[n] if n < len(factors) else 0.0)  # Only a filler had this term.
+            gradients[m] = gradients[m] + part if m in gradients else part
+        for m, weight in enumerate(self.parameters()):
+            weight.grad = gradients[m].astype(weight.dtype) if m in gradients else None
 
     def _update(self) -> None:
         if self._max_grad_norm is not None:
@@ -106,31 +155,58 @@ class Steps:
         self.optimizer.zero_grad()
         self.model.zero_grad()
 
-    def _backward_and_update(self, arrays: Sequence[Any], share: float) -> Any:
-        loss = self._backward(arrays, share)
-        self._update()
-        return loss
-
     @ow.no_grad()
     def _score(self, arrays: Sequence[Any], keeps_outputs: bool) -> tuple[Any, Any]:
-        outputs, loss = self._forward(arrays)
-        return loss, outputs if keeps_outputs else None
+        outputs, terms = self._terms(arrays)
+        return _numbers(terms), outputs if keeps_outputs else None
 
     def evaluate(self, loader: data.DataLoader) -> dict[str, float]:
         # A copy, since the loader may be in the middle of an epoch that has to go on.
         loader = copy.copy(loader)
         loader.load_state_dict(loader.state_dict() | {"epoch": 0, "batches": 0})
-        parts, metrics = [], self._metrics
+        tally, pairs, metrics = Tally(), [], self._metrics
         with _evaluating(self.model):
             for batch in batches_of(loader):
-                loss, outputs = self._compiled_score(self._placed(batch.arrays), bool(metrics))
+                numbers, outputs = self._compiled_score(self._placed(batch.arrays), bool(metrics))
                 pair = (outputs, batch.arrays[-1]) if metrics else None
-                if batch.own:
-                    parts.append((float(loss), batch.own, pair))
-        losses, counts, pairs = zip(*chain(*distributed.gather(parts)), strict=True)
-        scores = {"loss": math.fsum(np.multiply(losses, counts)) / sum(counts)}
-        whole = _joined(pairs, pair)  # An F1 score is not the mean of its batches' scores.
-        return scores | {name: float(metric(*whole)) for name, metric in metrics.items()}
+                tally.add_batch(batch.own, numbers.tolist())
+                pairs.append(pair if batch.own else None)
+        terms, each = zip(*distributed.gather((tally.terms, pairs)), strict=True)
+        # An F1 score is not the mean of its batches' scores.
+        whole = _joined([x for x in chain(*zip(*each, strict=True)) if x], pair)
+        scores = {name: float(metric(*whole)) for name, metric in metrics.items()}
+        return {"loss": Tally.joined(terms).loss} | scores
+
+
+@ow.no_grad()
+def _numbers(terms: means.Terms) -> Any:
+    """What `Tally.add_batch` takes."""
+    rest = 0.0 if terms.rest is None else terms.rest
+    each = [rest, *(x for mean in terms.means for x in (mean.value, mean.count, mean.divisor))]
+    tensors = [x if isinstance(x, ow.Tensor) else np.asarray(float(x)) for x in each]
+    return ow.stack([x.astype(ow.float64) for x in tensors])
+
+
+@ow.primitive
+def _added(total: Any, gradient: Any, divisor: Any, items: float) -> Any:
+    """A filler and a mean over nothing add 0, even where their gradient is NaN."""
+    dtype = gradient.dtype if gradient.dtype.itemsize > 2 else ow.float32
+    part = ow.where(
+        (items == 0) | (divisor == 0), 0, gradient.astype(dtype) * divisor.astype(dtype)
+    )
+    return part if total is None else total + part
+
+
+def _are_alike(batches: list[Batch]) -> bool:
+    """Whether the batches of all processes have the same shapes."""
+    forms = [[batch.own, *_shapes(batch.arrays)] for batch in batches]
+    return all(form == forms[0] for form in chain(*distributed.gather(forms)))
+
+
+def _shapes(value: Any) -> list[Any]:
+    if isinstance(value, Mapping | tuple | list):
+        return [*chain(*map(_shapes, value.values() if isinstance(value, Mapping) else value))]
+    return [value if isinstance(value, int) else tuple(getattr(value, "shape", ()))]
 
 
 def _on(device: str, value: Any) -> Any:

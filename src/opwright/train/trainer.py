@@ -15,6 +15,7 @@ from opwright.train.journal import Record
 from opwright.train.progress import plot
 from opwright.train.run import Plan, Run
 from opwright.train.step import Measure, Steps
+from opwright.train.tally import Tally
 
 
 class Trainer:
@@ -111,6 +112,15 @@ class Trainer:
         self.history = run.history
         run.finish(progress)
         return self.history
+
+    def _epoch(self, training: data.DataLoader) -> float:
+        """Trains for one epoch, and returns the loss of its batches taken together."""
+        self._steps.tally = tally = Tally()
+        try:
+            self.fit(training, epochs=1, progress=False)
+        finally:
+            self._steps.tally = None
+        return tally.loss
 
     def evaluate(self, loader: data.DataLoader) -> dict[str, float]:
         """The mean loss and each metric over all of `loader`, in evaluation mode."""
