@@ -250,12 +250,6 @@ def test_rms_norms_default_eps_follows_the_dtype(dtype, tolerance):
     assert_close(nn.RMSNorm(4, elementwise_affine=False)(x), expected, tolerance)
 
 
-def test_inplace_leaves_the_input_alone():
-    x = ow.tensor(ROWS)
-    assert_equal(nn.ReLU(inplace=True)(x), np.maximum(ROWS, 0))
-    assert_equal(x, ROWS)
-
-
 def sinusoidal(x, positions, layer):
     columns = torch.arange(x.shape[-1])
     angles = positions[..., None] / 100.0 ** (columns // 2 * 2 / x.shape[-1]).double()

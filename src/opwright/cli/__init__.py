@@ -143,6 +143,8 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Answer in JSON, for programs.")] = False,
 ) -> None:
     """Find the mistakes in a Cortex program or a blueprint, and print a blueprint's cost."""
+    if draw and as_json:
+        raise typer.BadParameter("Choose one of --draw and --json.")
     if file.suffix.lower() != ".ctx":
         blueprints.check(file, size or [], draw, as_json)
     elif size or draw:

@@ -1,7 +1,7 @@
 """The loops of `fit`: epochs over one set of data, and Reptile's rounds over several."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from operator import itemgetter
 from statistics import fmean
 from typing import Any
@@ -24,10 +24,12 @@ class Batcher:
         if is_graph and batch_size is not None:
             raise ArgumentError("A graph trains whole, so it takes no batch_size.")
         self._dtype, self._shuffle, self._is_graph = dtype, shuffle, is_graph
-        self._size = batch_size or _USUAL_BATCH
+        self._size, self._has_cut = batch_size, False
 
     def loader(self, what: str, given: Any, *, trains: bool = True) -> data.DataLoader:
         if isinstance(given, data.DataLoader):
+            if trains and given.shuffle and not self._shuffle:
+                raise ArgumentError(f"shuffle=False cannot apply, as the {what} shuffles itself.")
             return given
         if not isinstance(given, tuple | list) or len(given) != 2:
             raise DTypeError(f"The {what} must be a pair (inputs, targets), or a DataLoader.")
@@ -39,7 +41,15 @@ class Batcher:
         ]
         if self._is_graph or any(map(is_sparse, arrays)):
             return data.DataLoader([arrays], collate_fn=itemgetter(0))
-        return data.DataLoader(data.TensorDataset(*arrays), self._size, self._shuffle and trains)
+        self._has_cut, size = True, self._size or _USUAL_BATCH
+        return data.DataLoader(data.TensorDataset(*arrays), size, self._shuffle and trains)
+
+    def check_size(self, loaders: Iterable[data.DataLoader]) -> None:
+        """Call it once all loaders are made."""
+        if self._size and not self._has_cut and any(x.batch_size != self._size for x in loaders):
+            raise ArgumentError(
+                "batch_size cannot apply: a DataLoader has its own, and sparse inputs train whole."
+            )
 
     def _tensor(self, x: Any) -> Any:
         if is_sparse(x) or isinstance(x, ow.Tensor):

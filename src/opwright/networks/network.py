@@ -254,6 +254,7 @@ class NeuralNetwork(Part):
         if not isinstance(inputs, Mapping):
             given = inputs if isinstance(inputs, DataLoader) else (inputs, targets)
             loader = batcher.loader("training data", given)
+            batcher.check_size([loader])
             loop, is_one_step = fitting.plain_epochs(trainer, loader), len(loader) == 1
         elif self.meta_learning is None or not inputs:
             raise ArgumentError(
@@ -261,6 +262,7 @@ class NeuralNetwork(Part):
             )
         else:
             domains = {k: batcher.loader(f"data of {k!r}", x) for k, x in inputs.items()}
+            batcher.check_size(domains.values())
             loop = fitting.reptile_rounds(trainer, learner, domains, self.meta_learning)
             is_one_step = False
         return fitting.run_epochs(loop, count, trainer, learner, validation, is_one_step)

@@ -2,35 +2,27 @@
 
 from opwright.frontend.tensor import Array
 from opwright.nn.module import Module
+from opwright.nn.overwriting import MayOverwrite
 from opwright.ops import activate
 from opwright.ops.checks import one_of
 from opwright.ops.elementwise import tanh
 
 
-class _TakesInplace(Module):
-    """`inplace` allows overwriting the input. These never do: fusion saves that memory."""
-
-    inplace = False
-
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
-
-
-class ReLU(_TakesInplace):
-    """`max(x, 0)`. It never overwrites its input, even with `inplace`."""
+class ReLU(MayOverwrite):
+    """`max(x, 0)`."""
 
     def forward(self, input: Array) -> Array:
-        return activate.relu(input)
+        return self._applied(activate.relu, input)
 
 
-class SiLU(_TakesInplace):
+class SiLU(MayOverwrite):
     """`x * sigmoid(x)`, which is also called swish."""
 
     def forward(self, input: Array) -> Array:
-        return activate.silu(input)
+        return self._applied(activate.silu, input)
 
 
-class LeakyReLU(_TakesInplace):
+class LeakyReLU(MayOverwrite):
     """`x` where it is above 0, and otherwise `x * negative_slope`."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
@@ -38,7 +30,7 @@ class LeakyReLU(_TakesInplace):
         self.negative_slope = negative_slope
 
     def forward(self, input: Array) -> Array:
-        return activate.leaky_relu(input, self.negative_slope)
+        return self._applied(lambda x: activate.leaky_relu(x, self.negative_slope), input)
 
 
 class Sigmoid(Module):

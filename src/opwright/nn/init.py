@@ -2,7 +2,7 @@
 
 import math
 
-from opwright.errors import DTypeError, ShapeError
+from opwright.errors import ArgumentError, DTypeError, ShapeError
 from opwright.frontend.context import no_grad
 from opwright.frontend.tensor import Tensor
 from opwright.ops.checks import is_number, one_of
@@ -108,6 +108,8 @@ def _xavier_std(tensor: Tensor, gain: float) -> float:
 
 def _kaiming_std(tensor: Tensor, slope: float, mode: str, nonlinearity: str) -> float:
     one_of("Kaiming initialisation", "mode", mode, ("fan_in", "fan_out"))
+    if slope and nonlinearity != "leaky_relu":
+        raise ArgumentError(f"a={slope} is leaky_relu's slope, and {nonlinearity} has none.")
     return calculate_gain(nonlinearity, slope) / math.sqrt(max(_fans(tensor)[mode], 1))
 
 

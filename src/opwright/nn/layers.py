@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 from opwright.errors import ArgumentError, ShapeError
+from opwright.frontend.context import current
 from opwright.frontend.derivatives import stop_gradient
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
 from opwright.nn import init
 from opwright.nn.checks import probability, size
 from opwright.nn.module import Module, Parameter
+from opwright.nn.overwriting import MayOverwrite
 from opwright.ops.activate import dropout
 from opwright.ops.checks import one_axis, operand, whole
 from opwright.ops.contract import embedding, linear
@@ -92,11 +94,15 @@ def _embedding_with_frozen_row(ids: Array, table: Array, row: int) -> Array:
     return where((operand(ids) == row)[..., None], stop_gradient(vectors), vectors)
 
 
-class Dropout(Module):
-    """Zeroes elements at random while training. It never overwrites its input."""
+class Dropout(MayOverwrite):
+    """Zeroes elements at random while training."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        self.p, self.inplace = probability(self, "p", p), inplace
+        super().__init__(inplace)
+        self.p = probability(self, "p", p)
 
     def forward(self, input: Array) -> Array:
-        return dropout(input, self.p, self.training)
+        # A blueprint is recorded in both modes, and must see the same calls in each.
+        if not (self.training or (current.trace and current.trace.recorder)):
+            return dropout(input, self.p, training=False)
+        return self._applied(lambda x: dropout(x, self.p, self.training), input)

@@ -97,6 +97,10 @@ class GroupNorm(Module):
         self.weight, self.bias = _scale_and_shift(num_channels, affine, bias)
 
     def forward(self, input: Array) -> Array:
+        if np.shape(input)[1:2] not in ((), (self.num_channels,)):
+            raise ShapeError(
+                f"GroupNorm needs {self.num_channels} channels on axis 1, not shape {input.shape}."
+            )
         return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from opwright.errors import DTypeError
+from opwright.errors import ArgumentError, DTypeError
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array
 from opwright.nn.checks import check_axes, name_of, probability, size
@@ -86,6 +86,11 @@ class _Recurrent(Module):
         self.num_layers = size(self, "num_layers", num_layers)
         self.bias, self.batch_first, self.bidirectional = bias, batch_first, bidirectional
         self.dropout = probability(self, "dropout", dropout)
+        if num_layers == 1 and dropout:
+            raise ArgumentError(
+                f"{name_of(self)} applies dropout between its layers, and has only one. Leave "
+                "dropout out, or put an nn.Dropout after it."
+            )
         rows = self._gates * hidden_size
         for layer in range(num_layers):
             width = hidden_size * len(self._directions()) if layer else input_size

@@ -80,6 +80,8 @@ def cross_entropy(
     _check_classes(op, logits, target, soft, weight)
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(f"{op} needs a label_smoothing from 0 to 1, not {label_smoothing}.")
+    if soft and ignore_index >= 0:
+        raise ArgumentError(f"{op} takes an ignore_index only with integer labels.")
     spread = label_smoothing / max(logits.shape[-1], 1)
     if soft:
         target = _weighted(op, target * (1 - label_smoothing) + spread, weight)
@@ -196,11 +198,13 @@ def focal_loss(
     if gamma < 0:
         raise ArgumentError(f"{op} needs a gamma of 0 or more, not {gamma}.")
     if target.shape == logits.shape:
-        x, target = _paired(op, logits, target)
+        counted = real_numbers(op, target).astype(dtypes.float32) != ignore_index
+        x, target = _paired(op, logits, where(counted, target, False))
         missed = target * sigmoid(-x) + (1 - target) * sigmoid(x)
         losses = binary_cross_entropy_with_logits(x, target, reduction="none") * missed**gamma
         shares = None if alpha is None else alpha * target + (1 - alpha) * (1 - target)
-        return _reduced(op, _weighted(op, losses, shares), reduction)
+        losses = where(counted, _weighted(op, losses, shares), 0)
+        return _reduced(op, losses, reduction, maximum(sum(counted), 1))
     _check_classes(op, logits, target, False, alpha if np.ndim(alpha) else None)
     losses, counted, chosen = _label_losses(op, logits, target, ignore_index)
     losses = losses * (-expm1(-losses)) ** gamma

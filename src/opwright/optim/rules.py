@@ -1,6 +1,7 @@
 """The built-in optimizers. Each says how one parameter changes."""
 
 from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from opwright.errors import ArgumentError
@@ -12,8 +13,28 @@ from opwright.ops.elementwise import maximum, rsqrt, sqrt, where
 from opwright.optim.groups import Group
 from opwright.optim.optimizer import Optimizer, State
 
+_SETTINGS = (
+    *("alpha", "amsgrad", "betas", "centered", "dampening", "eps", "initial_accumulator_value"),
+    *("learning_rate", "lr_decay", "momentum", "nesterov"),
+)
+"""A group may have keys of the user's own, such as a name. These would be meant as settings."""
+
 
 class _BuiltIn(Optimizer):
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        # A subclass may read keys that have no default.
+        is_ours = type(self).__module__ == __name__
+        for name in param_group.keys() - self.defaults.keys() if is_ours else ():
+            is_misspelt = get_close_matches(str(name), self.defaults, cutoff=0.9)
+            if name in _SETTINGS or is_misspelt:
+                raise ArgumentError(
+                    f"{type(self).__name__} has no setting {name!r}. It has "
+                    f"{', '.join(self.defaults)}."
+                )
+        if not param_group.get("decoupled_weight_decay", True) and isinstance(self, AdamW):
+            raise ArgumentError("AdamW's weight decay is always decoupled. Use Adam.")
+        super().add_param_group(param_group)
+
     def _check(self, group: Group) -> None:
         for name in self.defaults:
             if is_number(group[name]) and not group[name] >= 0:

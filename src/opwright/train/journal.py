@@ -39,6 +39,7 @@ class _Checkpoint(msgspec.Struct):
     optimizer: dict[Any, Any]
     loader: dict[Any, Any]
     scaler: dict[Any, Any]
+    settings: dict[Any, Any] = {}
 
 
 class _Scores(msgspec.Struct):

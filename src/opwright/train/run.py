@@ -17,6 +17,7 @@ from opwright.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from opwright.train.interrupts import Interrupts, leave
 from opwright.train.journal import PLOT, Journal, Record
 from opwright.train.progress import Display, plot
+from opwright.train.settings import Settings
 from opwright.train.step import Batch, Steps, batches_of
 from opwright.train.stopping import Best
 
@@ -49,6 +50,7 @@ class Run:
         }
         parts |= {"model": steps.model, "optimizer": steps.optimizer}
         self._parts = {name: x for name, x in parts.items() if x is not None}
+        self._settings = Settings(steps.optimizer, scheduler)
 
         self._step, self._seed, self._best = 0, 0, Best()
         if plan.folder:
@@ -67,6 +69,12 @@ class Run:
         self._saved_step, self._saved_at = self._step, time.monotonic()
 
     def finish(self, progress: bool) -> None:
+        try:
+            self._finish(progress)
+        finally:
+            self._settings.remember()
+
+    def _finish(self, progress: bool) -> None:
         plan = self._plan
         if not self._model.training:
             self._model.train()
@@ -190,7 +198,8 @@ class Run:
     def _state(self) -> dict[str, Any]:
         counts = {"step": self._step, "seed": self._seed, "accumulate": self._plan.accumulate}
         parts = {name: part.state_dict() for name, part in self._parts.items()}
-        return counts | parts | {"best": vars(self._best), "notes": self._plan.notes}
+        others = {"settings": self._settings.given, "best": vars(self._best)}
+        return counts | parts | others | {"notes": self._plan.notes}
 
     def _check_that_all_can_be_saved(self) -> None:
         storage.flattened(self._state())
@@ -208,7 +217,9 @@ class Run:
                 raise ArgumentError("only one of the two runs has a scheduler.")
             for name, part in self._parts.items():
                 _check_kinds(name, saved[name], part.state_dict())
-                part.load_state_dict(saved[name])
+                if name not in ("optimizer", "scheduler"):
+                    part.load_state_dict(saved[name])
+            self._settings.restore(saved)
             _check_steppable(self._steps.optimizer)
         self._step, self._seed, self._best = saved["step"], saved["seed"], Best(**saved["best"])
 

@@ -88,8 +88,8 @@ class Trainer:
                 raise ArgumentError(f"{name} must be a whole number above 0, not {count!r}.")
         if (epochs is None) == (steps is None):
             raise ArgumentError("Say how long to train with either epochs= or steps=.")
-        if folder is None and (resume or checkpoint_every):
-            raise ArgumentError("Checkpoints need a folder=.")
+        if folder is None and (resume or checkpoint_every or notes is not None):
+            raise ArgumentError("Checkpoints and their notes need a folder=.")
         watches = isinstance(self.scheduler, optim.lr_scheduler.ReduceLROnPlateau)
         if validation is None and (patience or validate_every or watches):
             raise ArgumentError(
@@ -101,7 +101,7 @@ class Trainer:
             validation=None if validation is None else _checked("validation", validation),
             steps=steps or per_epoch * (epochs or 0),
             steps_per_epoch=per_epoch,
-            accumulate=accumulate,
+            accumulate=int(accumulate),
             validate_every=validate_every or per_epoch,
             patience=patience,
             folder=None if folder is None else Path(folder),

@@ -1,0 +1,37 @@
+"""The `inplace` option of activations and dropout."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from opwright.errors import DTypeError
+from opwright.frontend.context import current
+from opwright.frontend.hosts import host_of
+from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.views import update
+from opwright.nn.checks import name_of
+from opwright.nn.module import Module
+
+
+class MayOverwrite(Module):
+    inplace = False
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def _applied(self, function: Callable[[Array], Array], input: Array) -> Array:
+        """`function(input)`. With `inplace`, that is written to `input`, which is returned."""
+        # In a trace, another library's array is a constant.
+        if not self.inplace or (current.trace and not isinstance(input, Tensor)):
+            return function(input)
+        if isinstance(input, Tensor):
+            update(input, lambda old, _: function(old), None)
+        elif isinstance(input, np.ndarray):
+            np.copyto(input, function(input))
+        elif (host := host_of(input)) and host.name == "PyTorch":
+            input.copy_(function(input.clone()))
+        else:
+            raise DTypeError(
+                f"{name_of(self)} cannot overwrite a {type(input).__name__}. Leave inplace off."
+            )
+        return input
