@@ -47,8 +47,12 @@ def test_only_a_cast_or_a_store_rounds(half):
 )
 def test_ops_that_work_in_float64_round_no_sooner_than_others(half, op):
     x = (1 + normal(5, 20) / 20).astype(half)
-    found = ow.primitive(lambda x: op(x).astype(ow.float32))(x)
-    assert_close(found, np.asarray(op(x.astype(float))), 1e-6)
+    exact = np.asarray(op(x.astype(float)))
+    near = exact.astype(half)
+    rest = (exact - near.astype(float)).astype(half)
+    # The digits that 16 bits cannot hold show once two such numbers are taken off.
+    found = ow.primitive(lambda x, near, rest: op(x) - near - rest)(x, near, rest)
+    assert_close(sum(y.astype(float) for y in (found, rest, near)), exact, 1e-6)
 
 
 @each_half

@@ -4,6 +4,7 @@ An entry gets every positional argument of the op's schema. Its result is then g
 the unit axes that PyTorch's has.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -80,6 +81,12 @@ def _vector_norm(x: Tensor, order: float, dims: Any, keepdim: bool) -> Any:
     return (
         reduce.sum(x != 0, axes) if order == 0 else reduce.sum(abs(x) ** order, axes) ** (1 / order)
     )
+
+
+def _add(a: Any, b: Any, *old: Any, alpha: Any = 1, subtracts: bool = False) -> Any:
+    if (alpha := [*old, alpha][0]) == 1:
+        return each.subtract(a, b) if subtracts else each.add(a, b)
+    return each.add_scaled(a, b, alpha, subtracts=subtracts)
 
 
 def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
@@ -311,11 +318,9 @@ TABLE: dict[str, Entry] = {
         name: getattr(activate, name)
         for name in ("relu", "leaky_relu", "sigmoid", "silu", "softplus", "gelu")
     },
-    "add": lambda a, b, *old, alpha=1: each.add(
-        a, b if (alpha := [*old, alpha][0]) == 1 else b * alpha
-    ),
-    "sub": lambda a, b, *old, alpha=1: each.subtract(a, b * [*old, alpha][0]),
-    "rsub": lambda a, b, *old, alpha=1: each.subtract(b, a * [*old, alpha][0]),
+    "add": _add,
+    "sub": functools.partial(_add, subtracts=True),
+    "rsub": lambda a, b, *old, alpha=1: _add(b, a, *old, alpha=alpha, subtracts=True),
     "mul": each.multiply,
     "div": _divide,
     "neg": each.negative,

@@ -49,11 +49,14 @@ def vjp(
     for output, cotangent in zip(outputs, cotangents, strict=True):
         terms[output].append(cotangent)
     totals: dict[Node, Node] = {}
+    flat: set[Node] = set()  # Their cotangent has a term that is zero, and so is never computed.
     for node in reversed(nodes):
         if node not in active:
             continue
         if isinstance(node, Bundle):
             given = [totals.get(result) for result in node.results]
+            if not flat.isdisjoint(node.results):
+                flat.update(node.inputs)
             if not any(given):
                 continue
             found = BUNDLE_RULES[node.op](node, given, active)
@@ -63,13 +66,16 @@ def vjp(
             if node.op in NO_GRADIENT or node.op is ops.RESULT or active.isdisjoint(node.inputs):
                 continue
             found = RULES[node.op](node, total, *node.inputs)
+            flat.update(x for x, term in zip(node.inputs, found, strict=True) if term is None)
         else:
+            if node in flat and node.op not in NO_GRADIENT and node.op is not ops.RESULT:
+                flat.update(node.inputs)
             continue
         for source, term in zip(node.inputs, found, strict=True):
             if term is not None and source in active:
                 set_origin(term, node.origin)
                 terms[first_equal.get(source, source)].append(term)
-    return [totals.get(source) for source in sources]
+    return [totals.get(x) or (x.like(0) if x in flat else None) for x in sources]
 
 
 def _custom(node: Bundle, given: Cotangents, active: Container[Node]) -> Cotangents:

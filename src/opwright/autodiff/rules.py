@@ -1,7 +1,7 @@
 """One derivative rule for each core op, written in core ops.
 
 A rule takes the result `y`, its cotangent `g` and the inputs, and returns a cotangent for each
-input, or None where no gradient flows. Those that nobody needs are never compiled.
+input, or None where that is zero. Those that nobody needs are never compiled.
 """
 
 import math
@@ -142,6 +142,9 @@ def _scatter_add(y: Node, g: Node, base: Node, index: Node, updates: Node) -> Co
 RULES: dict[Op, Callable[..., Cotangents]] = {
     ops.ALIAS: lambda y, g, x: (g,),
     ops.OVERWRITE: lambda y, g, new, old: (None, g),
+    ops.REPLACE: lambda y, g, new, old: (g, None),
+    ops.FLOOR: lambda y, g, x: (None,),
+    ops.ROUND: lambda y, g, x: (None,),
     ops.CAST: lambda y, g, x: (cast(rounded(g, y.dtype) if y.attr else g, x.dtype),),
     ops.ADD: lambda y, g, a, b: (g, g),
     ops.SUB: lambda y, g, a, b: (g, -g),
@@ -191,7 +194,7 @@ RULES: dict[Op, Callable[..., Cotangents]] = {
 }
 
 NO_GRADIENT = frozenset(
-    {ops.INPUT, ops.CONST, ops.ARRAY, ops.IOTA, ops.STOP_GRADIENT, ops.FLOOR, ops.ROUND}
+    {ops.INPUT, ops.CONST, ops.ARRAY, ops.IOTA, ops.STOP_GRADIENT}
     | {ops.AND, ops.OR, ops.XOR, ops.SHL, ops.SHR, ops.BITCAST, ops.CHECK_INDEX}
     | {ops.LIVE, ops.ARGSORT}
     | ops.COMPARISONS

@@ -80,6 +80,7 @@ class Signature:
         self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         code = getattr(inspect.unwrap(function), "__code__", None)
         self.is_ours = code is not None and Origin(code.co_filename, 0).in_library
+        self.is_op = (getattr(function, "__module__", None) or "").startswith("opwright.ops.")
         self._seen: dict[str, set[Hashable]] = defaultdict(set)
 
     def may_vary(self, name: str) -> bool:

@@ -47,7 +47,7 @@ def backward(output: Tensor, gradient: Array, keep: bool | None, record: bool) -
     start = tape.edge_of(output)
     assert start is not None
     found = tape.propagate({start: seed}, None, keep=keep, record=record)
-    with recording_gradients(record):
+    with recording_gradients(record), tape.ACCUMULATING:
         for (leaf, _), total in found.items():
             assert isinstance(leaf, Leaf)
             leaf.tensor._grad = tape.accumulate(leaf.tensor._grad, total)

@@ -3,6 +3,7 @@
 import hashlib
 import operator
 import os
+import sys
 import threading
 
 import numpy as np
@@ -13,31 +14,56 @@ from opwright.frontend.context import current
 from opwright.ir.node import Node
 
 _lock = threading.Lock()
-_next_key = int.from_bytes(os.urandom(8), "little")
+_next_key: int | None = None
+"""None until the first draw or seed."""
+_is_seeded = False
+_forks = 0
+
+
+def _hashed(*numbers: int) -> int:
+    """A place in the stream, such that those of neighbouring numbers do not overlap."""
+    digest = hashlib.sha256(" ".join(map(str, numbers)).encode()).digest()
+    return int.from_bytes(digest[:8], "little")
 
 
 def seed(n: int) -> None:
     """Makes the random draws that follow repeatable."""
-    # Hashed, so that the streams of neighbouring seeds do not overlap.
-    digest = hashlib.sha256(str(operator.index(n)).encode()).digest()
-    set_rng_state(int.from_bytes(digest[:8], "little"))
+    set_rng_state(_hashed(operator.index(n)))
 
 
 def get_rng_state() -> int:
     """The place in the stream of random draws."""
+    global _next_key
+    if _next_key is None:
+        # A worker of PyTorch's loader has a seed of its own, which follows `torch.manual_seed`.
+        data = sys.modules.get("torch.utils.data")
+        worker = data and data.get_worker_info()
+        _next_key = _hashed(worker.seed) if worker else int.from_bytes(os.urandom(8), "little")
     return _next_key
 
 
 def set_rng_state(new_state: int) -> None:
     """Returns to a place that `get_rng_state` gave."""
+    global _next_key, _forks, _is_seeded
     if current.trace:
         raise TraceError("Seeding would only act while the function is traced. Do it outside.")
-    _move_to(operator.index(new_state))
+    _next_key, _forks, _is_seeded = operator.index(new_state) % 2**64, 0, True
 
 
-def _move_to(key: int) -> None:
-    global _next_key
-    _next_key = key % 2**64
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+def _branch_off() -> None:
+    """Each forked child gets a stream of its own, which follows from its parent's seed."""
+    global _lock, _next_key, _forks
+    _next_key = _hashed(get_rng_state(), _forks) if _is_seeded else None
+    _lock, _forks = threading.Lock(), 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork, after_in_child=_branch_off)
 
 
 class Key:
@@ -57,7 +83,8 @@ def scrambled(x: Node) -> Node:
 
 def take_keys(count: int) -> NDArray[np.uint64]:
     """The first of `count` consecutive keys."""
+    global _next_key
     with _lock:
-        first = _next_key
-        _move_to(first + count)
+        first = get_rng_state()
+        _next_key = (first + count) % 2**64
     return np.array(first, np.uint64)

@@ -141,6 +141,9 @@ class Variant:
 
 
 class Jitted(Compiled):
+    _accumulates = False
+    """Whether it leaves gradients behind, which other threads may be adding to as well."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.trace:
             return self.function(*args, **kwargs)
@@ -149,8 +152,16 @@ class Jitted(Compiled):
         call = Arguments(self.signature, args, kwargs)
         if any(host and host.defers for host in call.hosts):
             return self(*map_leaves(settled, args), **map_leaves(settled, kwargs))
+        if not self._accumulates:
+            variant, tensors = self.prepare(call)
+            if not variant.grads_set:
+                return self._run(call, variant, tensors)
+            self._accumulates = True
+        with tape.ACCUMULATING:
+            return self._run(call, *self.prepare(call))
+
+    def _run(self, call: Arguments, variant: Variant, tensors: list[Tensor]) -> Any:
         host = common_host(self.signature.name, [host for host in call.hosts if host], TENSORS)
-        variant, tensors = self.prepare(call)
         if host is not TENSORS and not (
             variant.sources or variant.written or variant.deferred or variant.device
         ):

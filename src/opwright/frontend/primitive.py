@@ -204,6 +204,14 @@ class Primitive(Compiled):
         if "key" in kwargs and not self.signature.owns_key:
             with keyed(kwargs.pop("key")):
                 return self._body(*args, **kwargs)
+        trace = active()
+        trace.open_ops += self.signature.is_op
+        try:
+            return self._checked(args, kwargs)
+        finally:
+            trace.open_ops -= self.signature.is_op
+
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (self.shapes or self._gradient):
             return self.function(*args, **kwargs)
         call = self.signature.python.bind(*args, **kwargs)

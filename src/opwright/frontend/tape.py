@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import os
+import threading
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -44,6 +46,11 @@ class Leaf:
 
 
 _serials = itertools.count()
+
+ACCUMULATING = threading.RLock()
+"""Held from reading a leaf's `.grad` to replacing it, so that no thread's term is lost."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=ACCUMULATING._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Entry:
@@ -194,21 +201,27 @@ def propagate(
                 useful.add(entry)
         entries = [entry for entry in entries if entry in useful and entry not in ends]
 
-    gradients = dict(seeds)
+    gradients, nonzero = dict(seeds), set(seeds)
     with recording_gradients(record), setting("forward_line", None):
         for entry in reversed(entries):
             given = [gradients.pop(Edge(entry, n), None) for n in range(len(entry.split.tracked))]
             cotangents = [tensor for tensor in given if tensor is not None]
-            if not cotangents:
+            matters = any(Edge(entry, n) in nonzero for n in range(len(given)))
+            # A tensor that was overwritten may stem from a graph that has since been freed.
+            if not cotangents or (entry.saved is None and not matters):
                 continue
             operation, reaches = entry.split.backward(tuple([x is not None for x in given]))
             current.forward_line = entry.line
             results = call(operation, [*entry.restore(tracked=record), *cotangents])
             if not keep and entry.saved:
                 entry.saved = None
-            for position, result in zip(reaches, results, strict=True):
+            for position, result, node in zip(
+                reaches, results, operation.graph.outputs, strict=True
+            ):
                 edge = entry.edges[position]
                 assert edge is not None
+                if matters and not node.is_const(0):
+                    nonzero.add(edge)
                 result = moved(result, entry.home) if entry.home else result
                 gradients[edge] = accumulate(gradients.get(edge), result)
     return gradients

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import numpy as np
@@ -268,11 +268,16 @@ class Tensor(Methods):
 
     def add_(self, other: Array, *, alpha: Array = None) -> Tensor:
         """`self += alpha * other`."""
-        return self.__iadd__(other if alpha is None else alpha * other)
+        return self.__iadd__(other) if alpha is None else self._add_scaled(other, alpha, False)
 
     def sub_(self, other: Array, *, alpha: Array = None) -> Tensor:
         """`self -= alpha * other`."""
-        return self.__isub__(other if alpha is None else alpha * other)
+        return self.__isub__(other) if alpha is None else self._add_scaled(other, alpha, True)
+
+    def _add_scaled(self, other: Array, alpha: Array, subtracts: bool) -> Tensor:
+        scaled = partial(METHODS["add_scaled"], alpha=alpha, subtracts=subtracts)
+        METHODS["update"](self, scaled, other)
+        return self
 
     def mul_(self, other: Array) -> Tensor:
         """`self *= other`."""

@@ -84,6 +84,8 @@ class Trace:
     """Where its program must run, if the traced code asked for a device."""
     reshapes_are_views = False
     """Set for code that has already decided, by its own strides, where a reshape must copy."""
+    open_ops = 0
+    """How many calls of the library's ops the traced code is inside."""
     recorder: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any] | None = None
     """If it is set, it is handed each call of an op, and makes the call itself."""
 
@@ -328,3 +330,17 @@ def node_of(value: Array) -> Node:
 
 def wrap(node: Node, *, weak: bool = False) -> Tensor:
     return active().wrap(node, weak=weak)
+
+
+def as_stored(node: Node) -> Node:
+    """A 16-bit value as memory would hold it, for an op that tests it or gives it another dtype.
+
+    Inside an op of the library, values stay in float32.
+    """
+    source = node
+    while source.op in ops.VIEWS or source.op in ops.GRADIENT_MARKERS:
+        source = source.inputs[0]
+    is_rounded = source.op in ops.GIVEN or (source.op is ops.CAST and source.attr)
+    if node.dtype not in dtypes.HALVES or is_rounded or active().open_ops > 1:
+        return node
+    return rounded(node, node.dtype)

@@ -20,7 +20,7 @@ from opwright.frontend.primitive import primitive
 from opwright.frontend.state import tracks_gradient
 from opwright.frontend.tape import TENSORS
 from opwright.frontend.tensor import Array, Tensor, alias, held_by, memory_of
-from opwright.frontend.trace import active, node_of, source_line, wrap
+from opwright.frontend.trace import as_stored, node_of, source_line, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType
 from opwright.ir.graph import Graph, ordered
@@ -176,7 +176,7 @@ def stored_as(value: Array, dtype: DType) -> Node:
     node = node_of(value)
     if node.is_complex and dtype.kind != "c":
         raise DTypeError(f"Complex values do not fit a tensor of {dtype}. Take their .real.")
-    return cast(node, dtype)
+    return node if node.dtype == dtype else cast(as_stored(node), dtype)
 
 
 def fit(value: Array, shape: Shape, dtype: DType) -> Node:
@@ -214,7 +214,9 @@ def _written(base: Tensor, value: Array, *, steps: tuple[Any, ...]) -> Tensor:
     touched = const(True, dtypes.boolean, new.shape)
     for step in reversed(chain[1:]):
         new, touched = _put_back(step, new), _put_back(step, touched)
-    return active().wrap(new if covers_all else where(touched, new, chain[0]))
+    if not covers_all:
+        return wrap(where(touched, new, chain[0]))
+    return wrap(apply(ops.REPLACE, new, chain[0]) if new.is_inexact else new)
 
 
 METHODS.update(clone=clone, detach=detach, assign=assign, update=update)

@@ -86,6 +86,8 @@ STOP_GRADIENT = _elementwise("stop_gradient", cost=0)
 ALIAS = _elementwise("alias", cost=0)
 # (new, old): the value `new`, whose gradient goes to `old`. A write under `no_grad` acts so.
 OVERWRITE = _elementwise("overwrite", cost=0)
+# (new, old): the value `new`, with its own gradient. That of `old` is zero, and not missing.
+REPLACE = _elementwise("replace", cost=0)
 
 RESHAPE = Op("reshape", cost=0)
 PERMUTE = Op("permute", cost=0)  # for each axis of the result, the axis of the input
@@ -115,7 +117,7 @@ RECORD = Op("record", cost=0)
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Op))
 COMPARISONS = frozenset({LT, LE, EQ, NE})
-GRADIENT_MARKERS = frozenset({STOP_GRADIENT, ALIAS, OVERWRITE})
+GRADIENT_MARKERS = frozenset({STOP_GRADIENT, ALIAS, OVERWRITE, REPLACE})
 GIVEN = frozenset({INPUT, ARRAY, LIVE})
 """Values that are in memory before a program starts."""
 VIEWS = frozenset({RESHAPE, PERMUTE, BROADCAST, SLICE})

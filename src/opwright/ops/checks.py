@@ -10,7 +10,7 @@ from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError, 
 from opwright.frontend.hosts import host_of
 from opwright.frontend.methods import METHODS
 from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import active, default_dtype, node_of, source_line, wrap
+from opwright.frontend.trace import active, as_stored, default_dtype, node_of, source_line, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.build import broadcast_together
 from opwright.ir.dtypes import DType
@@ -134,6 +134,11 @@ def promoted(
 def _cast(node: Node, dtype: DType) -> Node:
     is_constant = node.op is ops.CONST and dtypes.is_inexact(dtype)
     return const(node.attr, dtype, node.shape) if is_constant else cast(node, dtype)
+
+
+def tested(x: Array) -> Array:
+    """An operand of an op whose result jumps. It must not see more digits than a tensor holds."""
+    return wrap(as_stored(node_of(x))) if isinstance(x, Tensor) and x.dtype in dtypes.HALVES else x
 
 
 def operand(x: Array) -> Array:

@@ -8,7 +8,7 @@ from opwright.frontend.hosts import settled
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tape import moved
 from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import node_of, wrap
+from opwright.frontend.trace import as_stored, node_of, wrap
 from opwright.ir import dtypes
 from opwright.ir.node import rounded
 from opwright.ops.checks import method
@@ -16,7 +16,8 @@ from opwright.ops.checks import method
 
 @primitive
 def _cast(x: Array, dtype: dtypes.DType) -> Array:
-    return wrap(rounded(node_of(x), dtype))
+    node = node_of(x)
+    return wrap(rounded(node if node.dtype == dtype else as_stored(node), dtype))
 
 
 @method

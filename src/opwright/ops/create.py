@@ -1,7 +1,10 @@
 """New tensors. Floats are float32 unless a dtype is given."""
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -20,6 +23,8 @@ from opwright.ir.strides import check_size
 from opwright.ops.checks import as_shape, at_least, checked_index, integers, whole
 from opwright.ops.elementwise import floor, where
 from opwright.ops.shape import broadcast_to
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def made(device: str, requires_grad: bool, op: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -74,7 +79,19 @@ def full(
     return made(device, requires_grad, Tensor, np.full(lengths, value, dtype))
 
 
+def _lengths_one_by_one(function: _Function) -> _Function:
+    """Lets `zeros(2, 4)` mean `zeros((2, 4))`."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        count = len(list(takewhile(lambda x: isinstance(x, int | np.integer), args)))
+        return function(*((args[:count], *args[count:]) if count > 1 else args), **kwargs)
+
+    return cast(_Function, call)
+
+
 @recordable
+@_lengths_one_by_one
 def zeros(
     shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
 ) -> Tensor:
@@ -83,6 +100,7 @@ def zeros(
 
 
 @recordable
+@_lengths_one_by_one
 def ones(shape: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False) -> Tensor:
     """A new tensor of ones, which is float32 unless `dtype` says otherwise."""
     return full(as_shape("ones", shape), 1.0, dtype, device, requires_grad)

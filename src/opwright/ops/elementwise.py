@@ -15,17 +15,20 @@ from opwright.ir import build, dtypes, ops
 from opwright.ir import node as ir
 from opwright.ir.node import Node, Shape, apply, cast
 from opwright.ir.ops import Op
-from opwright.ops.checks import common_shape, method, promoted
+from opwright.ops.checks import common_shape, method, promoted, tested
 from opwright.ops.complex import exponential, magnitude, over, same, times
 
 _LARGEST_UNROLLED_POWER = 16
 _CHOOSERS = ("a comparison", "maximum", "minimum")
+_JUMPING = ("a comparison", "ceil", "floor", "floor_divide", "remainder", "round", "sign")
 
 
 def _compute(
     name: str, how: Op | Callable[..., Node], *values: Array, kinds: str = "fiub"
 ) -> Tensor:
     """Promotes and broadcasts. `kinds` are the dtype kinds taken; without "i", integers convert."""
+    if name in _JUMPING:
+        values = tuple(map(tested, values))
     nodes, weak = promoted(values, to_float="i" not in kinds, exact=name in _CHOOSERS)
     if dtypes.kind(nodes[0].dtype) not in kinds:
         raise DTypeError(f"{name} does not take {nodes[0].dtype} arrays.")
@@ -65,6 +68,14 @@ def multiply(x1: Array, x2: Array) -> Array:
 
 @method
 @primitive
+def add_scaled(x1: Array, x2: Array, alpha: Array, *, subtracts: bool = False) -> Array:
+    """`x1 + alpha * x2`, where the product is taken in the dtype of the sum."""
+    (_, node), weak = promoted((x1, x2))
+    return (subtract if subtracts else add)(x1, wrap(node, weak=weak) * alpha)
+
+
+@method
+@primitive
 def divide(x1: Array, x2: Array) -> Array:
     """`x1 / x2`. Integers give float32; `floor_divide` keeps them whole."""
     return _compute("divide", over, x1, x2, kinds="cf")
@@ -80,8 +91,7 @@ def _floor_divide(a: Node, b: Node) -> Node:
     step_down = cast(_overshoots(rest, b), a.dtype)
     if not a.is_float:
         return a / b - step_down
-    quotient = ir.where(b.equals(0), a / b, apply(ops.ROUND, (a - rest) / b) - step_down)
-    return apply(ops.STOP_GRADIENT, quotient)
+    return apply(ops.ROUND, ir.where(b.equals(0), a, a - rest) / b) - step_down
 
 
 def _remainder(a: Node, b: Node) -> Node:
@@ -172,9 +182,8 @@ def sign(x: Array) -> Array:
     """-1, 0 or 1, and NaN for NaN."""
 
     def of(node: Node) -> Node:
-        return ir.where(
-            node > 0, 1, ir.where(node < 0, 0 - node.like(1), apply(ops.STOP_GRADIENT, node))
-        )
+        zero_or_nan = apply(ops.FLOOR, node) if node.is_float else node
+        return ir.where(node > 0, 1, ir.where(node < 0, 0 - node.like(1), zero_or_nan))
 
     return _compute("sign", of, x, kinds="fiu")
 
@@ -292,7 +301,7 @@ def clip(x: Array, min: Array = None, max: Array = None) -> Array:
 @primitive
 def where(condition: Array, x: Array, y: Array) -> Array:
     """`x` where `condition` holds, else `y`. The other one never affects the gradient."""
-    chooser = cast(node_of(condition), dtypes.boolean)
+    chooser = cast(node_of(tested(condition)), dtypes.boolean)
     branches, weak = promoted((x, y), exact=True)
     if weak and chooser.shape:
         branches, weak = [cast(node, default_dtype(node.dtype)) for node in branches], False

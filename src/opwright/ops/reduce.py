@@ -22,6 +22,7 @@ from opwright.ops.checks import (
     one_axis,
     operand,
     real_numbers,
+    tested,
 )
 from opwright.ops.create import arange
 from opwright.ops.elementwise import exp, isnan, log, multiply, sqrt, where
@@ -162,14 +163,14 @@ def min(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
 @primitive
 def any(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Whether some element is other than 0. False if there are none."""
-    return _reduce("any", cast(node_of(x), dtypes.boolean), ops.MAX, axis, keepdims)
+    return _reduce("any", cast(node_of(tested(x)), dtypes.boolean), ops.MAX, axis, keepdims)
 
 
 @method
 @primitive
 def all(x: Array, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Whether every element is other than 0. True if there are none."""
-    return _reduce("all", cast(node_of(x), dtypes.boolean), ops.MIN, axis, keepdims)
+    return _reduce("all", cast(node_of(tested(x)), dtypes.boolean), ops.MIN, axis, keepdims)
 
 
 def _first_extreme(op: str, x: Tensor, combine: Op, axis: int | None, keepdims: bool) -> Array:
@@ -186,14 +187,14 @@ def _first_extreme(op: str, x: Tensor, combine: Op, axis: int | None, keepdims: 
 @primitive
 def argmax(x: Array, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The first position of the greatest value, or of a NaN."""
-    return _first_extreme("argmax", x, ops.MAX, axis, keepdims)
+    return _first_extreme("argmax", tested(x), ops.MAX, axis, keepdims)
 
 
 @method
 @primitive
 def argmin(x: Array, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The first position of the least value, or of a NaN."""
-    return _first_extreme("argmin", x, ops.MIN, axis, keepdims)
+    return _first_extreme("argmin", tested(x), ops.MIN, axis, keepdims)
 
 
 def safe_shift(op: str, x: Tensor, axis: Axes) -> Array:

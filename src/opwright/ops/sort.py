@@ -7,7 +7,7 @@ from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import active, node_of, wrap
 from opwright.ir import build, dtypes
-from opwright.ops.checks import floats, one_axis, one_of, real_numbers, whole
+from opwright.ops.checks import floats, one_axis, one_of, real_numbers, tested, whole
 from opwright.ops.create import arange, zeros
 from opwright.ops.elementwise import isnan, minimum, where
 from opwright.ops.indexing import rows_at
@@ -36,7 +36,7 @@ def _is_before(a: Tensor, b: Tensor) -> Array:
 @primitive
 def argsort(x: Array, axis: int | None = -1, *, descending: bool = False) -> Array:
     """The positions that sort `x` along `axis`."""
-    return _order("argsort", x, axis, descending)[2]
+    return _order("argsort", tested(x), axis, descending)[2]
 
 
 @primitive
@@ -66,7 +66,7 @@ def top_k(x: Array, k: int, axis: int = -1) -> Array:
 
     A tie goes to the lower index. The gradient flows to the entries that are kept.
     """
-    x = floats("top_k", x)
+    x = floats("top_k", tested(x))
     x, axis = (x.reshape(-1), 0) if axis is None else (x, one_axis("top_k", axis, x.shape))
     length, k = x.shape[axis], whole("top_k", "k", k)
     if not 0 <= k <= length:
@@ -88,7 +88,7 @@ def searchsorted(a: Array, v: Array, side: str = "left") -> Array:
     op = "searchsorted"
     one_of(op, "side", side, ("left", "right"))
     # Nothing here is rounded to float32, which would move a value past its neighbours.
-    a, v = map(active().adopt, (a, v))
+    a, v = (active().adopt(tested(x)) for x in (a, v))
     kinds = {dtypes.kind(real_numbers(op, x).dtype) for x in (a, v)}
     if len(kinds) > 1 and "f" in kinds:
         a, v = a.astype(dtypes.float64), v.astype(dtypes.float64)

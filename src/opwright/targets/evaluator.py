@@ -175,6 +175,7 @@ ELEMENTWISE: dict[Op, Any] = {
     ops.STOP_GRADIENT: np.asarray,
     ops.ALIAS: np.asarray,
     ops.OVERWRITE: lambda new, old: new,
+    ops.REPLACE: lambda new, old: new,
 }
 
 OTHERS: dict[Op, Callable[..., Any]] = {
