@@ -117,5 +117,6 @@ def _number(bits: bytes) -> Tensor:
 def tracks_gradient(tensor: Tensor) -> bool:
     """`requires_grad` of a tensor in memory, also while a trace is running."""
     if tensor._viewed is not None and tensor._base is not None:
-        return not tensor._is_detached and tracks_gradient(tensor._base)
+        source, _ = tensor._gradient_source
+        return source is not None and tracks_gradient(source)
     return tensor._is_leaf_with_grad or tensor._edge is not None

@@ -21,7 +21,7 @@ from opwright.frontend.tensor import Tensor, alias, held_by, on_cpu
 from opwright.ir.dtypes import DType, as_dtype
 from opwright.ir.graph import Graph
 from opwright.ir.node import Node, Shape, placeholder
-from opwright.ir.ops import Op
+from opwright.ir.ops import VIEWS, Op
 from opwright.targets.cpu.allocator import empty
 
 
@@ -147,11 +147,16 @@ def moved(tensor: Tensor, device: str) -> Tensor:
 def edge_of(tensor: Tensor) -> Edge | None:
     if tensor._base is None:
         return Edge(Leaf(tensor), 0) if tensor._is_leaf_with_grad else tensor._edge
-    if tensor._is_detached or (edge := edge_of(tensor._base)) is None:
+    source, steps = tensor._gradient_source
+    if source is None or (edge := edge_of(source)) is None:
         return None
-    steps = tuple((step.op, step.attr, step.shape) for step in tensor._steps)
-    split = _view_operation(tensor._base.shape, tensor.dtype, steps).differentiable((True,))
+    split = _view_operation(source.shape, tensor.dtype, recipe_of(steps)).differentiable((True,))
     return Edge(Entry(split, [edge], ()), 0)
+
+
+def recipe_of(steps: Sequence[Node]) -> tuple[tuple[Op, Any, Shape], ...]:
+    """The steps of a view, in a form that is equal for equal views."""
+    return tuple((step.op, step.attr, step.shape) for step in steps if step.op in VIEWS)
 
 
 @lru_cache(maxsize=1024)

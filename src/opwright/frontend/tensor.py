@@ -15,9 +15,8 @@ from opwright.frontend.context import current, setting
 from opwright.frontend.devices import TRACED, Memory, copied_to, downloaded
 from opwright.frontend.hosts import register, strides_of
 from opwright.frontend.methods import METHODS, Methods, method
-from opwright.ir import ops
 from opwright.ir.dtypes import SUPPORTED, DType, is_inexact
-from opwright.ir.node import Node
+from opwright.ir.node import Node, Shape
 from opwright.ir.strides import Strides
 
 if TYPE_CHECKING:
@@ -48,6 +47,17 @@ class Version:
         self.count = 0
 
 
+class Detachment:
+    """Where a view left its base's gradient. What is written through it starts a new history."""
+
+    __slots__ = ("history", "scope", "shape")
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape, self.scope = shape, current.trace.scope if current.trace else None
+        self.history: Tensor | None = None
+        """It has the gradient of the detached tensor, but not its values."""
+
+
 class Tensor(Methods):
     """An n-dimensional array that can record its gradient. Make one with `opwright.tensor`."""
 
@@ -69,9 +79,11 @@ class Tensor(Methods):
     _weak = False
     """It stands for a Python float, and takes the dtype of the tensor it meets."""
 
-    # A view is its base, seen through these ops. Its value and gradient always come from there.
+    # A view is its base, seen through these ops. Its value always comes from there.
     _viewed: Tensor | None = None
     _steps: tuple[Node, ...] = ()
+    _detachment: Detachment | None = None
+    _steps_since_detached: tuple[Node, ...] = ()
 
     _is_complex_part = False
     """NumPy's `.real` is a view. Ours is not, so a write to it must not pass in silence."""
@@ -142,7 +154,8 @@ class Tensor(Methods):
     @property
     def requires_grad(self) -> bool:
         if self._base is not None:
-            return self._base.requires_grad and not self._is_detached
+            source, _ = self._gradient_source
+            return source is not None and source.requires_grad
         if current.trace:
             return current.trace.requires_grad(self)
         return self._is_leaf_with_grad or self._edge is not None
@@ -168,8 +181,11 @@ class Tensor(Methods):
         return self
 
     @property
-    def _is_detached(self) -> bool:
-        return any(step.op is ops.STOP_GRADIENT for step in self._steps)
+    def _gradient_source(self) -> tuple[Tensor | None, tuple[Node, ...]]:
+        """Of a view: the tensor that its gradient goes to, and the steps that lead from there."""
+        if self._detachment:
+            return self._detachment.history, self._steps_since_detached
+        return self._base, self._steps
 
     @property
     def grad(self) -> Tensor | None:

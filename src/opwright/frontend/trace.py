@@ -179,6 +179,9 @@ class Trace:
             node = self._constant(tensor)._node
         else:
             node = self._read_view(tensor, self.stand_in(tensor._base)._node)
+            if tensor._detachment and (history := tensor._detachment.history) is not None:
+                written = _through(tensor._steps_since_detached, self.stand_in(history)._node)
+                node = apply(ops.OVERWRITE, node, written)
         if node.is_inexact and not current.records_gradients:
             return apply(ops.STOP_GRADIENT, node)
         return node
@@ -186,9 +189,7 @@ class Trace:
     def _read_view(self, view: Tensor, base: Node) -> Node:
         if view._node_of_base is base:
             return view._node
-        node = base
-        for step in view._steps:
-            node = step.with_inputs([node])
+        node = _through(view._steps, base)
         if view._trace is self:
             view._node_of_base, view._node = base, node
         return node
@@ -286,6 +287,12 @@ class Trace:
         raise TraceError(
             f"A schedule cannot step inside {self.name}. Step it in ow.jit, or outside."
         )
+
+
+def _through(steps: Sequence[Node], node: Node) -> Node:
+    for step in steps:
+        node = step.with_inputs([node])
+    return node
 
 
 def _enter(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -13,13 +13,13 @@ from opwright.errors import DTypeError, GradientError, ShapeError
 from opwright.frontend import tape
 from opwright.frontend.context import current, recordable
 from opwright.frontend.devices import Memory, made_on
-from opwright.frontend.hosts import host_of, settled
+from opwright.frontend.hosts import blank, host_of, settled
 from opwright.frontend.methods import METHODS
 from opwright.frontend.operation import Operation
 from opwright.frontend.primitive import primitive
 from opwright.frontend.state import tracks_gradient
 from opwright.frontend.tape import TENSORS
-from opwright.frontend.tensor import Array, Tensor, alias, held_by, memory_of
+from opwright.frontend.tensor import Array, Detachment, Tensor, alias, held_by, memory_of
 from opwright.frontend.trace import as_stored, node_of, source_line, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType
@@ -47,9 +47,7 @@ def view(x: Tensor, make: Callable[[Node], Node]) -> Tensor:
     always = current.trace and current.trace.reshapes_are_views
     if not always and _layout(base, (*x._steps, *steps)) is None:
         x = base = clone(x)
-    chain = (*x._steps, *steps)
-    if len(chain) > _MOST_STEPS:
-        chain = _shortened(chain)
+    chain = _shortened((*x._steps, *steps))
     if current.trace:
         for step in chain:
             step.origin = step.origin or source_line()
@@ -58,11 +56,18 @@ def view(x: Tensor, make: Callable[[Node], Node]) -> Tensor:
         viewed = Tensor(reduce(_seen_through, steps, held_by(x)))
         viewed._version, viewed._follows_any_device = x._version, x._follows_any_device
     viewed._viewed, viewed._steps = base, chain
+    if steps and steps[-1].op is ops.STOP_GRADIENT:
+        viewed._detachment = Detachment(viewed.shape)
+    elif x is not base and x._detachment:
+        viewed._detachment = x._detachment
+        viewed._steps_since_detached = _shortened((*x._steps_since_detached, *steps))
     return viewed
 
 
 def _shortened(steps: tuple[Node, ...]) -> tuple[Node, ...]:
     """The same view. Otherwise, a loop of `x = x[1:]` would take longer with each turn."""
+    if len(steps) <= _MOST_STEPS:
+        return steps
     node = placeholder(steps[0].inputs[0].shape, steps[0].dtype)
     views = (step for step in steps if step.op in ops.VIEWS)
     for keeps_axes, run in groupby(views, lambda step: step.op in (ops.SLICE, ops.PERMUTE)):
@@ -118,15 +123,18 @@ def assign(target: Tensor, value: Array) -> None:
         raise DTypeError("The .real and .imag of a tensor are not views. Write to a .clone().")
     if any(step.op is ops.BROADCAST for step in target._steps):
         raise ShapeError("Cannot write to a broadcast tensor, whose elements share memory.")
-    recorded = current.records_gradients and not target._is_detached
+    detachment = None if target is base else target._detachment
+    recorded = current.records_gradients and not detachment
     if recorded and base._is_leaf_with_grad:
         raise GradientError(
             "Cannot update a leaf that requires a gradient in place. Do it under ow.no_grad()."
         )
-    steps = tuple(
-        (step.op, step.attr, step.shape) for step in target._steps if step.op in ops.VIEWS
-    )
+    steps = tape.recipe_of(target._steps)
     if current.trace:
+        if isinstance(value, Tensor):  # It may be a view of what is about to change.
+            value = wrap(node_of(value), weak=value._weak)
+        if detachment:
+            _extend_history(target, detachment, value)
         current.trace.write(base, node_of(_written.function(base, value, steps=steps)), recorded)
         return
     if (host := host_of(value)) and host is not TENSORS:
@@ -137,6 +145,8 @@ def assign(target: Tensor, value: Array) -> None:
         isinstance(value, Tensor) and (value.shape, value.dtype) == (target.shape, target.dtype)
     ):
         value = made_on(target.device, partial(_fitted, value, target.shape, target.dtype))
+    if detachment:
+        _extend_history(target, detachment, value)
     if recorded and (base._edge or tracks_gradient(value)):
         base._edge = _written(base, value, steps=steps)._edge
     if target.device == "cpu":
@@ -150,6 +160,30 @@ def assign(target: Tensor, value: Array) -> None:
     if current.observer:
         written = placeholder(target.shape, target.dtype)
         current.observer(Graph((written,), (written,)), [value], [target])
+
+
+def _extend_history(target: Tensor, detachment: Detachment, value: Array) -> None:
+    """As in PyTorch, gradients follow a write to a detached tensor, but not into its base."""
+    if not (current.records_gradients and dtypes.is_inexact(target.dtype)):
+        return
+    history, steps = detachment.history, tape.recipe_of(target._steps_since_detached)
+    is_tracked = isinstance(value, Tensor) and (target._array is None or value.requires_grad)
+    if history is None and not is_tracked:
+        return
+    if trace := current.trace:
+        if target._array is not None:
+            raise GradientError(
+                f"{trace.name} writes to a tensor from outside, and gradients cannot follow that "
+                "write. Do it under ow.no_grad(), or return the value."
+            )
+        if history is None:
+            history = detachment.history = wrap(const(0, target.dtype, detachment.shape))
+            history._scope = detachment.scope
+        trace.write(history, node_of(_written.function(history, value, steps=steps)))
+        return
+    if history is None:
+        history = detachment.history = TENSORS.from_numpy(blank(detachment.shape, target.dtype))
+    history._edge = _written(history, value, steps=steps)._edge
 
 
 @lru_cache(maxsize=1024)
