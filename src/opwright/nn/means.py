@@ -119,6 +119,8 @@ class _Splitter:
             left = {k: node.with_inputs([*head, x, zero]) for k, x in self._of(first).items()}
             right = {k: node.with_inputs([*head, zero, x]) for k, x in self._of(second).items()}
             return _added([left, right])
+        if op is ops.REPLACE:
+            return self._parts.get(inputs[0])
         is_linear = op in (*_SAME_VALUE, ops.ALIAS, ops.NEG, ops.MUL) and len(places) == 1
         if is_linear or (op is ops.DIV and places == [0]):
             (n,) = places

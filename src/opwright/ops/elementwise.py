@@ -1,6 +1,7 @@
 """Arithmetic, comparisons and functions of single elements. All broadcast as in NumPy."""
 
 import builtins
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from opwright.errors import DTypeError
 from opwright.frontend.context import recordable
 from opwright.frontend.hosts import host_of
+from opwright.frontend.methods import METHODS
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import default_dtype, node_of, wrap
@@ -15,7 +17,7 @@ from opwright.ir import build, dtypes, ops
 from opwright.ir import node as ir
 from opwright.ir.node import Node, Shape, apply, cast
 from opwright.ir.ops import Op
-from opwright.ops.checks import common_shape, method, promoted, tested
+from opwright.ops.checks import common_shape, method, promoted, tested, unrounded
 from opwright.ops.complex import exponential, magnitude, over, same, times
 
 _LARGEST_UNROLLED_POWER = 16
@@ -66,12 +68,16 @@ def multiply(x1: Array, x2: Array) -> Array:
     return _compute("multiply", times, x1, x2, kinds="cfiub")
 
 
-@method
 @primitive
 def add_scaled(x1: Array, x2: Array, alpha: Array, *, subtracts: bool = False) -> Array:
     """`x1 + alpha * x2`, where the product is taken in the dtype of the sum."""
-    (_, node), weak = promoted((x1, x2))
-    return (subtract if subtracts else add)(x1, wrap(node, weak=weak) * alpha)
+    dtype = promoted((x1, x2))[0][0].dtype
+    if isinstance(x2, Tensor) and not x2._weak and x2.dtype != dtype:
+        x2 = unrounded(x2, dtype)
+    return (subtract if subtracts else add)(x1, multiply(x2, alpha))
+
+
+METHODS["add_scaled"] = functools.partial(add_scaled)  # As an op, it would join the catalogue.
 
 
 @method
