@@ -12,6 +12,7 @@ from opwright.frontend.tensor import Array, Tensor, held_by
 from opwright.ir.dtypes import DType, widened
 from opwright.ops.create import zeros_like
 from opwright.ops.shape import concat
+from opwright.signals import uninterrupted
 
 BUCKET_BYTES = 25 << 20
 
@@ -25,9 +26,12 @@ def _end_to_end(arrays: list[Array], factor: float | None, *, dtype: DType) -> A
 @no_grad()
 def broadcast(tensors: Iterable[Tensor]) -> None:
     """Overwrites every process's tensors with those of the first."""
+    received: list[tuple[Tensor, Tensor]] = []
     for dtype, bucket in _buckets(tensors) if get_world_size() > 1 else ():
         link.copy_from_first(flat := _end_to_end(bucket, None, dtype=dtype))
-        for x, part in zip(bucket, _parts(flat, bucket), strict=True) if get_rank() else ():
+        received += zip(bucket, _parts(flat, bucket), strict=True) if get_rank() else ()
+    with uninterrupted():
+        for x, part in received:
             x.copy_(part)
 
 
@@ -49,10 +53,11 @@ def average_gradients(parameters: Iterable[Tensor]) -> None:
             yield packed[-1]
 
     link.sum_each(pack())
-    for (_, bucket), flat in zip(buckets, packed, strict=True):
-        exist = flat[-len(bucket) :].tolist()
-        for x, mean, is_held in zip(bucket, _parts(flat, bucket), exist, strict=True):
-            x.grad = mean.to(x.dtype) if is_held else None
+    with uninterrupted():
+        for (_, bucket), flat in zip(buckets, packed, strict=True):
+            exist = flat[-len(bucket) :].tolist()
+            for x, mean, is_held in zip(bucket, _parts(flat, bucket), exist, strict=True):
+                x.grad = mean.to(x.dtype) if is_held else None
 
 
 def _parts(flat: Tensor, bucket: list[Tensor]) -> Iterator[Tensor]:

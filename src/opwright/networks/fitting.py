@@ -12,6 +12,7 @@ from opwright.errors import ArgumentError, DTypeError, NonFiniteError
 from opwright.networks.algorithm import MetaLearning
 from opwright.networks.learner import Learner, snapshot
 from opwright.networks.specs import is_float, is_sparse
+from opwright.signals import uninterrupted
 from opwright.train import Trainer
 
 _USUAL_BATCH = 32
@@ -85,6 +86,7 @@ def reptile_rounds(
 
 
 @ow.no_grad()
+@uninterrupted()
 def _keep_share(model: nn.Module, start: Mapping[str, ow.Tensor], share: float) -> None:
     for name, weight in model.named_parameters():
         weight.copy_(_between(start[name], weight, share))

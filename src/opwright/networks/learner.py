@@ -9,6 +9,7 @@ import opwright as ow
 from opwright import nn, optim
 from opwright.networks.algorithm import LearningAlgorithm, Schedule, made_optimizer
 from opwright.networks.layer import Layer
+from opwright.signals import uninterrupted
 
 
 @dataclass
@@ -104,12 +105,14 @@ class Learner(optim.Optimizer):
         self._rate = rate
         self._refresh()
 
+    @uninterrupted()
     def advance_schedules(self) -> None:
         for section in self._sections:
             if section.schedule and not section.schedule.watches_loss:
                 section.schedule.scheduler.step()
         self._refresh()
 
+    @uninterrupted()
     def observe(self, loss: float, weights: dict[str, ow.Tensor] | None = None) -> None:
         """One check for early stopping and plateau schedules, of `weights` or the present ones."""
         for section in self._sections:
@@ -131,6 +134,7 @@ class Learner(optim.Optimizer):
             section.progress = _Progress()
         self._refresh()
 
+    @uninterrupted()
     def forget_moments(self) -> None:
         """In place, so that a compiled step stays valid."""
         with ow.no_grad():

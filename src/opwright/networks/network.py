@@ -25,6 +25,7 @@ from opwright.networks.losses import Loss, objective
 from opwright.networks.part import Part, float_dtype, members
 from opwright.networks.specs import by_name, check_inputs, check_possible, checked_specs, listed
 from opwright.networks.values import Amount, Count, Options, checked, plain
+from opwright.signals import uninterrupted
 from opwright.train import Trainer
 
 _VALIDATION = ("forward_backward", "gradients")
@@ -192,6 +193,7 @@ class NeuralNetwork(Part):
         self._learning[1].set_rate(rate)
         return self._learning[1]
 
+    @uninterrupted()
     def update_parameters(
         self, gradients: Any, learning_rate: float | None = None, *, loss: Any = None
     ) -> Self:

@@ -18,6 +18,7 @@ from opwright.ir import dtypes
 from opwright.nn.describe import describe
 from opwright.ops import create
 from opwright.ops.convert import device_and_dtype
+from opwright.signals import uninterrupted
 
 Member: TypeAlias = "Tensor | Module"
 """A tensor that is not a `Parameter` is a buffer."""
@@ -259,18 +260,21 @@ class Module:
         """`train(False)`. It does not stop gradients: use `ow.no_grad()` for that."""
         return self.train(False)
 
+    @uninterrupted()
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freezes or thaws every parameter."""
         for parameter in self.parameters():
             parameter.requires_grad = requires_grad
         return self
 
+    @uninterrupted()
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the parameters' gradients, or without `set_to_none` fills them with zeros."""
         clear_gradients(self.parameters(), set_to_none)
 
     # State
 
+    @uninterrupted()
     def to(self, target: Any = None, dtype: Any = None, *, device: str | None = None) -> Self:
         """Moves tensors and their gradients, and converts floats. Each stays the same object."""
         device, dtype = device_and_dtype(target, dtype, device)
@@ -323,7 +327,7 @@ class Module:
                 raise ShapeError(f"'{name}' needs shape {own[name].shape}, not {value.shape}.")
             if value.dtype.kind == "c" and own[name].dtype.kind != "c":
                 raise DTypeError(f"'{name}' holds {own[name].dtype}, so cannot take {value.dtype}.")
-        with no_grad():
+        with no_grad(), uninterrupted():
             for name, value in values.items():
                 own[name].copy_(value)
         return IncompatibleKeys(missing, unexpected)

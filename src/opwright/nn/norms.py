@@ -12,6 +12,7 @@ from opwright.nn.module import Module, Parameter
 from opwright.ops.checks import as_shape, dtype_of
 from opwright.ops.create import ones, zeros
 from opwright.ops.normalise import batch_norm, group_norm, layer_norm, rms_norm
+from opwright.signals import uninterrupted
 
 
 def _scale_and_shift(
@@ -140,8 +141,9 @@ class _BatchNorm(Module):
         count, momentum = self.num_batches_tracked + 1, self.momentum
         if momentum is None:  # All batches so far weigh the same.
             momentum = 1 / count.astype(dtypes.float64)
-        output = batch_norm(input, *running, *affine, True, momentum, self.eps)
-        self.num_batches_tracked.copy_(count)
+        with uninterrupted():
+            output = batch_norm(input, *running, *affine, True, momentum, self.eps)
+            self.num_batches_tracked.copy_(count)
         return output
 
 

@@ -13,6 +13,7 @@ from opwright.ops.checks import is_number
 from opwright.ops.create import zeros
 from opwright.ops.elementwise import clip, minimum, sqrt
 from opwright.ops.shape import stack
+from opwright.signals import uninterrupted
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 
@@ -38,6 +39,7 @@ def _total_norm(gradients: list[Tensor], *, order: float) -> Any:
 
 
 @no_grad()
+@uninterrupted()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float | str = 2.0
 ) -> Tensor:
@@ -55,6 +57,7 @@ def clip_grad_norm_(
 
 
 @no_grad()
+@uninterrupted()
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
     """Keeps every element of every gradient within `clip_value` of 0."""
     if is_number(clip_value) and not clip_value >= 0:

@@ -14,6 +14,7 @@ from opwright.frontend.context import current
 from opwright.ops.checks import at_least, one_of
 from opwright.optim.groups import as_group
 from opwright.optim.optimizer import Optimizer
+from opwright.signals import uninterrupted
 
 __all__ = [
     "ConstantLR",
@@ -50,6 +51,7 @@ class LRScheduler:
         """The rate that each of the optimizer's groups has now."""
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
+    @uninterrupted()
     def step(self) -> None:
         """Inside `ow.jit`, this takes effect when the compiled call returns."""
         if current.trace:
@@ -91,6 +93,7 @@ class LRScheduler:
         own = {name: value for name, value in vars(self).items() if name not in _NOT_SAVED}
         return own | {"_last_lr": self.get_last_lr()}
 
+    @uninterrupted()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Also sets the optimizer's rates, so the two may be loaded in either order."""
         names = self.state_dict().keys()
@@ -247,6 +250,7 @@ class SequentialLR(LRScheduler):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"_schedulers": [x.state_dict() for x in self._schedulers]}
 
+    @uninterrupted()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         parts = state_dict.get("_schedulers", ())
         if len(parts) != len(self._schedulers):
@@ -295,6 +299,7 @@ class ReduceLROnPlateau(LRScheduler):
             new if old - new > self.eps else old for old, new in zip(rates, lowered, strict=True)
         ]
 
+    @uninterrupted()
     def step(self, metrics: Any) -> None:  # type: ignore[override]
         """Inside `ow.jit`, the metric must be a tensor, which is read when the call returns."""
         if current.trace:

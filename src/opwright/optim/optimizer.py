@@ -1,12 +1,15 @@
 """What all optimizers share: parameter groups, state, and the walk over the parameters."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from inspect import isfunction
 from typing import Any
 
 import numpy as np
 
 from opwright.errors import ArgumentError, DTypeError, ShapeError
-from opwright.frontend.context import guard, no_grad, recording_gradients
+from opwright.frontend.arguments import Arguments
+from opwright.frontend.context import current, guard, no_grad, recording_gradients
 from opwright.frontend.derivatives import clear_gradients
 from opwright.frontend.hosts import host_of
 from opwright.frontend.jit import jit
@@ -14,6 +17,7 @@ from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trees import map_leaves
 from opwright.ops.create import tensor
 from opwright.optim.groups import Group, as_group
+from opwright.signals import uninterrupted
 
 State = dict[str, Any]
 
@@ -24,6 +28,12 @@ class Optimizer:
     `param_groups` are dictionaries. A setting changed in one takes effect on the next step,
     also in a function compiled by `ow.jit`.
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass's own `step` is also taken whole or not at all."""
+        super().__init_subclass__(**options)
+        if isfunction(step := vars(cls).get("step")):
+            cls.step = uninterrupted()(step)  # type: ignore[method-assign]
 
     def __init__(self, params: Iterable[Any], defaults: Mapping[str, Any]) -> None:
         if isinstance(params, Tensor):
@@ -78,6 +88,7 @@ class Optimizer:
         self.state.update(states)
         self.param_groups.append(group)
 
+    @uninterrupted()
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the parameters' gradients, or without `set_to_none` fills them with zeros."""
         clear_gradients(self._parameters(), set_to_none)
@@ -87,13 +98,26 @@ class Optimizer:
         with recording_gradients(True):
             loss = closure() if closure else None
         with no_grad():
-            for number, group in enumerate(self._watched_groups()):
-                for weight in group["params"]:
-                    if (grad := weight.grad) is not None:
-                        for kept in self.state[weight].values():
-                            kept._join(weight)
-                        self._compiled_update(weight, grad, self.state[weight], number)
+            updates = [
+                self._ready_update(weight, grad, number)
+                for number, group in enumerate(self._watched_groups())
+                for weight in group["params"]
+                if (grad := weight.grad) is not None
+            ]
+            with uninterrupted():
+                for update in updates:
+                    update()
         return loss
+
+    def _ready_update(self, weight: Tensor, grad: Tensor, number: int) -> Callable[[], Any]:
+        """Traced before any update runs, so that an error in one leaves all weights as they are."""
+        for kept in self.state[weight].values():
+            kept._join(weight)
+        arguments, update = (weight, grad, self.state[weight], number), self._compiled_update
+        if current.trace:
+            return partial(update, *arguments)
+        variant, tensors = update.prepare(Arguments(update.signature, arguments, {}))
+        return partial(variant.run, tensors)
 
     def _update_in_place(self, weight: Tensor, grad: Tensor, state: State, number: int) -> None:
         guard((id(self), number), lambda: id(self.param_groups[number]))
@@ -133,6 +157,7 @@ class Optimizer:
         }
 
     @no_grad()
+    @uninterrupted()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copies settings and state in. Nothing changes unless all of it fits."""
         if not {"state", "param_groups"} <= state_dict.keys():

@@ -16,6 +16,7 @@ from opwright.ops.checks import at_least
 from opwright.ops.create import tensor
 from opwright.ops.elementwise import isfinite, where
 from opwright.optim.optimizer import Optimizer
+from opwright.signals import uninterrupted
 
 _SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
 
@@ -68,6 +69,7 @@ class GradScaler:
         return outputs.astype(widened(outputs.dtype)) * self._scale.clone()
 
     @no_grad()
+    @uninterrupted()
     def unscale_(self, optimizer: Optimizer) -> None:
         """Gives the gradients their true size, as clipping needs. Before `update`, it acts once."""
         if not self._enabled:
@@ -89,6 +91,7 @@ class GradScaler:
         unscaled.copy_(True)
         overflowed.copy_(seen)
 
+    @uninterrupted()
     def step(self, optimizer: Optimizer) -> None:
         """`optimizer.step()`, unless a gradient is not finite."""
         self.unscale_(optimizer)
@@ -100,6 +103,7 @@ class GradScaler:
             optimizer.step()
 
     @no_grad()
+    @uninterrupted()
     def update(self) -> None:
         """Adjusts the factor. Call it once, after all optimizers have stepped."""
         if not self._enabled:
@@ -127,14 +131,16 @@ class GradScaler:
         counts = {"scale": float(self._scale), "_growth_tracker": int(self._good_steps)}
         return counts | dict(zip(_SETTINGS, self._settings, strict=True))
 
+    @uninterrupted()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes a state of its own or of PyTorch's. A compiled step follows it."""
         if missing := sorted(self.state_dict().keys() - state_dict.keys()):
             raise ArgumentError(f"The state is not from GradScaler: no {missing}.")
         growth, backoff, interval = (state_dict[name] for name in _SETTINGS)
+        scale, good_steps = float(state_dict["scale"]), int(state_dict["_growth_tracker"])
+        self._good_steps.copy_(good_steps)
+        self._scale.copy_(scale)
         self._settings = (growth, backoff, interval)
-        self._scale.copy_(state_dict["scale"])
-        self._good_steps.copy_(state_dict["_growth_tracker"])
 
 
 @no_grad()

@@ -12,6 +12,7 @@ import opwright as ow
 from opwright import data, distributed, nn, optim
 from opwright.errors import ArgumentError
 from opwright.nn import means
+from opwright.signals import uninterrupted
 from opwright.train.tally import Tally
 
 Measure = Callable[[Any, Any], Any]
@@ -143,6 +144,7 @@ class Steps:
         for m, weight in enumerate(self.parameters()):
             weight.grad = gradients[m].astype(weight.dtype) if m in gradients else None
 
+    @uninterrupted()
     def _update(self) -> None:
         if self._max_grad_norm is not None:
             self.scaler.unscale_(self.optimizer)
