@@ -6,19 +6,22 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
 from opwright.errors import ArgumentError, BoundsError, abridged
-from opwright.gpt import folders
+from opwright.gpt import bpe, folders
 
 Ids = NDArray[np.int32]
 MOST_TOKENS = 1 << 20
 _BYTES = 256
 _END_OF_TEXT = "<|endoftext|>"
+_IS_BEFORE_1_0 = tokenizers.__version__.startswith("0.")
+"""`transformers` still requires such a release of the library, and 1.0 changed its interface."""
 
 
 class Tokenizer(ABC):
@@ -123,14 +126,31 @@ def _blaming_the_definition() -> Iterator[None]:
         raise ArgumentError(abridged(f"The tokenizer's definition is damaged: {error}")) from None
 
 
+def _compiled(definition: str) -> Any:
+    """The library's tokenizer, which neither pads nor truncates."""
+    inner: Any = tokenizers.Tokenizer.from_str(definition)
+    if _IS_BEFORE_1_0:
+        inner.no_truncation()
+        inner.no_padding()
+        return inner
+    inner.truncation = inner.padding = None
+    return inner.compile()
+
+
+def _decoder(inner: Any) -> Any:
+    """Takes the next id, and gives its text, or None while a character is incomplete."""
+    if _IS_BEFORE_1_0:
+        return partial(tokenizers.decoders.DecodeStream(skip_special_tokens=False).step, inner)
+    return inner.decode_stream(skip_special_tokens=False).step
+
+
 class BPETokenizer(Tokenizer):
     """Byte-pair encoding, from the JSON `definition` of the `tokenizers` library."""
 
     def __init__(self, definition: str) -> None:
         with _blaming_the_definition():
-            self._inner = tokenizers.Tokenizer.from_str(definition)
-        self._inner.no_truncation()
-        self._inner.no_padding()
+            self._inner = _compiled(definition)
+        self._definition = definition  # The library would rewrite it in its own newest format.
         self.vocab_size = max(self._inner.get_vocab().values(), default=-1) + 1  # Ids may skip.
         if self.vocab_size > MOST_TOKENS:
             raise ArgumentError(
@@ -146,17 +166,7 @@ class BPETokenizer(Tokenizer):
             raise ArgumentError(
                 f"vocab_size must be from {_BYTES} to {MOST_TOKENS}, not {vocab_size}."
             )
-        inner = tokenizers.Tokenizer(tokenizers.models.BPE())
-        inner.normalizer = tokenizers.normalizers.NFC()
-        inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-        inner.decoder = tokenizers.decoders.ByteLevel()
-        trainer = tokenizers.trainers.BpeTrainer(
-            vocab_size=vocab_size,
-            initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
-            show_progress=False,
-        )
-        inner.train_from_iterator(_pieces(texts), trainer)
-        return cls(inner.to_str())
+        return cls(bpe.trained(_pieces(texts), vocab_size))
 
     def encode(self, text: str) -> Ids:
         text.encode()  # Names a lone surrogate, which the library would call a wrong type.
@@ -164,11 +174,11 @@ class BPETokenizer(Tokenizer):
             return np.array(self._inner.encode(text, add_special_tokens=False).ids, np.int32)
 
     def stream(self, ids: Iterable[int]) -> Iterator[str]:
-        decoder, waiting = tokenizers.decoders.DecodeStream(skip_special_tokens=False), []
+        step, waiting = _decoder(self._inner), []
         for token in self._checked(ids):
             waiting.append(token)
             with _blaming_the_definition():
-                piece = decoder.step(self._inner, token)
+                piece = step(token)
             if piece is not None:
                 waiting.clear()
                 yield piece
@@ -178,4 +188,4 @@ class BPETokenizer(Tokenizer):
             yield piece
 
     def to_dict(self) -> dict[str, str]:
-        return {"bpe": self._inner.to_str()}
+        return {"bpe": self._definition}
