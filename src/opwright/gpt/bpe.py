@@ -15,6 +15,7 @@ from typing import Any
 import regex
 
 Pair = tuple[int, int]
+END_OF_TEXT = "<|endoftext|>"
 _GAP = -1
 _WORD = regex.compile(r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+")
 """GPT-2's split of a text. No token spans two words."""

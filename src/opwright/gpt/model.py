@@ -12,7 +12,7 @@ import opwright as ow
 from opwright import nn
 from opwright.errors import ArgumentError, DTypeError
 from opwright.gpt import folders
-from opwright.gpt.blocks import INITIAL_SCALE, Activation, Block, Memory
+from opwright.gpt.blocks import INITIAL_SCALE, Activation, Block, Memory, dropout_rate
 from opwright.gpt.config import GPTConfig
 from opwright.gpt.decoding import Cache, Ids, Sampler, check_count, continuation, prompt_ids
 from opwright.gpt.tokenizers import Tokenizer
@@ -22,15 +22,20 @@ def _tanh_gelu(x: Any) -> Any:
     return ow.gelu(x, "tanh")
 
 
-_ACTIVATIONS: dict[str, Activation] = {"gelu": ow.gelu, "gelu_new": _tanh_gelu, "relu": ow.relu}
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": ow.gelu,
+    "gelu_new": _tanh_gelu,
+    "relu": ow.relu,
+    "silu": ow.silu,
+}
 """Those that a file can name."""
 
 
 class GPT(nn.Module):
     """Maps token ids (batch, time) to logits (batch, time, vocab_size) for each next token.
 
-    The output layer shares the token table. `activation` is any function of one tensor. With
-    `gradient_checkpointing`, the backward pass runs each block again instead of storing its values.
+    `activation` is any function of one tensor. With `gradient_checkpointing`, the backward pass
+    runs each block again instead of storing its values.
     """
 
     def __init__(
@@ -43,11 +48,14 @@ class GPT(nn.Module):
         self.config, self._recomputes = config, gradient_checkpointing
         self.wte = nn.Embedding(config.vocab_size, config.width)
         self.wpe = nn.Embedding(config.context, config.width)
-        self.drop = nn.Dropout(config.dropout)
-        self.h = nn.ModuleList(Block(config, activation) for _ in range(config.layers))
+        self.drop = nn.Dropout(dropout_rate(config, config.embedding_dropout))
+        self.h = nn.ModuleList(Block(config, activation, n) for n in range(config.layers))
         self.ln_f = nn.LayerNorm(config.width, config.eps, bias=config.bias)
         for table in (self.wte, self.wpe):
             nn.init.normal_(table.weight, std=INITIAL_SCALE)
+        if not config.tie_embeddings:
+            self.lm_head = nn.Linear(config.width, config.vocab_size, bias=False)
+            nn.init.normal_(self.lm_head.weight, std=INITIAL_SCALE)
 
     def forward(self, ids: Any) -> Any:
         if not hasattr(ids, "ndim"):
@@ -60,7 +68,11 @@ class GPT(nn.Module):
         x = self.drop(self.wte(ids) + self.wpe.weight[: ids.shape[1]])
         for block in self.h:
             x = ow.checkpoint(block)(x) if self._recomputes else block(x)
-        return ow.linear(self.ln_f(x), self.wte.weight)
+        return self._logits(x)
+
+    def _logits(self, x: ow.Tensor) -> Any:
+        x = self.ln_f(x)
+        return ow.linear(x, self.wte.weight) if self.config.tie_embeddings else self.lm_head(x)
 
     def stream(
         self,
@@ -113,7 +125,7 @@ class GPT(nn.Module):
             x = block(x, Memory(keys, values, positions, is_real))
         # A sum needs no index check, which would keep the cache from being written in place.
         last = ow.where((offsets == count - 1)[:, None], x, 0).sum(1)
-        return ow.linear(self.ln_f(last), self.wte.weight)
+        return self._logits(last)
 
     @classmethod
     def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **options: Any) -> Self:

@@ -19,7 +19,6 @@ from opwright.gpt import bpe, folders
 Ids = NDArray[np.int32]
 MOST_TOKENS = 1 << 20
 _BYTES = 256
-_END_OF_TEXT = "<|endoftext|>"
 _IS_BEFORE_1_0 = tokenizers.__version__.startswith("0.")
 """`transformers` still requires such a release of the library, and 1.0 changed its interface."""
 
@@ -157,7 +156,7 @@ class BPETokenizer(Tokenizer):
                 f"The tokenizer has the id {self.vocab_size - 1:,}, and ids must be below "
                 f"{MOST_TOKENS:,}."
             )
-        self.end_of_text = self._inner.token_to_id(_END_OF_TEXT)
+        self.end_of_text = self._inner.token_to_id(bpe.END_OF_TEXT)
 
     @classmethod
     def train(cls, texts: str | Iterable[str], vocab_size: int) -> Self:
