@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint wheel-check fuzz bench gpu-check
+.PHONY: demo test lint wheel-check fuzz bench gpu-check arm-check
 
 demo: .venv/base
 	$(BIN)/opwright demo
@@ -39,6 +39,19 @@ gpu-check: .venv-gpu/ready
 .venv-gpu/ready: pyproject.toml
 	$(PYTHON) -m venv --system-site-packages .venv-gpu
 	.venv-gpu/bin/pip install --quiet -e '.[gpu,plot]' pytest pytest-xdist scipy
+	touch $@
+
+# It needs micromamba, and Debian's qemu-user-static and libc6-arm64-cross.
+arm-check: .venv-arm/ready
+	PYTHONPATH=src:.venv-arm/wheels qemu-aarch64-static -L /usr/aarch64-linux-gnu \
+		.venv-arm/python/bin/python3 tools/check_arm.py
+
+.venv-arm/ready: pyproject.toml constraints.txt | $(BIN)/python
+	rm -rf .venv-arm
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-arm/python --platform linux-aarch64 \
+		--channel conda-forge python=3.11 libstdcxx
+	$(BIN)/pip install --quiet -c constraints.txt --target .venv-arm/wheels --only-binary :all: \
+		--python-version 3.11 $(patsubst %,--platform manylinux%_aarch64,2014 _2_27 _2_28) .
 	touch $@
 
 $(BIN)/python:

@@ -61,7 +61,7 @@ def test_the_example_blocks_learn(block):
 
 
 def test_the_public_names_and_signatures_are_the_promised_ones():
-    """A line may be added, or gain an optional parameter. Then run `tools/public_api.py`."""
+    """After a change, run `tools/public_api.py`. A break needs an upgrade step in the changelog."""
     assert public_api.promises().splitlines() == public_api.PROMISES.read_text("utf-8").splitlines()
 
 

@@ -1,7 +1,9 @@
-"""Installs Opwright into an empty environment, and runs the demo there with nothing on the PATH.
+"""Installs Opwright into an empty environment, and uses it there with nothing on the PATH.
 
-python tools/check_install.py          # a wheel built from this tree, with the tested versions
-python tools/check_install.py --git    # the last commit by its URL, with the newest versions
+It passes no constraints, so it gets the newest release of each dependency, as a user does.
+
+python tools/check_install.py          # a wheel built from this tree
+python tools/check_install.py --git    # the last commit by its URL. It also generates from GPT-2
 """
 
 import argparse
@@ -41,17 +43,15 @@ def main() -> None:
         folder = Path(name)
         venv.create(folder / "env", symlinks=os.name != "nt")
         programs = folder / "env" / ("Scripts" if os.name == "nt" else "bin")
-        wanted = (
-            [f"git+{ROOT.as_uri()}"]
-            if from_git
-            else [built_wheel(folder), "-c", ROOT / "constraints.txt"]
-        )
+        wanted = f"git+{ROOT.as_uri()}" if from_git else built_wheel(folder)
         clean = {name: x for name, x in os.environ.items() if name != "PYTHONPATH"}
-        install = [*_PIP, "--python", programs / "python", "install", "--no-compile", *wanted]
+        install = [*_PIP, "--python", programs / "python", "install", "--no-compile", wanted]
         subprocess.run(install, env=clean, check=True)
         clean |= {"PATH": "", "OPWRIGHT_CACHE_DIR": str(folder / "cache")}
         demo = [programs / "opwright", "demo", "--steps", "10"]
-        subprocess.run(demo, cwd=folder, env=clean, check=True)
+        uses = [programs / "python", ROOT / "tools/use_dependencies.py", *["--gpt2"] * from_git]
+        for command in (demo, uses):
+            subprocess.run(command, cwd=folder, env=clean, check=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Writes the API reference from docstrings, and the list of signatures that releases must keep.
+"""Writes the API reference from docstrings, and the list of public signatures.
 
 python tools/public_api.py
 """
@@ -48,8 +48,9 @@ RETURNED = {
 _PREFACE = """\
 # API
 
-A later release keeps these names and their arguments, and whatever else the reference pages name.
-All the rest is private. `tools/public_api.py` writes this page from the docstrings.
+These names are public, with whatever else the reference pages name. The changelog gives an upgrade
+step for any break. All the rest is private.
+`tools/public_api.py` writes this page from the docstrings.
 """
 
 
