@@ -268,3 +268,54 @@ def test_mlx_refuses_a_captured_array_that_is_being_differentiated():
     assert mx.grad(lambda x: scaled(x, w))(x).tolist() == [3, 3]
     with pytest.raises(TraceError, match="pass it as an argument"):
         mx.grad(scaled, argnums=1)(x, w)
+
+
+def test_sharded_inputs_stay_sharded_under_jit():
+    code = """
+        import jax, jax.numpy as jnp, numpy as np, opwright as ow
+
+        def loss(xp, w, x):
+            h = xp.sin(x.reshape(16, 4) @ w).reshape(8, 2, 4).swapaxes(0, 1)
+            return (h / (1 + (h * h).mean(-1, keepdims=True))).sum(0)
+
+        op = ow.primitive(lambda w, x: loss(ow, w, x))
+        uses = (
+            lambda f: f,
+            lambda f: lambda w, x: jax.grad(lambda *a: f(*a).sum(), (0, 1))(w, x)[::-1],
+        )
+        random = np.random.default_rng(0)
+        w, x = random.normal(size=(4, 4)).astype("f"), random.normal(size=(8, 8)).astype("f")
+        for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+            with jax.set_mesh(jax.make_mesh((2,), ("i",), axis_types=(kind,))):
+                given = jax.device_put(w, jax.P()), jax.device_put(x, jax.P("i"))
+                for use in uses:
+                    compiled = jax.jit(use(op)).lower(*given).compile()
+                    found = jax.tree.leaves(compiled(*given))
+                    print("all-gather" in compiled.as_text(), found[0].sharding.spec[0])
+                    expected = jax.tree.leaves(use(lambda *a: loss(jnp, *a))(w, x))
+                    for ours, theirs in zip(found, expected, strict=True):
+                        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+                eager = jax.grad(lambda x: ow.square(x).sum())(given[1])
+                np.testing.assert_array_equal(eager, 2 * x)
+    """
+    output = run_python(code, XLA_FLAGS="--xla_force_host_platform_device_count=2")
+    assert output.splitlines() == ["False i"] * 4
+
+
+def test_jaxs_persistent_cache_keeps_a_portable_function(tmp_path):
+    code = """
+        import jax, numpy as np, opwright as ow
+
+        @jax.jit
+        def ours(x):
+            return ow.softmax(x)
+
+        jax.monitoring.register_event_listener(lambda name, **_: "hits" in name and print("hit"))
+        with ow.portable():
+            ours(np.ones(3, "f"))
+    """
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": tmp_path,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+    }
+    assert [run_python(code, **settings) for _ in range(2)] == ["", "hit"]

@@ -4,6 +4,8 @@ Reverse mode in JAX transposes a tangent map, so that is a second primitive. Its
 backward half, and under `grad` it never runs itself.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from numpy.typing import NDArray
 
+from opwright.bridges.jax_sharding import result_specs
 from opwright.bridges.numpy import NUMPY
 from opwright.compiler.records import Record
 from opwright.errors import DTypeError, TraceError, look_past
@@ -59,7 +62,16 @@ class _Jax(Library):
         self._axes = _varying_axes(inputs)
 
     def function(self, op: Op) -> Any:
+        if op is ops.LOG1P:  # XLA's float64 form loses two digits near -0.4.
+            return lambda x: jnp.where(abs(x) < 0.25, jnp.log1p(x), jnp.log(1 + x))
         return jax.lax.erf if op is ops.ERF else super().function(op)
+
+    def reduce(self, x: Array, combine: Op, axes: Sequence[int]) -> Array:
+        result = super().reduce(x, combine, axes)
+        if combine is ops.ADD or not jnp.issubdtype(x.dtype, jnp.floating):
+            return result
+        # On a CPU, XLA's maximum and minimum of a large array pass over NaN.
+        return jnp.where(jnp.isnan(x).any(axes, keepdims=True), jnp.nan, result)
 
     def from_pairs(self, x: Array) -> Array:
         return jax.lax.complex(x[..., 0], x[..., 1])
@@ -68,14 +80,16 @@ class _Jax(Library):
         return x
 
     def checked(self, index: Array, bad: Array, bounds: Bounds) -> Array:
-        def refuse(index: Any, bad: Any) -> Any:
-            raise out_of_bounds(bounds, int(np.asarray(index)[np.asarray(bad)][0]))
+        def refuse(value: Any) -> Any:
+            raise out_of_bounds(bounds, int(value))
 
+        # The host is handed one number, so that a sharded index is not gathered.
+        value = jnp.max(index, where=bad, initial=jnp.iinfo(index.dtype).min)
         if not isinstance(bad, jax.core.Tracer):
-            return refuse(index, bad) if bad.any() else index
+            return refuse(value) if bad.any() else index
         flag = jax.ShapeDtypeStruct((), bool)
         failed = jax.lax.cond(
-            bad.any(), lambda: jax.pure_callback(refuse, flag, index, bad), lambda: False
+            bad.any(), lambda: jax.pure_callback(refuse, flag, value), lambda: False
         )
         return jnp.where(failed, 0, index)
 
@@ -121,10 +135,7 @@ def _kernel_inputs(operation: Operation, arrays: Sequence[Any]) -> list[NDArray[
     ]
 
 
-def _as_kernels(*arrays: Array, operation: Operation, wide: bool, portable: bool) -> list[Array]:
-    if portable:
-        return _as_jax_ops(*arrays, operation=operation, wide=wide)
-
+def _as_kernels(*arrays: Array, operation: Operation, wide: bool, **_: Any) -> list[Array]:
     def run(context: Any, buffers: list[Any], *given: Any) -> None:
         inputs, targets = _kernel_inputs(operation, given), [np.asarray(x) for x in buffers]
         pairs = zip(targets, operation.outputs, strict=True)
@@ -138,6 +149,26 @@ def _as_kernels(*arrays: Array, operation: Operation, wide: bool, portable: bool
     return list(buffer_callback(run, _result_types(operation, wide))(*arrays))
 
 
+def _lowered_for_cpu(context: Any, *values: Any, portable: bool, **options: Any) -> Any:
+    """XLA cannot partition a call of our kernels, and would gather its operands."""
+    axes = context.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        devices = math.prod(n for x, n in axes.mesh.shape.items() if x not in axes.manual_axes)
+    else:
+        devices = axes.num_devices
+    rule = _as_jax_ops if portable or devices > 1 else _as_kernels
+    return mlir.lower_fun(rule)(context, *values, **options)
+
+
+def _on_current_mesh(array: Array) -> Array:
+    """Outside `jit`, JAX passes a cotangent into `auto_axes` with its axes still explicit."""
+    x, mesh = jnp.asarray(array), jax.sharding.get_abstract_mesh()
+    if not (mesh.auto_axes and jax.typeof(x).sharding.mesh.explicit_axes):
+        return x
+    placed: Any = x.sharding
+    return jax.device_put(x, placed.update(mesh=placed.mesh.update(axis_types=mesh.axis_types)))
+
+
 def _at_once(*arrays: Array, operation: Operation, wide: bool, portable: bool) -> list[Array]:
     devices = {device for x in arrays if getattr(x, "committed", False) for device in x.devices()}
     sharded = any(len(x.devices()) > 1 for x in arrays if isinstance(x, jax.Array))
@@ -147,7 +178,7 @@ def _at_once(*arrays: Array, operation: Operation, wide: bool, portable: bool) -
         )
     device = next(iter(devices), None)
     if portable or sharded or (device.platform if device else jax.default_backend()) != "cpu":
-        return _as_jax_ops(*map(jnp.asarray, arrays), operation=operation, wide=wide)
+        return _as_jax_ops(*map(_on_current_mesh, arrays), operation=operation, wide=wide)
     results = NUMPY.call(operation, _kernel_inputs(operation, arrays))
     pairs = zip(results, _result_types(operation, wide), strict=True)
     return [jax.device_put(y.astype(x.dtype, copy=False), device) for y, x in pairs]
@@ -244,11 +275,25 @@ for _primitive, _adapted in ((_run, lambda rule: rule), (_push, _on_tangents)):
     _primitive.def_impl(_adapted(_at_once))
     ad.primitive_jvps[_primitive] = _adapted(_jvp)
     mlir.register_lowering(_primitive, mlir.lower_fun(_adapted(_as_jax_ops)))
-    mlir.register_lowering(_primitive, mlir.lower_fun(_adapted(_as_kernels)), platform="cpu")
+    mlir.register_lowering(_primitive, _adapted(_lowered_for_cpu), platform="cpu")
 _run.def_abstract_eval(_varying_like_inputs(_result_types))
 _push.def_abstract_eval(_varying_like_inputs(_pushed_types))
 batching.primitive_batchers[_run], batching.primitive_batchers[_push] = _run_batched, _push_batched
 ad.primitive_transposes[_push] = _transpose
+
+
+def _bound(operation: Operation, arrays: Sequence[Array], **options: bool) -> Any:
+    """On a mesh with explicit axes, XLA shards the inside, and we say how the results lie."""
+    bind = functools.partial(_run.bind, operation=operation, **options)
+    shardings = [jax.typeof(x).sharding for x in arrays]
+    mesh = next((x.mesh for x in shardings if x.mesh.explicit_axes), None)
+    if mesh is None:
+        return bind(*arrays)
+    specs = result_specs(operation.graph, [tuple(x.spec) for x in shardings], mesh.shape)
+    results = [jax.NamedSharding(mesh, jax.P(*spec)) for spec in specs]
+    spread = jax.sharding.auto_axes(bind, axes=mesh.explicit_axes, out_sharding=results)
+    # A `shard_map` that runs op by op cannot change its mesh between two of them.
+    return (jax.jit(spread) if mesh.manual_axes else spread)(*arrays)
 
 
 def _plain(array: Any) -> Any:
@@ -295,9 +340,7 @@ class _JaxHost(hosts.Host):
             for x in arrays
         ]
         arrays = _made_varying(arrays, _varying_axes(arrays))
-        options = {"wide": jax.enable_x64.value, "portable": current.portable}
-        outputs: Sequence[Any] = _run.bind(*arrays, operation=operation, **options)
-        return outputs
+        return list(_bound(operation, arrays, wide=jax.enable_x64.value, portable=current.portable))
 
 
 look_past(jax)

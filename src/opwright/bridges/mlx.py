@@ -29,17 +29,23 @@ _FROM_MLX = {theirs: ours for ours, theirs in _TO_MLX.items() if ours != dtypes.
 class _Mlx(Library):
     xp = mx
 
+    def __init__(self) -> None:
+        self._faults: list[Array] = []
+        """For each index check that MLX is only tracing, whether it fails."""
+
     def dtype(self, dtype: DType) -> Any:
         """Apple's GPUs have no float64."""
         is_narrowed = dtype == dtypes.float64 and mx.default_device() != mx.cpu
         return mx.float32 if is_narrowed else _TO_MLX[dtype]
 
     def function(self, op: Op) -> Any:
-        if op is ops.EXP2:
-            return lambda x: 2**x
         if op is ops.REM:
-            return lambda a, b: mx.where(a < 0, -(-a % mx.abs(b)), a % mx.abs(b))
-        return super().function(op)
+            return _truncated_remainder
+        function = super().function(op)
+        if op in (ops.EXP, ops.ERF):
+            # On a CPU, MLX's float32 forms are approximations: erf(1e-9) is 0, exp(88.5) infinite.
+            return lambda x: function(self.cast(x, dtypes.float64)).astype(x.dtype)
+        return function
 
     def constant(self, array: Any) -> Array:
         dtype = dtypes.as_dtype(array.dtype)
@@ -52,9 +58,32 @@ class _Mlx(Library):
         return x
 
     def checked(self, index: Array, bad: Array, bounds: Bounds) -> Array:
-        if _is_readable(bad) and bad.any().item():
+        if not _is_readable(bad):
+            self._faults.append(bad.any())
+        elif bad.any().item():
             raise out_of_bounds(bounds, int(np.array(index)[np.array(bad)][0]))
         return index
+
+    def finished(self, results: list[Array]) -> list[Array]:
+        if not self._faults:
+            return results
+        failed = mx.stack(self._faults).any()
+        # MLX has no assertion, but inverting 0 raises. That is for results that cannot hold NaN.
+        one = mx.linalg.inv(mx.where(failed, 0.0, 1.0).reshape(1, 1), stream=mx.cpu).reshape(())
+        return [
+            mx.where(failed, mx.nan, y)
+            if mx.issubdtype(y.dtype, mx.floating)
+            else y * one.astype(y.dtype)
+            for y in results
+        ]
+
+
+def _truncated_remainder(a: Array, b: Array) -> Array:
+    """From MLX's, which has the sign of `b`. The most negative integer cannot be negated."""
+    if mx.issubdtype(a.dtype, mx.floating):
+        return mx.where(a < 0, -(-a % mx.abs(b)), a % mx.abs(b))
+    rest = a % b
+    return mx.where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest)
 
 
 def _is_readable(array: Array) -> bool:

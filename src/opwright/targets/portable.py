@@ -31,7 +31,7 @@ class Portable:
     def run(self, library: "Library", arrays: Sequence[Array]) -> list[Array]:
         pairs = zip(arrays, self.original.inputs, strict=True)
         inputs = [library.as_pairs(array) if x.is_complex else array for array, x in pairs]
-        results = library.evaluate(self.graph, inputs)
+        results = library.finished(library.evaluate(self.graph, inputs))
         if self.records:
             library.record(self.records, results[len(self.original.outputs) :])
         pairs = zip(results, self.original.outputs, strict=False)
@@ -75,7 +75,7 @@ class Library:
             if node.op is ops.LOOP:
                 values[node] = self._loop(node.attr, inputs)
             else:
-                how = self.elementwise if node.op.elementwise else self._structural
+                how = self.elementwise if node.op.elementwise else self.structural
                 values[node] = self.cast(how(node, *inputs), node.dtype)
             for source in node.inputs:
                 if last_user.get(source) is node:
@@ -99,9 +99,22 @@ class Library:
             return product if op is ops.MUL0 else product + inputs[2]
         if op in (ops.DIV, ops.REM) and not node.is_float:
             return self._divided(op, *inputs, signed=node.dtype.kind == "i")
+        if op in (ops.SINH, ops.COSH):
+            return self._hyperbolic(op, x)
+        if op is ops.EXP2:  # JAX's own rounds x * log(2) first, and MLX has none.
+            return self.function(ops.POW)(self.full((), 2, node.dtype), x)
         if node.dtype == dtypes.boolean and op in _ON_BOOLEANS:
             return x if op is ops.ABS else self.function(_ON_BOOLEANS[op])(*inputs)
         return self.function(op)(*inputs)
+
+    def _hyperbolic(self, op: Op, x: Array) -> Array:
+        """Far from 0, PyTorch's own overflow too early and JAX's lose digits."""
+        exp, size = self.function(ops.EXP), abs(x)
+        is_far = size > 2
+        root = exp(size * 0.5)
+        half = self.xp.where(is_far, root * 0.5, 1) * root
+        far = half + 0.25 / half if op is ops.COSH else (half - 0.25 / half) * self.xp.sign(x)
+        return self.xp.where(is_far, far, self.function(op)(x))
 
     def _divided(self, op: Op, a: Array, b: Array, *, signed: bool) -> Array:
         """As in C, but that 0 and -1, which make some libraries trap, are dealt with first."""
@@ -111,7 +124,7 @@ class Library:
         quotient = where(b == -1, -a, (a - rest) // safe) if signed else (a - rest) // safe
         return rest if op is ops.REM else where(b == 0, b, quotient)
 
-    def _structural(self, node: Node, *inputs: Any) -> Array:
+    def structural(self, node: Node, *inputs: Any) -> Array:
         xp, attr, x = self.xp, node.attr, inputs[0] if inputs else None
         match node.op:
             case ops.CONST:
@@ -150,6 +163,9 @@ class Library:
                 return xp.matmul(*inputs)
             case ops.GATHER:
                 return self.gather(x, inputs[1], attr)
+            case ops.SCATTER_ADD if node.dtype == dtypes.boolean:
+                base, updates = (self.cast(y, dtypes.int32) for y in (x, inputs[2]))
+                return self.scatter_add(base, inputs[1], updates, attr)
             case ops.SCATTER_ADD:
                 return self.scatter_add(x, inputs[1], inputs[2], attr)
             case ops.ARGSORT:
@@ -238,8 +254,11 @@ class Library:
         raise NotImplementedError
 
     def checked(self, index: Array, bad: Array, bounds: Bounds) -> Array:
-        """`index`, after raising if any of it is `bad`."""
+        """`index`. If any of it is `bad`, this raises, or else `finished` spoils the results."""
         raise NotImplementedError
+
+    def finished(self, results: list[Array]) -> list[Array]:
+        return results
 
     def record(self, records: Sequence[Record], arrays: Sequence[Array]) -> None:
         deliver(records, [np.array(array) for array in arrays])

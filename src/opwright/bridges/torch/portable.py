@@ -85,6 +85,8 @@ class _Aten(Library):
 
     def elementwise(self, node: Node, *inputs: Array) -> Array:
         dtype, x = node.inputs[0].dtype, inputs[0]
+        if node.op is ops.REM and node.is_float:
+            return _remainder_in_stages(x, inputs[1])
         if dtype not in _SIGNED:
             return super().elementwise(node, *inputs)
         bits = 8 * dtype.itemsize
@@ -101,6 +103,14 @@ class _Aten(Library):
         if node.op in (ops.DIV, ops.REM):
             return _divide_unsigned(x, inputs[1], top)[node.op is ops.REM]
         return x if node.op is ops.ABS else super().elementwise(node, *inputs)
+
+    def structural(self, node: Node, *inputs: Any) -> Array:
+        compares = node.op is ops.ARGSORT or (node.op is ops.REDUCE and node.attr[0] is not ops.ADD)
+        if not (compares and node.inputs[0].dtype in _SIGNED and node.inputs[0].size):
+            return super().structural(node, *inputs)
+        top = torch.iinfo(inputs[0].dtype).min
+        result = super().structural(node, inputs[0] ^ top)
+        return result if node.op is ops.ARGSORT else result ^ top
 
     def dtype(self, dtype: DType) -> Any:
         return memory.TO_TORCH[_SIGNED.get(dtype, dtype)]
@@ -155,14 +165,24 @@ class _Aten(Library):
 
     def checked(self, index: Array, bad: Array, bounds: Bounds) -> Array:
         if self.is_traced or not memory.is_plain(bad):
-            torch._assert_async(~bad.any(), f"{bounds.what} is out of range.")
-        elif bad.any():
+            failed = bad.any()
+            torch._assert_async(~failed, f"{bounds.what} is out of range.")
+            # TorchScript and ONNX drop assertions, but not this read past the end.
+            zero = self.full((1,), 0, dtypes.int64)
+            return index + zero.index_select(0, failed.long().reshape(1)).reshape(())
+        if bad.any():
             raise out_of_bounds(bounds, int(index[bad][0]))
         return index
 
     def record(self, records: Sequence[Record], arrays: Sequence[Array]) -> None:
         if not self.is_traced:
             deliver(records, [memory.to_numpy(array) for array in arrays])
+
+
+def _remainder_in_stages(a: Array, b: Array) -> Array:
+    """PyTorch's `fmod` is NaN where `a / b` overflows, so large multiples of `b` go first."""
+    scale = 2.0 ** (100 if b.dtype == torch.float32 else 800)
+    return a.fmod(b * scale * scale).fmod(b * scale).fmod(b)
 
 
 def _divide_unsigned(a: Array, b: Array, top: int) -> tuple[Array, Array]:
