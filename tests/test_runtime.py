@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_close, assert_equal, normal, output_of, run_python, start_python
 
 import opwright as ow
-from opwright.targets.cpu import disk_cache, team
+from opwright.targets.cpu import cores, disk_cache, team
 
 PROGRAM = """
     import numpy as np, opwright as ow
@@ -184,3 +184,75 @@ def test_every_thread_treats_subnormals_as_the_caller_does(library):
             print(numpy.mean(kept), end=" ")
     """
     assert run_python(code, OPWRIGHT_THREADS=2) == "0.0 1.0 0.0"
+
+
+def test_the_cache_folder_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("OPWRIGHT_CACHE_DIR", "~/x")
+    disk_cache.write("recipe", b"code")
+    assert os.listdir() == ["home"] and os.listdir("home/x") == ["kernels"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ("", 8),
+        ("OMP_NUM_THREADS=1", 1),
+        ("OMP_NUM_THREADS=3,2", 3),
+        ("OMP_NUM_THREADS=64", 8),
+        ("OMP_NUM_THREADS=0 MKL_NUM_THREADS=many", 8),
+        ("OMP_NUM_THREADS=3 MKL_NUM_THREADS=2", 2),
+        ("OMP_NUM_THREADS=1 OPWRIGHT_THREADS=5", 5),
+        ("OMP_NUM_THREADS=1 LOCAL_WORLD_SIZE=2", 4),
+        ("OMP_NUM_THREADS=3 LOCAL_WORLD_SIZE=2", 3),
+    ],
+)
+def test_the_environment_sets_the_number_of_threads(settings, expected, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(x.split("=") for x in settings.split()))
+    monkeypatch.setattr(team, "cores", lambda: 8)
+    monkeypatch.setattr(team, "_chosen_threads", None)
+    for name in ("_threads_from_environment", "_threads_asked_for"):
+        monkeypatch.setattr(team, name, getattr(team, name).__wrapped__)
+    assert team.size() == expected
+
+
+def version_1(quota):
+    return {"a/b/cpu.cfs_quota_us": quota, "a/b/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "root", "files", "expected"),
+    [
+        ("cgroup2", "/", {"a/b/cpu.max": "250000 100000"}, 2),
+        ("cgroup2", "/", {"a/b/cpu.max": "max 100000", "a/cpu.max": "300000 100000"}, 3),
+        ("cgroup2", "/", {"a/b/cpu.max": "max 100000", "other/cpu.max": "1000 100000"}, 8),
+        ("cgroup2", "/a/b", {"cpu.max": "50000 100000"}, 1),
+        ("cgroup", "/", version_1("400000"), 4),
+        ("cgroup", "/", version_1("-1"), 8),
+        ("cgroup", "/", version_1("9900000"), 8),
+    ],
+)
+def test_threads_stay_within_a_cgroups_quota(kind, root, files, expected, tmp_path, monkeypatch):
+    mounts = f"37 36 0:33 {root} {tmp_path} rw shared:9 - {kind} cgroup rw,cpu,cpuacct"
+    groups = "0::/a/b" if kind == "cgroup2" else "3:cpuset:/\n2:cpu,cpuacct:/a/b\n0::/"
+    for name, text in (files | {"mountinfo": mounts, "cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(cores, "PROCESS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    assert team.cores.__wrapped__() == expected
+
+
+def test_workers_use_every_core_when_openmp_has_pinned_the_main_thread():
+    code = """
+        import os, threading, time
+        before = os.sched_getaffinity(0)
+        import torch, numpy as np, opwright as ow
+        from opwright.targets.cpu import cores
+        ow.sum(np.ones((1000, 1000)))
+        time.sleep(0.2)
+        (worker,) = (x for x in threading.enumerate() if x.name == "opwright-1")
+        print(cores.allowed() == before == os.sched_getaffinity(worker.native_id))
+    """
+    assert run_python(code, OMP_PROC_BIND="true", OPWRIGHT_THREADS=2) == "True"

@@ -55,7 +55,7 @@ def write(recipe: str, code: bytes) -> None:
 
 def _folder() -> Path:
     chosen = os.environ.get("OPWRIGHT_CACHE_DIR") or platformdirs.user_cache_dir("opwright")
-    return Path(chosen, "kernels")
+    return Path(os.path.expanduser(chosen), "kernels")
 
 
 def _entry(recipe: str) -> Path:

@@ -18,6 +18,7 @@ import numpy as np
 from opwright.errors import ArgumentError
 from opwright.targets.cpu import cache as code_cache
 from opwright.targets.cpu.allocator import aligned_bytes
+from opwright.targets.cpu.cores import allowed, confine, usable
 from opwright.targets.cpu.machine import host
 from opwright.targets.cpu.tiling import LONGEST_TASK
 
@@ -137,8 +138,8 @@ class _Pool(Team):
             self.is_running = True
             while len(self.alarms) < members - 1:
                 self.alarms.append(threading.Lock())
-                name, member = f"opwright-{len(self.alarms)}", (len(self.alarms),)
-                threading.Thread(target=self._serve, args=member, name=name, daemon=True).start()
+                name, args = f"opwright-{len(self.alarms)}", (len(self.alarms), allowed())
+                threading.Thread(target=self._serve, args=args, name=name, daemon=True).start()
             for alarm in self.alarms[: members - 1]:
                 if alarm.locked():
                     alarm.release()
@@ -146,7 +147,8 @@ class _Pool(Team):
         finally:
             self.is_running = False
 
-    def _serve(self, member: int) -> None:
+    def _serve(self, member: int, places: set[int]) -> None:
+        confine(places)  # A thread starts out pinned wherever its parent is.
         while self.alarms[member - 1].acquire():
             _runtime().help(self.address, member, _PATIENCE)
 
@@ -182,8 +184,7 @@ def _checked(count: object, name: str) -> int:
 
 @cache
 def cores() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(count or 1, MOST_THREADS)
+    return min(usable(), MOST_THREADS)
 
 
 @cache
@@ -192,12 +193,27 @@ def _threads_from_environment() -> int | None:
         return _checked(int(text) if text.isdecimal() else text, "OPWRIGHT_THREADS")
     # The processes that `torchrun` starts on one machine share its cores.
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(1, cores() // neighbours) if neighbours > 1 else None
+    if neighbours <= 1:
+        return None
+    # It also sets OMP_NUM_THREADS to 1, unless the user has set it.
+    return asked if (asked := _threads_asked_for()) and asked > 1 else max(1, cores() // neighbours)
+
+
+@cache
+def _threads_asked_for() -> int | None:
+    """As in PyTorch: MKL's wins, a list counts by its first item, and other text is ignored."""
+    for name in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):
+        text = os.environ.get(name, "").partition(",")[0].strip()
+        if text.isdecimal() and int(text):
+            return min(int(text), cores())
+    return None
 
 
 def size(openmp: OpenMP | None = None) -> int:
     chosen = _chosen_threads or _threads_from_environment()
-    return chosen or (min(openmp.threads(), MOST_THREADS) if openmp else cores())
+    if openmp:
+        return chosen or min(openmp.threads(), MOST_THREADS)
+    return chosen or _threads_asked_for() or cores()
 
 
 def run(job: bytes, members: int, private: Team, openmp: OpenMP | None) -> int:
