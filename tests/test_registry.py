@@ -671,7 +671,8 @@ def test_a_remote_is_only_ever_a_place(mine, text):
 def test_other_mistakes_with_git(mine, remote, monkeypatch):
     with pytest.raises(RemoteError, match="not the name of a branch"):
         mine.push(remote, branch="+main:x")
-    assert str(git.Remote("https://ada:secret@host.invalid/x", "main")) == "https://host.invalid/x"
+    private = git.Remote("https://ada:secret@host.invalid/x", "main", 30)
+    assert str(private) == "https://host.invalid/x"
     monkeypatch.setenv("PATH", "")
     with pytest.raises(RemoteError, match="need the git program"):
         mine.pull(remote)

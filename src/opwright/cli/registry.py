@@ -29,6 +29,7 @@ Name = Annotated[str, typer.Argument(help=_NAME)]
 Names = Annotated[list[str] | None, typer.Argument(help="With their dependencies. Default: all.")]
 Remote = Annotated[str, typer.Argument(help="A git remote's URL or folder.")]
 Branch = Annotated[str, typer.Option(help="The remote's branch.")]
+Timeout = Annotated[float, typer.Option(help="Seconds to wait while no data moves.")]
 Folder = Annotated[
     Path | None,
     typer.Option("--registry", help="Default: $OPWRIGHT_REGISTRY, or your data directory."),
@@ -197,18 +198,26 @@ def export(
 
 @app.command()
 def push(
-    remote: Remote, names: Names = None, branch: Branch = "main", folder: Folder = None
+    remote: Remote,
+    names: Names = None,
+    branch: Branch = "main",
+    timeout: Timeout = 30,
+    folder: Folder = None,
 ) -> None:
     """Send the entries that a git remote lacks."""
-    _print_moved(_opened(folder).push(remote, *names or (), branch=branch))
+    _print_moved(_opened(folder).push(remote, *names or (), branch=branch, timeout=timeout))
 
 
 @app.command()
 def pull(
-    remote: Remote, names: Names = None, branch: Branch = "main", folder: Folder = None
+    remote: Remote,
+    names: Names = None,
+    branch: Branch = "main",
+    timeout: Timeout = 30,
+    folder: Folder = None,
 ) -> None:
     """Fetch the entries of a git remote that are not here."""
-    _print_moved(_opened(folder).pull(remote, *names or (), branch=branch))
+    _print_moved(_opened(folder).pull(remote, *names or (), branch=branch, timeout=timeout))
 
 
 def _print_moved(entries: list[str]) -> None:

@@ -182,20 +182,26 @@ class LayerRegistry:
     def export(self, name: Entry | str, path: Location, version: str | None = None) -> list[str]:
         """Writes the layer and its dependencies as a zip file, and lists them."""
         needed = resolving.with_dependencies(self._store, _requirement(name, version))
-        archives.write(self._store, needed, Path(path))
+        archives.write(self._store, needed, Path(path).expanduser())
         return list(map(str, needed))
 
     def import_archive(self, path: Location) -> list[str]:
         """Adds the entries of an export, and lists those that are new."""
-        return archives.read(self._store, Path(path))
+        return archives.read(self._store, Path(path).expanduser())
 
-    def push(self, remote: Location, *names: Entry | str, branch: str = "main") -> list[str]:
+    def push(
+        self, remote: Location, *names: Entry | str, branch: str = "main", timeout: float = 30
+    ) -> list[str]:
         """Sends these layers with their dependencies, or else all. It lists what was new."""
-        return remotes.push(self._store, Remote(remote, branch), list(map(_requirement, names)))
+        wanted = list(map(_requirement, names))
+        return remotes.push(self._store, Remote(remote, branch, timeout), wanted)
 
-    def pull(self, remote: Location, *names: Entry | str, branch: str = "main") -> list[str]:
+    def pull(
+        self, remote: Location, *names: Entry | str, branch: str = "main", timeout: float = 30
+    ) -> list[str]:
         """Fetches these layers with their dependencies, or else all. It lists what was new."""
-        return remotes.pull(self._store, Remote(remote, branch), list(map(_requirement, names)))
+        wanted = list(map(_requirement, names))
+        return remotes.pull(self._store, Remote(remote, branch, timeout), wanted)
 
 
 def _requirement(name: Entry | str, version: str | None = None) -> Requirement:

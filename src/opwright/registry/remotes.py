@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from opwright.registry.errors import RemoteError
-from opwright.registry.git import Remote, Repository
+from opwright.registry.git import Remote, Repository, SilenceError
 from opwright.registry.manifest import LARGEST_MANIFEST, MANIFEST, Manifest
 from opwright.registry.names import LAYERS, Requirement
 from opwright.registry.store import Store
@@ -18,6 +18,8 @@ from opwright.registry.transfers import Source, Transfer, conflict, receive
 _MOST_PUSHES = 50
 _MOST_REFUSALS = 3
 """While the branch stays as it was. Another writer may only have had it locked."""
+_BUFFERED_BYTES, _SLOWEST_BYTES_A_SECOND = 8 << 20, 16 << 10
+"""The end of a push drains from ssh's and the network's buffers, where git cannot see it move."""
 _FETCHED = "refs/fetched"
 _ATTRIBUTES = f"{LAYERS}/.gitattributes"
 
@@ -40,11 +42,16 @@ def push(store: Store, remote: Remote, requirements: Sequence[Requirement]) -> l
             tips.append(branch.tip)
             if not (commit := _commit(store, branch, transfer)):
                 break
-            options = ["--quiet", "--no-signed", "--recurse-submodules=no", *remote.push_options]
+            options = ["--progress", "--no-signed", "--recurse-submodules=no", *remote.push_options]
+            size = sum(x.stat().st_size for y in transfer.moved for x in store.path(y).iterdir())
+            grace = min(size, _BUFFERED_BYTES) / _SLOWEST_BYTES_A_SECOND
             try:
-                repository.run("push", *options, "--", remote.url, f"{commit}:{remote.ref}")
+                target = f"{commit}:{remote.ref}"
+                repository.exchange("push", *options, "--", remote.url, target, grace=grace)
                 repository.run("update-ref", _FETCHED, commit)
                 break
+            except SilenceError:
+                raise
             except RemoteError:
                 if tips.count(branch.tip) == _MOST_REFUSALS or len(tips) == _MOST_PUSHES:
                     raise
@@ -65,15 +72,15 @@ class _Branch(Source):
 
     def __init__(self, repository: Repository) -> None:
         self.repository, remote = repository, repository.remote
-        refs = repository.text("ls-remote", "--heads", "--", remote.url).split()[1::2]
+        refs = repository.exchange("ls-remote", "--heads", "--", remote.url).split()[1::2]
         self.others = [x.removeprefix("refs/heads/") for x in refs]
         self.tip: str | None = None
         self.blobs: dict[str, str] = {}
         self.paths: set[str] = set()
         sizes = {}
         if remote.ref in refs:
-            options = ["--quiet", "--no-tags", "--no-recurse-submodules"]
-            repository.run("fetch", *options, "--", remote.url, f"+{remote.ref}:{_FETCHED}")
+            options = ["--progress", "--no-tags", "--no-recurse-submodules"]
+            repository.exchange("fetch", *options, "--", remote.url, f"+{remote.ref}:{_FETCHED}")
             self.tip = repository.text("rev-parse", _FETCHED)
             listing = repository.run("ls-tree", "-r", "-l", "-z", "--full-tree", self.tip)
             for line in listing.decode(errors="replace").split("\0")[:-1]:
