@@ -208,3 +208,69 @@ def test_every_op_of_the_catalogue_is_seen_by_a_recorder():
     for name, entry in entries().items():
         is_seen = hasattr(entry.function, "__wrapped__")
         assert is_seen or name in ("getitem", "telemetry_metric"), name
+
+
+class Branching(nn.Module):
+    def __init__(self, condition):
+        self.condition, self.window = condition, {"size": 300}
+        self.register_buffer("table", ow.zeros((900, 4)))
+
+    def forward(self, x):
+        y = x + self.table[: x.shape[1]]
+        return y * 2 if self.condition(self, len(x), x.shape[1]) else y
+
+
+CONDITIONS = {
+    "batch=1,": lambda self, batch, time: batch == 1,
+    "batch=1, time=4": lambda self, batch, time: batch == 1 and not self.training,
+    "time=513": lambda self, batch, time: time > 512,
+    "time=1": lambda self, batch, time: time % 2,
+    "time=77": lambda self, batch, time: time in (77, 78),
+    "time=53": lambda self, batch, time: time % 53 == 0,
+    "time=101": lambda self, batch, time: 100 < time < 120,
+    "time=600": lambda self, batch, time: time == 2 * self.window["size"],
+    "time=450": lambda self, batch, time: time == len(self.table) // 2,
+    "time=[78]": lambda self, batch, time: np.sqrt(time) > 27.5,
+    "batch=5000001": lambda self, batch, time: batch > 5e6,
+    "batch=3, time=17": lambda self, batch, time: batch == 3 and time == 17,
+    "batch=1, time=1": lambda self, batch, time: batch * time == 1,
+}
+
+
+@pytest.mark.parametrize(("where", "condition"), CONDITIONS.items(), ids=CONDITIONS)
+def test_a_branch_on_a_named_length_is_refused(where, condition):
+    with pytest.raises(bp.BlueprintError, match=f"something else at .*{where}"):
+        bp.from_module(Branching(condition), inputs("batch", "time", 4))
+
+
+def test_a_branch_is_found_among_lengths_that_must_divide():
+    def patches(x):
+        y = x.reshape(len(x) // 16, 16)
+        return y.sum(1) if len(y) ** 2 > 1e5 else y.mean(1)
+
+    with pytest.raises(bp.BlueprintError, match="something else"):
+        bp.from_module(patches, inputs("n"), n=(16, 32, 48))
+
+
+def test_a_branch_that_cannot_be_recorded_is_refused():
+    with pytest.raises(bp.BlueprintError, match="something else at n=1"):
+        bp.from_module(lambda x: write_to_slice(x) if len(x) == 1 else x * 2, inputs("n", 4))
+
+
+def test_a_condition_that_only_checks_a_length_is_no_branch():
+    def checked(x):
+        if not 2 <= len(x) <= 50:
+            raise RuntimeError("Too short or too long.")
+        return x * 2
+
+    assert_equal(rebuilt(checked, inputs("n"))(ow.ones(3)), [2, 2, 2])
+
+
+def test_lengths_that_are_too_short_may_raise_in_the_blueprint():
+    def head(x):
+        return x[:8].reshape(len(x[:8]), 2, 2)
+
+    twin = rebuilt(head, inputs("n", 4), n=(16, 32, 48))
+    assert twin(ow.ones((9, 4))).shape == (8, 2, 2)
+    with pytest.raises(ow.ShapeError):
+        twin(ow.ones((3, 4)))

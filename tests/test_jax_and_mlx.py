@@ -295,7 +295,7 @@ def test_sharded_inputs_stay_sharded_under_jit():
                     expected = jax.tree.leaves(use(lambda *a: loss(jnp, *a))(w, x))
                     for ours, theirs in zip(found, expected, strict=True):
                         np.testing.assert_allclose(ours, theirs, atol=1e-5)
-                eager = jax.grad(lambda x: ow.square(x).sum())(given[1])
+                eager = jax.grad(lambda x: ow.multiply(x, x).sum())(given[1])
                 np.testing.assert_array_equal(eager, 2 * x)
     """
     output = run_python(code, XLA_FLAGS="--xla_force_host_platform_device_count=2")

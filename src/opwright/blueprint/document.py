@@ -77,7 +77,7 @@ def schema() -> dict[str, Any]:
 
 
 def read(source: Mapping[str, Any] | str | os.PathLike[str]) -> Flow:
-    data = _parsed(Path(source)) if isinstance(source, str | os.PathLike) else source
+    data = _parsed(Path(source).expanduser()) if isinstance(source, str | os.PathLike) else source
     if isinstance(data, Mapping):
         if (number := data.get("format")) != FORMAT:
             said = "no format" if number is None else f"the format {shown(number)}"

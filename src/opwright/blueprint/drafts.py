@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import opwright as ow
+from opwright.blueprint.errors import BlueprintError
 from opwright.blueprint.recording import unrecordable
 from opwright.blueprint.sizes import evaluate, formula_for
 from opwright.frontend.tensor import Array
@@ -32,7 +33,9 @@ class Draft(NamedTuple):
 def generalised(drafts: list[Draft]) -> dict[str, Any]:
     def merged(items: list[Any], where: str) -> Any:
         first = items[0]
-        if isinstance(first, dict) and all(x.keys() == first.keys() for x in items):
+        if isinstance(first, dict) and all(
+            isinstance(x, dict) and x.keys() == first.keys() for x in items
+        ):
             where = f"its {first['op']}" if "op" in first else where
             return {key: merged([x[key] for x in items], where) for key in first}
         is_list = all(isinstance(x, list | tuple) for x in items)
@@ -44,24 +47,34 @@ def generalised(drafts: list[Draft]) -> dict[str, Any]:
             formula := _formula(list(map(int, items)), [x.lengths for x in drafts])
         ):
             return formula
-        raise unrecordable(_varies(where, drafts))
+        raise unrecordable(_varies(where, drafts[0].lengths))
 
     general: dict[str, Any] = merged([x.document for x in drafts], "what it computes")
     for name, array in drafts[0].weights.items():
         for other in (x.weights[name] for x in drafts if x.weights[name] is not array):
             if not np.array_equal(ow.tensor(array), ow.tensor(other), equal_nan=True):
-                raise unrecordable(_varies("one of its constants", drafts))
+                raise unrecordable(_varies("one of its constants", drafts[0].lengths))
     return general
 
 
-def check_holds(general: dict[str, Any], drafts: list[Draft], others: list[Draft]) -> None:
-    """The others must need no new formula, since some formula fits any two values."""
-    if generalised([*drafts, *others]) != general:
-        raise unrecordable(_varies("what it computes", drafts))
+def check_holds(general: dict[str, Any], drafts: list[Draft], other: Draft) -> None:
+    """The other must need no new formula, since some formula fits any two values."""
+    try:
+        holds = generalised([*drafts, other]) == general
+    except BlueprintError as error:
+        raise other_branch(other.lengths, error.message) from None
+    if not holds:
+        raise other_branch(other.lengths)
 
 
-def _varies(what: str, drafts: list[Draft]) -> str:
-    names = ", ".join(drafts[0].lengths)
+def other_branch(lengths: dict[str, int], why: str = "") -> BlueprintError:
+    at = ", ".join(f"{name}={n}" for name, n in lengths.items())
+    why = why or unrecordable(_varies("what it computes", lengths)).message
+    return BlueprintError("unknown_op", None, f"{why} It computes something else at {at}.")
+
+
+def _varies(what: str, lengths: dict[str, int]) -> str:
+    names = ", ".join(lengths)
     return f"No formula says how {what} depends on {names}. Give the inputs fixed lengths."
 
 
@@ -88,7 +101,7 @@ def merge_modes(general: dict[str, Any], training: Draft, evaluating: Draft) -> 
         _without_dropout(x.document) if is_off else x.document for x in (training, evaluating)
     )
     nodes = {x["id"]: x for x in general["nodes"]}
-    follow = [x for x in _nodes(general, "dropout") if is_off and x["options"]["training"]]
+    follow = [x for x in _nodes(general, "dropout") if is_off and x["options"].get("training")]
     for ours, theirs in zip(trained["nodes"], evaluated["nodes"], strict=False):
         options, others = ours["options"], theirs["options"]
         if options.get("training") and not others.get("training", True):
@@ -98,7 +111,7 @@ def merge_modes(general: dict[str, Any], training: Draft, evaluating: Draft) -> 
         if ours["op"] == "attention":
             options.pop("dropout", None)
     for node in follow:
-        del node["options"]["training"]
+        node["options"].pop("training", None)
     if _numbered(trained) != _numbered(evaluated):
         raise unrecordable("More than its dropout and batch norm differs between train and eval.")
 

@@ -1,7 +1,7 @@
 """`from_module`: the blueprint of a module that was written in Python."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -9,12 +9,21 @@ import numpy as np
 
 import opwright as ow
 from opwright.blueprint import document
-from opwright.blueprint.drafts import Draft, check_holds, generalised, merge_modes, take_from_tables
+from opwright.blueprint.branches import explore
+from opwright.blueprint.conditions import Conditions
+from opwright.blueprint.drafts import (
+    Draft,
+    check_holds,
+    generalised,
+    merge_modes,
+    other_branch,
+    take_from_tables,
+)
 from opwright.blueprint.errors import BlueprintError, shown
 from opwright.blueprint.model import Model, load
 from opwright.blueprint.outcomes import Form
 from opwright.blueprint.recording import Call, Recording, Value, recorded, unrecordable
-from opwright.errors import ArgumentError, Error
+from opwright.errors import ArgumentError, TraceError
 from opwright.frontend.hosts import host_of
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trees import leaves
@@ -22,8 +31,6 @@ from opwright.ir.dtypes import as_dtype
 from opwright.nn import Module, Parameter
 
 _SMALL = (4, 6, 8)
-_LARGE = (1031, 131, 37, 11)
-"""The first of these that the module accepts tests what was inferred from the small ones."""
 
 
 def from_module(
@@ -40,12 +47,11 @@ def from_module(
     if len(values) > 1:
         points.append({name: x[1 + n % 2] for n, (name, x) in enumerate(values.items())})
     with _in_mode(module, training=True):
-        drafts = list(map(drafter.draft, points))
-        general = generalised(drafts)
-        large = [x for name in values for x in drafter.at_large(first, name)]
-    check_holds(general, drafts, large)
+        general, drafts = drafter.for_all_lengths(points, values)
     with _in_mode(module, training=False):
-        merge_modes(general, drafts[0], drafter.draft(first))
+        _, evaluating = drafter.for_all_lengths(points, values)
+    for pair in zip(drafts, evaluating, strict=True):
+        merge_modes(general, *pair)
     take_from_tables(general, drafts)
     try:
         model = load(general)
@@ -61,6 +67,14 @@ def _values_to_try(names: list[str], given: Mapping[str, Sequence[int]]) -> dict
         if not isinstance(values, Sequence) or len(set(values)) < len(_SMALL):
             raise ArgumentError(f"{name} needs three different lengths, not {shown(values)}.")
     return {name: list(dict.fromkeys(given.get(name, _SMALL))) for name in names}
+
+
+def _takes(general: dict[str, Any], lengths: dict[str, int]) -> bool:
+    try:
+        load(general, **lengths)
+    except BlueprintError:
+        return False
+    return True
 
 
 @contextmanager
@@ -92,11 +106,34 @@ class _Drafter:
         )
         self.own = {id(tensor): name for name, tensor in own}
 
-    def at_large(self, lengths: dict[str, int], name: str) -> list[Draft]:
-        for length in _LARGE:
-            with suppress(Error, ValueError, AssertionError):
-                return [self.draft(lengths | {name: length})]
-        return []
+    def for_all_lengths(
+        self, points: list[dict[str, int]], values: dict[str, list[int]]
+    ) -> tuple[dict[str, Any], list[Draft]]:
+        """The blueprint that fits the drafts at `points`, if the module keeps to it elsewhere."""
+        conditions = Conditions()
+        with conditions.watching():
+            drafts = list(map(self.draft, points))
+        general = generalised(drafts)
+
+        def check(lengths: dict[str, int]) -> bool:
+            try:
+                other = self.draft(lengths)
+            except (BlueprintError, TraceError, MemoryError) as error:
+                raise other_branch(lengths) from error
+            except Exception:  # However the module refuses these lengths, it has no values there.
+                return False
+            try:
+                check_holds(general, drafts, other)
+            except BlueprintError:
+                # `x[:8]` may count on eight rows, if the blueprint raises when there are fewer.
+                is_short = any(n < min(values[name]) for name, n in lengths.items())
+                if is_short and not _takes(general, lengths):
+                    return False
+                raise
+            return True
+
+        explore(check, values, conditions)
+        return general, drafts
 
     def draft(self, lengths: dict[str, int]) -> Draft:
         shapes: list[Any] = [x.shape for x in self.inputs.values()]
