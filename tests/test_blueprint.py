@@ -461,3 +461,72 @@ def test_a_graft_is_not_skipped_by_pytorchs_fast_path():
     expected = host(x)
     with torch.no_grad():
         assert_close(host(x), expected)
+
+
+TRIPLE = document(node("y", "multiply", "x", 3))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors.*")
+def test_a_graft_on_any_part_of_pytorchs_encoder_has_an_effect_or_is_refused():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    host, x = torch.nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 5, 8)
+    real = torch.arange(5) < torch.tensor([[5], [3]])
+    plain = host(x, src_key_padding_mask=~real)[real]
+    with pytest.raises(bp.BlueprintError, match="Name the attention itself"):
+        bp.graft(host, "layers.0.self_attn.out_proj", bp.load(TRIPLE))
+    for name in ("layers.0", "layers.0.self_attn", "layers.0.norm1", "layers.1.linear2"):
+        grown = bp.graft(host, name, bp.load(TRIPLE))
+        grown.alpha = 1
+        expected = host(x, src_key_padding_mask=~real)[real]
+        assert not torch.allclose(expected, plain, atol=1e-3)
+        with torch.no_grad():
+            assert_close(host(x, src_key_padding_mask=~real)[real], expected, 1e-5)
+        grown.remove()
+
+
+def model_that_uses(layers, use):
+    class Model(layers.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.inner = layers.Tanh(), layers.Linear(8, 8)
+            self.steps = [self.inner]
+
+        def forward(self, x):
+            return use(self, self.first(x))
+
+    return Model()
+
+
+BYPASSES = {
+    "weights": lambda self, x: x @ self.inner.weight,
+    "another reference": lambda self, x: self.steps[0](x),
+    "in evaluation": lambda self, x: self.inner(x) if self.training else x @ self.inner.weight,
+}
+
+
+@pytest.mark.parametrize("use", BYPASSES.values(), ids=BYPASSES)
+@pytest.mark.parametrize(("layers", "xp"), [(nn, ow), (torch.nn, torch)], ids=["ours", "torch"])
+def test_a_graft_that_the_model_goes_around_is_refused(layers, xp, use):
+    host, x = model_that_uses(layers, use), xp.ones((1, 2, 8))
+    before, own = host.eval()(x), set(vars(host))
+    grafts = [bp.graft(host, name, bp.load(TRIPLE)) for name in ("inner", "first")]
+    if use is BYPASSES["in evaluation"]:
+        host.train()(x)
+    for model in (host, copy.deepcopy(host)):
+        with pytest.raises(bp.BlueprintError, match="uses 'inner' without calling it"):
+            model.eval()(x)
+    for grown in grafts:
+        grown.remove()
+        assert_equal(host(x), before)
+    assert set(vars(host)) == own
+
+
+def test_a_grafted_layer_may_be_read_as_well_as_called_and_need_not_always_run():
+    host = model_that_uses(
+        nn, lambda self, x: self.inner(x @ self.inner.weight) if len(x) > 1 else x
+    )
+    x = ow.ones((2, 1, 8))
+    before = host(x[:1]), host(x)
+    bp.graft(host, "inner", bp.load(TRIPLE)).alpha = 1
+    assert_close(host(x[:1]), before[0])
+    assert_close(host(x), 3 * before[1])

@@ -33,7 +33,7 @@ def explore(
         return known[key]
 
     if not conditions.has_user_code:
-        # Our own layers do not branch on a length, but their formulas need a test at a long, odd length.
+        # Our own layers branch on no length. Their formulas need a test at a long, odd one.
         for name in values:
             any(accepts({name: n}) for n in _LONG[-2::-1])
         return

@@ -6,6 +6,7 @@ from typing import Any
 
 import opwright as ow
 from opwright import nn
+from opwright.blueprint.bypasses import Watch, bypassed
 from opwright.blueprint.errors import BlueprintError, refusal, shown, suggestion
 from opwright.blueprint.model import Model
 from opwright.errors import DTypeError, ShapeError
@@ -32,23 +33,33 @@ class _Blend(nn.Module):
 class _Site:
     """Stands in a layer's place, in either library. Its other attributes are the layer's."""
 
-    def __init__(self, layer: Any, graft: Any) -> None:
+    def __init__(self, layer: Any, graft: Any, watch: Watch) -> None:
         super().__init__()
-        self.layer, self.graft = layer, graft
+        self.layer, self.graft, self._watch = layer, graft, watch
 
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)  # type: ignore[misc]
         except AttributeError:
-            if name.startswith("_") or name in ("layer", "graft"):
+            if name.startswith("__") or name in ("layer", "graft", "_watch"):
                 raise
-            return getattr(self.layer, name)
+            found = getattr(self.layer, name)
+            if callable(found) or hasattr(found, "dtype"):
+                self._watch.use()
+            return found
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._watch.call()
         result = self.layer(*args, **kwargs)
         if isinstance(result, tuple) and result and host_of(result[0]):
-            return self.graft(result[0]), *result[1:]
-        return self.graft(result)
+            return self._blended(result[0]), *result[1:]
+        return self._blended(result)
+
+    def _blended(self, y: Any) -> Any:
+        if getattr(y, "is_nested", False):  # PyTorch's encoder drops the padding in inference.
+            rows = [self.graft(row[None])[0] for row in y.unbind()]
+            return extra("torch", "torch", "This host").nested.as_nested_tensor(rows)
+        return self.graft(y)
 
 
 @functools.cache
@@ -81,6 +92,7 @@ class Graft:
         if getattr(self._parent, self._name) is not self._site:
             raise BlueprintError("wiring", self._name, "Remove a graft once, and later ones first.")
         setattr(self._parent, self._name, self._site.layer)
+        self._site._watch.remove()
 
 
 def graft(host: Any, after: str, blueprint: Model, /, **sizes: int) -> Graft:
@@ -102,20 +114,29 @@ def graft(host: Any, after: str, blueprint: Model, /, **sizes: int) -> Graft:
 
     if type(layers[after]).forward is base.forward:
         raise BlueprintError("wiring", after, f"{after!r} only holds layers. Name one of them.")
+    path, _, name = after.rpartition(".")
+    if not is_ours and _is_pytorchs_attention(layers[path]):
+        raise bypassed(after, "Name the attention itself, whose output is this layer's.")
 
     blend: Any = _Blend(blueprint.build(**sizes)).train(layers[after].training)
     blend = blend if is_ours else blend.to_torch()
     weights = (*layers[after].parameters(), *host.parameters())
     if floats := [x for x in weights if dtypes.kind(host_of(x).describe(x)[1]) == "f"]:  # type: ignore[union-attr]
         blend.to(floats[0].device, floats[0].dtype)
-    path, _, name = after.rpartition(".")
-    site = _site_class(base)(layers[after], blend)
+    above = [x for key, x in layers.items() if not key or after.startswith(f"{key}.")]
+    model = next((x for x in above if type(x).forward is not base.forward), host)
+    site = _site_class(base)(layers[after], blend, Watch(after, model, layers[after]))
     if not is_ours:
         # PyTorch's transformer layers skip their children in inference, unless one has a hook.
         site.register_forward_hook(lambda *_: None)
     site.training = layers[after].training
     setattr(layers[path], name, site)
     return Graft(layers[path], name, site)
+
+
+def _is_pytorchs_attention(module: Any) -> bool:
+    attention = extra("torch", "torch", "This host").nn.MultiheadAttention
+    return type(module).forward is attention.forward
 
 
 def _check_keeps_shape(blueprint: Model, sizes: dict[str, int]) -> None:
