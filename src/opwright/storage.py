@@ -18,14 +18,18 @@ from opwright.errors import ArgumentError, DTypeError, Error, MissingExtraError,
 from opwright.files import replacing
 from opwright.frontend.hosts import host_of, settled
 from opwright.frontend.tensor import Tensor
-from opwright.ir.dtypes import as_dtype
+from opwright.ir.dtypes import SUPPORTED, as_dtype
 
 FORMAT = 1
 DEEPEST = 100
 _KEY = "opwright.save"
 _KEY_TYPES = (str, int, float, bool, type(None))
-_ITEM_SIZES = {"BOOL": 1, "U8": 1, "I8": 1, "F16": 2, "BF16": 2, "I32": 4, "F32": 4}
-_ITEM_SIZES |= {"I64": 8, "F64": 8, "C64": 8}
+_ITEM_SIZES = {"BOOL": 1, "BF16": 2, "C64": 8} | {
+    f"{dtype.kind.upper()}{8 * dtype.itemsize}": dtype.itemsize
+    for dtype in SUPPORTED
+    if dtype.kind in "iuf"
+}
+"""By safetensors' name for each dtype that tensors have."""
 _SIGNS_OF_DAMAGE = (
     safetensors.SafetensorError,
     ArithmeticError,
@@ -120,11 +124,14 @@ class _Packer:
     def pack(self, value: Any, trail: tuple[Any, ...]) -> Any:
         if len(trail) > DEEPEST:
             raise ArgumentError(f"ow.save takes at most {DEEPEST} levels. Does it contain itself?")
-        value = settled(value.item() if isinstance(value, np.generic) else value)
+        is_number = isinstance(value, np.generic) and value.dtype.kind not in "mM"
+        value = settled(value.item() if is_number else value)
+        if isinstance(value, np.ndarray) and np.ma.is_masked(value):
+            raise DTypeError(f"ow.save cannot store the mask at {_place(trail)}. Use .filled().")
         if host := host_of(value):
             return self._array(host.to_numpy(value), trail)
         if isinstance(value, float) and not math.isfinite(value):
-            return {"float": repr(value)}
+            return {"float": repr(float(value))}
         if isinstance(value, _KEY_TYPES):
             return value
         if isinstance(value, list | tuple):
@@ -132,6 +139,11 @@ class _Packer:
             return {"list" if isinstance(value, list) else "tuple": items}
         if isinstance(value, Mapping):
             pairs = value.items()
+            for key in filter(_is_container, value):
+                raise DTypeError(
+                    f"ow.save cannot store the key {key!r} at {_place(trail)}, which would come "
+                    "back as a list or a dictionary. Use a tuple."
+                )
             return {
                 "dict": [[self.pack(x, (*trail, key)) for x in (key, item)] for key, item in pairs]
             }
@@ -160,6 +172,12 @@ class _Packer:
             # The array is kept, so that no other can come to have its address.
             self._seen[memory] = ({tag: name}, array)
         return self._seen[memory][0]
+
+
+def _is_container(key: Any) -> bool:
+    return (
+        any(map(_is_container, key)) if isinstance(key, tuple) else isinstance(key, list | Mapping)
+    )
 
 
 def _place(trail: tuple[Any, ...]) -> str:

@@ -26,8 +26,8 @@ def from_config(config: Any) -> _Loaded:
 def load(path: str | os.PathLike[str]) -> _Loaded:
     """What `save` stored, in evaluation mode. It leaves the random stream where it is."""
     saved = ow.load(path)
-    with storage.reading(path), keeping_the_random_stream():
-        return _restored(saved).eval()
+    with storage.reading(path):
+        return restored(saved).eval()
 
 
 @contextmanager
@@ -40,7 +40,8 @@ def keeping_the_random_stream() -> Iterator[None]:
         ow.set_rng_state(place)
 
 
-def _restored(saved: Any) -> _Loaded:
+@keeping_the_random_stream()
+def restored(saved: Any) -> _Loaded:
     if not isinstance(saved, dict) or saved.keys() != {"config", "weights"}:
         raise ArgumentError("It is not a saved neuron, layer or network.")
     config, weights = configs.parsed(saved["config"]), saved["weights"]

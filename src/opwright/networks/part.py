@@ -68,9 +68,16 @@ class Part(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the config and the weights, for `networks.load`."""
-        config = self.to_config()
-        configs.parsed(config)  # A file that cannot be loaded must not replace one that can.
-        ow.save({"config": config, "weights": self.state_dict()}, path)
+        from opwright.networks.loading import restored  # It imports the subclasses.
+
+        contents = {"config": self.to_config(), "weights": self.state_dict()}
+        try:
+            restored(contents)  # A file that cannot be loaded must not replace one that can.
+        except ow.Error as error:
+            raise ArgumentError(
+                f"Cannot save {path}, as it would not load: {error.message}"
+            ) from None
+        ow.save(contents, path)
 
     def _check_features(self, owner: str, x: Any) -> None:
         check_array(f"The input of {owner}", x)
