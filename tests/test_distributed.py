@@ -115,3 +115,24 @@ def test_a_job_resumes_after_one_of_its_processes_is_killed(torchrun, tmp_path):
         assert (tmp_path / "killed" / name).read_bytes() == (
             tmp_path / "unbroken" / name
         ).read_bytes()
+
+
+def test_a_script_may_bring_its_own_process_group(torchrun, tmp_path):
+    """Its group has no backend for CPUs, and it alone says which process is which."""
+    result = torchrun("""
+        import torch.distributed as library
+        from opwright.ir.dtypes import SUPPORTED
+
+        del os.environ["RANK"], os.environ["WORLD_SIZE"]
+        place = f"file://{os.getcwd()}/store"
+        library.init_process_group("cuda:gloo", place, rank=rank, world_size=2)
+        buffers = [ow.tensor(np.full(3, 1 - rank, dtype)) for dtype in SUPPORTED]
+        distributed.broadcast(buffers)
+        assert all(x.tolist() == [1] * 3 for x in buffers)
+        ow.save(trainees.partly_labelled_step(4), f"found {rank}")
+        assert distributed.gather(rank) == [0, 1]
+        library.destroy_process_group()
+    """)
+    assert result.returncode == 0, result.stderr
+    for rank in range(2):
+        assert_close(ow.load(tmp_path / f"found {rank}"), partly_labelled_step(8))

@@ -3,6 +3,7 @@
 import atexit
 import time
 import uuid
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,8 @@ from opwright.extras import extra
 from opwright.frontend.context import current
 
 _POLL_SECONDS = 0.005
+_cpu_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""By default group. PyTorch holds both, and their threads must end when it destroys them."""
 
 
 @contextmanager
@@ -64,10 +67,21 @@ def _disconnect(library: Any) -> None:
         library.destroy_process_group()
 
 
+def _group_for(library: Any, tensor: Any) -> Any:
+    """None stands for the default group. If the script made that, it may serve GPUs only."""
+    if not tensor.is_cpu or "cpu:" in library.get_backend_config():
+        return None
+    if (world := library.group.WORLD) not in _cpu_groups:
+        _cpu_groups[world] = weakref.ref(library.new_group(backend="gloo"))
+    return _cpu_groups[world]()
+
+
 def sum_each(arrays: Iterable[Any]) -> None:
     """Adds up each array over all processes, in place. One travels while the next is made."""
     with _connected() as torch:
-        sent = [torch.distributed.all_reduce(torch.from_dlpack(x), async_op=True) for x in arrays]
+        library = torch.distributed
+        tensors = map(torch.from_dlpack, arrays)
+        sent = [library.all_reduce(x, group=_group_for(library, x), async_op=True) for x in tensors]
         for transfer in sent:
             transfer.wait()
 
@@ -75,12 +89,14 @@ def sum_each(arrays: Iterable[Any]) -> None:
 def copy_from_first(array: Any) -> None:
     """As bytes, since gloo does not know every dtype."""
     with _connected() as torch:
-        torch.distributed.broadcast(torch.from_dlpack(array).view(torch.uint8), 0)
+        tensor = torch.from_dlpack(array).view(torch.uint8)
+        torch.distributed.broadcast(tensor, 0, _group_for(torch.distributed, tensor))
 
 
 def gather(array: NDArray[Any]) -> NDArray[Any]:
     """One row for each process."""
     with _connected() as torch:
-        rows = np.empty((torch.distributed.get_world_size(), *array.shape), array.dtype)
-        torch.distributed.all_gather(list(torch.from_numpy(rows)), torch.from_numpy(array))
+        library, own = torch.distributed, torch.from_numpy(array)
+        rows = np.empty((library.get_world_size(), *array.shape), array.dtype)
+        library.all_gather(list(torch.from_numpy(rows)), own, _group_for(library, own))
     return rows
