@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 import unicodedata
 from pathlib import Path
@@ -13,8 +14,8 @@ from helpers import assert_equal
 
 import opwright as ow
 from opwright import blueprint
-from opwright.cli import main, text
-from opwright.gpt import BPETokenizer
+from opwright.cli import language, main, text
+from opwright.gpt import GPT, BPETokenizer
 from opwright.train.progress import Display
 
 TEXT = "añ 語🙂 and back.\n" * 60
@@ -84,6 +85,46 @@ def test_ctrl_c_saves_a_run_that_resumes_with_its_options(opwright, train, tmp_p
     (tmp_path / "text").write_text(TEXT, "utf-8")
     assert opwright("train", tmp_path / "text", "--out", run, "--resume") == expected
     assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1
+
+
+@pytest.mark.parametrize("ending", ["Ctrl-C", "crash"])
+def test_a_finished_run_that_goes_on_speaks_with_its_newest_weights(
+    train, tmp_path, monkeypatch, ending
+):
+    def show(_, record):
+        if record["step"] == 7:
+            raise OSError if ending == "crash" else KeyboardInterrupt
+
+    run = tmp_path / "model"
+    train(TEXT.encode())
+    earlier = (run / "model.safetensors").read_bytes()
+    monkeypatch.setattr(Display, "show", show)
+    train(TEXT.encode(), "--resume", "--steps", 99, "--checkpoint-every", 2, fails=True)
+    checkpoint, models = ow.load(run / "checkpoint.safetensors"), [GPT.from_pretrained(run)]
+    (run / "model.safetensors").write_bytes(earlier)
+    models.append(language.load(str(run))[0])
+    assert checkpoint["step"] == 6
+    for model in models:
+        for name, weight in model.state_dict().items():
+            assert_equal(weight, checkpoint["model"][name])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "shown"), [("", "é語".encode()), ("latin-1", b"\xe9\\u8a9e")], ids=["C", "latin-1"]
+)
+def test_any_locale_can_print(train, tmp_path, encoding, shown):
+    train(("é語" + TEXT).encode(), out="é")
+    (tmp_path / "é.ctx").write_text('print["é語"]', "utf-8")
+    (tmp_path / "bad.ctx").write_text("print[語]", "utf-8")
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONIOENCODING": encoding}
+
+    def run(*args):
+        command = [sys.executable, "-m", "opwright", *args]
+        return subprocess.run(command, cwd=tmp_path, env=os.environ | locale, capture_output=True)
+
+    assert run("run", "é.ctx").stdout == shown + b"\n"
+    assert run("generate", "é", "--prompt", "é語", "--tokens", "0").stdout == shown + b"\n"
+    assert "語" in json.loads(run("check", "bad.ctx", "--json").stdout)["errors"][0]["message"]
 
 
 @pytest.mark.parametrize(

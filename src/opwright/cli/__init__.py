@@ -12,6 +12,7 @@ import opwright as ow
 from opwright import distributed
 from opwright.cli import blueprints, language, registry
 from opwright.cli.demo import run_demo
+from opwright.cli.encoding import as_text, prepare_streams
 from opwright.cli.language import Recipe
 from opwright.cli.text import pieces_of
 
@@ -98,7 +99,9 @@ def generate(
     model: Annotated[
         str, typer.Argument(help="A model's folder, or a GPT-2's name on the Hugging Face hub.")
     ],
-    prompt: Annotated[str | None, typer.Option(help="The text to continue.")] = None,
+    prompt: Annotated[
+        str | None, typer.Option(help="The text to continue.", callback=as_text)
+    ] = None,
     tokens: Annotated[int, typer.Option(min=0, help="How many to add, at most.")] = 500,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest.")] = 0.8,
     top_k: Annotated[
@@ -137,7 +140,8 @@ def repl() -> None:
 def check(
     file: Annotated[Path, typer.Argument(help="A Cortex program (.ctx), or a JSON blueprint.")],
     size: Annotated[
-        list[str] | None, typer.Option(help="A named length, as in batch=8. Others count as 32.")
+        list[str] | None,
+        typer.Option(help="A named length, as in batch=8. Others count as 32.", callback=as_text),
     ] = None,
     draw: Annotated[Picture | None, typer.Option(help="Print a picture's source instead.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Answer in JSON, for programs.")] = False,
@@ -157,6 +161,7 @@ def check(
 
 def main() -> None:
     """Runs the command, and makes a mistake one line on standard error."""
+    prepare_streams()
     try:
         app()
     except ow.Error as error:

@@ -3,7 +3,9 @@
 import math
 import sys
 import zlib
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -102,6 +104,7 @@ def fit(
     training: data.DataLoader,
     validation: data.DataLoader,
     recipe: Recipe,
+    before_checkpoint: Callable[[], object] | None = None,
     **saving: Any,
 ) -> float:
     """Returns the validation loss."""
@@ -116,6 +119,7 @@ def fit(
         max_grad_norm=1.0,
         precision=recipe.precision,
     )
+    trainer._before_checkpoint = before_checkpoint
     names = ("steps", "accumulate", "validate_every", "patience", "checkpoint_every")
     trainer.fit(training, validation, **{x: getattr(recipe, x) for x in names}, **saving)
     return trainer.evaluate(validation)["loss"]
@@ -149,8 +153,11 @@ def train(text: Path, out: Path, options: dict[str, Any], resume: bool, device: 
     model = GPT(
         recipe.config(tokenizer.vocab_size), gradient_checkpointing=recipe.gradient_checkpointing
     )
-    loss = fit(model.to(device), *loaders, recipe, folder=out, resume=resume, notes=notes)
-    _tell(f"Saved {distributed.on_first(lambda: str(model.save_pretrained(out, tokenizer)))}")
+    save = partial(model.to(device).save_pretrained, out, tokenizer)
+    # The model of an earlier finish must keep up with the checkpoints, even if this run is killed.
+    refresh = save if (out / FILE_NAME).exists() else None
+    loss = fit(model, *loaders, recipe, refresh, folder=out, resume=resume, notes=notes)
+    _tell(f"Saved {distributed.on_first(lambda: str(save()))}")
     return loss
 
 
@@ -193,9 +200,10 @@ def _resumed(saved: dict[str, Any], options: dict[str, Any], out: Path) -> Recip
 
 
 def load(source: str) -> tuple[GPT, Tokenizer]:
-    """A finished model or, where there is none yet, the run's latest checkpoint."""
+    """A finished model, or the latest checkpoint of a run that has not finished."""
     folder = Path(source)
-    if (folder / FILE_NAME).exists() or not (checkpoint := read_checkpoint(folder)):
+    checkpoint = _unfinished(folder) if (folder / FILE_NAME).exists() else read_checkpoint(folder)
+    if not checkpoint:
         return GPT.from_pretrained(source), Tokenizer.from_pretrained(source)
     notes = _notes_of(checkpoint, folder)
     tokenizer = Tokenizer.from_dict(notes["tokenizer"])
@@ -204,6 +212,19 @@ def load(source: str) -> tuple[GPT, Tokenizer]:
         model.load_state_dict(checkpoint["model"])
     _tell(f"The run is not finished. Using its checkpoint of step {checkpoint['step']}")
     return model.eval(), tokenizer
+
+
+def _unfinished(folder: Path) -> dict[str, Any] | None:
+    """The checkpoint, if it is of a run that went on after it had written its model."""
+    try:
+        if not (checkpoint := read_checkpoint(folder)):
+            return None
+        recipe = Recipe(**_notes_of(checkpoint, folder)["recipe"])
+    except (ow.Error, OSError) as error:
+        _tell(f"Using {folder / FILE_NAME}. {getattr(error, 'message', error)}")
+        return None
+    has_patience = checkpoint["best"]["checks_since"] < (recipe.patience or math.inf)
+    return checkpoint if checkpoint["step"] < recipe.steps and has_patience else None
 
 
 def write(

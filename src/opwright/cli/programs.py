@@ -1,13 +1,12 @@
 """`opwright run`, `repl` and `check` for Cortex programs."""
 
 import io
+import json
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-import msgspec
 
 from opwright import cortex
 from opwright.cortex.repl import Repl
@@ -45,7 +44,7 @@ def check(path: Path, as_json: bool) -> None:
     problems = cortex.check(path)
     if as_json:
         found = [{"line": x.line, "column": x.column, "message": x.reason} for x in problems]
-        print(msgspec.json.encode({"errors": found}).decode())
+        print(json.dumps({"errors": found}))
     if problems:
         sys.exit("\n".join(problem.message for problem in problems))
     if not as_json:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import sys
@@ -15,6 +16,7 @@ import typer
 
 import opwright as ow
 from opwright import blueprint
+from opwright.cli.encoding import as_text
 from opwright.errors import ArgumentError
 from opwright.files import replacing
 
@@ -25,8 +27,11 @@ app = typer.Typer(
     help="Publish, find and share layers.", no_args_is_help=True, pretty_exceptions_enable=False
 )
 _NAME = "domain:name, domain:name:1.2.0 or 'domain:name>=1.2,<2'."
-Name = Annotated[str, typer.Argument(help=_NAME)]
-Names = Annotated[list[str] | None, typer.Argument(help="With their dependencies. Default: all.")]
+Name = Annotated[str, typer.Argument(help=_NAME, callback=as_text)]
+Names = Annotated[
+    list[str] | None,
+    typer.Argument(help="With their dependencies. Default: all.", callback=as_text),
+]
 Remote = Annotated[str, typer.Argument(help="A git remote's URL or folder.")]
 Branch = Annotated[str, typer.Option(help="The remote's branch.")]
 Timeout = Annotated[float, typer.Option(help="Seconds to wait while no data moves.")]
@@ -39,7 +44,9 @@ Checks = Annotated[
     typer.Option("--check", help="Also: gradients, deterministic, documented or input_specs."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Answer in JSON, for programs.")]
-Several = Annotated[list[str] | None, typer.Option(help="Give it once for each.")]
+Several = Annotated[list[str] | None, typer.Option(help="Give it once for each.", callback=as_text)]
+Text = Annotated[str, typer.Option(callback=as_text)]
+Filter = Annotated[str | None, typer.Option(callback=as_text)]
 
 
 def _opened(folder: Path | None) -> LayerRegistry:
@@ -51,16 +58,16 @@ def _opened(folder: Path | None) -> LayerRegistry:
 @app.command()
 def register(
     file: Annotated[Path, typer.Argument(help="A blueprint (.json), or a saved network.")],
-    name: Annotated[str, typer.Argument(help="domain:name:version")],
+    name: Annotated[str, typer.Argument(help="domain:name:version", callback=as_text)],
     weights: Annotated[
         Path | None, typer.Option(help="A blueprint's weights, as safetensors.")
     ] = None,
     example: Annotated[
         Path | None, typer.Option(help="An array for each input by name, as safetensors.")
     ] = None,
-    author: str = "",
-    description: str = "",
-    license: str = "",
+    author: Text = "",
+    description: Text = "",
+    license: Text = "",
     documentation: Annotated[Path | None, typer.Option(help="A UTF-8 text file.")] = None,
     capability: Several = None,
     dependency: Several = None,
@@ -107,9 +114,11 @@ def validate(name: Name, check: Checks = None, folder: Folder = None) -> None:
 
 @app.command()
 def search(
-    words: Annotated[list[str] | None, typer.Argument(help="Each must be in the metadata.")] = None,
-    domain: str | None = None,
-    capability: str | None = None,
+    words: Annotated[
+        list[str] | None, typer.Argument(help="Each must be in the metadata.", callback=as_text)
+    ] = None,
+    domain: Filter = None,
+    capability: Filter = None,
     all_versions: Annotated[bool, typer.Option("--all-versions")] = False,
     as_json: Json = False,
     folder: Folder = None,
@@ -168,7 +177,7 @@ def import_(
             raise ArgumentError("--out goes with a layer's name, and not with an export.")
         _print_moved(registry.import_archive(name))
         return
-    entry = registry.show(name)
+    entry = registry.show(as_text(name))
     module = registry.import_layer(entry, as_blueprint=True)
     source = entry.folder / "blueprint.json"
     if out:
@@ -183,7 +192,9 @@ def import_(
 
 
 @app.command()
-def resolve(names: Annotated[list[str], typer.Argument(help=_NAME)], folder: Folder = None) -> None:
+def resolve(
+    names: Annotated[list[str], typer.Argument(help=_NAME, callback=as_text)], folder: Folder = None
+) -> None:
     """List the versions that these layers need, each after its dependencies."""
     print(*_opened(folder).resolve(*names), sep="\n")
 
@@ -225,7 +236,7 @@ def _print_moved(entries: list[str]) -> None:
 
 
 def _print_json(data: Any) -> None:
-    print(msgspec.json.encode(data, enc_hook=os.fspath).decode())
+    print(json.dumps(msgspec.to_builtins(data, enc_hook=os.fspath)))
 
 
 def _printable(text: object) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -36,6 +36,7 @@ class Plan:
     folder: Path | None
     checkpoint_every: int | None
     notes: Any
+    before_checkpoint: Callable[[], object] | None
 
 
 class Run:
@@ -192,6 +193,8 @@ class Run:
         if spoilt := [x for x in _not_finite(self._model) if x not in self._never_finite]:
             raise self._diverged(f"The {spoilt[0]} stopped being finite")
         if self._journal:
+            if self._plan.before_checkpoint:
+                self._plan.before_checkpoint()
             self._journal.save(self._state())
         self._saved_step, self._saved_at = self._step, time.monotonic()
 

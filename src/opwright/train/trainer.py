@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,7 @@ class Trainer:
             raise ArgumentError("The name 'loss' is taken. Call the metric something else.")
         self.model, self.optimizer, self.scheduler = model.to(device), optimizer, scheduler
         self.history: list[Record] = []
+        self._before_checkpoint: Callable[[], object] | None = None
         self._steps = Steps(
             model, optimizer, loss, dict(metrics or {}), max_grad_norm, precision, jit
         )
@@ -107,6 +108,7 @@ class Trainer:
             folder=None if folder is None else Path(folder),
             checkpoint_every=checkpoint_every,
             notes=notes,
+            before_checkpoint=self._before_checkpoint,
         )
         run = Run(plan, self._steps, self.scheduler, resume)
         self.history = run.history
