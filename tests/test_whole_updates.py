@@ -49,6 +49,7 @@ UPDATES = {
     "schedule": lambda x: x.schedule.step(),
     "clip norm": lambda x: nn.utils.clip_grad_norm_(x.weights, 0.1),
     "clip value": lambda x: nn.utils.clip_grad_value_(x.weights, 0.1),
+    "backward": lambda x: sum(weight.sum() for weight in x.weights).backward(),
     "zero": lambda x: x.adam.zero_grad(),
     "load": lambda x: x.model.load_state_dict({k: v + 1 for k, v in x.model.state_dict().items()}),
     "statistics": lambda x: x.norm(ow.tensor([[1.0, 2], [3, 5]])),
@@ -73,7 +74,9 @@ def is_interrupted(line, function):
 
     def enter(frame, *_):
         name = frame.f_code.co_filename
-        return watch if any(x in name for x in ("/optim/", "/nn/", __file__)) else None
+        return (
+            watch if any(x in name for x in ("/optim/", "/nn/", "derivatives", __file__)) else None
+        )
 
     before, tracer = signal.signal(signal.SIGINT, interrupt), sys.gettrace()
     try:

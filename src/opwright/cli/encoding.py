@@ -20,7 +20,7 @@ def prepare_streams() -> None:
                 stream.reconfigure(errors=_ERRORS)
 
 
-def _escaped(error: UnicodeError) -> tuple[str | bytes, int]:
+def _escaped(error: Any) -> tuple[str | bytes, int]:
     """The bytes of a path that the locale could not decode are printed as they came."""
     try:
         return codecs.lookup_error("surrogateescape")(error)

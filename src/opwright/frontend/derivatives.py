@@ -16,6 +16,7 @@ from opwright.frontend.trace import Trace, node_of, wrap
 from opwright.ir import ops
 from opwright.ir.graph import ordered
 from opwright.ir.node import apply, cast, rounded
+from opwright.signals import uninterrupted
 
 
 @primitive
@@ -47,7 +48,7 @@ def backward(output: Tensor, gradient: Array, keep: bool | None, record: bool) -
     start = tape.edge_of(output)
     assert start is not None
     found = tape.propagate({start: seed}, None, keep=keep, record=record)
-    with recording_gradients(record), tape.ACCUMULATING:
+    with recording_gradients(record), uninterrupted(), tape.ACCUMULATING:
         for (leaf, _), total in found.items():
             assert isinstance(leaf, Leaf)
             leaf.tensor._grad = tape.accumulate(leaf.tensor._grad, total)

@@ -34,9 +34,8 @@ class Settings:
         _earlier[self._optimizer] = self.given, self._present()
 
     def _present(self) -> Values:
-        return _values(
-            self._optimizer.param_groups, self._scheduler and self._scheduler.state_dict()
-        )
+        schedule = self._scheduler.state_dict() if self._scheduler else None
+        return _values(self._optimizer.param_groups, schedule)
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Loads the optimizer and the schedule from a checkpoint, but for what was changed."""
