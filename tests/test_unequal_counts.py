@@ -55,6 +55,7 @@ LOSSES = {
     "in place": in_place,
     "several": several,
     "fused": fused,
+    "recomputed": lambda xp, y, t: (ow.checkpoint(several) if xp is ow else several)(xp, y, t),
 }
 
 

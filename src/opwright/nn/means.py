@@ -103,6 +103,9 @@ class _Splitter:
         if op is ops.RESULT and inputs[0].op is ops.CUSTOM:  # Its gradient cannot be taken apart.
             parts = self._parts.get(inputs[0].inputs[node.attr], {})
             return parts if len(parts) == 1 else None
+        if op is ops.RESULT and inputs[0].attr.iterations == 1:  # As `checkpoint` makes.
+            parts = self.split(_unrolled(node))
+            return _added([parts], lambda x: _as(node, x)) if any(parts) else None
         places = [n for n, x in enumerate(inputs) if x in self._parts]
         if not places:
             return None
@@ -162,6 +165,14 @@ def _added(many: Sequence[_Parts], convert: Callable[[Node], Node] = lambda x: x
 def _as(model: Node, x: Node) -> Node:
     total = build.reduce(x, ops.ADD, range(x.ndim))
     return cast(build.reshape(total, model.shape), model.dtype)
+
+
+def _unrolled(result: Node) -> Node:
+    """The result of a loop of one iteration, computed without the loop."""
+    (loop,) = result.inputs
+    body = loop.attr.body
+    given = {x: build.reshape(y, x.shape) for x, y in zip(body.inputs, loop.inputs, strict=True)}
+    return substitute([body.outputs[result.attr]], given)[0]
 
 
 def _bare(node: Node) -> Node:
