@@ -45,7 +45,8 @@ class Conditions:
             sys.settrace(outer)
 
     def _entered(self, frame: FrameType, event: str, _: Any) -> Any:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package in _LIBRARIES or package.startswith("namedtuple_"):
             return None
         self.has_user_code, frame.f_trace_lines = True, False
         return self._left
