@@ -139,3 +139,9 @@ def test_the_random_stream_can_be_saved():
     ow.set_rng_state(state)
     assert_equal(ow.rand(5), first)
     assert ow.get_rng_state() != state
+
+
+def test_a_path_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    ow.save({"step": 3}, "~/state")
+    assert ow.load("~/state") == ow.load(tmp_path / "state") == {"step": 3}

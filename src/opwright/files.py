@@ -25,7 +25,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
 
     A `durable` file reaches the disk first, so a power cut too leaves one of the two.
     """
-    path = path.resolve()  # A link should go on pointing at the file.
+    path = path.expanduser().resolve()  # A link should go on pointing at the file.
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}, since there is no folder {path.parent}.")
     if path.is_dir():

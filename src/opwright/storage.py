@@ -63,6 +63,7 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str]) -> Any:
     """What `save` stored, with tensors for its arrays. Any other safetensors file gives a dict."""
+    path = os.path.expanduser(path)
     Path(path).open("rb").close()  # The library's own errors name neither the path nor the cause.
     with reading(path, "is damaged, or not a safetensors file"):
         with safetensors.safe_open(path, "numpy") as file:

@@ -128,6 +128,7 @@ def fit(
 def train(text: Path, out: Path, options: dict[str, Any], resume: bool, device: str) -> float:
     """`options` are those that the user gave. Returns the validation loss."""
     ow.zeros(0, device=device)  # A missing GPU should be named before a long text is read.
+    out = out.expanduser()
     earlier = distributed.on_first(lambda: _earlier_notes(out, resume))
     recipe = _resumed(earlier["recipe"], options, out) if earlier else Recipe(**options)
     if resume and not earlier:
@@ -201,7 +202,7 @@ def _resumed(saved: dict[str, Any], options: dict[str, Any], out: Path) -> Recip
 
 def load(source: str) -> tuple[GPT, Tokenizer]:
     """A finished model, or the latest checkpoint of a run that has not finished."""
-    folder = Path(source)
+    folder = Path(source).expanduser()
     checkpoint = _unfinished(folder) if (folder / FILE_NAME).exists() else read_checkpoint(folder)
     if not checkpoint:
         return GPT.from_pretrained(source), Tokenizer.from_pretrained(source)

@@ -181,6 +181,7 @@ def import_(
     module = registry.import_layer(entry, as_blueprint=True)
     source = entry.folder / "blueprint.json"
     if out:
+        out = out.expanduser()
         targets = out / source.name, out / "weights.safetensors"
         for taken in filter(os.path.lexists, targets):
             raise ArgumentError(f"{taken} exists. Give --out another folder.")

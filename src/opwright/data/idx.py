@@ -24,7 +24,7 @@ _CHUNK = 2**20
 
 def read_idx(path: str | os.PathLike[str]) -> NDArray[Any]:
     """The array in an IDX file, gzipped or not, of up to 1 GiB. int16 becomes int32."""
-    path = Path(path)
+    path = Path(path).expanduser()
     with path.open("rb") as file:
         if not file.peek(2).startswith(_GZIP_MAGIC):
             return _parsed(file, path)

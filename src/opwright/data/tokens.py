@@ -90,7 +90,7 @@ class TokenDataset(Dataset[tuple[Tensor, Tensor]]):
         self.stride = self.context if stride is None else at_least(op, "stride", stride, 1)
         dtype = None if dtype is None else _integer_dtype(dtype)
         if isinstance(tokens, str | os.PathLike):
-            source, tokens = os.fspath(tokens), _mapped(Path(tokens), dtype)
+            source, tokens = os.fspath(tokens), _mapped(Path(tokens).expanduser(), dtype)
         self.tokens = _as_ids(op, source, tokens)
         if dtype is not None and dtype != self.tokens.dtype:
             raise DTypeError(

@@ -69,7 +69,7 @@ def read_tokenizer(source: Source) -> Mapping[str, str]:
 
 def _our_contents(source: Source) -> dict[str, Any] | None:
     """In the present format, or None if another program wrote it."""
-    if not (path := Path(source, FILE_NAME)).is_file():
+    if not (path := Path(source, FILE_NAME).expanduser()).is_file():
         return None
     with safetensors.safe_open(path, "numpy") as file:
         metadata = file.metadata() or {}

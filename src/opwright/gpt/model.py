@@ -152,4 +152,6 @@ class GPT(nn.Module):
         used = self.h[0].mlp.activation
         activation = next((name for name, f in _ACTIVATIONS.items() if f is used), "its own")
         stored = folders.Stored(self.config, activation, self.state_dict())
-        return folders.write_model(Path(folder), stored, tokenizer.to_dict() if tokenizer else None)
+        return folders.write_model(
+            Path(folder).expanduser(), stored, tokenizer.to_dict() if tokenizer else None
+        )

@@ -31,10 +31,10 @@ def holds(source: Source, name: str) -> bool:
 def file_in(source: Source, name: str) -> Path:
     if Path(name).anchor or ".." in Path(name).parts:
         raise ArgumentError(f"it names the file {name}, which is outside its folder.")
-    if Path(source).is_dir():
-        if not os.path.isfile(Path(source, name)):
+    if (folder := Path(source).expanduser()).is_dir():
+        if not os.path.isfile(folder / name):
             raise _AbsentError(f"{source} holds no {name}.")
-        return Path(source, name)
+        return folder / name
     if not (isinstance(source, str) and _HUB_NAME.fullmatch(source)) or Path(source).exists():
         raise ArgumentError(f"{source} is not a folder.")
     hub = extra("huggingface_hub", "hub", f"There is no folder {source}, and a model from the hub")

@@ -105,7 +105,7 @@ class Trainer:
             accumulate=int(accumulate),
             validate_every=validate_every or per_epoch,
             patience=patience,
-            folder=None if folder is None else Path(folder),
+            folder=None if folder is None else Path(folder).expanduser(),
             checkpoint_every=checkpoint_every,
             notes=notes,
             before_checkpoint=self._before_checkpoint,
