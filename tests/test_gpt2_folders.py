@@ -189,10 +189,12 @@ def test_a_vocabulary_with_merges_and_no_model(two_files, files):
     ("name", "text", "message"),
     [
         ("merges.txt", "a n\na b c\n", "line 2 of its merges.txt"),
+        ("merges.txt", "", "merges.txt is empty"),
+        ("vocab.json", '{"a": "0"}', "vocab.json gives 'a' the id '0'"),
         ("vocab.json", "[]", "vocab.json is not a JSON object"),
         ("tokenizer_config.json", '{"tokenizer_class": "Qwen2Tokenizer"}', "Qwen2Tokenizer"),
     ],
-    ids=["merges", "vocabulary", "class"],
+    ids=["merges", "no merges", "id", "vocabulary", "class"],
 )
 def test_two_files_that_are_not_gpt2s_are_refused(two_files, name, text, message):
     (two_files / name).write_text(text, "utf-8")

@@ -23,11 +23,14 @@ def read(source: Source) -> str:
     if settings.get("split_special_tokens"):
         raise ArgumentError("its split_special_tokens is True, where a Tokenizer needs False.")
     vocabulary = object_in(source, "vocab.json")
-    ids, added = dict(vocabulary), {}
-    for token in _added_tokens(source, settings):
-        added.setdefault(
-            token["content"], {"id": ids.setdefault(token["content"], len(ids))} | token
-        )
+    for token, number in vocabulary.items():
+        if type(number) is not int:
+            raise ArgumentError(f"its vocab.json gives {token!r} the id {number!r}.")
+    ids = dict(vocabulary)
+    added: dict[str, dict[str, Any]] = {}
+    for entry in _added_tokens(source, settings):
+        text = entry["content"]
+        added.setdefault(text, {"id": ids.setdefault(text, len(ids))} | entry)
     return bpe.definition(
         vocabulary,
         list(_merges(text_in(source, "merges.txt"))),
@@ -41,6 +44,8 @@ def _optional(source: Source, name: str) -> dict[str, Any]:
 
 
 def _merges(text: str) -> Iterator[list[str]]:
+    if not text.strip():  # Even a tokenizer with no merges has the line with the version.
+        raise ArgumentError("its merges.txt is empty.")
     for number, line in enumerate(text.splitlines(), 1):
         if (pair := line.split()) and not line.startswith("#version"):
             if len(pair) != 2:
@@ -72,7 +77,7 @@ def _special_tokens(settings: Mapping[str, Any]) -> Iterator[Any]:
 
 def _entry(token: str | dict[str, Any], *, special: bool) -> dict[str, Any]:
     """A token, given as its text or as its fields, in the form of `tokenizer.json`."""
-    given = {"content": token} if isinstance(token, str) else token
+    given: dict[str, Any] = {"content": token} if isinstance(token, str) else token
     special = given.get("special", special)
     usual = dict.fromkeys(("single_word", "lstrip", "rstrip"), False) | {"normalized": not special}
     flags = {name: given.get(name, value) for name, value in usual.items()}

@@ -32,7 +32,8 @@ def _bfloat16() -> DType:
     """Importing ml_dtypes 0.7 beside NumPy 2.4 takes 0.7 s, so only users of bfloat16 do it."""
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 if not TYPE_CHECKING:  # A type checker would accept every misspelt name.
@@ -51,7 +52,7 @@ class _WithBfloat16(Collection[DType]):
 
     def __contains__(self, dtype: object) -> bool:
         return dtype in self._others or (
-            isinstance(dtype, np.dtype) and dtype.char == "E" and dtype == _bfloat16()
+            isinstance(dtype, np.dtype) and dtype.type.__name__ == "bfloat16" and dtype.isnative
         )
 
     def __iter__(self) -> Iterator[DType]:
