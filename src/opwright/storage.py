@@ -26,7 +26,7 @@ _KEY = "opwright.save"
 _KEY_TYPES = (str, int, float, bool, type(None))
 _ITEM_SIZES = {"BOOL": 1, "BF16": 2, "C64": 8} | {
     f"{dtype.kind.upper()}{8 * dtype.itemsize}": dtype.itemsize
-    for dtype in SUPPORTED
+    for dtype in SUPPORTED.builtin
     if dtype.kind in "iuf"
 }
 """By safetensors' name for each dtype that tensors have."""

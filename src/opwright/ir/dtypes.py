@@ -47,20 +47,20 @@ if not TYPE_CHECKING:  # A type checker would accept every misspelt name.
 class _WithBfloat16(Collection[DType]):
     """Some of NumPy's dtypes, and bfloat16. Iteration imports ml_dtypes, and `in` does not."""
 
-    def __init__(self, *others: DType) -> None:
-        self._others = dict.fromkeys(others)
+    def __init__(self, *builtin: DType) -> None:
+        self.builtin = dict.fromkeys(builtin).keys()
 
     def __contains__(self, dtype: object) -> bool:
-        return dtype in self._others or (
+        return dtype in self.builtin or (
             isinstance(dtype, np.dtype) and dtype.type.__name__ == "bfloat16" and dtype.isnative
         )
 
     def __iter__(self) -> Iterator[DType]:
-        yield from self._others
+        yield from self.builtin
         yield _bfloat16()
 
     def __len__(self) -> int:
-        return len(self._others) + 1
+        return len(self.builtin) + 1
 
 
 SUPPORTED = _WithBfloat16(
