@@ -184,7 +184,9 @@ def test_a_portable_export_runs_where_opwright_is_not_installed(tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 def test_opcheck_and_gradgradcheck():
+    """Since PyTorch 2.14, `opcheck` sets off that warning with its own copies of the inputs."""
     x, w = inputs(requires_grad=True)
     graph = make_fx(lambda x, w: fused(x, w))(x, w).graph
     (call,) = (node for node in graph.nodes if node.target is torch.ops.opwright.call.default)
