@@ -12,6 +12,15 @@ import opwright as ow
 both_modes = pytest.mark.parametrize("compiled", [lambda f: f, ow.jit], ids=["eager", "jit"])
 
 
+def counted(compile_with, function):
+    """The compiled function, and a list that grows with each trace."""
+    compiled, traces = compile_with(function), []
+    owner = compiled.forward.primitive if isinstance(compiled, torch.nn.Module) else compiled
+    trace = owner._trace
+    owner._trace = lambda *args: (traces.append(None), trace(*args))[1]
+    return compiled, traces
+
+
 def f32(*values):
     return np.array(values, np.float32)
 

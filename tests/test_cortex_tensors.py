@@ -189,15 +189,14 @@ def test_a_derivative_in_jit_refuses_to_miss_earlier_history(second):
 
 
 def test_jit_fuses_and_does_not_trace_again_for_new_numbers_or_tensors():
-    traces = []
-    cortex = Interpreter({"note": lambda: traces.append(1)})
+    cortex = Interpreter()
     cortex.run("""
         let w := ones[2]; let k := 1
-        func f[t, n] | note[]; return t * (n / 2) + w * k ^
+        func f[t, n] | return t * (n / 2) + w * k ^
         let g := jit[f]
         for i in 20 | let y := g[w, i]; k += 1; w := w + 1 ^
     """)
-    assert cortex["y"].tolist() == [20 * 9.5 + 400] * 2 and len(traces) <= 2
+    assert cortex["y"].tolist() == [20 * 9.5 + 400] * 2 and cortex["g"]._traces <= 2
     assert len(cortex.run("func h[t] | return tanh[t] * t + 1 ^ explain[h, w].kernels")) == 1
 
 

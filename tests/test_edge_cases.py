@@ -238,18 +238,17 @@ def test_random_numbers_under_recomputation(compiled):
 
 
 def test_a_changing_float_compiles_once():
-    w, seen, traces = ow.ones(()), [], []
+    w, seen = ow.ones(()), []
 
     @ow.jit
     def step(lr):
-        traces.append(lr)
         w.copy_(w - lr * ow.minimum(2 * w, 3 * lr))
 
     for lr in (0.5, 0.25, 0.1, 0.05):
         step(lr)
         seen.append(w.item())
     assert_close(seen, [0.25, 0.125, 0.1, 0.0925])
-    assert len(traces) == 1
+    assert [len(x.traces) for x in step._traces.values()] == [1]
 
 
 def test_a_very_deep_graph():

@@ -96,7 +96,7 @@ def test_a_bad_index_is_found_in_any_lane_or_thread():
 
 def test_a_traced_tensor_cannot_escape():
     escaped = []
-    ow.jit(escaped.append)(T)
+    ow.jit(lambda x: ow.scan(lambda c, y: (c, escaped.append(y)), 0.0, x))(T)
     for use in (ow.sin, ow.jit(lambda x: x + escaped[0])):
         with pytest.raises(ow.Error, match="no value outside"):
             use(escaped[0] if use is ow.sin else T)

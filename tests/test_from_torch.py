@@ -201,9 +201,6 @@ class Clipped(torch.autograd.Function):
     backward = staticmethod(lambda ctx, g: g.clamp(-1, 1))
 
 
-OUTSIDE, LEARNED = torch.zeros(3), torch.ones(3, requires_grad=True)
-
-
 @pytest.mark.parametrize(
     ("message", "function"),
     [
@@ -213,14 +210,19 @@ OUTSIDE, LEARNED = torch.zeros(3), torch.ones(3, requires_grad=True)
         ("boolean mask", lambda x: x[x > 0]),
         ("custom gradient ClippedBackward", Clipped.apply),
         ("changes an argument", lambda x: x.add_(1)),
-        ("changes an argument, or a tensor from outside", lambda x: OUTSIDE[:2].copy_(x[:2])),
-        ("pass it as an argument", lambda x: x * LEARNED),
     ],
 )
 def test_what_cannot_be_translated_is_named(message, function):
     with pytest.raises(ow.Error, match=message):
-        ow.from_torch(lambda x: function(x))(torch.ones(3))
-    assert not OUTSIDE.any()
+        ow.from_torch(lambda x: function(x))(torch.ones(3, requires_grad=True))
+
+
+def test_captured_tensors_are_written_and_learn():
+    outside, learned = torch.zeros(3), torch.ones(3, requires_grad=True)
+    op = ow.from_torch(lambda x: outside[:2].add_(x[:2]).sum() * learned)
+    for _ in range(2):
+        op(torch.ones(3)).sum().backward()
+    assert (outside.tolist(), learned.grad.tolist()) == ([2, 2, 0], [6, 6, 6])
 
 
 def test_a_module_keeps_its_state_and_modes():
@@ -305,14 +307,14 @@ def test_edges_agree_with_pytorch(function, values):
     torch.testing.assert_close(*found)
 
 
-def test_an_argument_that_pytorch_cannot_differentiate_must_be_detached():
+def test_an_argument_that_pytorch_cannot_differentiate():
     def loss(x, weight):
         return functional.cross_entropy(x, torch.tensor([0, 2]), weight)
 
     x, weight = torch.tensor(normal(2, 3)), torch.tensor([1.0, 2, 3])
     with pytest.raises(TraceError, match=r"'weight'.*\.detach\(\)"):
-        ow.from_torch(loss)(x, weight)
-    assert_close(ow.from_torch(lambda x, w: loss(x, w.detach()))(x, weight), loss(x, weight))
+        ow.from_torch(loss)(x.numpy(), weight.numpy())
+    assert_close(ow.from_torch(loss)(x, weight), loss(x, weight))
 
 
 def hooked(x):
@@ -344,11 +346,16 @@ class Accumulating(torch.nn.Module):
 
 @pytest.mark.parametrize(
     ("source", "cause"),
-    [(hooked, "hook"), (given_data, ".data"), (stale_part, "views"), (Accumulating(), "'total'")],
+    [(hooked, "hook"), (given_data, ".data"), (stale_part, "views")],
 )
 def test_effects_that_would_be_lost_are_refused(source, cause):
     with pytest.raises(TraceError, match=cause):
-        ow.from_torch(source)(torch.ones(3))
+        ow.from_torch(source)(torch.ones(3, requires_grad=True))
+
+
+def test_a_module_may_assign_its_attributes():
+    fused = ow.from_torch(Accumulating())
+    assert [fused(torch.ones(1)).item() for _ in range(4)] == [1, 2, 3, 4] and fused.total == 4
 
 
 class Scaled(torch.nn.Module):

@@ -319,3 +319,10 @@ def test_jaxs_persistent_cache_keeps_a_portable_function(tmp_path):
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
     }
     assert [run_python(code, **settings) for _ in range(2)] == ["", "hit"]
+
+
+def test_mlx_cannot_freeze_a_metric():
+    ow.telemetry.reset()
+    op, x = ow.primitive(lambda x: x + ow.telemetry.metric("frozen", "max")), mx.ones((2, 1))
+    assert np.isnan(np.array(mx.compile(lambda x: op(x))(x))).all()
+    assert op(x).tolist() == mx.vmap(lambda x: op(x))(x).tolist() == [[1], [1]]

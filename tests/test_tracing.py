@@ -6,23 +6,11 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import assert_close, assert_equal, f32, normal
+from helpers import assert_close, assert_equal, counted, f32, normal
 
 import opwright as ow
 from opwright import nn, optim
 from opwright.gpt import GPT, GPTConfig
-
-
-def counted(compile_with, function):
-    """The compiled function, and a list that grows with each trace."""
-    traces = []
-
-    def wrapper(*args, **kwargs):
-        traces.append(None)
-        return function(*args, **kwargs)
-
-    wrapper.__wrapped__ = function
-    return compile_with(wrapper), traces
 
 
 def test_floats_vary_and_everything_else_is_fixed():
@@ -56,17 +44,6 @@ def test_trees_of_arguments_and_results():
     op = ow.primitive(lambda pair, named: {"sum": pair[0] + pair[1], "rest": [named["x"], "label"]})
     result = op((f32(1), f32(2)), {"x": f32(5)})
     assert (result["sum"][0], result["rest"][0][0], result["rest"][1]) == (3, 5, "label")
-
-
-def test_a_captured_array_is_a_constant():
-    table = f32(1, 2, 3)
-    op = ow.primitive(lambda x: x * table)
-    op(f32(1))
-    table[:] = 0
-    assert_equal(op(f32(2)), [2, 4, 6])
-    weight = ow.ones(3, requires_grad=True)
-    with pytest.raises(ow.Error, match="pass it as an argument"):
-        ow.primitive(lambda x: x * weight)(f32(1))
 
 
 def test_state_is_read_and_written_on_every_call():
@@ -259,15 +236,6 @@ def test_whether_a_reshape_is_a_view_follows_each_calls_strides():
     for x in (transposed, plain):
         poke(x)
     assert (transposed.sum().item(), plain.sum().item()) == (0, 9)
-
-
-def test_endless_retracing_warns():
-    layer = nn.Linear(1, 1)
-    run = ow.jit(layer.forward)
-    with pytest.warns(RuntimeWarning, match="keeps being traced again"):
-        for _ in range(20):
-            layer.bias = nn.Parameter([0.0])
-            run(ow.ones(1))
 
 
 def test_a_copied_module_compiles_against_its_own_weights():

@@ -99,6 +99,17 @@ class TraceError(Error, RuntimeError):
     """Python code that cannot be captured as a graph."""
 
 
+class UnfusableError(TraceError):
+    """Code that no program can stand for. Where it can run as it is, it does, with a warning."""
+
+    def __init__(self, name: str, cause: str, origin: Origin | None = None) -> None:
+        super().__init__(f"{name} cannot be compiled, because it {cause}.", origin)
+        self.cause = cause
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return TraceError, (self.message, self.origin)
+
+
 class GradientError(Error, RuntimeError):
     """A derivative that cannot be computed, or that would be wrong."""
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.errors import ArgumentError, DTypeError
-from opwright.frontend.context import no_grad, recordable
+from opwright.frontend.context import current, no_grad, recordable
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Live, Tensor, memory_of
 from opwright.frontend.trace import active, node_of, wrap
@@ -162,6 +162,8 @@ def gate_by_metric(a: Array, b: Array, metric: Array, threshold: Array) -> Array
 
 def history(name: str) -> list[Record]:
     """A probe's last 1,000 records, oldest first."""
+    if current.watch:
+        current.watch.prefer_eager("reads a probe's records")
     if name not in _channels or not _channels[name].records:
         known = sorted(name for name, channel in _channels.items() if channel.records)
         raise ArgumentError(f"No probe named {name!r} has recorded anything. These have: {known}.")

@@ -1,56 +1,135 @@
-"""Gives a PyTorch module a fused `forward` that follows the module's changing state."""
+"""A PyTorch module's twin, whose `forward` is fused and whose state is the original's."""
 
-import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import inspect
+import operator
+from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
 
-from opwright.aten.capture import Mirror, with_fixed_floats
-from opwright.errors import TraceError
-from opwright.frontend.tensor import Tensor
+from opwright.aten.function import Translated
+from opwright.frontend.context import current
 
-_SETTINGS = (bool, int, float, str, type(None))
+_OWN = ("forward", "train", "_compiled_call_impl")
+_ABSENT = object()
 
 
 def fused(source: torch.nn.Module) -> torch.nn.Module:
     """A shallow copy, made by hand because parametrized modules refuse `copy.copy`."""
     module = object.__new__(type(source))
-    vars(module).update(vars(source))
-    vars(module).pop("_compiled_call_impl", None)
-    module.forward = _Forward(module, vars(source).get("forward"))
+    vars(module).update(_shared(source))
+    forward = _Forward(module, source)
+    vars(module).update(forward=forward, train=forward.train)
     return module
 
 
-class _Forward:
-    def __init__(self, module: torch.nn.Module, own: Callable[..., Any] | None) -> None:
-        """`own` is a `forward` that was set on the instance, in place of its class's."""
-        self.module, self.own, self.primitive = module, own, with_fixed_floats(self.forward)
+def _shared(module: torch.nn.Module) -> dict[str, Any]:
+    return {name: x for name, x in vars(module).items() if name not in _OWN}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":
-        return _Forward(*copy.deepcopy((self.module, self.own), memo))
+
+class _Forward:
+    """Runs the original's `forward`. Both share their members, and this keeps the rest alike."""
+
+    _followed = ("source", "module")
+
+    def __init__(self, module: torch.nn.Module, source: torch.nn.Module) -> None:
+        self.__setstate__((module, source, _shared(source)))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.module, self.source, self._agreed
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.module, self.source, self._agreed = state
+        self._seen: list[Any] = []
+        self.primitive = Translated(self.forward)
+        self._with_state = Translated(self._forward_with_state)
+        self.primitive.signature.name = self._with_state.signature.name = type(self.source).__name__
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._original())
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` asks for it."""
+        return self.__call__.__code__
+
+    def train(self, mode: bool = True) -> torch.nn.Module:
+        self._reconcile()
+        self.source.train(mode)
+        self._reconcile()
+        return self.module  # type: ignore[no-any-return]
+
+    def _reconcile(self) -> None:
+        """Gives each module the attributes that have been set on the other."""
+        ours, theirs = vars(self.module), vars(self.source)
+        now = [*ours.values(), *theirs.values()]
+        if len(now) == len(self._seen) and all(map(operator.is_, now, self._seen)):
+            return
+        for name in (ours.keys() | theirs.keys()).difference(_OWN):
+            old = self._agreed.get(name, _ABSENT)
+            new = own if (own := ours.get(name, _ABSENT)) is not old else theirs.get(name, _ABSENT)
+            for attributes in (ours, theirs, self._agreed):
+                if new is _ABSENT:
+                    attributes.pop(name, None)
+                else:
+                    attributes[name] = new
+        self._seen = [*ours.values(), *theirs.values()]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        state = given = _state(self.module)
-        if self.module.training and torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and (
+            torch.compiler.is_dynamo_compiling() or not current.capture
+        ):
+            return self._as_one_op(args, kwargs)
+        if current.capture:
+            return self.forward(*args, **kwargs)
+        self._reconcile()
+        try:
+            return self.primitive(*args, **kwargs)
+        finally:
+            self._reconcile()
+
+    def _original(self) -> Callable[..., Any]:
+        forward = self.source.forward
+        return type(self.source).forward.__get__(self.source) if forward is self else forward  # type: ignore[no-any-return]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._original()(*args, **kwargs)
+
+    # Another compiler's graph must be handed all the tensors that an op reads and writes.
+
+    def _as_one_op(self, args: Any, kwargs: Any) -> Any:
+        state = given = _state(self.source)
+        if self.source.training:
             # The compiled backward pass keeps the inputs, and buffers are about to change.
-            given = state | {name: x.clone() for name, x in self.module.named_buffers()}
-        result, updates = self.primitive(given, _structure(self.module), args, kwargs)
+            given = state | {name: x.clone() for name, x in self.source.named_buffers()}
+        modes = tuple([part.training for part in self.source.modules()])
+        result, updates = self._with_state(given, modes, args, kwargs)
         with torch.no_grad():
             for old, new in zip(state.values(), updates, strict=True):
                 if new is not None:
                     old.copy_(new)
         return result
 
-    def forward(self, state: dict[str, Tensor], structure: Any, args: Any, kwargs: Any) -> Any:
-        def call(fakes: dict[str, torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-            with _holding(self.module, fakes):
-                if self.own:
-                    return self.own(*args, **kwargs)
-                return type(self.module).forward(self.module, *args, **kwargs)
-
-        return Mirror().run(call, args, kwargs, state, dict(self.module.named_parameters()))
+    def _forward_with_state(self, state: dict[str, Any], modes: Any, args: Any, kwargs: Any) -> Any:
+        buffers = {name: state[name].detach().clone() for name, _ in self.source.named_buffers()}
+        for name, real in _state(self.source).items():
+            current.capture.fakes.exchange(real, buffers.get(name, state[name]))
+        stores = [(part._buffers, dict(part._buffers)) for part in self.source.modules()]
+        nodes = {name: current.capture.fakes.ours(x)._node for name, x in buffers.items()}
+        before = dict(self.source.named_buffers())
+        result = self.forward(*args, **kwargs)
+        after = dict(self.source.named_buffers())
+        for store, earlier in stores:
+            store.update(earlier)
+        updates = {
+            name: x
+            for name, x in buffers.items()
+            if current.capture.fakes.ours(x)._node is not nodes[name]
+        }
+        updates |= {name: x.detach() for name, x in after.items() if x is not before[name]}
+        return result, [updates.get(name) for name in state]
 
 
 def _state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -61,52 +140,3 @@ def _state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
         if isinstance(value, torch.Tensor)
     }
     return dict(module.named_parameters()) | dict(module.named_buffers()) | attributes
-
-
-def _structure(module: torch.nn.Module) -> tuple[Any, ...]:
-    """What, besides the state's shapes, a trace holds for."""
-    return tuple(
-        (
-            path,
-            type(part).__qualname__,
-            *part._forward_pre_hooks,
-            *part._forward_hooks,
-            len(part._backward_hooks) + len(part._backward_pre_hooks),
-            *(value for value in vars(part).values() if isinstance(value, _SETTINGS)),
-        )
-        for path, part in module.named_modules(remove_duplicate=False)
-    )
-
-
-@contextmanager
-def _holding(module: torch.nn.Module, fakes: dict[str, torch.Tensor]) -> Iterator[None]:
-    """Lends the module `fakes` as its state, and notes there the buffers that it reassigns.
-
-    `torch.func.functional_call` would leave them in a layer that the module uses twice.
-    """
-    names = {id(x): name for name, x in _state(module).items()}
-    parts = list(module.modules())
-    stores: list[dict[str, Any]] = [
-        store for part in parts for store in (part._parameters, part._buffers, vars(part))
-    ]
-    before = [dict(store) for store in stores]
-    for store in stores:
-        store.update({key: fakes[names[id(x)]] for key, x in store.items() if id(x) in names})
-    lent = [dict(store) for store in stores]
-    try:
-        yield
-        buffers = {id(x) for part in parts for x in part._buffers.values() if x is not None}
-        for store, real, held in zip(stores, before, lent, strict=True):
-            for key, value in store.items():
-                if value is held.get(key) or not isinstance(value, torch.Tensor | int | float):
-                    continue
-                if id(value) not in buffers or id(real.get(key)) not in names:
-                    raise TraceError(
-                        f"{type(module).__name__} assigns its attribute {key!r} while it runs, "
-                        "which from_torch cannot repeat. Make it a buffer, or return it."
-                    )
-                fakes[names[id(real[key])]] = store[key]
-    finally:
-        for store, real in zip(stores, before, strict=True):
-            store.clear()
-            store.update(real)

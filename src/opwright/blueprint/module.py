@@ -35,12 +35,14 @@ class Group(Module):
     def tensor_at(self, name: str) -> Any:
         found: Any = self
         for part in name.split("."):
-            found = found._watched_members()[part]
+            found = found._members[part]
         return found
 
 
 class _Plan:
     """What does not change, and so is shared by a module's copies."""
+
+    _followed = ()
 
     def __init__(self, solution: Solution) -> None:
         flow = solution.live

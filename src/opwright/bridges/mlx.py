@@ -29,9 +29,10 @@ _FROM_MLX = {theirs: ours for ours, theirs in _TO_MLX.items() if ours != dtypes.
 class _Mlx(Library):
     xp = mx
 
-    def __init__(self) -> None:
+    def __init__(self, arrays: Sequence[Array] = ()) -> None:
+        self._arrays = arrays
         self._faults: list[Array] = []
-        """For each index check that MLX is only tracing, whether it fails."""
+        """For each check that MLX is only tracing, whether it fails."""
 
     def dtype(self, dtype: DType) -> Any:
         """Apple's GPUs have no float64."""
@@ -63,6 +64,12 @@ class _Mlx(Library):
         elif bad.any().item():
             raise out_of_bounds(bounds, int(np.array(index)[np.array(bad)][0]))
         return index
+
+    def live(self, array: Any) -> Array:
+        """`mx.compile` would keep a metric's present value for ever."""
+        if not all(map(_is_readable, self._arrays)):
+            self._faults.append(mx.array(True))
+        return super().live(array)
 
     def finished(self, results: list[Array]) -> list[Array]:
         if not self._faults:
@@ -103,7 +110,7 @@ def _listed(values: Any) -> list[Any]:
 def _call(operation: Operation, arrays: Sequence[Array]) -> list[Array]:
     @mx.custom_function
     def function(*arrays: Array) -> list[Array]:
-        return operation.portable.run(_Mlx(), arrays)
+        return operation.portable.run(_Mlx(arrays), arrays)
 
     def linearised(
         primals: list[Array], wanted: Sequence[bool]

@@ -29,6 +29,9 @@ class _NumPyHost(hosts.Host):
     def to_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(array)
 
+    def can_stand_in(self, array: NDArray[Any]) -> bool:
+        return type(array) in (np.ndarray, np.memmap) and array.dtype.kind in "biufc"
+
     def from_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
         return array
 

@@ -21,6 +21,7 @@ from opwright.cortex.values import (
 )
 from opwright.errors import ArgumentError, BoundsError, DTypeError, TraceError
 from opwright.frontend.context import current, guard
+from opwright.frontend.outside.varying import present
 from opwright.ir.dtypes import is_inexact
 from opwright.nn import Module
 
@@ -128,13 +129,13 @@ def member(owner: Any, name: str) -> Any:
     if name.startswith("_") or not is_exported or not hasattr(owner, name):
         close = suggestion(name, (x for x in dir(owner) if not x.startswith("_") and x != name))
         raise DTypeError(f"There is no member {name} in {kind_of(owner)}.{close}")
-    found = getattr(owner, name)
+    found = present(getattr(owner, name))
     if name == "parameters" and isinstance(owner, Module):
         return list(found())
     if callable(found) and not isinstance(found, Module):
         return _method(owner, name, found)
     if current.trace and not isinstance(owner, TENSORS):
-        guard((id(owner), "member", name), lambda: _fingerprint(getattr(owner, name)))
+        guard((id(owner), "member", name), lambda: _fingerprint(present(getattr(owner, name))))
     return from_python(found)
 
 

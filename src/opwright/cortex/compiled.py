@@ -8,7 +8,7 @@ import opwright as ow
 from opwright.cortex.functions import MISSING, Frame, Runtime, Watch
 from opwright.cortex.history import ARGUMENTS
 from opwright.cortex.native import Builtin, as_callable
-from opwright.cortex.values import TENSORS, Varying, kind_of, leaves_of, mapped
+from opwright.cortex.values import TENSORS, Varying, followed, kind_of, leaves_of, mapped
 from opwright.errors import DTypeError, TraceError
 from opwright.frontend import trees
 from opwright.frontend.context import current
@@ -36,7 +36,7 @@ class _Outside(Watch):
             return self.passed[slot]
         value = frame.get(key, MISSING)
         self._steady[slot] = frame, value
-        return Varying(lambda: frame[key]) if type(value) is float else value
+        return Varying(lambda: frame[key]) if type(value) is float else followed(value)
 
     def present_values(self) -> list[Any]:
         for slot, (frame, old) in list(self._steady.items()):
@@ -113,7 +113,7 @@ class Compiled(Builtin):
         def stand_in(value: Any) -> Any:
             if type(value) is float:
                 return Varying(self._reader(next(positions)))
-            return next(stand_ins) if isinstance(value, TENSORS) else value
+            return next(stand_ins) if isinstance(value, TENSORS) else followed(value)
 
         args, keywords, outer = mapped(stand_in, form.values)
         self._outside.passed = dict(zip(self._outside.changing, outer, strict=True))

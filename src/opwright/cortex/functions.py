@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from opwright.cortex.conversion import from_python
 from opwright.cortex.operators import live
 from opwright.cortex.source import suggestion
-from opwright.cortex.values import mapped
+from opwright.cortex.values import followed, mapped
 from opwright.errors import ArgumentError
 from opwright.frontend.context import current, guard
 
@@ -51,7 +51,7 @@ class Watch:
     def read(self, frame: Frame, key: str) -> Any:
         value = frame.get(key, MISSING)
         guard((id(frame), key), lambda: frame.get(key, MISSING) is value)
-        return value
+        return followed(value)
 
 
 class Runtime:

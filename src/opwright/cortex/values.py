@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import ArgumentError, DTypeError, TraceError
-from opwright.frontend.context import guard, live_setting
+from opwright.frontend.context import current, follow, guard, live_setting
 from opwright.frontend.lazy import Lazy
 from opwright.frontend.tensor import Tensor
 from opwright.nn import Module
@@ -39,6 +39,14 @@ class Varying:
     def live(self) -> Any:
         """As an input of the compiled program."""
         return live_setting(self, self.read)
+
+
+def followed(value: Any) -> Any:
+    """Shows a trace the library's objects in a variable, such as layers and optimizers."""
+    for leaf in leaves_of(value) if current.watch else ():
+        if not isinstance(leaf, TENSORS):
+            follow(leaf)
+    return value
 
 
 def fixed(value: Any) -> Any:

@@ -9,24 +9,39 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import Origin, caller
+from opwright.frontend.context import current, setting
 from opwright.frontend.generator import Key
 from opwright.frontend.hosts import Host, host_of
-from opwright.frontend.trees import Composite, map_leaves, static_key
+from opwright.frontend.outside.guard import ATOMS
+from opwright.frontend.outside.snapshot import is_record
+from opwright.frontend.trees import Composite, containers, map_leaves, static_key
 
 _TOLERATED_VALUES = 8
 _FLOAT = "float"
+_SELF_CONTAINED = tuple(
+    f"opwright.{name}" for name in ("clifford.algebra", "frontend", "ops", "telemetry")
+)
+"""Their primitives read nothing but their arguments."""
+
+
+def _anything(*args: Any, **kwargs: Any) -> None:
+    """Lends its signature to functions that have none."""
 
 
 class Arguments:
     """One call. `values` are its arrays, and its run-time floats and key, whose host is None."""
 
-    __slots__ = ("args", "hosts", "key", "kwargs", "signature", "values")
+    __slots__ = ("args", "flags", "hosts", "key", "kwargs", "objects", "signature", "values")
 
     def __init__(self, signature: "Signature", args: tuple[Any, ...], kwargs: dict[str, Any]):
         self.signature, self.args, self.kwargs = signature, args, kwargs
         self.values: list[Any] = []
         self.hosts: list[Host | None] = []
-        keys = [self._sort(value, signature.floats_vary) for value in args]
+        self.objects: list[Any] = []
+        """The other arguments whose insides or values the guard must look at."""
+        self.flags: Any = None
+        """What `gradient_flags` gives, if the arrays themselves cannot tell."""
+        keys = [self._sort(value, True) for value in args]
         for name, value in kwargs.items():
             keys.append((name, self._sort(value, signature.may_vary(name))))
         self.key = tuple(keys)
@@ -37,6 +52,9 @@ class Arguments:
             self.hosts.append(host)
             return host.describe(value)
         if may_vary and isinstance(value, float | np.floating):
+            if not self.signature.floats_are_tensors:
+                self.objects.append(float(value))
+                return _FLOAT
             self.values.append(float(value))
             self.hosts.append(None)
             return _FLOAT
@@ -50,17 +68,44 @@ class Arguments:
             return type(value), *[self._sort(item, False) for item in value]
         if isinstance(value, dict):
             return dict, *[(key, self._sort(item, False)) for key, item in value.items()]
+        if self.signature.is_watched and not isinstance(value, ATOMS):
+            self.objects.append(value)
+            if type(value).__hash__ is None and is_record(type(value)):
+                return type(value).__qualname__
         return static_key(value, self.signature.name)
 
-    def replaced(self, stand_ins: Iterator[Any]) -> tuple[list[Any], dict[str, Any]]:
+    def add(self, value: Any) -> None:
+        """Appends a float or an array that the function takes from outside."""
+        host = host_of(value)
+        self.values.append(value if host else float(value))
+        self.hosts.append(host)
+
+    def containers(self) -> list[Any]:
+        return containers((self.args, self.kwargs))
+
+    def gradient_flags(self) -> tuple[tuple[bool, ...], bool]:
+        """Which values require a gradient, and whether gradients are being recorded."""
+        if self.flags is not None:
+            return self.flags  # type: ignore[no-any-return]
+        with setting("trace", None):
+            pairs = zip(self.values, self.hosts, strict=True)
+            flags = tuple([bool(host and host.requires_grad(x)) for x, host in pairs])
+        return flags, current.records_gradients and all(x.is_recording() for x in self.hosts if x)
+
+    def replaced(
+        self, stand_ins: Iterator[Any], floats: Iterator[Any] | None = None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with the next of `stand_ins` in the place of each run-time value."""
+        floats = stand_ins if self.signature.floats_are_tensors else floats
 
         def swap(value: Any, may_vary: bool) -> Any:
-            if type(value) is Key or (may_vary and isinstance(value, float | np.floating)):
+            if type(value) is Key:
                 return next(stand_ins)
+            if may_vary and floats and isinstance(value, float | np.floating):
+                return next(floats)
             return map_leaves(lambda leaf: next(stand_ins) if host_of(leaf) else leaf, value)
 
-        args = [swap(value, self.signature.floats_vary) for value in self.args]
+        args = tuple([swap(value, True) for value in self.args])
         return args, {
             name: swap(x, self.signature.may_vary(name)) for name, x in self.kwargs.items()
         }
@@ -69,29 +114,32 @@ class Arguments:
 class Signature:
     """A function's parameters, and a watch on those that keep forcing a new trace."""
 
-    floats_vary = True
+    floats_are_tensors = True
+    """Otherwise the code gets a real float, or a stand-in once that has been seen to change."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = getattr(function, "__name__", type(function).__name__)
-        self.python = inspect.signature(function)
+        self.python = inspect.signature(_anything if inspect.isbuiltin(function) else function)
         parameters = self.python.parameters.values()
         self.owns_key = any(p.name == "key" or p.kind is p.VAR_KEYWORD for p in parameters)
         self.keyword_only = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
         self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         code = getattr(inspect.unwrap(function), "__code__", None)
         self.is_ours = code is not None and Origin(code.co_filename, 0).in_library
-        self.is_op = (getattr(function, "__module__", None) or "").startswith("opwright.ops.")
+        module = (getattr(function, "__module__", None) or "") if self.is_ours else ""
+        self.is_op = module.startswith("opwright.ops.")
+        self.is_watched = not module.startswith(_SELF_CONTAINED)
         self._seen: dict[str, set[Hashable]] = defaultdict(set)
 
     def may_vary(self, name: str) -> bool:
-        return self.floats_vary and name not in self.keyword_only
+        return name not in self.keyword_only or not self.floats_are_tensors
 
     def note_trace(self, call: Arguments) -> None:
         if self.is_ours:
             return
         names = [*self.positional, *["*args"] * len(call.args)][: len(call.args)]
         given = zip([*names, *call.kwargs], [*call.args, *call.kwargs.values()], strict=True)
-        for (name, value), key in zip(given, call.key, strict=True):
+        for (name, value), key in zip(given, call.key, strict=False):
             seen = self._seen[name]
             if host_of(value) or key in seen or len(seen) > _TOLERATED_VALUES:
                 continue

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,6 +14,7 @@ from opwright.errors import Origin
 from opwright.ir.dtypes import DType
 
 if TYPE_CHECKING:
+    from opwright.frontend.outside.watch import Watch
     from opwright.frontend.trace import Trace
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -20,6 +22,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 class _Context(threading.local):
     trace: Trace | None = None
+    watch: Watch | None = None
+    capture: Any = None
+    """While PyTorch code runs on fake tensors: what copies its ops into a trace."""
     records_gradients = True
     autocast: DType | None = None
     device: str | None = None
@@ -75,8 +80,28 @@ def portable() -> Iterator[None]:
         yield
 
 
+class unwatched:  # noqa: N801
+    """For code that reads nothing from outside. A watch on it would slow each of its calls."""
+
+    def __enter__(self) -> None:
+        self._hook = sys.getprofile() if current.watch else None
+        if self._hook:
+            sys.setprofile(None)
+
+    def __exit__(self, *_: object) -> None:
+        if self._hook:
+            sys.setprofile(self._hook)
+
+
+def follow(value: Any) -> None:
+    """Shows a trace an outside object that no name in Python code leads to."""
+    if current.watch:
+        with unwatched():
+            current.watch.snapshot.add_root(value)
+
+
 def guard(key: Hashable, read: Callable[[], Any]) -> None:
-    """Tells a `jit` trace that it only holds while `read()` gives what it gives now."""
+    """For what no name leads to: the trace holds while `read()` gives what it gives now."""
     if current.trace:
         current.trace.guard(key, read)
 

@@ -2,15 +2,22 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from itertools import chain
 from typing import Any
 
 from opwright.errors import GradientError, ShapeError, TraceError
+from opwright.frontend.context import follow, unwatched
+from opwright.frontend.outside import writes
+from opwright.frontend.outside.code import owner_of_module
+from opwright.frontend.outside.guard import Found
+from opwright.frontend.results import Result
 from opwright.frontend.tensor import Tensor, traced
-from opwright.frontend.trace import Result, Trace, active
+from opwright.frontend.trace import Trace, active
 from opwright.frontend.trees import leaves, map_leaves, static_key
 from opwright.ir import build, ops
-from opwright.ir.graph import ordered
-from opwright.ir.node import Node, cast
+from opwright.ir.graph import Graph, ordered, substitute
+from opwright.ir.node import Node, cast, placeholder
 
 
 class _Slot:
@@ -20,14 +27,41 @@ class _Slot:
         self.position, self.weak = position, weak
 
 
+class _RuleTrace(Trace):
+    """What a rule takes from outside becomes further arguments of the call that it serves."""
+
+    def __init__(self, name: str, outer: Trace | None) -> None:
+        super().__init__(f"the gradient of {name}")
+        self._outer, self.watch = outer, outer.watch if outer else None
+        self.taken: dict[Node, Node] = {}
+        """For each of its further inputs, the outer trace's value."""
+
+    def captured(self, array: Any) -> Tensor:
+        if self._outer is None:
+            return super().captured(array)
+        with self._outer.entered(gradients=True):
+            tensor = self._outer.captured(array)
+            node = self._outer.read(tensor)
+        if node.op in (ops.ARRAY, ops.CONST):
+            return traced(self, node, weak=tensor._weak)
+        self.taken[own := placeholder(node.shape, node.dtype)] = node
+        return traced(self, own, weak=tensor._weak)
+
+
 class CustomGradient:
-    """One call of a primitive. The rule is traced on demand, so it may call the primitive."""
+    """One call of a primitive, whose rule reads what is outside it as that is at this call."""
+
+    _rules_in_progress = ContextVar[tuple[Any, ...]]("rules", default=())
 
     def __init__(self, name: str, rule: Callable[..., Any], call: inspect.BoundArguments) -> None:
         self.name, self.rule = name, rule
         self.arguments: list[Node] = []
         call.apply_defaults()
         self._args, self._kwargs = map_leaves(self._take, (call.args, call.kwargs))
+        self._graph: Graph | None = None
+        self._reached: list[int] = []
+        """The arguments whose gradients are the outputs of `_graph`."""
+        self._error: Exception | None = None
 
     def _take(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
@@ -37,30 +71,94 @@ class CustomGradient:
 
     def __repr__(self) -> str:
         """Equal for calls with the same gradient, as a graph's hash needs."""
+        if self._graph:
+            return f"{self._graph.digest()}{self._reached}"
         fixed = map_leaves(
             lambda x: x.position if type(x) is _Slot else static_key(x, self.name),
             (self._args, self._kwargs),
         )
-        return f"{id(self.rule)}{fixed!r}"
+        return f"{id(self.rule)}{fixed!r}{self._error!r}"
 
-    def attach(self, returned: Any) -> Any:
+    def attach(self, returned: Any, *, is_given: bool = False) -> Any:
+        """`is_given` says that the values were computed elsewhere, and have no gradient."""
         trace = active()
         self._result = Result(trace, returned)
         own = set(self.arguments)
-        sources = ordered(self._result.nodes, stop=own)
-        if any(x.op is ops.INPUT and x.is_inexact and x not in own for x in sources):
+        sources = () if is_given else ordered(self._result.nodes, stop=own)
+        if any(x.op is ops.INPUT and x not in own and trace.may_need_gradient(x) for x in sources):
             raise TraceError(
                 f"{self.name} has a gradient of its own, which cannot reach the tensor that it "
                 "uses from outside. Pass that tensor as an argument."
             )
-        results = build.custom(self._result.nodes, self.arguments, self)
-        return self._result.fill([trace.wrap(node) for node in results])
+        # A rule may call its primitive. That call's own rule waits until a derivative needs it.
+        is_watched = owner_of_module(getattr(self.rule, "__module__", None)).is_followed
+        is_now = trace.watch and is_watched and self._rules_in_progress.get().count(self.rule) < 2
+        taken = self._trace_now(trace) if is_now else []
+        results = build.custom(self._result.nodes, [*self.arguments, *taken], self)
+        return self._result.fill([trace.wrap(node) for node in results], trace.found)
+
+    def _trace_now(self, outer: Trace) -> list[Node]:
+        """While the watch is on, so that the guard covers what the rule reads."""
+        assert outer.watch
+        watch, trace = outer.watch, _RuleTrace(self.name, outer)
+        given = [
+            [placeholder(x.shape, x.dtype) for x in xs]
+            for xs in (self._result.nodes, self._result.nodes, self.arguments)
+        ]
+        with unwatched():
+            before, cause, deferred = (
+                writes.contents(watch.snapshot),
+                watch.cause,
+                len(outer.deferred),
+            )
+        token = self._rules_in_progress.set((*self._rules_in_progress.get(), self.rule))
+        try:
+            follow(self.rule)
+            found = self._gradients(trace, given[0], given[1], given[2], outer.found)
+        except Exception as error:  # It matters only if a gradient is ever taken.
+            if watch.snapshot.has_lent:
+                raise
+            self._error, found = error, []
+        finally:
+            self._rules_in_progress.reset(token)
+        with unwatched():
+            has_effects = writes.take_back(watch.snapshot, before) or len(outer.deferred) > deferred
+        del outer.deferred[deferred:]
+        if has_effects or watch.cause is not cause:
+            self._error = TraceError(
+                f"The gradient of {self.name} prints, writes to a Python object or has another "
+                "effect in Python, which a compiled backward pass cannot repeat."
+            )
+        if self._error:
+            return []
+        self._reached = [n for n, node in enumerate(found) if node]
+        inputs = (*chain(*given), *trace.taken)
+        self._graph = Graph(inputs, tuple(node for node in found if node))
+        return list(trace.taken.values())
 
     def __call__(
         self, cotangents: Sequence[Node], results: Sequence[Node], arguments: Sequence[Node]
     ) -> list[Node | None]:
-        trace = Trace(f"the gradient of {self.name}")
-        given = [self._result.fill([traced(trace, x) for x in xs]) for xs in (cotangents, results)]
+        if self._error:
+            raise self._error
+        if not self._graph:
+            return self._gradients(_RuleTrace(self.name, None), cotangents, results, arguments, ())
+        given = zip(self._graph.inputs, (*cotangents, *results, *arguments), strict=True)
+        found = dict(zip(self._reached, substitute(self._graph.outputs, dict(given)), strict=True))
+        return [found.get(n) for n in range(len(arguments))]
+
+    def _gradients(
+        self,
+        trace: Trace,
+        cotangents: Sequence[Node],
+        results: Sequence[Node],
+        arguments: Sequence[Node],
+        outside: Found,
+    ) -> list[Node | None]:
+        given = [
+            self._result.fill([traced(trace, x) for x in xs], outside)
+            for xs in (cotangents, results)
+        ]
         args, kwargs = map_leaves(
             lambda x: traced(trace, arguments[x.position], weak=x.weak) if type(x) is _Slot else x,
             (self._args, self._kwargs),
@@ -71,7 +169,7 @@ class CustomGradient:
                 f"The gradient of {self.name} cannot draw random numbers without a key."
             )
         found: list[Node | None] = [None] * len(arguments)
-        for slot, gradient in self._paired(returned.fill(returned.nodes)):
+        for slot, gradient in self._paired(returned.fill(returned.nodes, outside)):
             argument = arguments[slot.position]
             if slot.weak and isinstance(gradient, Node):
                 gradient = build.reshape(build.reduce(gradient, ops.ADD, range(gradient.ndim)), ())

@@ -62,6 +62,12 @@ def _backward_in_trace(
     with recording_gradients(True):
         node = trace.read(output)
     seed = node.like(1) if gradient is None else cast(node_of(gradient), node.dtype)
+    tracked, is_recording = trace.tracked_inputs()
+    if is_recording and node in varying(ordered([node]), tracked):
+        raise GradientError(
+            f"backward inside the primitive {trace.name} cannot leave gradients outside it. Use "
+            "ow.grad, or ow.jit."
+        )
     sources = dict(trace.leaves)
     if not keep:
         passed = varying(ordered([node]), sources).difference(sources)
@@ -80,7 +86,7 @@ def _backward_in_trace(
         leaf.grad = trace.wrap(total if record else apply(ops.STOP_GRADIENT, total))
 
 
-METHODS["backward"] = backward
+METHODS.update(backward=backward, stop_gradient=stop_gradient)
 
 
 def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:

@@ -105,10 +105,15 @@ def explain(
     compiled = fn if isinstance(fn, Primitive | Jitted) else Jitted(fn)
     call = Arguments(compiled.signature, args, kwargs)
     if isinstance(compiled, Primitive):
-        operation = compiled.trace(call).operation
-        tensors = converted(call, TENSORS)
+        call = compiled.sorted(
+            args, kwargs, ((True,) * len(call.values), True) if backward else None
+        )
+        traced, found = compiled.bound(call, fused=True)  # type: ignore[misc]
+        for n in traced.captures:
+            call.add(found[n])
+        operation, tensors = traced.operation, converted(call, TENSORS)
     else:
-        variant, tensors = compiled.prepare(call)
+        variant, (tensors, _) = compiled.prepare(call, runs_eagerly=False)  # type: ignore[misc]
         operation = variant.operation
     inputs = operation.graph.inputs
     strides = [tensor._strides for tensor in tensors] + [()] * (len(inputs) - len(tensors))

@@ -34,6 +34,8 @@ def seed(n: int) -> None:
 def get_rng_state() -> int:
     """The place in the stream of random draws."""
     global _next_key
+    if current.watch:
+        current.watch.prefer_eager("reads the place in the random stream")
     if _next_key is None:
         # A worker of PyTorch's loader has a seed of its own, which follows `torch.manual_seed`.
         data = sys.modules.get("torch.utils.data")

@@ -1,8 +1,9 @@
 """The array libraries whose arrays a primitive can take. Bridges register themselves here."""
 
 import importlib
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -24,6 +25,9 @@ class Host(ABC):
     defers: bool = False
     """Whether its arrays are promises, which take in those of any other library."""
 
+    reports_reads: bool = False
+    """Whether a watch learns when Python reads the values of one of its arrays."""
+
     @abstractmethod
     def describe(self, array: Any) -> tuple[Shape, DType]: ...
 
@@ -40,6 +44,35 @@ class Host(ABC):
     def is_readable(self, array: Any) -> bool:
         """Whether `to_numpy` works, as it does not for the stand-ins of a library's own tracing."""
         return True
+
+    def content(self, array: Any) -> bytes:
+        return self.to_numpy(array).tobytes()
+
+    def can_stand_in(self, array: Any) -> bool:
+        """Whether a trace may put an object of ours in the array's place, to see how it is used."""
+        return not self.reports_reads and self.is_readable(array)
+
+    def facts(self, array: Any) -> Hashable:
+        """What a trace assumes of an array that it takes from outside."""
+        return array.shape, array.dtype
+
+    def modes(self) -> Hashable:
+        """The library's own switches, on which traced code may depend."""
+        return ()
+
+    def reporting_to(self, watch: Any) -> AbstractContextManager[Any]:
+        """Inside it, the watch is told of the library's reads and random draws."""
+        return nullcontext()
+
+    def overwriting(self, written: Sequence[Any], others: Sequence[Any]) -> list[Any] | None:
+        """What a program may read in place of arrays that `overwrite` will then change.
+
+        None if one of them shares memory with another, or with any of `others`.
+        """
+        raise NotImplementedError
+
+    def overwrite(self, array: Any, value: Any) -> None:
+        raise NotImplementedError
 
     def writes_to(self, array: Any) -> int:
         """How often it has been changed in place, if the library keeps count."""
@@ -75,6 +108,8 @@ _by_type: dict[type, Host | None] = {}
 
 BRIDGES: dict[str, str] = {}
 """For a library's top-level package, the module to import when one of its objects turns up."""
+REPORTING: dict[str, str] = {}
+"""For the package of a library that `reports_reads`, the name of its class of arrays."""
 
 
 def register(array_class: type, host: Host | None) -> None:
@@ -83,16 +118,31 @@ def register(array_class: type, host: Host | None) -> None:
 
 
 def host_of(value: object) -> Host | None:
-    kind = type(value)
     try:
-        return _by_type[kind]
+        return _by_type[type(value)]
     except KeyError:
-        for ancestor in kind.__mro__:
-            if bridge := BRIDGES.get(ancestor.__module__.partition(".")[0]):
-                importlib.import_module(bridge)
-        host = next((_by_class[base] for base in kind.__mro__ if base in _by_class), None)
-        _by_type[kind] = host
-        return host
+        return _host_of_class(type(value))
+
+
+def _host_of_class(kind: type) -> Host | None:
+    for ancestor in kind.__mro__:
+        if bridge := BRIDGES.get(str(ancestor.__module__).partition(".")[0]):
+            importlib.import_module(bridge)
+    host = next((_by_class[base] for base in kind.__mro__ if base in _by_class), None)
+    _by_type[kind] = host
+    return host
+
+
+def host_for(array: object) -> Host:
+    host = host_of(array)
+    assert host is not None
+    return host
+
+
+def reporting() -> dict[str, Host]:
+    """By package, the imported libraries that have something to tell a watch."""
+    kinds = {name: getattr(sys.modules.get(name), x, None) for name, x in REPORTING.items()}
+    return {name: host for name, x in kinds.items() if x and (host := _host_of_class(x))}
 
 
 def readable_or_blank(host: Host, array: Any) -> NDArray[Any]:

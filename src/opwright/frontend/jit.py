@@ -1,32 +1,36 @@
 """`jit`: a whole function, with its state, backward pass and optimizer step, as one program."""
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 from opwright.autodiff.reverse import varying
-from opwright.errors import GradientError, TraceError, caller
+from opwright.errors import GradientError, TraceError
 from opwright.frontend import dynamo, generator, tape
 from opwright.frontend.arguments import Arguments
+from opwright.frontend.compiled import Compiled
 from opwright.frontend.context import current
 from opwright.frontend.devices import made_on
-from opwright.frontend.hosts import Host, common_host, settled
+from opwright.frontend.hosts import Host, common_host, host_for, host_of, settled
 from opwright.frontend.operation import Operation
-from opwright.frontend.primitive import Compiled, converted, on_one_host
+from opwright.frontend.outside.guard import Found, Guard
+from opwright.frontend.primitive import converted, on_one_host
+from opwright.frontend.results import Result, perform
 from opwright.frontend.state import StatefulTrace, tracks_gradient
 from opwright.frontend.tape import TENSORS
 from opwright.frontend.tensor import Tensor
-from opwright.frontend.trace import Result, hold
-from opwright.frontend.trees import map_leaves
+from opwright.frontend.trees import Copies, leaves, map_leaves
+from opwright.frontend.watched import Watched
 from opwright.ir import ops
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import apply
 from opwright.targets.cpu import interrupts
 
-_MOST_VARIANTS = 16
+Bound = tuple[list[Tensor], Found]
+"""All the inputs of a program, and what its guard found."""
+
 _FORM = attrgetter("shape", "dtype", "_strides", "device", "_is_leaf_with_grad")
 
 
@@ -55,12 +59,14 @@ def _cut_spent_gradients(graph: Graph, trace: StatefulTrace) -> tuple[Graph, boo
 class Variant:
     """One trace of a `jit` function, and the conditions under which it holds."""
 
+    guard: Guard
+
     def __init__(
         self,
         trace: StatefulTrace,
         result: Result,
         pinned: dict[int, Tensor],
-        operation_for: Callable[[Graph], Operation] = Operation,
+        operation_for: Callable[[Graph], Operation],
     ) -> None:
         self.name, self.result, self.pinned, self.draws = trace.name, result, pinned, trace.draws
         owners = {n: trace.slots[n].stand_in for n in sorted(trace.grads_set)}
@@ -69,42 +75,68 @@ class Variant:
         }
         self.grads_set, self.grads_cleared = list(grads), [n for n in owners if n not in grads]
 
-        self.guards = tuple(trace.guards.values())
-        self.without_grad = trace.without_grad
+        self.foreign, self.replaceable = trace.foreign, trace.replaceable
+        self.without_grad, self._grads_read = trace.without_grad, trace.grads_read
         self.sources = [slot.source for slot in trace.slots if slot.source]
         self.facts = _facts([slot.first_value for slot in trace.slots])
         self.deferred, self.device = trace.deferred, trace.device
-        self._launch = partial(tape.run, arguments=sum(not slot.source for slot in trace.slots))
+        self._arguments = sum(not slot.source for slot in trace.slots)
+        self._launch = partial(tape.run, arguments=self._arguments)
         for_later = [node for _, arguments in self.deferred for node in arguments.nodes]
         graph = trace.graph([*result.nodes, *grads.values(), *for_later])
         graph, self.differentiable = _cut_spent_gradients(graph, trace)
         self.operation = operation_for(graph)
         self.written = list(graph.updates)
+        has_own = any(
+            x.source and not x.stand_in._weak and n not in self.foreign
+            for n, x in enumerate(trace.slots)
+        )
+        self.has_state = bool(has_own or self.written or self.device)
         self.exclusive = sorted({*self.written, *trace.grads_used})
         """Inputs that must not stand for the same tensor as another."""
 
-    def bind(self, arguments: list[Tensor]) -> list[Tensor] | None:
-        """All the program's inputs, or None if this trace no longer holds."""
-        if not hold(self.guards):
+    def bind(self, call: Arguments, arguments: list[Tensor]) -> Bound | None:
+        """None if this trace no longer holds."""
+        if (found := self.guard.check(call)) is None:
             return None
         for n, tensor in self.pinned.items():
             if arguments[n] is not tensor:
                 return None
         tensors = list(arguments)
         for source in self.sources:
-            if (tensor := source(tensors)) is None:
+            if (tensor := source(tensors, found)) is None:
                 return None
             tensors.append(tensor)
         for n in self.without_grad:
             if tensors[n]._grad is not None:
                 return None
-        return tensors if _facts(tensors) == self.facts else None
+        if _facts(tensors) != self.facts or self.shares_memory(
+            tensors, self.replaceable, self.exclusive
+        ):
+            return None
+        return tensors, found
+
+    def has_same_gradients(self, tensors: list[Tensor]) -> bool:
+        """Whether no other thread has replaced a `.grad` since these inputs were fetched."""
+        held = set(map(id, tensors))
+        grads = [(n in self.without_grad, tensors[n]._grad) for n in self._grads_read]
+        return all(x is None if was_none else id(x) in held for was_none, x in grads)
+
+    def shares_memory(
+        self, tensors: Sequence[Tensor], candidates: Iterable[int], exclusive: list[int]
+    ) -> bool:
+        """Whether one of the candidates overlaps another captured tensor, where that matters."""
+        return bool(exclusive and self.overlapping(tensors, candidates, exclusive, self._arguments))
 
     def overlapping(
-        self, tensors: Sequence[Tensor], candidates: range, exclusive: list[int]
+        self,
+        tensors: Sequence[Tensor],
+        candidates: Iterable[int],
+        exclusive: list[int],
+        first: int = 0,
     ) -> set[int]:
-        """The candidates that overlap one another or a later input, where either is exclusive."""
-        first, found = candidates.start, set()
+        """The candidates that overlap an input from `first` on, where either is exclusive."""
+        found = set()
         for n in candidates:
             start, end = tensors[n]._span
             for other in range(first, len(tensors)) if n in exclusive else exclusive:
@@ -113,13 +145,18 @@ class Variant:
                     found.add(n)
         return found - self.pinned.keys()
 
-    def run(self, tensors: list[Tensor]) -> list[Tensor]:
+    def run(self, tensors: list[Tensor], found: Found) -> list[Tensor]:
         if not self.written:
-            return self._run(tensors)
+            return self._run(tensors, found)
         with interrupts.postponed():
-            return self._run(tensors)
+            return self._run(tensors, found)
 
-    def _run(self, tensors: list[Tensor]) -> list[Tensor]:
+    def finish(self, outputs: Sequence[Any], found: Found) -> Any:
+        """After a run by another library."""
+        perform(self.deferred, outputs[len(self.result.nodes) :], found)
+        return self.result.fill(outputs, found)
+
+    def _run(self, tensors: list[Tensor], found: Found) -> list[Tensor]:
         for n in self.written:
             if not tensors[n]._is_writeable:
                 raise TraceError(f"{self.name} writes to a broadcast or read-only tensor.")
@@ -135,8 +172,8 @@ class Variant:
             tensors[n]._grad = next(extras)
         for n in self.grads_cleared:
             tensors[n]._grad = None
-        for action, arguments in self.deferred:
-            action(*arguments.fill([next(extras) for _ in arguments.nodes]))
+        if self.deferred:
+            perform(self.deferred, list(extras), found)
         return outputs[:count]
 
 
@@ -144,40 +181,92 @@ class Jitted(Compiled):
     _accumulates = False
     """Whether it leaves gradients behind, which other threads may be adding to as well."""
 
+    _mixes_libraries = False
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self.signature.is_watched = True
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.trace:
-            return self.function(*args, **kwargs)
+            return self._inlined(args, kwargs)
         if dynamo.is_reading_python():
             return dynamo.call_outside_graph(self, *args, **kwargs)
+        if current.capture:
+            return current.capture.inlined(self, args, kwargs)
         call = Arguments(self.signature, args, kwargs)
         if any(host and host.defers for host in call.hosts):
             return self(*map_leaves(settled, args), **map_leaves(settled, kwargs))
-        if not self._accumulates:
-            variant, tensors = self.prepare(call)
-            if not variant.grads_set:
-                return self._run(call, variant, tensors)
-            self._accumulates = True
-        with tape.ACCUMULATING:
-            return self._run(call, *self.prepare(call))
-
-    def _run(self, call: Arguments, variant: Variant, tensors: list[Tensor]) -> Any:
         host = common_host(self.signature.name, [host for host in call.hosts if host], TENSORS)
-        if host is not TENSORS and not (
-            variant.sources or variant.written or variant.deferred or variant.device
-        ):
-            _, arrays = on_one_host(call)
-            keys = [host.take_keys(variant.draws, arrays)] if variant.draws else []
-            return variant.result.fill(host.call(variant.operation, [*arrays, *keys]))
+        if self._accumulates:
+            with tape.ACCUMULATING:
+                return self._run(call, host, self.prepare(call, host is TENSORS or host.yields))
+        prepared = self.prepare(call, host is TENSORS or host.yields)
+        if not (prepared and prepared[0].grads_set):
+            return self._run(call, host, prepared)
+        self._accumulates = True
+        variant, (tensors, _) = prepared
+        with tape.ACCUMULATING:
+            if variant.has_same_gradients(tensors):
+                return self._run(call, host, prepared)
+        return self(*args, **kwargs)
+
+    def _run(self, call: Arguments, host: Host, prepared: tuple[Variant, Bound] | None) -> Any:
+        if prepared is None:
+            return self._run_eagerly(call, host)
+        variant, (tensors, found) = prepared
+        if host is not TENSORS and not variant.has_state:
+            return self._run_on_host(call, host, variant, tensors, found)
         if host is not TENSORS and not host.yields:
             self._check_foreign_call(call, variant, host)
+        for n, position in variant.foreign.items():
+            if (library := host_for(found[position])).requires_grad(found[position]):
+                raise self._mixed_gradients(library)
+            if variant.differentiable and n not in variant.written:
+                tensors[n] = tape.private_copy(tensors[n])
         if variant.differentiable:
             for n, private in enumerate(converted(call, TENSORS, private=True)):
                 tensors[n] = tensors[n] if n in variant.written else private
-        outputs = variant.run(tensors)
+        outputs = variant.run(tensors, found)
         # NumPy arguments give NumPy results, unless that would cut a gradient.
         if host is not TENSORS and not (host.yields and variant.differentiable):
             outputs = [host.from_numpy(TENSORS.to_numpy(output)) for output in outputs]
-        return variant.result.fill(outputs)
+        return variant.result.fill(outputs, found)
+
+    def _run_on_host(
+        self, call: Arguments, host: Host, variant: Variant, tensors: list[Tensor], found: Found
+    ) -> Any:
+        """With no state in our tensors, the call is one op of its arguments' library."""
+        for n in range(len(call.values), len(tensors)):
+            value = found[variant.foreign[n]] if n in variant.foreign else tensors[n].item()
+            call.add(value)
+        host, arrays = on_one_host(call)
+        keys = [host.take_keys(variant.draws, arrays)] if variant.draws else []
+        return variant.finish(host.call(variant.operation, [*arrays, *keys]), found)
+
+    def _run_eagerly(self, call: Arguments, host: Host) -> Any:
+        """NumPy's arrays go in as tensors, as they do into a trace."""
+        copies = Copies(
+            (call.args, call.kwargs),
+            lambda x: TENSORS.from_numpy(x) if host_of(x) not in (None, TENSORS) else x,
+        )
+        args, kwargs = copies.tree
+        try:
+            result = self.function(*args, **kwargs)
+        finally:
+            copies.write_back()
+        if host is TENSORS or any(
+            isinstance(y, Tensor) and y.requires_grad and not tape.is_spent(y)
+            for y in leaves(result)
+        ):
+            return result
+        return map_leaves(lambda y: y.numpy() if isinstance(y, Tensor) else y, result, True)
+
+    def _mixed_gradients(self, host: Host) -> GradientError:
+        return GradientError(
+            f"{self.signature.name} has state in Opwright tensors, so it cannot take part in the "
+            f"autodiff of {host.name}. Detach its {host.name} arrays, or pass the state in too."
+        )
 
     def _check_foreign_call(self, call: Arguments, variant: Variant, host: Host) -> None:
         own = [n for n, other in enumerate(call.hosts) if other is host]
@@ -187,61 +276,67 @@ class Jitted(Compiled):
                 "arrays whose values are in this CPU's memory. Pass the state in as arguments."
             )
         if any(host.requires_grad(call.values[n]) for n in own):
-            raise GradientError(
-                f"{self.signature.name} has state in Opwright tensors, so it cannot take part in "
-                f"the autodiff of {host.name}. Detach its arguments, or pass the state in too."
-            )
+            raise self._mixed_gradients(host)
         if any(n in variant.written for n in own):
             raise TraceError(f"{self.signature.name} cannot update a {host.name} array in place.")
 
-    def prepare(self, call: Arguments) -> tuple[Variant, list[Tensor]]:
-        """The trace for this call, and its inputs."""
+    def prepare(self, call: Arguments, runs_eagerly: bool) -> tuple[Variant, Bound] | None:
+        """The trace for this call and its inputs, or None if it is to run as it is."""
         arguments = converted(call, TENSORS)
         pinned: dict[int, Tensor] = {}
         while True:
-            variant, tensors = self._variant(call, arguments, pinned)
+            key = (call.key, current.records_gradients, current.autocast, *sorted(pinned))
+            prepared = self._found(key, call, arguments) or self._made(
+                key,
+                call,
+                partial(self._trace, call, arguments, pinned),
+                arguments,
+                runs_eagerly=runs_eagerly and not self._mixes_libraries,
+            )
+            if prepared is None:
+                return None
+            variant, (tensors, _) = prepared
             overlapping = variant.overlapping(tensors, range(len(arguments)), variant.exclusive)
             if not overlapping:
-                return variant, tensors
+                return prepared
             # Traced as themselves, such arguments are seen to be views of one base.
             pinned = pinned | {n: arguments[n] for n in overlapping}
 
-    def _variant(
-        self, call: Arguments, arguments: list[Tensor], pinned: dict[int, Tensor]
-    ) -> tuple[Variant, list[Tensor]]:
-        key = (call.key, current.records_gradients, current.autocast, *sorted(pinned))
-        variants: list[Variant] = self._traces.get(key, [])
-        for variant in variants:
-            if (tensors := variant.bind(arguments)) is not None:
-                return variant, tensors
-
+    def _trace(
+        self,
+        call: Arguments,
+        arguments: list[Tensor],
+        pinned: dict[int, Tensor],
+        watched: Watched,
+        operation_for: Callable[[Graph], Operation],
+    ) -> tuple[Variant, Bound]:
         trace = StatefulTrace(self.signature.name)
         pairs = zip(arguments, call.hosts, strict=True)
-        stand_ins = [trace.bind(tensor, None, weak=host is None) for tensor, host in pairs]
-        args, kwargs = call.replaced(pinned.get(n, x) for n, x in enumerate(stand_ins))
-        result = trace.run(self.function, args, kwargs, current.records_gradients)
-        variant = Variant(trace, result, pinned)
+        trace.arguments = [trace.bind(tensor, None, weak=host is None) for tensor, host in pairs]
+        copies = watched.arguments(call, [pinned.get(n, x) for n, x in enumerate(trace.arguments)])
+        result = watched.run(
+            trace,
+            [self.function, *pinned.values()],
+            self.function,
+            copies,
+            gradients=current.records_gradients,
+            call=call,
+        )
+        self._mixes_libraries |= trace.mixes_libraries
+        variant = Variant(trace, result, pinned, operation_for)
         tensors = [slot.first_value for slot in trace.slots]
-        if variant.overlapping(tensors, range(len(arguments), len(tensors)), variant.written):
+        if variant.shares_memory(tensors, range(len(arguments), len(tensors)), variant.written):
             raise TraceError(
                 f"{self.signature.name} updates a tensor whose memory it also reaches through "
                 "another that is not its view. Use .clone() for one of them."
             )
-        if len(variants) == _MOST_VARIANTS:
-            warnings.warn_explicit(
-                f"{self.signature.name} keeps being traced again, because a tensor or module that "
-                "it uses is replaced between calls. Update tensors in place with .copy_().",
-                RuntimeWarning,
-                *caller(),
-            )
-        self._remember(key, [variant, *variants[: _MOST_VARIANTS - 1]], call)
-        return variant, tensors
+        return variant, (tensors, watched.snapshot.guard.found)
 
 
 def jit(function: Callable[..., Any]) -> Jitted:
     """Compiles a whole function, including `.backward()`, optimizer steps and random draws.
 
-    Tensors that it reads or updates from outside are its state, and are read on every call. Other
-    Python values that it captures are fixed when it is traced.
+    Each call does what the plain function would: it reads and updates tensors and Python objects
+    from outside as they then are. Code that no program can stand for runs unfused, with a warning.
     """
     return Jitted(function)

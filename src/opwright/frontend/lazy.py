@@ -164,7 +164,7 @@ def _joined(
 
 class _LazyHost(hosts.Host):
     name = "Opwright"
-    defers = True
+    defers = reports_reads = True
 
     def describe(self, array: Lazy) -> tuple[Shape, DType]:
         return array.shape, array.dtype

@@ -83,12 +83,19 @@ class _InTrace(Linearised):
         with recording_gradients(True):
             self._results = [trace.read(y) for y in self.outputs]
             self._sources = [trace.read(x) for x in self.variables]
+        if not current.records_gradients:
+            self.value = map_leaves(lambda y: clone(y) if isinstance(y, Tensor) else y, value)
 
     def _pull(self, outputs: Sequence[Node], cotangents: Sequence[Node]) -> list[Node]:
         if current.trace is not self._trace:
             raise TraceError("A pullback made inside a compiled function must be called there.")
         found = zip(vjp(outputs, cotangents, self._sources), self._sources, strict=True)
-        return [gradient or source.like(0) for gradient, source in found]
+        gradients = [gradient or source.like(0) for gradient, source in found]
+        return (
+            gradients
+            if current.records_gradients
+            else [apply(ops.STOP_GRADIENT, x) for x in gradients]
+        )
 
     def pull(self, cotangents: Sequence[Tensor | None]) -> list[Tensor]:
         given = [(y, g) for y, g in zip(self._results, cotangents, strict=True) if g is not None]

@@ -1,8 +1,8 @@
 """A traced graph, with the programs and the derivatives that have been made from it."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opwright.autodiff.reverse import varying, vjp
@@ -12,10 +12,11 @@ from opwright.compiler.plan import make_plan
 from opwright.compiler.regions import find_regions
 from opwright.compiler.roots import without_reshapes
 from opwright.compiler.traits import Traits
-from opwright.frontend.context import collector_paused, current
+from opwright.frontend.context import collector_paused, current, unwatched
 from opwright.frontend.debug import EvaluatedProgram
 from opwright.ir import build, dtypes, ops
 from opwright.ir.graph import Graph, ordered, substitute
+from opwright.ir.loops import all_nodes
 from opwright.ir.node import Bundle, Node, cast, placeholder
 from opwright.ir.strides import Strides, contiguous
 from opwright.targets.cpu.program import Program
@@ -51,7 +52,7 @@ class Operation:
         if current.debugging or current.portable:
             return EvaluatedProgram(self.graph, strides)
         if (program := self._programs.get(strides)) is None:
-            with collector_paused():
+            with collector_paused(), unwatched():
                 program = Program(make_plan(self.graph, strides, Traits()))
             _keep(self._programs, strides, program)
         return program
@@ -146,3 +147,20 @@ def _is_costly(node: Node) -> bool:
         return node.inputs[0].op is ops.LOOP
     # A live value is cheap, but may have changed by the time of the backward pass.
     return node.op in (ops.MATMUL, ops.SCATTER_ADD, ops.ARGSORT, ops.FFT, ops.LIVE)
+
+
+@dataclass(frozen=True)
+class _Content:
+    key: Hashable
+    graph: Graph = field(compare=False)
+
+
+@lru_cache(maxsize=256)
+def _operation(content: _Content) -> Operation:
+    return Operation(content.graph)
+
+
+def operation_for(graph: Graph) -> Operation:
+    """The same object for equal graphs that come from the same lines."""
+    lines = tuple(node.origin for node in all_nodes(graph))
+    return _operation(_Content((graph.digest(), lines), graph))

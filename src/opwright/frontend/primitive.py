@@ -1,36 +1,38 @@
 """`primitive`: a Python function over tensors, traced once for each shape and run as kernels."""
 
-import copy
 import functools
 import itertools
-import sys
-import types
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from opwright.errors import ArgumentError, DTypeError, TraceError
+from opwright.errors import ArgumentError, DTypeError, TraceError, UnfusableError
 from opwright.frontend import dynamo
-from opwright.frontend.arguments import Arguments, Signature
-from opwright.frontend.context import current
+from opwright.frontend.arguments import Arguments
+from opwright.frontend.compiled import Compiled
+from opwright.frontend.context import current, follow, recording_gradients, unwatched
 from opwright.frontend.custom import CustomGradient
 from opwright.frontend.devices import made_on
 from opwright.frontend.generator import Key, scrambled
-from opwright.frontend.hosts import Host, common_host, host_of, readable_or_blank
+from opwright.frontend.hosts import Host, common_host, host_for, host_of, readable_or_blank
+from opwright.frontend.methods import METHODS
 from opwright.frontend.operation import Operation
+from opwright.frontend.outside.guard import Found, Guard
+from opwright.frontend.outside.varying import computed, fixed
+from opwright.frontend.results import Result, perform
 from opwright.frontend.shapes import Shapes
 from opwright.frontend.tape import TENSORS
 from opwright.frontend.tensor import Tensor, traced
-from opwright.frontend.trace import Guards, Result, Stream, Trace, active, hold, node_of
-from opwright.frontend.trees import leaves, map_leaves
-from opwright.ir import build, dtypes
-from opwright.ir.node import cast
+from opwright.frontend.trace import Stream, Trace, active, node_of
+from opwright.frontend.trees import Copies, leaves, map_leaves
+from opwright.frontend.watched import Watched
+from opwright.ir import build, dtypes, ops
+from opwright.ir.graph import Graph, ordered
+from opwright.ir.node import apply, cast
 
-_MOST_TRACES = 512
 _BACKENDS = {"torch": "PyTorch", "jax": "JAX", "mlx": "MLX", "numpy": "NumPy"}
 _KEY_SALT = 0x9E3779B97F4A7C15
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -43,56 +45,69 @@ It is text, since `torch.compile` may make an integer symbolic.
 _numbers = itertools.count()
 
 
-class Traced(NamedTuple):
-    operation: Operation
-    result: Result
-    draws: int
-    guards: Guards
-    device: str | None
+class Traced:
+    """One trace of a primitive."""
 
+    guard: Guard | None = None
 
-class Compiled(ABC):
-    """Stands in for a Python function, also as a method."""
+    def __init__(
+        self, trace: Trace, result: Result, operation_for: Callable[[Graph], Operation] = Operation
+    ) -> None:
+        if not result.nodes:
+            raise TraceError(f"The primitive {trace.name} must return an array.")
+        self.result, self.draws, self.device = result, trace.draws, trace.device
+        self.captures = [capture.position for capture in trace.captures]
+        changed = [x for x in trace.captures if x.stand_in._node is not x.node]
+        self.written = [capture.position for capture in changed]
+        """Only PyTorch code writes to what it has captured, as batch norm does to its buffers."""
+        self.deferred = trace.deferred
+        self.is_plain = not (self.captures or self.deferred)
+        updates = [apply(ops.STOP_GRADIENT, x.stand_in._node) for x in changed]
+        for_later = [node for _, arguments in self.deferred for node in arguments.nodes]
+        self.operation = operation_for(trace.graph([*result.nodes, *updates, *for_later]))
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self.signature = Signature(function)
-        self._traces: dict[Hashable, Any] = {}
-        functools.update_wrapper(self, function, updated=())
+    def bind(self, call: Arguments) -> Found | None:
+        return self.guard.check(call) if self.guard else ()
 
-    @abstractmethod
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def run(self, call: Arguments, found: Found) -> Any:
+        if self.captures:
+            self._add_captured(call, found)
+        host, arrays = on_one_host(call)
+        if self.draws:
+            arrays.append(host.take_keys(self.draws, arrays))
+        if self.device:
+            outputs = made_on(self.device, lambda: host.call(self.operation, arrays))
+        else:
+            outputs = host.call(self.operation, arrays)
+        if not self.is_plain:
+            extras = outputs[len(self.result.nodes) :]
+            for position, value in zip(self.written, extras, strict=False):
+                host_for(found[position]).overwrite(found[position], value)
+            perform(self.deferred, extras[len(self.written) :], found)
+        return self.result.fill(outputs, found)
 
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.signature.name}>"
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """A copied module's compiled method must use the copy's weights."""
-        twin = type(self)(copy.deepcopy(self.function, memo))
-        vars(twin).update(copy.deepcopy(self._settings(), memo))
-        return twin
-
-    def __reduce__(self) -> Any:
-        """By name, as a function is, if that name means this and no longer the plain function."""
-        name = getattr(self, "__qualname__", "")
-        found: object = sys.modules.get(self.__module__)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        return name if found is self else (type(self), (self.function,), self._settings())
-
-    def _settings(self) -> dict[str, Any]:
-        """What a copy needs, beside the function."""
-        return {}
-
-    def _remember(self, key: Hashable, traced: Any, call: Arguments) -> None:
-        """The oldest trace makes way, so that ever new shapes do not use ever more memory."""
-        if len(self._traces) >= _MOST_TRACES:
-            self._traces.pop(next(iter(self._traces)), None)
-        self._traces[key] = traced
-        self.signature.note_trace(call)
+    def _add_captured(self, call: Arguments, found: Found) -> None:
+        values = {n: found[n] for n in self.captures}
+        if self.written:
+            written = [values[n] for n in self.written]
+            others = [*call.values, *(x for n, x in values.items() if n not in self.written)]
+            if (copies := host_for(written[0]).overwriting(written, others)) is None:
+                cause = "writes to a tensor whose memory it also reaches through another"
+                raise UnfusableError(call.signature.name, cause)
+            values.update(zip(self.written, copies, strict=True))
+        given = [host for host in call.hosts if host]
+        first = next((host for host in given if not host.yields), given[0] if given else TENSORS)
+        is_on_cpu = first is not TENSORS or all(
+            getattr(x, "device", "cpu") == "cpu" for x in call.values
+        )
+        for value in values.values():
+            # Unless it needs a gradient, a captured array goes with any library and device.
+            host = host_of(value)
+            is_apart = host is not first or not (is_on_cpu or value.device != "cpu")
+            if host and is_apart and not host.requires_grad(value):
+                value = host.to_numpy(value)
+                value = value if given else TENSORS.from_numpy(value)
+            call.add(value)
 
 
 class Primitive(Compiled):
@@ -101,55 +116,105 @@ class Primitive(Compiled):
         name, parameters = self.signature.name, self.signature.positional
         self.shapes = None if shapes is None else Shapes(shapes, name, parameters)
         self._gradient: Callable[..., Any] | None = None
+        self._attaching: Primitive | None = None
         self._by_backend: dict[str, Callable[..., Any]] = {}
         self.number = str(next(_numbers))
         BY_NUMBER[self.number] = self
+
+    @property
+    def _followed(self) -> tuple[str, ...]:
+        return ("function", "_gradient") if self.signature.is_watched else ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if trace := current.trace:
             if trace.recorder:
                 return trace.recorder(self, args, kwargs)
             return self._inline(trace, args, kwargs)
-        if dynamo.is_compiling():
+        if dynamo.is_compiling() and (dynamo.is_reading_python() or not current.capture):
             if current.autocast is not None:  # The graph would outlive the setting.
                 return dynamo.call_outside_graph(self.run, args, kwargs)
             return dynamo.call_primitive(self.number, args, kwargs)
         return self.run(args, kwargs)
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, closed: bool = False) -> Any:
         if self._by_backend and (replacement := self._replacement(args, kwargs)):
-            return replacement(*args, **kwargs)
+            return self._replaced(replacement, args, kwargs)
+        if self.signature.is_watched and current.capture:
+            return current.capture.inlined(self, args, kwargs)
         call = self.sorted(args, kwargs)
         if not any(call.hosts) and any(isinstance(x, np.floating) for x in args):
             # With no array to take a dtype from, a NumPy scalar keeps its own.
             args = tuple(Tensor(np.array(x)) if isinstance(x, np.floating) else x for x in args)
             call = self.sorted(args, kwargs)
-        found = self.traced(call)
-        host, arrays = on_one_host(call)
-        if found.draws:
-            arrays.append(host.take_keys(found.draws, arrays))
-        if found.device:
-            return found.result.fill(
-                made_on(found.device, lambda: host.call(found.operation, arrays))
-            )
-        return found.result.fill(host.call(found.operation, arrays))
+        if (bound := self.bound(call, closed=closed)) is None:
+            return self.function(*args, **kwargs)
+        return bound[0].run(call, bound[1])
 
-    def sorted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def sorted(self, args: tuple[Any, ...], kwargs: dict[str, Any], flags: Any = None) -> Arguments:
+        """`flags` are the call's `gradient_flags`, if its arrays only stand for others."""
         if (
             kwargs
             and isinstance(kwargs.get("key"), int | np.integer)
             and not self.signature.owns_key
         ):
             kwargs = kwargs | {"key": Key(int(kwargs["key"]))}
-        return Arguments(self.signature, args, kwargs)
+        call = Arguments(self.signature, args, kwargs)
+        call.flags = flags
+        return call
+
+    def bound(
+        self, call: Arguments, *, closed: bool = False, fused: bool = False
+    ) -> tuple[Traced, Found] | None:
+        """The trace for a call, and what its guard found. None if the code is to run as it is."""
+        key = (call.key, current.autocast, closed)
+        if found := self._found(key, call):
+            return found
+        if not self.signature.is_watched:
+            trace = self._new_trace(call, closed)
+            traced = Traced(
+                trace, trace.run(self._body, *call.replaced(iter(trace.arguments)), True)
+            )
+            self._variants(key, call).traces = [traced]
+            return traced, ()
+        attempt = functools.partial(self._trace, call, closed)
+        runs_eagerly = not (closed or fused) and self._runs_eagerly(call)
+        return self._made(key, call, attempt, runs_eagerly=runs_eagerly, lends=not closed)
 
     def traced(self, call: Arguments) -> Traced:
-        found = self._traces.get((call.key, current.autocast))
-        return (
-            self.trace(call)
-            if found is None or (found.guards and not hold(found.guards))
-            else found
-        )
+        """A trace whose only inputs are the arguments, for another compiler's graph."""
+        bound = self.bound(call, closed=True)
+        assert bound
+        return bound[0]
+
+    def _runs_eagerly(self, call: Arguments) -> bool:
+        """Whether the function itself can take these arguments."""
+        return False
+
+    def _new_trace(self, call: Arguments, closed: bool) -> Trace:
+        trace = Trace(self.signature.name)
+        trace.is_closed, trace.arguments = closed, stand_ins(trace, call)
+        return trace
+
+    def _trace(
+        self,
+        call: Arguments,
+        closed: bool,
+        watched: Watched,
+        operation_for: Callable[[Graph], Operation],
+    ) -> tuple[Traced, Found]:
+        trace, is_recording = self._new_trace(call, closed), current.records_gradients
+
+        def gradient_flags() -> Any:
+            with recording_gradients(is_recording):
+                return call.gradient_flags()
+
+        trace.gradient_flags = gradient_flags
+        copies, roots = watched.arguments(call, trace.arguments), (self.function, self._gradient)
+        result = watched.run(trace, roots, self._body, copies, gradients=True, call=call)
+        if closed and (trace.deferred or watched.watch.cause):
+            what, origin = watched.watch.cause or ("prints, or writes to a Python object", None)
+            raise UnfusableError(f"Inside torch.compile, {self.signature.name}", what, origin)
+        return Traced(trace, result, operation_for), watched.snapshot.guard.found
 
     @property
     def has_backends(self) -> bool:
@@ -182,23 +247,40 @@ class Primitive(Compiled):
         """
         self._gradient = rule
         self._traces.clear()
+        self._attaching = None
         return rule
 
     def _settings(self) -> dict[str, Any]:
         backends = dict(self._by_backend)
         return {"shapes": self.shapes, "_gradient": self._gradient, "_by_backend": backends}
 
+    def _replaced(self, replacement: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self._gradient:
+            return replacement(*args, **kwargs)
+        # Its values, with the gradient that `defvjp` gave.
+        if self._attaching is None:
+            self._attaching = Primitive(functools.partial(_with_gradient, self))
+        constant = map_leaves(
+            lambda x: METHODS["stop_gradient"](x) if host_of(x) else x, (args, kwargs)
+        )
+        return self._attaching(replacement(*constant[0], **constant[1]), *args, **kwargs)
+
     def _inline(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def own_copy(value: Any) -> Any:
             """The body may update it in place, and the caller must not see that."""
             if not host_of(value):
-                return value
+                return fixed(value) if is_op and isinstance(value, int) else value
             tensor = trace.adopt(value)
             return traced(trace, trace.read(tensor), weak=tensor._weak)
 
-        if not self.signature.is_ours:
-            trace.guard((id(self), "gradient"), lambda: self._gradient)
-        return self._body(*map_leaves(own_copy, args), **map_leaves(own_copy, kwargs))
+        if is_op := not self.signature.is_watched:
+            with unwatched():
+                return self._body(*map_leaves(own_copy, args), **map_leaves(own_copy, kwargs))
+        follow(self)
+        copies = Copies((args, kwargs), own_copy)
+        result = self._body(*copies.tree[0], **copies.tree[1])
+        copies.write_back()
+        return result
 
     def _body(self, /, *args: Any, **kwargs: Any) -> Any:
         if "key" in kwargs and not self.signature.owns_key:
@@ -213,25 +295,36 @@ class Primitive(Compiled):
 
     def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (self.shapes or self._gradient):
-            return self.function(*args, **kwargs)
+            return self._called(args, kwargs)
         call = self.signature.python.bind(*args, **kwargs)
         sizes = self.shapes and self.shapes.check_arguments(call.arguments)
         custom = self._gradient and CustomGradient(self.signature.name, self._gradient, call)
-        result = self.function(*args, **kwargs)
+        result = self._called(args, kwargs)
         if self.shapes and sizes:
             self.shapes.check_results(sizes, [x for x in leaves(result) if host_of(x)])
         return custom.attach(result) if custom else result
 
-    def trace(self, call: Arguments) -> Traced:
-        trace = Trace(self.signature.name)
-        args, kwargs = call.replaced(iter(stand_ins(trace, call)))
-        result = trace.run(self._body, args, kwargs, gradients=True)
-        if not result.nodes:
-            raise TraceError(f"The primitive {self.signature.name} must return an array.")
-        operation = Operation(trace.graph(result.nodes))
-        found = Traced(operation, result, trace.draws, tuple(trace.guards.values()), trace.device)
-        self._remember((call.key, current.autocast), found, call)
-        return found
+    def _called(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.signature.is_ours:
+            return self.function(*args, **kwargs)
+        trace, given = active(), [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+        trace.values_written |= {id(x): [] for x in given}
+        result = self.function(*args, **kwargs)
+        if written := [values for x in given if (values := trace.values_written.pop(id(x), None))]:
+            self._refuse_unseen_writes(trace, written, result)
+        return result
+
+    def _refuse_unseen_writes(self, trace: Trace, written: list[list[Any]], result: Any) -> None:
+        """An argument may serve as a local. A write that nothing reads was meant for the caller."""
+        used = set(
+            ordered([*Result(trace, result).nodes, *trace.effects, *trace.updates().values()])
+        )
+        if any(map(used.isdisjoint, written)):
+            raise TraceError(
+                f"The primitive {self.signature.name} writes to an argument and never reads it "
+                "again, but a primitive does not change its caller's arrays. Return the new value, "
+                "or use ow.jit."
+            )
 
 
 @overload
@@ -242,8 +335,8 @@ def primitive(function: Callable[..., Any] | None = None, *, shapes: str | None 
     """Makes a function over tensors into an op with fused kernels and derivatives of any order.
 
     The op takes Opwright, NumPy, PyTorch, JAX or MLX arrays and returns the same kind. Floats
-    passed to ordinary parameters are run-time values. Other Python values are fixed when traced.
-    `shapes` is a signature to check, such as "... d, d -> ... d".
+    passed to ordinary parameters are run-time values, and whatever it reads from outside is
+    followed from call to call. `shapes` is a signature to check, such as "... d, d -> ... d".
     """
     return Primitive(function, shapes) if function else functools.partial(Primitive, shapes=shapes)
 
@@ -255,7 +348,7 @@ def keyed(key: Any) -> Iterator[None]:
         yield
         return
     trace = active()
-    words = node_of(Key(int(key)).array if isinstance(key, int | np.integer) else key)
+    words = node_of(computed(_words_of, key) if isinstance(key, int | np.integer) else key)
     if words.dtype.kind not in "iu" or not 1 <= words.size <= 2:
         raise DTypeError(f"A key must be one or two integers, not {words.dtype} {words.shape}.")
     words = build.reshape(cast(words, dtypes.uint64), (words.size,))
@@ -264,6 +357,16 @@ def keyed(key: Any) -> Iterator[None]:
     first = scrambled(((high << 32) + low if words.size == 2 else low) + _KEY_SALT)
     with trace.drawing_from(Stream(first)):
         yield
+
+
+def _words_of(key: int) -> Any:
+    return Key(int(key)).array
+
+
+def _with_gradient(op: Primitive, result: Any, /, *args: Any, **kwargs: Any) -> Any:
+    assert op._gradient
+    call = op.signature.python.bind(*args, **kwargs)
+    return CustomGradient(op.signature.name, op._gradient, call).attach(result, is_given=True)
 
 
 def stand_ins(trace: Trace, call: Arguments) -> list[Tensor]:

@@ -5,8 +5,7 @@ repeated, but a graph that was seen before is not planned or compiled again.
 """
 
 import functools
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 from opwright.errors import GradientError, TraceError
@@ -14,31 +13,16 @@ from opwright.frontend import dynamo
 from opwright.frontend.context import current
 from opwright.frontend.hosts import Host, common_host, host_of, readable_or_blank, settled
 from opwright.frontend.jit import Variant
-from opwright.frontend.operation import Operation
+from opwright.frontend.operation import operation_for
+from opwright.frontend.outside.guard import Found
+from opwright.frontend.outside.snapshot import History
+from opwright.frontend.outside.varying import fixed
 from opwright.frontend.state import StatefulTrace
 from opwright.frontend.tape import TENSORS, private_copy
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import Trace
-from opwright.frontend.trees import leaves, map_leaves
-from opwright.ir.graph import Graph
-from opwright.ir.loops import all_nodes
-
-
-@dataclass(frozen=True)
-class _Content:
-    key: Hashable
-    graph: Graph = field(compare=False)
-
-
-@functools.lru_cache(maxsize=256)
-def _operation(content: _Content) -> Operation:
-    return Operation(content.graph)
-
-
-def operation_for(graph: Graph) -> Operation:
-    """The same object for equal graphs that come from the same lines."""
-    lines = tuple(node.origin for node in all_nodes(graph))
-    return _operation(_Content((graph.digest(), lines), graph))
+from opwright.frontend.trees import Copies, leaves, map_leaves
+from opwright.frontend.watched import Watched
 
 
 class _SingleCall(StatefulTrace):
@@ -46,7 +30,7 @@ class _SingleCall(StatefulTrace):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.foreign: dict[int, tuple[Host, Array]] = {}
+        self.given: dict[int, tuple[Host, Array]] = {}
         """By position among the inputs."""
 
     defer = Trace.defer
@@ -56,15 +40,17 @@ class _SingleCall(StatefulTrace):
         if host is None or host is TENSORS:
             return value
         if id(value) not in self._captured:
-            self.foreign[len(self.slots)] = (host, value)
-            self._captured[id(value)] = self.bind(
-                TENSORS.from_numpy(readable_or_blank(host, value)), None
-            )
-        return self._captured[id(value)]
+            self.given[len(self.slots)] = (host, value)
+            tensor = TENSORS.from_numpy(readable_or_blank(host, value))
+            self._captured[id(value)] = value, self.bind(tensor, None)
+        return self._captured[id(value)][1]
 
-    def _constant(self, array: Array) -> Tensor:
-        host = host_of(array)
-        return self.take(array) if host and not host.yields else super()._constant(array)
+    def _takes_input(self, array: Array) -> bool:
+        return isinstance(array, Tensor)
+
+    def constant(self, array: Array) -> Tensor:
+        host = host_of(array := fixed(array))
+        return self.take(array) if host and not host.yields else super().constant(array)
 
 
 class StagedCall:
@@ -73,17 +59,32 @@ class StagedCall:
     def __init__(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         given = map_leaves(settled, (args, kwargs))
         self.trace = trace = _SingleCall(name)
-        args, kwargs = map_leaves(trace.take, given)
-        self.result = trace.run(function, args, kwargs, current.records_gradients)
+        copies = Copies((args, kwargs), lambda x: trace.take(settled(fixed(x))))
+        self.found: Found = ()
+        if current.watch:  # This is PyTorch code on fake tensors, which is watched already.
+            self.result = trace.run(
+                function, copies.tree[0], copies.tree[1], current.records_gradients
+            )
+        else:
+            watched = Watched(History(), lends=False, is_reused=False)
+            roots = [function, *(x for x in leaves(given) if not host_of(x))]
+            try:
+                self.result = watched.run(
+                    trace, roots, function, copies, gradients=current.records_gradients
+                )
+            except Exception:
+                watched.keep_plain_effects()
+                raise
+            self.found = watched.snapshot.guard.found
         self.variant = Variant(trace, self.result, {}, operation_for)
         hosts = [host for leaf in leaves(given) if (host := host_of(leaf))]
-        self.host = common_host(name, [*hosts, *(x for x, _ in trace.foreign.values())], TENSORS)
+        self.host = common_host(name, [*hosts, *(x for x, _ in trace.given.values())], TENSORS)
 
     def run(self) -> Any:
         trace, variant, host = self.trace, self.variant, self.host
         if host is TENSORS or host.yields:
-            return self.result.fill(_on_tensors(trace, variant, host))
-        return self.result.fill(host.call(variant.operation, self.foreign_arrays))
+            return self.result.fill(_on_tensors(trace, variant, host, self.found), self.found)
+        return variant.finish(host.call(variant.operation, self.foreign_arrays), self.found)
 
     @functools.cached_property
     def foreign_arrays(self) -> list[Array]:
@@ -101,15 +102,15 @@ def run_staged(name: str, function: Callable[..., Any], args: Any, kwargs: Any) 
     )
 
 
-def _on_tensors(trace: _SingleCall, variant: Variant, host: Host) -> list[Array]:
+def _on_tensors(trace: _SingleCall, variant: Variant, host: Host, found: Found) -> list[Array]:
     tensors = [slot.first_value for slot in trace.slots]
     if variant.overlapping(tensors, range(len(tensors)), variant.written):
         raise TraceError(f"{trace.name} updates memory that it also reaches through another array.")
     if variant.differentiable:
         # The backward pass cannot see writes to another library's arrays.
-        for n in trace.foreign.keys() - variant.written:
+        for n in trace.given.keys() - variant.written:
             tensors[n] = private_copy(tensors[n])
-    outputs = variant.run(tensors)
+    outputs = variant.run(tensors, found)
     if host is TENSORS or variant.differentiable:
         return outputs
     return [host.from_numpy(TENSORS.to_numpy(output)) for output in outputs]
@@ -121,7 +122,7 @@ def _foreign_arrays(trace: _SingleCall, variant: Variant, host: Host) -> list[Ar
             f"{trace.name} uses Opwright tensors that require a gradient, so it cannot take part "
             f"in the autodiff of {host.name}."
         )
-    own = {n: array for n, (library, array) in trace.foreign.items() if library is host}
+    own = {n: array for n, (library, array) in trace.given.items() if library is host}
     if variant.written:
         raise TraceError(
             f"{trace.name} cannot update an array in place when it runs on {host.name}."

@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright.errors import TraceError
-from opwright.frontend.context import no_grad
-from opwright.frontend.tensor import Tensor
-from opwright.frontend.trace import Result, Trace
+from opwright.frontend.hosts import host_of, readable_or_blank
+from opwright.frontend.outside.guard import Found
+from opwright.frontend.outside.varying import present
+from opwright.frontend.tape import TENSORS
+from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.trace import Captured, Trace
 from opwright.ir import dtypes
 from opwright.ir.node import Node
 
-Source = Callable[[Sequence[Tensor]], Any]
-"""Fetches one input of a program, given those before it."""
+Source = Callable[[Sequence[Tensor], Found], Any]
+"""Fetches one input of a program, given those before it and what the guard has found."""
 
 
 class Slot(NamedTuple):
@@ -36,12 +39,15 @@ class StatefulTrace(Trace):
         self.slots: list[Slot] = []
         self.without_grad: list[int] = []
         """Slots whose `.grad` was read, and was None."""
+        self.grads_read: list[int] = []
         self.grads_set: set[int] = set()
         self.grads_used: set[int] = set()
-        self.deferred: list[tuple[Callable[..., Any], Result]] = []
+        self.foreign: dict[int, int] = {}
+        """For slots that hold another library's captured array, its place in what is found."""
+        self.replaceable: list[int] = []
+        """Slots of captured tensors that may be others on each call, as arguments may."""
         self._outdated: set[Hashable] = set()
         self._positions: dict[int, int] = {}
-        self._captured: dict[Hashable, Tensor] = {}
 
     def bind(self, value: Tensor, source: Source | None, *, weak: bool = False) -> Tensor:
         stand_in = self.input(value.shape, value.dtype, weak=weak)
@@ -59,10 +65,31 @@ class StatefulTrace(Trace):
             n: slot.stand_in._node for n, (slot, old) in pairs if slot.stand_in._node is not old
         }
 
-    def _capture(self, tensor: Tensor) -> Tensor:
-        if id(tensor) not in self._captured:
-            self._captured[id(tensor)] = self.bind(tensor, lambda _: tensor)
-        return self._captured[id(tensor)]
+    def _takes_input(self, array: Array) -> bool:
+        return isinstance(array, Tensor) or super()._takes_input(array)
+
+    def _input_for(self, value: Any) -> Tensor:
+        visit = self.watch and self.watch.snapshot.visits.get(id(value))
+        if isinstance(value, Tensor) and not (visit and not visit.is_pinned):
+            return self.bind(value, lambda *_: value)
+        assert self.watch
+        n = self.watch.snapshot.export(value)
+        if isinstance(value, Tensor):
+            self.replaceable.append(len(self.slots))
+            return self.bind(value, lambda _, found: found[n])
+        if host := host_of(present(value)):
+            self.foreign[len(self.slots)] = n
+            self.mixes_libraries |= not host.yields
+        first = _as_tensor(present(value))
+        stand_in = self.bind(first, lambda _, found: _as_tensor(found[n]), weak=not host_of(value))
+        self.captures.append(Captured(stand_in, stand_in._node, n))
+        return stand_in
+
+    def may_need_gradient(self, node: Node) -> bool:
+        slot = self.slots[self.inputs.index(node)] if node in self.inputs else None
+        if slot and slot.source and not any(x.node is node for x in self.captures):
+            return node in self.leaves
+        return super().may_need_gradient(node)
 
     def live_setting(self, key: Hashable, read: Callable[[], Any]) -> Any:
         if key in self._outdated:
@@ -73,18 +100,16 @@ class StatefulTrace(Trace):
         if isinstance(value := read(), Tensor):
             return value
         if key not in self._captured:
-
-            def source(_: Sequence[Tensor]) -> Tensor:
-                return _number(struct.pack("d", read()))
-
-            self._captured[key] = self.bind(source(()), source, weak=True)
-        return self._captured[key]
+            self._captured[key] = (
+                None,
+                self.bind(_number(read()), lambda *_: _number(read()), weak=True),
+            )
+        return self._captured[key][1]
 
     def defer(self, action: Callable[..., Any], *args: Any, changes: Iterable[Hashable]) -> None:
         if self.scope:
             super().defer(action, changes=changes)
-        with no_grad():
-            self.deferred.append((action, Result(self, args)))
+        self.after_each_run(action, *args)
         self._outdated.update(changes)
 
     def read_grad(self, tensor: Tensor) -> Tensor | None:
@@ -94,10 +119,11 @@ class StatefulTrace(Trace):
         position = self._positions.get(id(owner))
         if position is not None and position not in self.grads_used:
             self.grads_used.add(position)
+            self.grads_read.append(position)
             if (grad := self.slots[position].first_value._grad) is None:
                 self.without_grad.append(position)
             else:
-                owner._grad = self.bind(grad, lambda earlier: earlier[position]._grad)
+                owner._grad = self.bind(grad, lambda earlier, _: earlier[position]._grad)
         return owner._grad
 
     def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
@@ -108,8 +134,17 @@ class StatefulTrace(Trace):
         owner._grad = grad
 
 
+def _number(value: float) -> Tensor:
+    return _number_of_bits(struct.pack("d", value))
+
+
+def _as_tensor(value: Any) -> Tensor:
+    host = host_of(value)
+    return TENSORS.from_numpy(readable_or_blank(host, value)) if host else _number(value)
+
+
 @lru_cache(maxsize=256)
-def _number(bits: bytes) -> Tensor:
+def _number_of_bits(bits: bytes) -> Tensor:
     """Most settings never change. Their bits tell 0.0 from -0.0, as equality would not."""
     return Tensor(np.frombuffer(bits, dtypes.float64).reshape(()).copy())
 

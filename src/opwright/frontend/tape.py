@@ -192,6 +192,12 @@ def reachable(starts: Iterable[Edge], stop: Sequence[Edge] = ()) -> set[Entry | 
     return seen
 
 
+def is_spent(tensor: Tensor) -> bool:
+    """Whether a backward pass has freed a part of the graph behind it."""
+    behind = reachable(filter(None, [edge_of(tensor)]))
+    return any(isinstance(entry, Entry) and entry.saved is None for entry in behind)
+
+
 def propagate(
     seeds: dict[Edge, Tensor], targets: Sequence[Edge] | None, *, keep: bool, record: bool
 ) -> dict[Edge, Tensor]:
@@ -234,6 +240,7 @@ def propagate(
 
 class _TensorHost(hosts.Host):
     name = "Opwright"
+    reports_reads = True
 
     def describe(self, array: Tensor) -> tuple[Shape, DType]:
         if array._array is None:
@@ -247,7 +254,12 @@ class _TensorHost(hosts.Host):
         return array._version.count
 
     def to_numpy(self, array: Tensor) -> NDArray[Any]:
+        if current.watch:
+            current.watch.note_read(array)
         return downloaded(held_by(array))
+
+    def content(self, array: Tensor) -> bytes:
+        return downloaded(held_by(array)).tobytes()
 
     def from_numpy(self, array: NDArray[Any]) -> Tensor:
         tensor = Tensor(hosts.addressable(array).view(as_dtype(array.dtype)))

@@ -162,7 +162,7 @@ class Tensor(Methods):
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
-        if wanted == self.requires_grad:
+        if wanted == (current.trace.leads_to_leaves(self) if current.trace else self.requires_grad):
             return
         if wanted and not is_inexact(self.dtype):
             raise DTypeError(
@@ -228,6 +228,8 @@ class Tensor(Methods):
                 "A tensor has no value while it is being traced, so Python cannot read it or "
                 "branch on it. Use ow.where(condition, a, b) to choose between results."
             )
+        if current.watch:
+            current.watch.note_read(self)
         array = downloaded(self._array).view()
         if self.device != "cpu":
             array.flags.writeable = False
@@ -257,9 +259,13 @@ class Tensor(Methods):
         return (x if isinstance(x, np.ndarray) else x.owner).__dlpack_device__()
 
     def __str__(self) -> str:
+        if current.watch:
+            current.watch.note_text()
         return repr(self) if self._array is None else str(downloaded(self._array))
 
     def __repr__(self) -> str:
+        if current.watch:
+            current.watch.note_text()
         if self._array is None:
             return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
         values = np.array2string(downloaded(self._array), separator=", ", prefix="tensor(")

@@ -3,60 +3,36 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opwright.autodiff.reverse import varying
 from opwright.errors import DTypeError, GradientError, Origin, TraceError, caller
-from opwright.frontend.context import current, recording_gradients
-from opwright.frontend.hosts import host_of, settled
+from opwright.frontend.context import current, recording_gradients, setting
+from opwright.frontend.hosts import host_for, host_of, settled
 from opwright.frontend.methods import METHODS
+from opwright.frontend.outside.guard import Found
+from opwright.frontend.outside.varying import VaryingNumber, fixed, is_live, is_varying, present
+from opwright.frontend.outside.watch import Watch
+from opwright.frontend.results import Deferred, Result
 from opwright.frontend.tensor import Array, Live, Tensor, escaped_error, traced
 from opwright.frontend.trees import leaves, map_leaves
 from opwright.ir import build, dtypes, ops
-from opwright.ir.dtypes import DType
+from opwright.ir.dtypes import DType, default_dtype
 from opwright.ir.graph import Graph, ordered, set_origin
-from opwright.ir.node import Node, Shape, apply, cast, const, placeholder, rounded
+from opwright.ir.node import Node, Shape, apply, const, placeholder, rounded
 
 _NOT_ARRAYS = (list, tuple, int, float, str, type(None))
 _ARRAY_ATTRIBUTES = ("shape", "ndim", "dtype", "size", "reshape")
 
-Guards = tuple[tuple[Callable[[], Any], Any], ...]
 
+class Captured(NamedTuple):
+    """An input that a primitive takes from outside, by its position among what the guard finds."""
 
-def hold(guards: Guards) -> bool:
-    return all(read() == expected for read, expected in guards)
-
-
-class Result:
-    """What a traced function returned, with its tensors taken out as the graph's outputs."""
-
-    def __init__(self, trace: "Trace", returned: Any) -> None:
-        self.nodes: list[Node] = []
-
-        def take(leaf: Any) -> Any:
-            if not host_of(leaf):
-                return leaf
-            tensor = trace.adopt(leaf)
-            node = trace.read(tensor)
-            self.nodes.append(cast(node, default_dtype(node.dtype)) if tensor._weak else node)
-            return _Placeholder(len(self.nodes) - 1)
-
-        self._template = map_leaves(take, returned)
-
-    def fill(self, outputs: Sequence[Any]) -> Any:
-        if type(self._template) is _Placeholder:
-            return outputs[0]
-        return map_leaves(
-            lambda leaf: outputs[leaf.position] if type(leaf) is _Placeholder else leaf,
-            self._template,
-        )
-
-
-class _Placeholder:
-    def __init__(self, position: int) -> None:
-        self.position = position
+    stand_in: Tensor
+    node: Node
+    position: int
 
 
 @dataclass
@@ -77,9 +53,18 @@ class Scope:
 
 
 class Trace:
-    """The trace of a primitive, to which everything outside is constant. `jit` adds state."""
+    """The trace of a primitive, which reads what is outside it. `jit` adds state."""
 
     has_state = False
+    is_closed = False
+    """Its program can have no inputs but its arguments, so all else is a constant."""
+    mixes_libraries = False
+    """It has taken in arrays of PyTorch, JAX or MLX, which eager ops would refuse beside ours."""
+    watch: Watch | None = None
+    """None for an op of the library, which reads nothing from outside."""
+    gradient_flags: Callable[[], tuple[tuple[bool, ...], bool]] | None = None
+    untracked: set[Node] | None = None
+    """The inputs of which no derivative can be taken, if PyTorch's autograd is the only one."""
     device: str | None = None
     """Where its program must run, if the traced code asked for a device."""
     reshapes_are_views = False
@@ -100,13 +85,33 @@ class Trace:
         self.freed: set[Node] = set()
         """What a backward pass has gone through, and may not go through again."""
         self.guards: dict[Hashable, tuple[Callable[[], Any], Any]] = {}
-        self._constants: dict[int, tuple[Any, Tensor]] = {}
+        self.arguments: list[Tensor] = []
+        self.values: Sequence[Any] = ()
+        """What the arguments stand for, in the call that is being traced."""
+        self.captures: list[Captured] = []
+        self.deferred: list[Deferred] = []
+        self.fakes: dict[int, tuple[Any, Tensor]] = {}
+        """By id, each fake tensor of another library, with the tensor of ours that it mirrors."""
+        self.originals: dict[int, Any] = {}
+        """By the id of a fake tensor, the one from outside that it stands for."""
+        self.values_written: dict[int, list[Node]] = {}
+        """For the ids of some tensors, every value that they have been given."""
+        self._exchanged: dict[int, tuple[Any, Tensor]] = {}
+        self._captured: dict[Hashable, tuple[Any, Tensor]] = {}
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any, gradients: bool) -> Result:
-        outer, current.trace = current.trace, self
+        with self.entered(gradients):
+            return Result(self, self.call(function, args, kwargs))
+
+    @contextmanager
+    def entered(self, gradients: bool) -> Iterator[None]:
+        with setting("trace", self), setting("capture", None), recording_gradients(gradients):
+            yield
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """This frame marks the edge of a trace on the stack."""
         try:
-            with recording_gradients(gradients):
-                return Result(self, _enter(function, args, kwargs))
+            return function(*args, **kwargs)
         except AttributeError as error:
             if isinstance(error.obj, _NOT_ARRAYS) and error.name in _ARRAY_ATTRIBUTES:
                 raise DTypeError(
@@ -114,8 +119,6 @@ class Trace:
                     "Make one with ow.tensor."
                 ) from error
             raise
-        finally:
-            current.trace = outer
 
     def input(self, shape: Shape, dtype: DType, *, weak: bool = False) -> Tensor:
         self.inputs.append(placeholder(shape, dtype))
@@ -148,26 +151,30 @@ class Trace:
         """Any array or number, as a tensor that `read` accepts."""
         if isinstance(value, Tensor):
             return value
+        if type(value) is VaryingNumber:
+            is_float = isinstance(value, float | np.floating)
+            return self.captured(value) if is_float else self.adopt(fixed(value))
         if isinstance(value, float | np.floating):
             return self.wrap(const(float(value), dtypes.float64), weak=True)
         if isinstance(value, list | tuple) and any(isinstance(x, Tensor) for x in leaves(value)):
             stacked: Tensor = METHODS["stack"](value)
             return stacked
         if isinstance(value, int | complex | np.generic | list | tuple):
+            value = map_leaves(fixed, value)
             array = array_from_python(value, wide=True)
             return self.wrap(
                 build.array(array), weak=array.dtype.kind in "fc" and _is_python(value)
             )
         if (host := host_of(value)) is None:
             raise DTypeError(f"Expected an array or a number, but got {type(value).__name__}.")
-        return self.adopt(settled(value)) if host.defers else self._constant(value)
+        return self.adopt(settled(value)) if host.defers else self.captured(value)
 
     def stand_in(self, base: Tensor) -> Tensor:
         """The traced tensor that holds the present value of one that is not a view."""
         if isinstance(base, Live):
             return self.wrap(Node(ops.LIVE, (), base.shape, base.dtype, base._cell))
         if base._array is not None:
-            return self._capture(base)
+            return self.captured(base)
         if base._trace is not self or (base._scope and base._scope.is_closed):
             raise escaped_error()
         return base
@@ -175,8 +182,8 @@ class Trace:
     def read(self, tensor: Tensor) -> Node:
         if tensor._base is None:
             node = self.stand_in(tensor)._node
-        elif tensor._array is not None and not (self.has_state or isinstance(tensor._base, Live)):
-            node = self._constant(tensor)._node
+        elif self._is_constant_view(tensor):
+            node = self.captured(tensor)._node
         else:
             node = self._read_view(tensor, self.stand_in(tensor._base)._node)
             if tensor._detachment and (history := tensor._detachment.history) is not None:
@@ -185,6 +192,12 @@ class Trace:
         if node.is_inexact and not current.records_gradients:
             return apply(ops.STOP_GRADIENT, node)
         return node
+
+    def _is_constant_view(self, view: Tensor) -> bool:
+        """Only its own elements are then copied, and not all of its base."""
+        is_followed = self.has_state or (self.watch and not self.is_closed)
+        is_exchanged = id(view._base) in self._exchanged or isinstance(view._base, Live)
+        return view._array is not None and not (is_followed or is_exchanged)
 
     def _read_view(self, view: Tensor, base: Node) -> Node:
         if view._node_of_base is base:
@@ -195,7 +208,7 @@ class Trace:
         return node
 
     def write(self, base: Tensor, node: Node, recorded: bool = True) -> None:
-        if base._array is not None and not self.has_state:
+        if base._array is not None and not (self.has_state or id(base) in self._exchanged):
             raise TraceError(
                 f"The primitive {self.name} cannot change a tensor from outside. Use ow.jit."
             )
@@ -212,6 +225,8 @@ class Trace:
     def rebind(self, target: Tensor, node: Node) -> None:
         if self.scope and target._scope is not self.scope:
             self.scope.written.setdefault(id(target), (target, target._node))
+        if id(target) in self.values_written:
+            self.values_written[id(target)].append(node)
         target._node = node
 
     def random_key(self) -> Node:
@@ -226,36 +241,144 @@ class Trace:
         finally:
             self._stream = outer
 
-    def exchange(self, outside: Tensor, stand_in: Tensor) -> None:
-        """From now on, code that uses the tensor `outside` gets `stand_in`."""
-        self._constants[id(outside)] = (outside, stand_in)
+    # Arrays from outside
 
-    def _capture(self, tensor: Tensor) -> Tensor:
-        return self._constant(tensor)
+    def exchange(self, outside: Array, stand_in: Tensor) -> None:
+        """From now on, code that uses the array `outside` gets `stand_in`, and may write to it."""
+        self._exchanged[id(outside)] = (outside, stand_in)
 
-    def _constant(self, array: Array) -> Tensor:
-        if id(array) in self._constants:
-            return self._constants[id(array)][1]
-        host = host_of(array)
-        assert host is not None
+    def has_made(self, value: Any) -> bool:
+        """Whether it is a tensor of this trace, or a fake one that stands for such a tensor."""
+        if issubclass(type(value), Tensor):
+            return value._trace is self and not (value._scope and value._scope.is_closed)
+        return id(value) in self.fakes
+
+    def captured(self, array: Array) -> Tensor:
+        """The stand-in for an array that is no argument: an input if it can be, else a constant."""
+        if known := self.fakes.get(id(array)) or self._exchanged.get(id(array)):
+            return known[1]
+        if known := self._captured.get(id(array)):
+            return known[1]
+        if not self._takes_input(array):
+            found = self.constant(array)
+            # Another library's array is read at each use, since the traced code may write to it.
+            if not isinstance(array, Tensor):
+                return found
+        else:
+            found = self._input_for(array)
+        self._captured[id(array)] = (array, found)
+        return found
+
+    def _takes_input(self, array: Array) -> bool:
+        if not self.watch or self.is_closed:
+            return False
+        if is_varying(array):
+            return is_live(array)
+        snapshot, host = self.watch.snapshot, host_for(array)
+        if isinstance(array, Tensor) or not host.reports_reads:
+            return isinstance(array, Tensor)
+        if current.capture or (snapshot.lends and id(array) in snapshot.visits):
+            return True
+        if host.requires_grad(array) and id(array) not in snapshot.visits:
+            self.watch.serves_once(
+                f"computes with {host.name} on a tensor that requires a gradient"
+            )
+        return host.requires_grad(array)
+
+    def _input_for(self, value: Any) -> Tensor:
+        assert self.watch
+        if host := host_of(array := present(value)):
+            stand_in = self.input(*host.describe(array))
+            self.watch.snapshot.expect_facts(value)
+        else:
+            stand_in = self.input((), dtypes.float64, weak=True)
+        self.captures.append(Captured(stand_in, stand_in._node, self.watch.snapshot.export(value)))
+        return stand_in
+
+    def constant(self, array: Array) -> Tensor:
+        if type(array) is VaryingNumber:
+            return self.adopt(fixed(array))
+        host = host_for(array := fixed(array))
+        self.mixes_libraries |= not (host.yields or isinstance(array, Tensor))
         if host.requires_grad(array) or not host.is_readable(array):
             raise TraceError(
                 f"{self.name} uses an array from outside that requires a gradient, or has no "
-                "value here. Captured arrays are constants, so pass it as an argument."
+                "value here. Here such an array is a constant, so pass it as an argument."
             )
         values = host.to_numpy(array)
-        found = self._from_outside(build.array(np.asarray(values, dtypes.as_dtype(values.dtype))))
-        # Another library's array is read at each use, since the traced code may write to it.
-        if isinstance(array, Tensor):
-            self._constants[id(array)] = (array, found)
-        return found
+        return self._from_outside(build.array(np.asarray(values, dtypes.as_dtype(values.dtype))))
+
+    def source_of(self, base: Tensor) -> int | None:
+        """Where the guard will put the caller's own tensor, if `base` stands for one."""
+        assert self.watch
+        snapshot = self.watch.snapshot
+        if base._array is not None:
+            return snapshot.export(base)
+        for n, (x, value) in enumerate(zip(self.arguments, self.values, strict=False)):
+            if x is base and (self.has_state or x._node is self.inputs[n]):
+                return snapshot.guard.export(snapshot.guard.assign(f"call.values[{n}]"), value)
+        return next((x.position for x in self.captures if x.stand_in is base), None)
+
+    def table_behind(self, node: Node, suits: Callable[[Any], bool]) -> Any:
+        """The values of a captured input, if they suit and hold still. They are then guarded."""
+        capture = next((x for x in self.captures if x.node is node), None)
+        if not (capture and self.watch) or self._capture_requires_grad(capture):
+            return None
+        snapshot, array = self.watch.snapshot, self.found[capture.position]
+        if not (host := host_for(array)).is_readable(array):
+            return None
+        values = np.frombuffer(content := host.content(array), node.dtype).reshape(node.shape)
+        if not suits(values) or snapshot.history.varies((capture.position, node.shape), content):
+            return None
+        snapshot.expect_value(snapshot.guard.exported(capture.position), array)
+        return values
 
     # Gradients
 
     def requires_grad(self, base: Tensor) -> bool:
-        if base._array is not None and not self.has_state:
-            return base._is_leaf_with_grad or base._edge is not None
+        if self.has_state or not self.watch:
+            return self.leads_to_leaves(base)
         node = self.stand_in(base)._node
+        tracked, is_recording = self.tracked_inputs()
+        sources = [*self.leaves, *(tracked if is_recording else ())]
+        return node in tracked or node in varying(ordered([node]), sources)
+
+    def may_need_gradient(self, node: Node) -> bool:
+        """Of an input. One that was captured, and requires none, must stay so."""
+        capture = next((x for x in self.captures if x.node is node), None)
+        if capture and self.watch:
+            return node.is_inexact and self._capture_requires_grad(capture)
+        return node.is_inexact
+
+    def _capture_requires_grad(self, capture: Captured) -> bool:
+        assert self.watch
+        guard = self.watch.snapshot.guard
+        if not (host := host_of(array := guard.found[capture.position])):
+            return False
+        with setting("trace", None):
+            flag = host.requires_grad(array)
+        guard.expect(guard.call(host.requires_grad, guard.exported(capture.position)), flag)
+        return flag
+
+    def tracked_inputs(self) -> tuple[list[Node], bool]:
+        """Those of a primitive that require a gradient, and whether its caller records any."""
+        if not (self.watch and self.gradient_flags):
+            return [], True
+        flags, is_recording = self.gradient_flags()
+        guard = self.watch.snapshot.guard
+        guard.expect_equal("call.gradient_flags()", (flags, is_recording))
+        tracked = [x for x, flag in zip(self.inputs, flags, strict=False) if flag]
+        tracked += [x.node for x in self.captures if self._capture_requires_grad(x)]
+        return tracked, is_recording
+
+    def leads_to_leaves(self, tensor: Tensor) -> bool:
+        """Whether a backward pass inside this trace would have anywhere to go from it."""
+        if tensor._base is not None:
+            source, _ = tensor._gradient_source
+            return source is not None and self.leads_to_leaves(source)
+        if tensor._array is not None and not self.has_state:
+            return tensor._is_leaf_with_grad or tensor._edge is not None
+        node = self.stand_in(tensor)._node
         return node in varying(ordered([node]), self.leaves)
 
     def set_requires_grad(self, tensor: Tensor, wanted: bool) -> None:
@@ -266,6 +389,11 @@ class Trace:
         self.write(tensor, node)
 
     def read_grad(self, tensor: Tensor) -> Tensor | None:
+        if tensor._array is not None:
+            grad = tensor._grad
+            self.guard((id(tensor), "grad"), lambda: tensor._grad is grad)
+            if self.watch:
+                self.watch.snapshot.pin(tensor)
         return tensor._grad
 
     def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
@@ -275,12 +403,21 @@ class Trace:
 
     # Python state
 
+    @property
+    def found(self) -> Found:
+        """What the guard would fetch for the call that is being traced."""
+        return self.watch.snapshot.guard.found if self.watch else ()
+
     def guard(self, key: Hashable, read: Callable[[], Any]) -> None:
         if key not in self.guards:
             self.guards[key] = (read, read())
 
     def live_setting(self, key: Hashable, read: Callable[[], Any]) -> Any:
         return float(read())
+
+    def after_each_run(self, action: Callable[..., Any], *args: Any) -> None:
+        with self.entered(gradients=False):
+            self.deferred.append(Deferred(action, Result(self, args)))
 
     def defer(self, action: Callable[..., Any], *args: Any, changes: Iterable[Hashable]) -> None:
         """Has Python call `action(*args)` after each run. It `changes` these live settings."""
@@ -295,24 +432,14 @@ def _through(steps: Sequence[Node], node: Node) -> Node:
     return node
 
 
-def _enter(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """This frame marks the edge of a trace on the stack."""
-    return function(*args, **kwargs)
-
-
 def source_line() -> Origin:
-    return caller(_enter.__code__)
+    return caller(Trace.call.__code__)
 
 
 def _is_python(data: Any) -> bool:
     while isinstance(data, list | tuple) and data:
         data = data[0]
     return not hasattr(data, "dtype")
-
-
-def default_dtype(dtype: DType) -> DType:
-    """What Python's floats and complex numbers become when no array decides it."""
-    return dtypes.complex64 if dtype.kind == "c" else dtypes.float32
 
 
 def array_from_python(data: Any, *, wide: bool = False) -> Any:

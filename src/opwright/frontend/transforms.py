@@ -11,7 +11,8 @@ from opwright.frontend.context import current
 from opwright.frontend.hosts import Host, common_host, host_of, settled
 from opwright.frontend.linearised import Linearised, as_tensor, linearise
 from opwright.frontend.methods import METHODS
-from opwright.frontend.staging import StagedCall, operation_for, run_staged
+from opwright.frontend.operation import operation_for
+from opwright.frontend.staging import StagedCall, run_staged
 from opwright.frontend.tape import TENSORS, moved
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import node_of, wrap

@@ -141,3 +141,8 @@ def as_scalar(value: Any, dtype: DType) -> Any:
     if not limits.min <= value <= limits.max:
         raise DTypeError(f"The number {value} does not fit in {dtype}.")
     return int(value)
+
+
+def default_dtype(dtype: DType) -> DType:
+    """What Python's floats and complex numbers become when no array decides it."""
+    return complex64 if dtype.kind == "c" else float32

@@ -99,7 +99,6 @@ class Layer(Part):
 
     def _sums(self, x: Any) -> Any:
         self._check_features(f"the layer {self.name!r}", x)
-        self._trace_again_if_changed("dropout", lambda: self.learning_algorithm.dropout)
         if self.learning_algorithm.dropout:
             x = ow.dropout(x, self.learning_algorithm.dropout, self.training)
         weights, biases = [n.weights for n in self.neurons], [n.bias for n in self.neurons]

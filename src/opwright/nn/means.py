@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from opwright.frontend import tape
 from opwright.frontend.context import current, setting
 from opwright.frontend.hosts import host_of
-from opwright.frontend.staging import operation_for
+from opwright.frontend.operation import operation_for
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import node_of, wrap
 from opwright.frontend.trees import leaves

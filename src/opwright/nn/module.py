@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from opwright.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from opwright.extras import extra
-from opwright.frontend.context import current, guard, no_grad
+from opwright.frontend.context import current, no_grad
 from opwright.frontend.derivatives import clear_gradients
 from opwright.frontend.hosts import host_of
 from opwright.frontend.tensor import Array, Tensor, held_by
@@ -24,7 +23,6 @@ Member: TypeAlias = "Tensor | Module"
 """A tensor that is not a `Parameter` is a buffer."""
 _Named = TypeVar("_Named")
 
-_lent_buffers: ContextVar[Mapping[int, Tensor] | None] = ContextVar("lent_buffers", default=None)
 _setting_modes: ContextVar[tuple[Module, ...]] = ContextVar("setting_modes", default=())
 """Those whose `train` is running. A child may hold a reference back to one."""
 
@@ -49,21 +47,20 @@ class Module:
         if (args or kwargs) and cls.__init__ is object.__init__:
             raise DTypeError(f"{cls.__name__} takes no arguments.")
         module = super().__new__(cls)
-        vars(module).update(_members={}, _persists={}, _revision=0, _training=True)
+        vars(module).update(_members={}, _persists={}, training=True)
         return module
 
     _members: dict[str, Member]
     _persists: dict[str, bool]
     """For the name of each buffer, even one that is None: whether `state_dict` lists it."""
-    _revision: int
-    _training: bool
+    training: bool
+    """Whether dropout drops and batch norm learns."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What a call of the module computes. A subclass defines it."""
         raise NotImplementedError(f"{type(self).__name__} does not define forward.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._watched_members()
         return self.forward(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -71,19 +68,9 @@ class Module:
 
     # Members
 
-    def _trace_again_if_changed(self, role: str, read: Callable[[], Any]) -> None:
-        guard((id(self), role), read)
-
-    def _watched_members(self) -> dict[str, Member]:
-        """A `jit` function that looks at the members is traced again when they change."""
-        self._trace_again_if_changed("members", lambda: self._revision)
-        if current.trace and (lent := _lent_buffers.get()):
-            return {name: lent.get(id(member), member) for name, member in self._members.items()}
-        return self._members
-
     def __getattr__(self, name: str) -> Any:
         try:
-            return self._watched_members()[name]
+            return self._members[name]
         except KeyError:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.") from None
 
@@ -99,12 +86,10 @@ class Module:
             self._set_plain(name, value)
 
     def _set_member(self, name: str, member: Member) -> None:
-        if hasattr(type(self), name):
+        if hasattr(type(self), name) or name == "training":
             raise ArgumentError(f"'{name}' is taken by the class {type(self).__name__}.")
         vars(self).pop(name, None)
-        if self._members.get(name) is not member:
-            self._members[name] = member
-            self._revision += 1
+        self._members[name] = member
 
     def _set_plain(self, name: str, value: Any) -> None:
         if name in self._members:
@@ -114,22 +99,16 @@ class Module:
                     "values, use .copy_() under ow.no_grad()."
                 )
             del self._members[name]
-            self._revision += 1
         # `checkpoint(layer)` is not a module, but the layer's parameters must still be found.
         inner = inspect.unwrap(value) if callable(value) else None
         if isinstance(inner, Module) and inner not in self.modules():
             self._members[name] = inner
-            self._revision += 1
-        old = vars(self).get(name)
-        if old is not value and (isinstance(old, Tensor) or isinstance(value, Tensor)):
-            self._revision += 1
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
         if self._members.pop(name, None) is None or name in vars(self):
             super().__delattr__(name)
         self._persists.pop(name, None)
-        self._revision += 1
 
     def register_buffer(self, name: str, tensor: Array, persistent: bool = True) -> None:
         """Adds state that is not trained. `state_dict` lists it if it is `persistent`."""
@@ -163,7 +142,7 @@ class Module:
     # Walking the tree
 
     def _own(self, kind: type[_Named]) -> list[tuple[str, _Named]]:
-        return [(name, x) for name, x in self._watched_members().items() if isinstance(x, kind)]
+        return [(name, x) for name, x in self._members.items() if isinstance(x, kind)]
 
     def _walk(self, path: str = "", above: tuple[Module, ...] = ()) -> Iterator[tuple[str, Module]]:
         """Every module under every name. A reference back to a parent is not followed."""
@@ -233,16 +212,6 @@ class Module:
 
     # Training
 
-    @property
-    def training(self) -> bool:
-        """Whether dropout drops and batch norm learns. A `jit` function follows a change."""
-        self._trace_again_if_changed("training", lambda: self._training)
-        return self._training
-
-    @training.setter
-    def training(self, mode: bool) -> None:
-        self._training = mode
-
     def train(self, mode: bool = True) -> Self:
         """Sets `training`, and calls each child's `train`, which a subclass may override."""
         self.training = mode
@@ -286,24 +255,11 @@ class Module:
             kept = dtype is None or dtypes.kind(x.dtype) != "f"
             if (form := (device or x.device, x.dtype if kept else dtype)) != (x.device, x.dtype):
                 x._convert(*form)
-        # A primitive may hold frozen parameters and buffers as constants.
-        for module in self.modules():
-            module._revision += 1
         return self
 
     def to_torch(self) -> Any:
         """A `torch.nn.Module` that runs this one on our kernels, in its tensors' memory."""
         return extra("opwright.bridges.torch.module", "torch").TorchModule(self)
-
-    @staticmethod
-    @contextmanager
-    def _lending(stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
-        """In this thread's trace, a module that asks for a buffer gets the stand-in for its id."""
-        token = _lent_buffers.set(stand_ins)
-        try:
-            yield
-        finally:
-            _lent_buffers.reset(token)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Every parameter and persistent buffer under every name, in the same memory."""

@@ -92,4 +92,4 @@ def dropout(x: Array, p: float = 0.5, training: bool = True, *, key: Any = None)
         raise ArgumentError(f"dropout needs a probability from 0 to 1, not {p}.")
     if not training or (is_number(p) and p == 0):
         return x
-    return _drop(x, float(p) if is_number(p) else p, key=key)
+    return _drop(x, 1.0 * p if is_number(p) else p, key=key)

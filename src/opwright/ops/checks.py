@@ -10,10 +10,10 @@ from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError, 
 from opwright.frontend.hosts import host_of
 from opwright.frontend.methods import METHODS
 from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import active, as_stored, default_dtype, node_of, source_line, wrap
+from opwright.frontend.trace import active, as_stored, node_of, source_line, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.build import broadcast_together
-from opwright.ir.dtypes import DType
+from opwright.ir.dtypes import DType, default_dtype
 from opwright.ir.node import Node, Shape, cast, const, rounded
 
 Axes: TypeAlias = int | Sequence[int] | None

@@ -13,11 +13,12 @@ from opwright.frontend.context import current, recordable
 from opwright.frontend.derivatives import stop_gradient
 from opwright.frontend.devices import made_on
 from opwright.frontend.hosts import host_of
+from opwright.frontend.outside.varying import is_varying
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import array_from_python, default_dtype, wrap
+from opwright.frontend.trace import array_from_python, wrap
 from opwright.ir import build, dtypes
-from opwright.ir.dtypes import DType, as_dtype
+from opwright.ir.dtypes import DType, as_dtype, default_dtype
 from opwright.ir.node import Shape, const
 from opwright.ir.strides import check_size
 from opwright.ops.checks import as_shape, at_least, checked_index, integers, whole
@@ -37,6 +38,8 @@ def tensor(
     data: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
 ) -> Tensor:
     """A copy of `data`. Python floats become float32, and arrays keep their dtype."""
+    if current.trace and is_varying(data) and not isinstance(data, int):
+        data = current.trace.adopt(data)
     if isinstance(data, Tensor) and current.trace:
         own = default_dtype(data.dtype) if data._weak else data.dtype
         return made(device, requires_grad, stop_gradient(data).astype, dtype or own)
@@ -66,6 +69,8 @@ def full(
 ) -> Tensor:
     """A tensor of `shape` in which every element is `fill_value`."""
     lengths = as_shape("full", shape)
+    if current.trace and is_varying(fill_value) and isinstance(fill_value, float):
+        fill_value = current.trace.adopt(fill_value)
     if isinstance(fill_value, Tensor):
         dtype = dtype or (dtypes.float32 if fill_value._weak else fill_value.dtype)
         return made(device, requires_grad, _filled, fill_value, lengths, as_dtype(dtype))

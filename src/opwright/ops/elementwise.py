@@ -12,9 +12,10 @@ from opwright.frontend.hosts import host_of
 from opwright.frontend.methods import METHODS
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import default_dtype, node_of, wrap
+from opwright.frontend.trace import node_of, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir import node as ir
+from opwright.ir.dtypes import default_dtype
 from opwright.ir.node import Node, Shape, apply, cast
 from opwright.ir.ops import Op
 from opwright.ops.checks import common_shape, method, promoted, tested, unrounded

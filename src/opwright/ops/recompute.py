@@ -8,9 +8,10 @@ from typing import Any
 from opwright.errors import ArgumentError, ShapeError, TraceError
 from opwright.frontend.bodies import Body
 from opwright.frontend.hosts import host_of
+from opwright.frontend.results import Result
 from opwright.frontend.staging import run_staged
 from opwright.frontend.tensor import Tensor
-from opwright.frontend.trace import Result, active, node_of, wrap
+from opwright.frontend.trace import active, node_of, wrap
 from opwright.frontend.trees import filled, leaves
 from opwright.ir import build
 from opwright.ir.node import Node
@@ -24,6 +25,8 @@ Axes = int | Sequence[int | None]
 
 class _Recomputed:
     """Stands in for a function or a module, also as a method and in a deep copy."""
+
+    _followed = ("__wrapped__",)
 
     def __init__(self, name: str, how: Function, fn: Function) -> None:
         functools.update_wrapper(self, fn, updated=())
@@ -66,7 +69,7 @@ def _once(fn: Function, /, *args: Any, **kwargs: Any) -> Any:
     for (target, before), after in zip(written, outputs[len(result.nodes) :], strict=True):
         target._node = before
         trace.rebind(target, after)
-    return result.fill([wrap(y) for y in outputs[: len(result.nodes)]])
+    return result.fill([wrap(y) for y in outputs[: len(result.nodes)]], trace.found)
 
 
 def _in_chunks(axis: Axes, size: int, fn: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +83,8 @@ def _in_chunks(axis: Axes, size: int, fn: Function, /, *args: Any, **kwargs: Any
     if rest or not count:
         pieces.append(_once(call, [x[count * size :] for x in call.arrays]))
     joined = (node_of(concat(parts)) for parts in zip(*pieces, strict=True))
-    return call.result.fill([wrap(build.move_axis(y, 0, call.axis % y.ndim)) for y in joined])
+    moved = [wrap(build.move_axis(y, 0, call.axis % y.ndim)) for y in joined]
+    return call.result.fill(moved, active().found)
 
 
 class _SlicedCall:

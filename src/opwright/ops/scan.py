@@ -10,9 +10,10 @@ from opwright.frontend.generator import scrambled
 from opwright.frontend.hosts import host_of
 from opwright.frontend.staging import run_staged
 from opwright.frontend.tensor import Tensor
-from opwright.frontend.trace import Stream, active, default_dtype, node_of, wrap
+from opwright.frontend.trace import Stream, active, node_of, wrap
 from opwright.frontend.trees import arranged_as, leaves, map_leaves, outline
 from opwright.ir import build, dtypes
+from opwright.ir.dtypes import default_dtype
 from opwright.ir.loops import Carry
 from opwright.ir.node import Node, cast
 from opwright.ops.checks import at_least, one_axis

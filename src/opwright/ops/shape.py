@@ -12,10 +12,11 @@ from opwright.errors import DTypeError, ShapeError
 from opwright.frontend.context import recordable
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import default_dtype, node_of, wrap
+from opwright.frontend.trace import node_of, wrap
 from opwright.frontend.trees import map_leaves
 from opwright.frontend.views import view
 from opwright.ir import build, dtypes
+from opwright.ir.dtypes import default_dtype
 from opwright.ir.node import Node, cast, const
 from opwright.ops.checks import (
     Axes,

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from opwright.frontend.trace import active
 from opwright.ir import build, ops
 from opwright.ir.node import Node
 from opwright.ops.complex import times
@@ -31,12 +32,22 @@ def sparse_table(node: Node) -> NDArray[Any] | None:
         steps.append(node)
         node = node.inputs[0]
     shape = steps[0].shape if steps else node.shape
-    if node.op is not ops.ARRAY or not 1 < max(shape, default=0) <= _LONGEST_AXIS:
+    if not 1 < max(shape, default=0) <= _LONGEST_AXIS:
         return None
-    values = functools.reduce(lambda x, step: evaluate_node(step, x), steps[::-1], node.attr.array)
+
+    def seen(array: NDArray[Any]) -> NDArray[Any]:
+        return functools.reduce(lambda x, step: evaluate_node(step, x), steps[::-1], array)
+
+    if node.op is ops.INPUT:
+        array = active().table_behind(node, lambda array: _is_sparse(seen(array)))
+        return None if array is None else seen(array)
+    return values if node.op is ops.ARRAY and _is_sparse(values := seen(node.attr.array)) else None
+
+
+def _is_sparse(values: NDArray[Any]) -> bool:
     # An n x n x n multiplication table has n * n terms. A triangular mask has far more.
     most = min(MOST_TERMS, values.size / 2, 2 * values.size ** (2 / 3))
-    return values if 0 < np.count_nonzero(values) <= most else None
+    return bool(0 < np.count_nonzero(values) <= most)
 
 
 def over_nonzeros(

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from opwright.frontend.context import current, guard, live_setting
+from opwright.errors import UnfusableError
+from opwright.frontend.context import current, follow, guard, live_setting
+from opwright.frontend.outside.varying import present
 from opwright.frontend.tensor import Tensor
 
 _FLOATS, _SEQUENCES = (float, np.floating), (tuple, list)
@@ -15,10 +17,26 @@ _FLOATS, _SEQUENCES = (float, np.floating), (tuple, list)
 class Group(dict[str, Any]):
     """A dictionary. While a function is traced, its floats are values read afresh on each call."""
 
+    _followed = ()
+
     def __getitem__(self, name: str) -> Any:
-        if not current.trace or name == "params":
-            return self._stored(name)
-        return _live(self.key(name), partial(self._stored, name))
+        value = self._stored(name)
+        if not current.trace:
+            return value
+        if name != "params":
+            return _live(self.key(name), partial(self._stored, name))
+        guard(self.key(name), lambda: self._stored(name) is value)
+        follow(value)
+        return value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if current.trace:
+            raise UnfusableError(current.trace.name, "changes a setting of an optimizer")
+        super().__setitem__(name, value)
+
+    def __contains__(self, name: object) -> bool:
+        guard((id(self), name, "is there"), partial(dict.__contains__, self, name))
+        return super().__contains__(name)
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
@@ -47,7 +65,7 @@ class _View(Group):
         return id(self._source), name
 
     def _stored(self, name: str) -> Any:
-        return self._source[name]
+        return present(self._source[name])
 
 
 def as_group(group: dict[str, Any]) -> Group:

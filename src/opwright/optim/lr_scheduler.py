@@ -3,11 +3,12 @@
 As in PyTorch, most change the rate that they find, so several on one optimizer multiply.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from opwright.errors import ArgumentError
 from opwright.frontend.context import current
@@ -30,6 +31,25 @@ __all__ = [
 ]
 
 _NOT_SAVED = ("optimizer", "lr_lambdas")
+_Step = TypeVar("_Step", bound=Callable[..., None])
+
+
+def _after_a_compiled_call(step: _Step) -> _Step:
+    """A rate may be any Python function of the count, so no trace holds a schedule's step."""
+
+    @functools.wraps(step)
+    def call(self: "LRScheduler", *args: Any, **kwargs: Any) -> None:
+        if current.trace:
+            current.trace.defer(
+                lambda args, kwargs: step(self, *args, **kwargs),
+                args,
+                kwargs,
+                changes=self._rate_keys(),
+            )
+        else:
+            step(self, *args, **kwargs)
+
+    return cast(_Step, call)
 
 
 class LRScheduler:
@@ -51,12 +71,10 @@ class LRScheduler:
         """The rate that each of the optimizer's groups has now."""
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
+    @_after_a_compiled_call
     @uninterrupted()
     def step(self) -> None:
         """Inside `ow.jit`, this takes effect when the compiled call returns."""
-        if current.trace:
-            current.trace.defer(self.step, changes=self._rate_keys())
-            return
         self._note_new_groups()
         self.last_epoch += 1
         self._set(self.get_lr())
@@ -299,12 +317,10 @@ class ReduceLROnPlateau(LRScheduler):
             new if old - new > self.eps else old for old, new in zip(rates, lowered, strict=True)
         ]
 
+    @_after_a_compiled_call
     @uninterrupted()
     def step(self, metrics: Any) -> None:  # type: ignore[override]
         """Inside `ow.jit`, the metric must be a tensor, which is read when the call returns."""
-        if current.trace:
-            current.trace.defer(self.step, metrics, changes=self._rate_keys())
-            return
         self.num_bad_epochs += 1
         if self._improves(value := float(metrics)):
             self.best, self.num_bad_epochs = value, 0

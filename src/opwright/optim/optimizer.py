@@ -9,7 +9,7 @@ import numpy as np
 
 from opwright.errors import ArgumentError, DTypeError, ShapeError
 from opwright.frontend.arguments import Arguments
-from opwright.frontend.context import current, guard, no_grad, recording_gradients
+from opwright.frontend.context import current, no_grad, recording_gradients
 from opwright.frontend.derivatives import clear_gradients
 from opwright.frontend.hosts import host_of
 from opwright.frontend.jit import jit
@@ -100,7 +100,7 @@ class Optimizer:
         with no_grad():
             updates = [
                 self._ready_update(weight, grad, number)
-                for number, group in enumerate(self._watched_groups())
+                for number, group in enumerate(self.param_groups)
                 for weight in group["params"]
                 if (grad := weight.grad) is not None
             ]
@@ -116,11 +116,14 @@ class Optimizer:
         arguments, update = (weight, grad, self.state[weight], number), self._compiled_update
         if current.trace:
             return partial(update, *arguments)
-        variant, tensors = update.prepare(Arguments(update.signature, arguments, {}))
-        return partial(variant.run, tensors)
+        prepared = update.prepare(Arguments(update.signature, arguments, {}), runs_eagerly=True)
+        if prepared is None:
+            return partial(self._update_in_place, *arguments)
+        variant, bound = prepared
+        # An update that writes to Python objects must see what the one before it has written.
+        return partial(update, *arguments) if variant.deferred else partial(variant.run, *bound)
 
     def _update_in_place(self, weight: Tensor, grad: Tensor, state: State, number: int) -> None:
-        guard((id(self), number), lambda: id(self.param_groups[number]))
         # Copies, so that one entry's new value can be another's old one.
         copies = {name: value.clone() for name, value in state.items()}
         group = as_group(self.param_groups[number])
@@ -132,18 +135,7 @@ class Optimizer:
             state[name].copy_(entry)
 
     def _parameters(self) -> list[Tensor]:
-        return [x for group in self._watched_groups() for x in group["params"]]
-
-    def _watched_groups(self) -> list[Group]:
-        guard(id(self), self._identities)
-        return self.param_groups
-
-    def _identities(self) -> list[int]:
-        """What a traced step holds on to. It must be traced again if any of it is replaced."""
-        held: list[Any] = [x for group in self.param_groups for x in (group, *group["params"])]
-        for state in self.state.values():
-            held += state.values()
-        return list(map(id, held))
+        return [x for group in self.param_groups for x in group["params"]]
 
     def state_dict(self) -> dict[str, Any]:
         """In PyTorch's layout, where parameters are numbered. The tensors are not copies."""

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from opwright.errors import ArgumentError, DTypeError
-from opwright.frontend.context import current, guard, no_grad
+from opwright.frontend.context import current, no_grad
 from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trees import leaves
@@ -110,7 +110,6 @@ class GradScaler:
             return
         if not self._rounds:
             raise ArgumentError("Call the scaler's step before its update.")
-        guard(id(self), lambda: (self._settings, len(self._rounds)))
         growth, backoff, interval = self._settings
         overflowed: Array = False
         for flags in self._rounds.values():

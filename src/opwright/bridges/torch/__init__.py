@@ -4,13 +4,13 @@
 the library op that PyTorch's own tracers record. `memory.py` runs the kernels in the end.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
-from opwright.bridges.torch import eager, memory
+from opwright.bridges.torch import eager, memory, modes
 from opwright.errors import DTypeError, look_past
 from opwright.frontend import hosts
 from opwright.frontend.operation import Operation
@@ -20,6 +20,7 @@ from opwright.ir.node import Shape
 
 class _TorchHost(hosts.Host):
     name = "PyTorch"
+    reports_reads = True
 
     def describe(self, array: torch.Tensor) -> tuple[Shape, DType]:
         if array.layout is not torch.strided or array.is_nested:
@@ -30,6 +31,39 @@ class _TorchHost(hosts.Host):
 
     def requires_grad(self, array: torch.Tensor) -> bool:
         return array.requires_grad
+
+    def content(self, array: torch.Tensor) -> bytes:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            return memory.to_numpy(array).tobytes()
+
+    def facts(self, array: torch.Tensor) -> Hashable:
+        return array.shape, array.dtype, array.requires_grad
+
+    def modes(self) -> Hashable:
+        return modes.present()
+
+    def reporting_to(self, watch: Any) -> Any:
+        return modes.Reporting(watch)
+
+    def overwriting(self, written: Sequence[Any], others: Sequence[Any]) -> list[Any] | None:
+        blocks, rest = (
+            [
+                x.untyped_storage()._cdata
+                for x in xs
+                if isinstance(x, torch.Tensor) and self.is_readable(x)
+            ]
+            for xs in (written, others)
+        )
+        if len(set(blocks).difference(rest)) < len(blocks):
+            return None
+        # The backward pass may need them as they are now.
+        return [x.clone() if torch.is_grad_enabled() else x for x in written]
+
+    def overwrite(self, array: torch.Tensor, value: Any) -> None:
+        if not isinstance(value, torch.Tensor):
+            value = self.from_numpy(hosts.host_for(value).to_numpy(value))
+        with torch.no_grad():
+            array.copy_(value)
 
     def writes_to(self, array: torch.Tensor) -> int:
         return 0 if array.is_inference() else array._version

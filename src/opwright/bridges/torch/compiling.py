@@ -19,7 +19,8 @@ from opwright.ir.dtypes import DType
 from opwright.ir.node import Shape
 
 Forms = Sequence[tuple[Shape, DType]]
-Recipe = Callable[[Forms], Operation]
+Recipe = Callable[[Forms, bool], Operation]
+"""With its flag set, it gives what it last gave for these forms, as a backward pass needs."""
 
 _recipes: dict[str, Recipe] = {}
 
@@ -28,13 +29,13 @@ def forms_of(tensors: Sequence[torch.Tensor]) -> Forms:
     return [(sizes.present(x.shape), memory.FROM_TORCH[x.dtype]) for x in tensors]
 
 
-def operation_named(name: str, forms: Forms) -> Operation:
+def operation_named(name: str, forms: Forms, *, as_before: bool = False) -> Operation:
     if name not in _recipes:
         raise TraceError(
             f"The op {name} was recorded in another process. To export a graph that needs no "
             "Opwright, do so under ow.portable()."
         )
-    return _recipes[name](forms)
+    return _recipes[name](forms, as_before)
 
 
 @torch.library.custom_op("opwright::call", mutates_args=())
@@ -71,8 +72,8 @@ def _backward(ctx: Any, given: list[torch.Tensor | None]) -> Any:
     """It starts again from the inputs, since what is worth saving changes with the shapes."""
     name, wanted, present = ctx.name, ctx.wanted, tuple(g is not None for g in given)
     backward = f"{name} back {_bits(wanted)} {_bits(present)}"
-    _recipes[backward] = lambda forms: derived.gradient(
-        operation_named(name, forms[: len(wanted)]), wanted, present
+    _recipes[backward] = lambda forms, _: derived.gradient(
+        operation_named(name, forms[: len(wanted)], as_before=True), wanted, present
     )
     found = iter(_op(backward, [*ctx.saved_tensors, *(g for g in given if g is not None)]))
     return None, [next(found) if flag else None for flag in wanted]
@@ -96,7 +97,7 @@ def record(operation: Operation, tensors: Sequence[torch.Tensor]) -> list[torch.
     """For just these shapes."""
     expected = forms_of(tensors)
 
-    def recipe(forms: Forms) -> Operation:
+    def recipe(forms: Forms, _: bool) -> Operation:
         if forms != expected:
             raise TraceError(f"This op was recorded for {expected}, and cannot run on {forms}.")
         return operation

@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from opwright.bridges.torch import memory
+from opwright.bridges.torch import memory, modes
 from opwright.bridges.torch.compiling import Forms, forms_of, named, recorded
+from opwright.errors import TraceError
 from opwright.frontend.context import current, setting
 from opwright.frontend.hosts import blank, host_of
 from opwright.frontend.operation import Operation
 from opwright.frontend.primitive import BY_NUMBER, Primitive
 from opwright.frontend.trees import leaves, map_leaves
+
+_MOST_FORMS = 512
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -30,7 +33,7 @@ def while_compiling(number: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         current.portable or primitive.has_backends or torch._C._are_functorch_transforms_active()
     )
     if is_special or not only_torch or not any(isinstance(x, torch.Tensor) for x in given):
-        return primitive.run(*map_leaves(_fixed, (args, kwargs)))
+        return primitive.run(*map_leaves(_fixed, (args, kwargs)), closed=True)
     return _for_any_sizes(primitive, args, kwargs)
 
 
@@ -53,9 +56,22 @@ def _for_any_sizes(primitive: Primitive, args: tuple[Any, ...], kwargs: dict[str
     )
     tensors = [x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
 
+    switches, is_exported = modes.present(), torch.compiler.is_exporting()
+    flags = primitive.sorted(
+        *map_leaves(
+            lambda x: (
+                torch.empty(0).requires_grad_(x.requires_grad)
+                if isinstance(x, torch.Tensor)
+                else _fixed(x)
+            ),
+            (args, kwargs),
+        )
+    ).gradient_flags()
+
     def sorted_for(forms: Forms) -> Any:
         blanks = (blank(*form) for form in forms)
-        return primitive.sorted(*map_leaves(lambda x: next(blanks) if x is _Hole else x, template))
+        given = map_leaves(lambda x: next(blanks) if x is _Hole else x, template)
+        return primitive.sorted(given[0], given[1], flags)
 
     call = sorted_for(forms_of(tensors))
     traced, remaining = primitive.traced(call), iter(tensors)
@@ -68,9 +84,27 @@ def _for_any_sizes(primitive: Primitive, args: tuple[Any, ...], kwargs: dict[str
     inputs += [memory.new_key()] if traced.draws else []
     places = [n for n, host in enumerate(call.hosts) if host]
 
-    def recipe(forms: Forms) -> Operation:
-        with setting("autocast", None):
-            return primitive.traced(sorted_for([forms[n] for n in places])).operation
+    last = {tuple(forms_of(tensors)): traced.operation}
 
-    name = named(primitive.signature.name, (primitive.number, call.key), traced.operation, recipe)
+    def recipe(forms: Forms, as_before: bool) -> Operation:
+        """The compiled graph runs with PyTorch's switches off, and guards nothing of ours."""
+        key = tuple(forms[n] for n in places)
+        if key not in last or not (as_before or is_exported):
+            with setting("autocast", None), modes.restored(switches):
+                again = primitive.traced(sorted_for(key))
+            if bool(again.draws) != bool(traced.draws) or len(again.result.nodes) != len(
+                traced.result.nodes
+            ):
+                raise TraceError(
+                    f"What {primitive.signature.name} reads from outside has changed since "
+                    "torch.compile saw it. Pass that as an argument."
+                )
+            if len(last) >= _MOST_FORMS:
+                del last[next(iter(last))]
+            last[key] = again.operation
+        return last[key]
+
+    name = named(
+        primitive.signature.name, (primitive.number, call.key, switches), traced.operation, recipe
+    )
     return traced.result.fill(recorded(name, inputs))

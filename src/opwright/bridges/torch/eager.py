@@ -14,12 +14,15 @@ from opwright.frontend import derived
 from opwright.frontend.context import current, setting
 from opwright.frontend.derived import Tangent
 from opwright.frontend.operation import Differentiable, Operation
+from opwright.ir import ops
 from opwright.ir.dtypes import uint64
 from opwright.ir.graph import Graph
+from opwright.ir.loops import all_nodes
 from opwright.targets.cpu.recording import Recording, observed_by, observer
 
 Tensors = Sequence[torch.Tensor]
 
+_PROBE = "telemetry_probe"
 _NOTHING = nullcontext()
 _functorch = torch._C._functorch
 
@@ -36,6 +39,7 @@ def call(operation: Operation, tensors: Tensors) -> Tensors:
     plain = all(map(memory.is_plain, tensors))
     if _is_being_recorded(tensors, plain):
         if current.portable:
+            _refuse_custom_gradients(operation)
             return portable.run(operation, tensors, is_traced=True)
         return compiling.record(operation, tensors)
     if torch.is_grad_enabled() and any(wanted := tuple([x.requires_grad for x in tensors])):
@@ -52,6 +56,16 @@ def _is_being_recorded(tensors: Tensors, plain: bool = False) -> bool:
     if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
         return True
     return not plain and any(map(is_fake, tensors))
+
+
+def _refuse_custom_gradients(operation: Operation) -> None:
+    """Whoever differentiated the recorded ops would get another gradient."""
+    custom = (x.attr for x in all_nodes(operation.graph) if x.op is ops.CUSTOM)
+    if torch.is_grad_enabled() and (names := [x.name for x in custom if x.name != _PROBE]):
+        raise TraceError(
+            f"A graph of ATen ops cannot hold the custom gradient of {names[0]}. For inference, "
+            "export it under torch.no_grad()."
+        )
 
 
 def _refuse_nested_forward_mode() -> None:

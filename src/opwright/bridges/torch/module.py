@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.utils.dlpack import from_dlpack
@@ -17,12 +17,41 @@ def _shared(x: Tensor) -> torch.Tensor:
     return memory.shared(memory_of(x)) if x.device == "cpu" else from_dlpack(x)
 
 
-class TorchModule(torch.nn.Module):
-    """Its tensors have the same names and memory, and its forward is one primitive."""
+class _Part(torch.nn.Module):
+    """It stands for one of our modules, whose mode is its own."""
+
+    _module: Any
 
     def __init__(self, module: Any) -> None:
+        mode = module.training
+        vars(self)["_module"] = module
         super().__init__()
-        self._module, self._op = module, Primitive(self._forward)
+        self.training = mode
+
+    @property
+    def training(self) -> bool:
+        return bool(self._module.training)
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._module.training = mode
+
+    def train(self, mode: bool = True) -> Self:
+        self._module.train(mode)
+        return self
+
+
+class TorchModule(_Part):
+    """Its tensors have the same names and memory, and its forward is one primitive."""
+
+    _followed = ("_module",)
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._op = Primitive(self._forward)
+        for path, part in list(module._walk())[1:]:
+            parent, _, last = path.rpartition(".")
+            self.get_submodule(parent).add_module(last, _Part(part))
         self._our_parameters: dict[str, Tensor] = dict(module.named_parameters())
         self._our_buffers: dict[str, Tensor] = dict(module.named_buffers())
         theirs = {id(x): _shared(x) for x in self._our_buffers.values()}
@@ -30,34 +59,24 @@ class TorchModule(torch.nn.Module):
             theirs[id(x)] = torch.nn.Parameter(_shared(x), x.requires_grad)
         saved = module.state_dict()
         for name, ours in module._tensors():
-            *path, last = name.split(".")
-            owner = self._owner_at(path)
+            path, _, last = name.rpartition(".")
+            owner = self.get_submodule(path)
             if isinstance(tensor := theirs[id(ours)], torch.nn.Parameter):
                 owner.register_parameter(last, tensor)
             else:
                 owner.register_buffer(last, tensor, persistent=name in saved)
-        super().train(module.training)  # A layer that was set apart keeps its own mode.
-
-    def _owner_at(self, path: list[str]) -> torch.nn.Module:
-        owner: torch.nn.Module = self
-        for part in path:
-            if not hasattr(owner, part):
-                owner.add_module(part, torch.nn.Module())
-            owner = getattr(owner, part)
-        return owner
 
     def _theirs(self, names: Iterable[str]) -> list[Any]:
         return [functools.reduce(getattr, name.split("."), self) for name in names]
-
-    def train(self, mode: bool = True) -> "TorchModule":
-        self._module.train(mode)
-        return super().train(mode)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         parameters, buffers = self._theirs(self._our_parameters), self._theirs(self._our_buffers)
         # The backward pass may need a buffer as it was before this call's update.
         before = [x.clone() for x in buffers] if torch.is_grad_enabled() else buffers
-        result, updates = self._op(parameters, before, self.training, *args, **kwargs)
+        # `torch.compile` sees no guard of ours, so it must be shown the modes.
+        parts = self.modules() if torch.compiler.is_compiling() else ()
+        modes = tuple([part.training for part in parts])
+        result, updates = self._op(parameters, before, modes, *args, **kwargs)
         for buffer, update in zip(buffers, updates, strict=True):
             if update is not None:
                 buffer.copy_(update.detach())
@@ -67,7 +86,7 @@ class TorchModule(torch.nn.Module):
         self,
         parameters: list[Tensor],
         buffers: list[Tensor],
-        training: bool,
+        modes: tuple[bool, ...],
         /,
         *args: Any,
         **kwargs: Any,
@@ -77,9 +96,7 @@ class TorchModule(torch.nn.Module):
         for outside, stand_in in zip(ours, [*parameters, *buffers], strict=True):
             active().exchange(outside, stand_in)
         nodes = [x._node for x in buffers]
-        lent = dict(zip(map(id, self._our_buffers.values()), buffers, strict=True))
-        with self._module._lending(lent):
-            result = self._module(*args, **kwargs)
+        result = self._module(*args, **kwargs)
         return result, [
             None if x._node is old else x for x, old in zip(buffers, nodes, strict=True)
         ]

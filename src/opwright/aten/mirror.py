@@ -1,0 +1,129 @@
+"""Mirrors each ATen op that is run on fake tensors in the current trace."""
+
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from opwright.aten.fakes import Fakes
+from opwright.aten.table import BY_RESULT, TABLE
+from opwright.bridges.torch.memory import FROM_TORCH
+from opwright.errors import DTypeError, TraceError
+from opwright.frontend.context import current
+from opwright.frontend.tensor import Tensor
+from opwright.frontend.trace import node_of, wrap
+from opwright.ir.node import cast
+
+_CORE_DECOMPOSITIONS = core_aten_decompositions()
+_WITHOUT_UNDERSCORE = {"normal_": "normal_functional"}
+
+
+class Mirror(TorchDispatchMode):
+    def __init__(self, fakes: Fakes, *, is_recording: bool) -> None:
+        """`is_recording` is PyTorch's grad mode, as the code finds it."""
+        super().__init__()
+        self._fakes, self._records_gradients = fakes, current.records_gradients
+        self._follows_grad_mode = is_recording
+        self._open: list[Any] = []
+        """The op that the code called, and those that it is being decomposed through."""
+
+    def records(self) -> bool:
+        """Under the caller's `no_grad` nothing is cut, since forward mode does not heed that."""
+        self._follows_grad_mode |= torch.is_grad_enabled()
+        return self._records_gradients and (torch.is_grad_enabled() or not self._follows_grad_mode)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._fakes.is_being_made:
+            return func(*args, **(kwargs or {}))
+        if func in self._open:
+            raise self._refusal()
+        self._open.append(func)
+        try:
+            return self._dispatch(func, args, kwargs or {})
+        finally:
+            self._open.pop()
+
+    def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = func.overloadpacket.__name__
+        if func.namespace == "prim" or name.startswith("sym_"):
+            return func(*args, **kwargs)
+        if func.namespace == "prims":
+            with self:
+                return func.impl_aten(*args, **kwargs)
+        if torch.Tag.inplace_view in func.tags:
+            name = name.removesuffix("_")
+        if (name in TABLE or name in BY_RESULT) and not any(
+            x.is_out for x in func._schema.arguments
+        ):
+            return self._mirror(func, name, args, kwargs)
+        with self:
+            if name.endswith("_") and (
+                plain := getattr(torch.ops.aten, _WITHOUT_UNDERSCORE.get(name, name[:-1]), None)
+            ):
+                return args[0].copy_(plain(*_with_defaults(func, args), **kwargs))
+            for rule in (
+                _CORE_DECOMPOSITIONS.get(func),
+                decomposition_table.get(func),
+                func.decompose,
+            ):
+                if rule and (result := rule(*args, **kwargs)) is not NotImplemented:
+                    return result
+        raise self._refusal()
+
+    def _refusal(self, reason: str = "") -> TraceError:
+        return TraceError(f"from_torch cannot translate {self._open[0]}{reason}.")
+
+    def _mirror(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name == "index" and any(x is not None and x.dtype is torch.bool for x in args[1]):
+            raise self._refusal(" with a boolean mask, whose result's shape depends on values")
+        result = func(*args, **kwargs)
+        fakes = tree_leaves(result)
+        if func.is_view and self._fakes.is_by_product(args[0]):
+            for fake in fakes:
+                self._fakes.pair(fake, None)
+            return result  # A view of a by-product matters only once it is used.
+        # Our own op arrives from inside its autograd function, where that switch is always off.
+        with self._fakes.in_trace(self.records() or (name == "call" and self._records_gradients)):
+            if name == "detach":
+                self._fakes.note_detached(args[0], result)
+            if name == "lift_fresh" and not isinstance(args[0], FakeTensor):
+                self._fakes.pair(result, self._fakes.trace.constant(args[0]).clone())
+                return result
+            given, options = tree_map_only(
+                torch.Tensor, self._fakes.ours, (_with_defaults(func, args), kwargs)
+            )
+            try:
+                if name in BY_RESULT:
+                    found = BY_RESULT[name](tuple(result.shape), FROM_TORCH[result.dtype], *given)
+                else:
+                    if dtype := options.pop("dtype", None):
+                        given[0] = given[0].astype(FROM_TORCH[dtype])
+                    found = TABLE[name](*given, **options)
+            except NotImplementedError as error:
+                raise self._refusal(f" {error}") from None
+            except DTypeError as error:
+                # PyTorch's operators would turn a TypeError into NotImplemented.
+                raise self._refusal(f": {str(error).rstrip('.')}") from None
+            for fake, ours in zip(
+                fakes, found if isinstance(found, list | tuple) else [found], strict=True
+            ):
+                if fake is not None:
+                    self._fakes.pair(fake, ours if ours is None else _conformed(ours, fake))
+        return result
+
+
+def _with_defaults(func: Any, args: Any) -> list[Any]:
+    """The dispatcher drops trailing arguments that equal their defaults."""
+    missing = func._schema.arguments[len(args) :]
+    return [*args, *(x.default_value for x in missing if not x.kwarg_only)]
+
+
+def _conformed(ours: Tensor, fake: torch.Tensor) -> Tensor:
+    """PyTorch has the last word on dtypes."""
+    assert ours.size == fake.numel(), f"{ours.shape} is not {fake.shape}"
+    if ours._weak or ours.dtype != FROM_TORCH[fake.dtype]:
+        ours = wrap(cast(node_of(ours), FROM_TORCH[fake.dtype]))
+    return ours if ours.shape == fake.shape else ours.reshape(fake.shape)

@@ -1,0 +1,144 @@
+"""Whose a code object is, and which names it can reach the world by."""
+
+import dis
+import enum
+import functools
+import os
+import sys
+import sysconfig
+from collections import defaultdict
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+from opwright import errors
+from opwright.errors import Origin
+
+_PACKAGE = os.path.dirname(errors.__file__) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_OUR_MODELS = (
+    *("blending", "data", "gpt", "metrics", "networks", "nn", "train"),
+    *("optim/lr_scheduler", "optim/optimizer", "optim/rules", "optim/scaler"),
+    *("blueprint/grafting", "blueprint/module", "clifford/layer", "clifford/torch"),
+)
+_OUR_GRAPH_CODE = "nn/means"
+_ARRAY_LIBRARIES = ("jax", "jaxlib", "ml_dtypes", "mlx", "numpy", "scipy", "sympy", "torch")
+_THEIR_MODELS = ("torch/nn/", "torch/distributions/", "torch/optim/")
+_BY_NAME = frozenset(
+    {"getattr", "hasattr", "setattr", "delattr", "__getattribute__", "__setattr__"}
+)
+_ALL_AT_ONCE = frozenset({"vars", "dir", "globals", "attrgetter", "format", "format_map"})
+_CALLS = ("CALL", "PRECALL")
+
+Use = tuple[str, Any]
+ESCAPES: Use = ("escapes", None)
+"""The value is passed on, so anything may be done with it."""
+APPENDS = frozenset({("attribute", "append"), ("attribute", "extend")})
+
+
+class Owner(enum.Enum):
+    USER = enum.auto()
+    MODELS = enum.auto()
+    """Layers and optimizers, ours or installed. They are followed, but are not edited."""
+    MACHINERY = enum.auto()
+    """Our compiler, and the array libraries. What they do depends on their arguments alone."""
+    STANDARD = enum.auto()
+
+    @property
+    def is_followed(self) -> bool:
+        return self in (Owner.USER, Owner.MODELS)
+
+
+@functools.cache
+def owner_of_file(file: str) -> Owner:
+    if file.startswith(_PACKAGE):
+        path = file.removeprefix(_PACKAGE).replace(os.sep, "/")
+        is_model = path.startswith(_OUR_MODELS) and not path.startswith(_OUR_GRAPH_CODE)
+        return Owner.MODELS if is_model else Owner.MACHINERY
+    _, is_installed, path = file.replace(os.sep, "/").rpartition("-packages/")
+    if is_installed:
+        is_library = path.partition("/")[0] in _ARRAY_LIBRARIES
+        return (
+            Owner.MACHINERY if is_library and not path.startswith(_THEIR_MODELS) else Owner.MODELS
+        )
+    return Owner.STANDARD if file.startswith((_STANDARD, "<frozen ")) else Owner.USER
+
+
+def owner_of_module(name: object) -> Owner:
+    if file := getattr(sys.modules.get(str(name)), "__file__", None):
+        return owner_of_file(file)
+    return Owner.STANDARD if str(name) in sys.stdlib_module_names else Owner.USER
+
+
+@dataclass
+class Names:
+    globals: set[str] = field(default_factory=set)
+    attributes: set[str] = field(default_factory=set)
+    stored: set[str] = field(default_factory=set)
+    uses: dict[str, set[Use]] = field(default_factory=lambda: defaultdict(set))
+    """For each name that is loaded, what is done with its value next."""
+    origins: dict[str, Origin] = field(default_factory=dict)
+    """Where each name is first met."""
+    imports: set[str] = field(default_factory=set)
+    is_reflective: bool = False
+    """It may reach attributes whose names are not in it."""
+
+
+def names_of(code: CodeType) -> Names:
+    """A pattern that is not known here counts as an escape, which only makes the guard longer."""
+    return _names_of(code, code.co_filename)  # Code from two files may compare equal.
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_of(code: CodeType, _: str) -> Names:
+    names = Names()
+    steps = [x for x in dis.get_instructions(code) if x.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    for n, step in enumerate(steps):
+        kind, name, after = step.opname, step.argval, steps[n + 1 : n + 5]
+        if kind == "IMPORT_NAME":
+            names.imports.add(name)
+        elif step.opcode in dis.hasname or (step.opcode in dis.hasfree and "DEREF" in kind):
+            if kind.endswith(("_GLOBAL", "_NAME")):
+                names.globals.add(name)
+            elif "DEREF" not in kind:
+                names.attributes.add(name)
+            line = step.positions and step.positions.lineno
+            names.origins.setdefault(name, Origin(code.co_filename, line or code.co_firstlineno))
+            if kind.startswith(("STORE", "DELETE")):
+                names.stored.add(name)
+            else:
+                names.uses[name].add(_use(after))
+                names.is_reflective |= _is_reflective(name, after)
+    if not names.uses.keys().isdisjoint({*_BY_NAME, "__dict__"}):
+        for text in code.co_consts:
+            if isinstance(text, str) and text.isidentifier():
+                names.attributes.add(text)
+                names.uses[text].add(ESCAPES)
+    return names
+
+
+def _is_constant(step: dis.Instruction) -> bool:
+    return step.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+
+
+def _use(after: list[dis.Instruction]) -> Use:
+    if len(after) > 1 and _is_constant(after[0]) and isinstance(after[0].argval, str):
+        is_item = after[1].opname in ("BINARY_SUBSCR", "STORE_SUBSCR") or after[1].argrepr == "[]"
+        return ("item", after[0].argval) if is_item else ESCAPES
+    if not after or after[0].opname not in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+        return ESCAPES
+    given = next((n for n, step in enumerate(after[1:]) if not _is_constant(step)), 0)
+    if after[0].argval == "get" and given and after[1 + given].opname in _CALLS:
+        return "item", after[1].argval
+    return "attribute", after[0].argval
+
+
+def _is_reflective(name: str, after: list[dis.Instruction]) -> bool:
+    if name == "__dict__":
+        return _use(after)[0] != "item" and after[0].opname != "CONTAINS_OP"
+    if name not in _BY_NAME:
+        return name in _ALL_AT_ONCE
+    # `getattr(self.config, "beta")` spells its name out.
+    rest = [step for step in after[1:] if step.opname != "LOAD_ATTR"]
+    is_spelled = len(rest) > 1 and _is_constant(rest[0]) and isinstance(rest[0].argval, str)
+    return not (is_spelled and (rest[1].opname in _CALLS or _is_constant(rest[1])))

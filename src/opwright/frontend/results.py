@@ -1,0 +1,171 @@
+"""Python values of a trace, with their tensors taken out as the graph's outputs."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opwright.errors import UnfusableError
+from opwright.frontend.hosts import host_of
+from opwright.frontend.outside.guard import ATOMS, Found
+from opwright.frontend.outside.template import Template
+from opwright.frontend.outside.varying import VaryingNumber, fixed, is_live
+from opwright.frontend.tensor import Tensor
+from opwright.frontend.trees import map_leaves
+from opwright.ir import dtypes, ops
+from opwright.ir.node import Node, cast
+
+if TYPE_CHECKING:
+    from opwright.frontend.trace import Trace
+
+
+class _Output:
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+class _Fetched(_Output):
+    """An outside value, by its position among those that the guard found."""
+
+
+class _Viewed(_Fetched):
+    """A view of an outside tensor, which must go on sharing its memory."""
+
+    def __init__(self, position: int, steps: Sequence[Node]) -> None:
+        self.position, self.steps = position, [(x.op, x.attr, x.shape) for x in steps]
+
+    def of(self, x: Any) -> Any:
+        for op, attr, shape in self.steps:
+            if op is ops.SLICE:
+                axis, start, stride = attr
+                x = x[(*[slice(None)] * axis, slice(start, None, stride))]
+                x = x[(*[slice(None)] * axis, slice(shape[axis]))]
+            elif op is ops.STOP_GRADIENT:
+                x = x.detach()
+            elif op is ops.PERMUTE:
+                x = x.permute(attr)
+            else:
+                x = x.reshape(shape) if op is ops.RESHAPE else x.broadcast_to(shape)
+        return x
+
+
+class Result:
+    """What a traced function returned. Every array in it becomes an output."""
+
+    def __init__(self, trace: Trace, returned: Any) -> None:
+        self.nodes: list[Node] = []
+        self._trace: Trace | None = trace
+        self._template = self._taken(returned)
+        self._trace = None
+
+    def _taken(self, value: Any) -> Any:
+        return map_leaves(self._take, value, keeps_classes=True)
+
+    def _take(self, leaf: Any) -> Any:
+        assert self._trace
+        if host_of(leaf):
+            return self._output(self._trace.adopt(leaf))
+        if type(leaf) is VaryingNumber and not (self._trace.watch and is_live(leaf)):
+            return fixed(leaf)
+        if issubclass(type(leaf), ATOMS):
+            return leaf
+        return self._hole(leaf) or self._checked(Template(leaf, self._hole))
+
+    def _output(self, tensor: Tensor) -> _Output:
+        assert self._trace
+        node = self._trace.read(tensor)
+        self.nodes.append(cast(node, dtypes.default_dtype(node.dtype)) if tensor._weak else node)
+        return _Output(len(self.nodes) - 1)
+
+    def _hole(self, part: Any) -> _Output | None:
+        trace = self._trace
+        assert trace
+        part = trace.originals.get(id(part), part)
+        if trace.watch and (is_live(part) or id(part) in trace.watch.snapshot.visits):
+            return _Fetched(trace.watch.snapshot.export(part))
+        if trace.has_made(part):
+            return self._output(trace.adopt(part))
+        return None
+
+    def _checked(self, template: Template) -> Template:
+        assert self._trace
+        cells = (cell for function in template.functions for cell in function.__closure__ or ())
+        if any(map(self._trace.has_made, gc.get_referents(*cells))):
+            raise UnfusableError(self._trace.name, "keeps a function that holds one of its tensors")
+        return template
+
+    def fill(self, outputs: Sequence[Any], found: Found = ()) -> Any:
+        if type(self._template) is _Output:
+            return outputs[0]
+
+        def filled(leaf: Any) -> Any:
+            if type(leaf) is Template:
+                return leaf.fill(filled)
+            if type(leaf) is _Viewed:
+                return leaf.of(found[leaf.position])
+            if isinstance(leaf, _Output):
+                return (found if type(leaf) is _Fetched else outputs)[leaf.position]
+            return leaf
+
+        return map_leaves(filled, self._template, keeps_classes=True)
+
+
+class Stored(Result):
+    """What it put into outside objects. A tensor from outside stays the very same one."""
+
+    def __init__(self, trace: Trace, value: Any, arguments: Mapping[int, int]) -> None:
+        """`arguments` gives, for the id of a stand-in, the position of what it stands for."""
+        self._arguments = arguments
+        super().__init__(trace, value)
+        self._arguments = {}
+
+    def _taken(self, value: Any) -> Any:
+        return self._checked(Template(value, self._hole))
+
+    def _hole(self, part: Any) -> _Output | None:
+        if id(part) in self._arguments:
+            return _Fetched(self._arguments[id(part)])
+        if view := self._view_of_outside(part):
+            return view
+        hole, watch = super()._hole(part), self._trace and self._trace.watch
+        if watch and not hole and issubclass(type(part), Tensor) and part._array is not None:
+            watch.serves_once("keeps a new tensor")  # Another call would have made another.
+        return hole
+
+    def _view_of_outside(self, part: Any) -> _Output | None:
+        trace = self._trace
+        assert trace
+        if not (trace.watch and trace.has_made(part)):
+            return None
+        tensor = trace.adopt(part)
+        if (
+            tensor._base is not None
+            and tensor._detachment
+            and tensor._detachment.history is not None
+        ):
+            return None
+        base = tensor if tensor._base is None else tensor._base
+        position = trace.source_of(base)
+        # Only the arrays of libraries that report their reads have views with gradients.
+        if position is None or not (
+            (host := host_of(trace.found[position])) and host.reports_reads
+        ):
+            return None
+        return _Viewed(position, () if tensor is base else tensor._steps)
+
+
+class Deferred(NamedTuple):
+    """Something for Python to do after each run."""
+
+    action: Callable[..., Any]
+    arguments: Result
+
+
+def perform(deferred: Sequence[Deferred], outputs: Sequence[Any], found: Found) -> None:
+    """`outputs` are those of all their arguments, in order."""
+    start = 0
+    for action, arguments in deferred:
+        end = start + len(arguments.nodes)
+        action(*arguments.fill(outputs[start:end], found))
+        start = end

@@ -1,0 +1,41 @@
+"""The traces of one function for one kind of call, and whether it pays to make another."""
+
+from typing import Any, Generic, TypeVar
+
+from opwright.frontend.outside.watch import Cause
+
+_Trace = TypeVar("_Trace", bound=Any)
+
+_MOST_TRACES = 16
+# Each trace adds to a debt, which the calls that reuse one pay off.
+_NEW_TRACE, _SINGLE_USE_TRACE, _MOST_DEBT = 4, 24, 48
+_FIRST_PAUSE = 32
+
+
+class Variants(Generic[_Trace]):
+    __slots__ = ("_next_pause", "_pause", "cause", "debt", "last", "traces")
+
+    def __init__(self) -> None:
+        self.traces: list[_Trace] = []
+        self.last: _Trace | None = None
+        """The newest, even if it served only once."""
+        self.debt, self._pause, self._next_pause = 0, 0, _FIRST_PAUSE
+        self.cause: Cause | None = None
+
+    def add(self, trace: _Trace, single_use: Cause | None) -> None:
+        """An effect that only a first call has, such as loading a table, costs no pause."""
+        self.last = trace
+        if not single_use:
+            self.traces = [trace, *self.traces[: _MOST_TRACES - 1]]
+        self.debt += _SINGLE_USE_TRACE if single_use else _NEW_TRACE
+        if self.debt >= _MOST_DEBT:
+            self.pause(single_use)
+
+    def pause(self, cause: Cause | None) -> None:
+        """Makes no trace for a while, and for longer each time: what varies may settle."""
+        self.cause, self.debt = cause, _MOST_DEBT - 2 * _NEW_TRACE
+        self._pause, self._next_pause = self._next_pause, 4 * self._next_pause
+
+    def skips_a_trace(self) -> bool:
+        self._pause = max(self._pause - 1, 0)
+        return self._pause > 0
