@@ -67,7 +67,9 @@ def _require_independence(trace: Trace, variables: Sequence[Node]) -> None:
     sources = set(ordered(variables))
     given = [*trace.inputs[:count], *(x.node for x in trace.captures)]
     chosen = [n for n, x in enumerate(given) if x in sources]
-    if _may_be_related(chosen, [*trace.values, *(trace.found[x.position] for x in trace.captures)]):
+    if _may_be_related(
+        chosen, [*trace.given_values, *(trace.found[x.position] for x in trace.captures)]
+    ):
         raise UnfusableError(trace.name, "takes a gradient through tensors computed outside it")
     captured = "".join(f", {guard.exported(x.position)}" for x in trace.captures)
     guard.refuse(guard.call(_may_be_related, guard.constant(chosen), f"[*call.values{captured}]"))

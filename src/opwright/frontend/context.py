@@ -118,6 +118,9 @@ def recordable(function: _Function) -> _Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if (trace := current.trace) and trace.recorder:
             return trace.recorder(call, args, kwargs)
+        if trace and trace.watch and not any(map(callable, (*args, *kwargs.values()))):
+            with unwatched():
+                return function(*args, **kwargs)
         return function(*args, **kwargs)
 
     return cast(_Function, call)

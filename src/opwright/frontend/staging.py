@@ -56,15 +56,19 @@ class _SingleCall(StatefulTrace):
 class StagedCall:
     """One call that has been traced, and is ready to run."""
 
-    def __init__(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    def __init__(
+        self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, is_loop: bool = False
+    ) -> None:
         given = map_leaves(settled, (args, kwargs))
         self.trace = trace = _SingleCall(name)
         copies = Copies((args, kwargs), lambda x: trace.take(settled(fixed(x))))
         self.found: Found = ()
-        if current.watch:  # This is PyTorch code on fake tensors, which is watched already.
+        # No tensor can leave a loop's body, and PyTorch code on fake tensors is watched already.
+        if is_loop or current.watch:
             self.result = trace.run(
                 function, copies.tree[0], copies.tree[1], current.records_gradients
             )
+            copies.write_back()
         else:
             watched = Watched(History(), lends=False, is_reused=False)
             roots = [function, *(x for x in leaves(given) if not host_of(x))]
@@ -91,14 +95,16 @@ class StagedCall:
         return _foreign_arrays(self.trace, self.variant, self.host)
 
 
-def run_staged(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def run_staged(
+    name: str, function: Callable[..., Any], args: Any, kwargs: Any, *, is_loop: bool = False
+) -> Any:
     """Calls a function that needs a trace, in one of its own if there is none."""
     if dynamo.is_reading_python():
-        return dynamo.call_outside_graph(run_staged, name, function, args, kwargs)
+        return dynamo.call_outside_graph(run_staged, name, function, args, kwargs, is_loop=is_loop)
     return (
         function(*args, **kwargs)
         if current.trace
-        else StagedCall(name, function, args, kwargs).run()
+        else StagedCall(name, function, args, kwargs, is_loop).run()
     )
 
 

@@ -86,7 +86,7 @@ class Trace:
         """What a backward pass has gone through, and may not go through again."""
         self.guards: dict[Hashable, tuple[Callable[[], Any], Any]] = {}
         self.arguments: list[Tensor] = []
-        self.values: Sequence[Any] = ()
+        self.given_values: Sequence[Any] = ()
         """What the arguments stand for, in the call that is being traced."""
         self.captures: list[Captured] = []
         self.deferred: list[Deferred] = []
@@ -314,7 +314,7 @@ class Trace:
         snapshot = self.watch.snapshot
         if base._array is not None:
             return snapshot.export(base)
-        for n, (x, value) in enumerate(zip(self.arguments, self.values, strict=False)):
+        for n, (x, value) in enumerate(zip(self.arguments, self.given_values, strict=False)):
             if x is base and (self.has_state or x._node is self.inputs[n]):
                 return snapshot.guard.export(snapshot.guard.assign(f"call.values[{n}]"), value)
         return next((x.position for x in self.captures if x.stand_in is base), None)

@@ -62,7 +62,7 @@ class Watched:
         call: Arguments | None = None,
     ) -> Result:
         """`roots` are the outside objects from which the code can reach all others."""
-        self.trace, trace.watch, trace.values = trace, self.watch, call.values if call else ()
+        self.trace, trace.watch, trace.given_values = trace, self.watch, call.values if call else ()
         try:
             for root in roots:
                 self.snapshot.add_root(root)
@@ -79,7 +79,7 @@ class Watched:
         finally:
             writes.return_loans(self.snapshot)
             self._empty_caches(trace)
-            trace.values = ()
+            trace.given_values = ()
         changed = self.watch.changed_arrays()
         if changed and self.snapshot.lends and (self.snapshot.has_lent or trace.captures):
             raise StandInError  # The program would read the array only after the write.

@@ -33,7 +33,9 @@ class _Recomputed:
         self._name, self._how, self.__wrapped__ = name, how, fn
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return run_staged(self._name, functools.partial(self._how, self.__wrapped__), args, kwargs)
+        return run_staged(
+            self._name, functools.partial(self._how, self.__wrapped__), args, kwargs, is_loop=True
+        )
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

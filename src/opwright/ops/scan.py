@@ -38,7 +38,9 @@ def scan(
     """
     if checkpoint_every is not None:
         checkpoint_every = at_least("scan", "checkpoint_every", checkpoint_every, 1)
-    return run_staged("scan", _scan, (step, carry, xs, axis, reverse, checkpoint_every), {})  # type: ignore[no-any-return]
+    return run_staged(
+        "scan", _scan, (step, carry, xs, axis, reverse, checkpoint_every), {}, is_loop=True
+    )  # type: ignore[no-any-return]
 
 
 def _scan(step: Step, carry: Any, xs: Any, axis: int, reverse: bool, block: int | None) -> Any:

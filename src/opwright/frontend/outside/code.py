@@ -24,9 +24,8 @@ _OUR_MODELS = (
 _OUR_GRAPH_CODE = "nn/means"
 _ARRAY_LIBRARIES = ("jax", "jaxlib", "ml_dtypes", "mlx", "numpy", "scipy", "sympy", "torch")
 _THEIR_MODELS = ("torch/nn/", "torch/distributions/", "torch/optim/")
-_BY_NAME = frozenset(
-    {"getattr", "hasattr", "setattr", "delattr", "__getattribute__", "__setattr__"}
-)
+_READING_BY_NAME = frozenset({"__dict__", "__getattribute__", "getattr", "hasattr"})
+_WRITING_BY_NAME = frozenset({"__dict__", "__setattr__", "delattr", "setattr"})
 _ALL_AT_ONCE = frozenset({"vars", "dir", "globals", "attrgetter", "format", "format_map"})
 _CALLS = ("CALL", "PRECALL")
 
@@ -64,6 +63,7 @@ def owner_of_file(file: str) -> Owner:
     return Owner.STANDARD if file.startswith((_STANDARD, "<frozen ")) else Owner.USER
 
 
+@functools.cache
 def owner_of_module(name: object) -> Owner:
     if file := getattr(sys.modules.get(str(name)), "__file__", None):
         return owner_of_file(file)
@@ -109,11 +109,14 @@ def _names_of(code: CodeType, _: str) -> Names:
             else:
                 names.uses[name].add(_use(after))
                 names.is_reflective |= _is_reflective(name, after)
-    if not names.uses.keys().isdisjoint({*_BY_NAME, "__dict__"}):
-        for text in code.co_consts:
-            if isinstance(text, str) and text.isidentifier():
-                names.attributes.add(text)
-                names.uses[text].add(ESCAPES)
+    texts = {x for x in code.co_consts if isinstance(x, str) and x.isidentifier()}
+    if not _WRITING_BY_NAME.isdisjoint(names.uses):
+        names.attributes |= texts
+        names.stored |= texts
+    if not _READING_BY_NAME.isdisjoint(names.uses):
+        names.attributes |= texts
+        for text in texts:
+            names.uses[text].add(ESCAPES)
     return names
 
 
@@ -136,7 +139,7 @@ def _use(after: list[dis.Instruction]) -> Use:
 def _is_reflective(name: str, after: list[dis.Instruction]) -> bool:
     if name == "__dict__":
         return _use(after)[0] != "item" and after[0].opname != "CONTAINS_OP"
-    if name not in _BY_NAME:
+    if name not in _READING_BY_NAME | _WRITING_BY_NAME:
         return name in _ALL_AT_ONCE
     # `getattr(self.config, "beta")` spells its name out.
     rest = [step for step in after[1:] if step.opname != "LOAD_ATTR"]

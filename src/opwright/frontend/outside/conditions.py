@@ -40,10 +40,16 @@ def _require_values(snapshot: Snapshot, holding: Holding, written: Container[Any
         fetch = partial(snapshot.fetch, holding, key)
         if key in holding.lent:
             _require_lent(snapshot, holding.lent[key], before[key], fetch)
-        elif visit := holding.reached.get(key):
+        elif (visit := holding.reached.get(key)) and not _is_plain_constant(visit):
             _require_object(snapshot, visit, fetch())
         else:
-            guard.expect(fetch(), before[key])
+            guard.expect(snapshot.expression(holding, key), before[key])
+
+
+def _is_plain_constant(visit: Visit) -> bool:
+    """Such as a function or a class, which needs no variable and cannot change its own class."""
+    is_instance = any(type(x.store) is stores.Attributes for x in visit.holdings)
+    return visit.is_pinned and not (is_instance or isinstance(visit.value, tuple | list))
 
 
 def _require_lent(snapshot: Snapshot, lent: Any, value: Any, fetch: Callable[[], str]) -> None:
@@ -66,15 +72,13 @@ def _require_lent(snapshot: Snapshot, lent: Any, value: Any, fetch: Callable[[],
 def _require_object(snapshot: Snapshot, visit: Visit, variable: str) -> None:
     if variable != visit.variable():
         snapshot.guard.refuse(f"{variable} is not {visit.variable()}")
-    if not visit.is_pinned or any(type(x.store) is stores.Attributes for x in visit.holdings):
-        snapshot.guard.expect_type(visit.variable(), visit.value)
+    snapshot.guard.expect_type(visit.variable(), visit.value)
 
 
 def _require_keys(snapshot: Snapshot, holding: Holding, written: Container[Any]) -> None:
     store, before = holding.store, holding.before
     snapshot.blame(next(filter(None, holding.owner.names), None))
-    # Few of a class's names are asked for, so counting them is the quicker test for a new one.
-    if holding.is_whole or isinstance(store, stores.ClassAttributes):
+    if holding.is_whole:
         store.expect_keys(snapshot.guard, holding.owner.variable(), before)
     elif absent := frozenset(
         key

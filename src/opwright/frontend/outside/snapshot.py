@@ -9,7 +9,7 @@ import os
 import threading
 import types
 import weakref
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -32,7 +32,14 @@ from opwright.frontend.outside.code import (
 from opwright.frontend.outside.generators import GeneratorState
 from opwright.frontend.outside.guard import ATOMS, GuardWriter, content
 from opwright.frontend.outside.stores import MISSING, Store
-from opwright.frontend.outside.varying import MATH, is_varying, present, stand_in_for
+from opwright.frontend.outside.varying import (
+    MATH,
+    VaryingArray,
+    VaryingNumber,
+    is_varying,
+    present,
+    stand_in_for,
+)
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trees import Composite, sequence_like
 
@@ -42,6 +49,8 @@ _LONG = 64
 _LARGE_BYTES = 2**16
 """A larger array is an input from the start, since comparing it would slow every call."""
 
+_NEVER_LENT = frozenset({bool, str, type(None), dict, OrderedDict, list, set, types.FunctionType})
+_STAND_INS = frozenset({VaryingNumber, VaryingArray})
 _CONTENTS = "cell_contents"
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _LINKS: dict[type, tuple[str, ...]] = {
@@ -98,6 +107,7 @@ class Holding:
     owner: Visit
     store: Store
     before: dict[Any, Any]
+    number: int
     wanted: set[Any] = field(default_factory=set)
     """Keys that code asks for by name, whether they are there or not."""
     is_whole: bool = False
@@ -137,6 +147,8 @@ class Snapshot:
         self._waiting: dict[types.CodeType, list[Visit]] = defaultdict(list)
         """Functions that have been reached, and have not run."""
         self._reflected: set[str] = set()
+        self._by_name: dict[str | None, set[Holding]] = defaultdict(set)
+        """The holdings in which a new use of a name may reach more. Under None, any name may."""
         self._pending: deque[Callable[[], Any]] = deque()
 
     # Growing
@@ -172,6 +184,12 @@ class Snapshot:
     def add_code(self, code: types.CodeType, names: Names, variables: dict[str, Any]) -> Holding:
         """Before `code` first runs. Gives the holding of its globals."""
         self._ran.add(code)
+        known = self.names
+        fresh = {
+            name for name, uses in names.uses.items() if not uses <= known.uses.get(name, set())
+        }
+        fresh |= (names.attributes - known.attributes) | (names.stored - known.stored)
+        fresh |= names.uses.keys() - self._reflected if names.is_reflective else set()
         self.names.attributes |= names.attributes
         self.names.stored |= names.stored
         if owner_of_file(code.co_filename) is Owner.USER:
@@ -184,9 +202,9 @@ class Snapshot:
         own.wanted |= names.globals
         for function in self._waiting.pop(code, ()):
             self._enter_function(function)
-        for holding in list(self.holdings):
-            if not holding.is_whole:
-                self._extend(holding)
+        affected = {own}.union(*(self._by_name.get(name, ()) for name in (None, *fresh)))
+        for holding in sorted(affected, key=lambda holding: holding.number):
+            self._extend(holding)
         self._drain()
         return own
 
@@ -270,6 +288,8 @@ class Snapshot:
             self._globals(vars(visit.value)).owner.names |= visit.names
             visit = self.visits[id(vars(visit.value))]
         for holding in visit.holdings:
+            for name in filter(None, visit.names):
+                self._by_name[name].add(holding)
             self._extend(holding)
 
     def pin(self, value: Any) -> None:
@@ -278,8 +298,15 @@ class Snapshot:
             self.guard.refuse(f"{visit.variable()} is not {self.guard.constant(value)}")
 
     def _hold(self, visit: Visit, store: Store, *, whole: bool = False) -> Holding:
-        before = {key: present(x) for key, x in store.read().items()}
-        visit.holdings.append(holding := Holding(visit, store, before, is_whole=whole))
+        before = store.read()
+        if not _STAND_INS.isdisjoint(map(type, before.values())):  # Those of another thread.
+            before = {key: present(x) for key, x in before.items()}
+        visit.holdings.append(
+            holding := Holding(visit, store, before, len(self.holdings), is_whole=whole)
+        )
+        if store.is_named and not (whole or isinstance(store, stores.Variables)):
+            for name in before:
+                self._by_name[name].add(holding)
         self.holdings.append(holding)
         return holding
 
@@ -373,6 +400,7 @@ class Snapshot:
                     self._new_visit(cell, None, None), stores.Fields(cell, [_CONTENTS])
                 )
                 holding.name = name
+                self._by_name[name].add(holding)
                 self._extend(holding)
 
     def uses_of(self, visit: Visit) -> set[Use]:
@@ -390,7 +418,9 @@ class Snapshot:
         elif isinstance(store, stores.Variables):
             uses = self.uses_of(visit)
             holding.wanted |= {key for kind, key in uses if kind == "attribute"}
-            holding.wanted |= self.names.attributes if ESCAPES in uses else set()
+            if ESCAPES in uses:
+                holding.wanted |= self.names.attributes
+                self._by_name[None].add(holding)
             if not self._reflected.isdisjoint(visit.names) and ESCAPES in uses:
                 self._pending.append(functools.partial(self._widen, visit, False))
         elif store.is_named:
@@ -421,8 +451,10 @@ class Snapshot:
         value, store = holding.before[key], holding.store
         path = (holding.owner.path, key if isinstance(key, str | int) else id(key))
         holding.reached[key] = None
-        if not isinstance(key, ATOMS):
+        if not (isinstance(key, ATOMS) or _is_registered_class(key)):
             self._visit(key, None, None, None)
+        if isinstance(store.holder, set | frozenset) and _is_registered_class(value):
+            return
         if holding.is_long:
             if not issubclass(type(value), ATOMS):
                 holding.reached[key] = self._visit(value, None, None, None)
@@ -438,7 +470,10 @@ class Snapshot:
             holding.reached[key] = self._visit(value, name, path, fetch)
 
     def fetch(self, holding: Holding, key: Any) -> str:
-        return self.guard.assign(holding.store.fetch(self.guard, holding.owner.variable(), key))
+        return self.guard.assign(self.expression(holding, key))
+
+    def expression(self, holding: Holding, key: Any) -> str:
+        return holding.store.fetch(self.guard, holding.owner.variable(), key)
 
     def lend(self, holding: Holding, key: Any, stand_in: Any) -> None:
         holding.lent[key] = stand_in
@@ -446,7 +481,7 @@ class Snapshot:
 
     def _stand_in(self, value: Any, path: Hashable, fetch: Callable[[], str]) -> Any:
         """What to put in the place of `value` while the code runs. It may be the value itself."""
-        if not self.lends:
+        if not self.lends or type(value) in _NEVER_LENT:
             return value
         if value is math:
             return MATH if self.history.varying else value
@@ -521,6 +556,11 @@ class Snapshot:
     def export(self, value: Any) -> int:
         """Where the guard will put whatever then stands in this object's place."""
         return self.guard.export(self.variable_for(value), present(value))
+
+
+def _is_registered_class(value: Any) -> bool:
+    """A library's class in a set or among keys is there to be looked up, and not to be read."""
+    return issubclass(type(value), type) and owner_of_module(value.__module__) is not Owner.USER
 
 
 def _is_special_method(name: str, value: Any) -> bool:

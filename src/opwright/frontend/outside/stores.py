@@ -1,14 +1,17 @@
 """The kinds of Python object that hold others: how each is read, guarded and written."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
-from types import FunctionType, MemberDescriptorType
+from types import FunctionType, MappingProxyType, MemberDescriptorType
 from typing import Any
 
 from opwright.frontend.outside.guard import GuardWriter, all_same
 
 MISSING: Any = type("Missing", (), {"__deepcopy__": lambda self, memo: self})()
+
+
+_BUILTIN = frozenset({OrderedDict, dict, MappingProxyType, list, tuple, deque, set, frozenset})
 
 
 class Store:
@@ -108,8 +111,12 @@ class Attributes(Items):
 
 
 class ClassAttributes(Attributes):
-    def expect_keys(self, guard: GuardWriter, holder: str, keys: Mapping[Any, Any]) -> None:
-        guard.expect_equal(f"len({self._expression(guard, holder)})", len(keys))
+    def expect_absent(self, guard: GuardWriter, holder: str, keys: frozenset[Any]) -> None:
+        """A class has many names and seldom gains one, so counting them comes first."""
+        mapping, count = self._expression(guard, holder), len(self.read())
+        guard.refuse(
+            f"len({mapping}) != {count} and not {guard.constant(keys)}.isdisjoint({mapping})"
+        )
 
     @classmethod
     def put(cls, holder: Any, key: Any, value: Any) -> None:
@@ -192,12 +199,7 @@ class Referent(Store):
 
 def _builtin(container: Any) -> Any:
     """Its nearest class that is not written in Python, whose methods run none of the user's."""
-    kinds = type(container).__mro__
-    return next(x for x in kinds if x.__module__ in ("builtins", "collections") and _is_native(x))
-
-
-def _is_native(kind: type) -> bool:
-    return not any(isinstance(x, FunctionType) for x in vars(kind).values())
+    return next(x for x in type(container).__mro__ if x in _BUILTIN)
 
 
 def _set_attribute(base: Any, holder: Any, name: str, value: Any) -> None:
