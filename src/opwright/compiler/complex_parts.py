@@ -28,7 +28,7 @@ def as_real(graph: Graph) -> Graph:
             new[node] = _split(node, [new[source] for source in node.inputs])
             for part in new[node]:
                 set_origin(part, node.origin)
-    real = Graph(tuple(inputs), graph.outputs, graph.updates)
+    real = Graph(tuple(inputs), graph.outputs, graph.updates, graph.effects)
     return real.with_results([_packed(new[node]) for node in graph.results])
 
 

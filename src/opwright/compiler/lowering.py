@@ -44,6 +44,7 @@ class Lowered(NamedTuple):
     """Each comes after those whose targets it reads."""
     inputs: list[Buffer]
     results: list[Buffer]
+    """The outputs, then the new state. A check that is only an effect runs, but is not stored."""
 
 
 def lower(graph: Graph, strides: Sequence[Strides]) -> Lowered:
@@ -59,7 +60,7 @@ def lower(graph: Graph, strides: Sequence[Strides]) -> Lowered:
     # Users go first, because lowering one may find that an earlier value has to be stored.
     backwards: list[Statement] = []
     results: dict[Buffer, None] = {}
-    for node in map(without_reshapes, graph.results):
+    for node in map(without_reshapes, (*graph.outputs, *graph.updates.values())):
         buffer = lowering.stored[node].buffer
         if node.op in GIVEN or buffer in results:
             buffer = Buffer(node.size, node.dtype)
@@ -69,7 +70,8 @@ def lower(graph: Graph, strides: Sequence[Strides]) -> Lowered:
         if node in lowering.stored and node.op not in GIVEN:
             backwards += reversed(lowering.define(node))
     inputs = [lowering.stored[node].buffer for node in graph.inputs]
-    return Lowered(_useful(backwards, set(results))[::-1], inputs, list(results))
+    checked = [lowering.stored[without_reshapes(node)].buffer for node in graph.effects]
+    return Lowered(_useful(backwards, {*results, *checked})[::-1], inputs, list(results))
 
 
 def _useful(backwards: list[Statement], needed: set[Buffer]) -> list[Statement]:

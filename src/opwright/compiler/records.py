@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.ir import ops
+from opwright.ir import build, ops
 from opwright.ir.dtypes import DType
 from opwright.ir.graph import Graph
 from opwright.ir.loops import all_nodes, with_body
@@ -22,9 +22,13 @@ class Record(NamedTuple):
 
 
 def as_outputs(graph: Graph) -> tuple[Graph, list[Record]]:
-    """The values follow the graph's own outputs. Those from a loop are stacked."""
-    if not any(node.op is ops.RECORD for node in all_nodes(graph)):
+    """The values follow the graph's own outputs. Those from a loop are stacked.
+
+    The effects that remain are checks. A loop's body keeps none: it returns a value from each.
+    """
+    if not graph.effects and not any(node.op is ops.RECORD for node in all_nodes(graph)):
         return graph, []
+    checks: list[Node] = []
     found: list[tuple[Callable[..., None], tuple[Node, ...]]] = []
 
     def take(node: Node, copy: Node) -> Node:
@@ -34,15 +38,20 @@ def as_outputs(graph: Graph) -> tuple[Graph, list[Record]]:
         if node.op is not ops.LOOP:
             return copy
         body, inside = as_outputs(node.attr.body)
+        witnesses = [build.reduce(x, ops.MAX, range(x.ndim)) for x in body.effects]
+        body = Graph(body.inputs, (*body.outputs, *witnesses))
         bundle = with_body(node, lambda _: body, copy.inputs)
         extra = iter(bundle.results[len(node.attr.body.outputs) :])
         found.extend((sink, tuple(next(extra) for _ in forms)) for sink, forms in inside)
+        checks.extend(extra)
         return bundle
 
-    graph = graph.rebuilt(take)
-    outputs = (*graph.outputs, *(value for _, values in found for value in values))
+    rebuilt = graph.rebuilt(take)
+    pairs = zip(graph.effects, rebuilt.effects, strict=True)
+    checks += [new for old, new in pairs if old.op is ops.CHECK_INDEX]
+    outputs = (*rebuilt.outputs, *(value for _, values in found for value in values))
     records = [Record(sink, [(x.shape, x.dtype) for x in values]) for sink, values in found]
-    return Graph(graph.inputs, outputs, graph.updates), records
+    return Graph(graph.inputs, outputs, rebuilt.updates, tuple(checks)), records
 
 
 def deliver(records: Sequence[Record], arrays: Sequence[NDArray[Any]]) -> None:

@@ -187,12 +187,17 @@ class _KernelWriter:
 
     def _checked(self, index: Node, bounds: Bounds) -> Node:
         self.checks.append(bounds)
-        size = self._param(bounds.size)
-        bad = (index < (-size if bounds.low else 0)) | (index >= size)
+        if not bounds.is_index and index.op is ops.CAST:
+            # Testing the condition itself spares widening each lane to 64 bits.
+            bad, inside = index.inputs[0], index.like(0)
+        else:
+            size = self._param(bounds.size)
+            bad = (index < (-size if bounds.low else 0)) | (index >= size)
+            inside = where(bad, 0, where(index < 0, index + size, index))
         self.effects.append(
             Node(k.FAULT, (bad, self._param(len(self.checks)), index), (), bad.dtype)
         )
-        return where(bad, 0, where(index < 0, index + size, index))
+        return inside
 
     def _address(self, buffer: Buffer, index: Index, *, writes: bool) -> tuple[int, Node, Node]:
         slot = self.slots.setdefault(Pointer(buffer, index.offset), len(self.slots))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.errors import Origin
+from opwright.errors import BoundsError, Error, Origin
 from opwright.ir import dtypes, ops
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Bundle, Node, Shape, const
@@ -48,6 +48,9 @@ class Bounds(NamedTuple):
     size: int
     what: str
     origin: Origin | None
+    error: type[Error] = BoundsError
+    is_index: bool = True
+    """Otherwise the value is 1 where some rule is broken, and `what` is the whole message."""
 
 
 class Transform(NamedTuple):

@@ -17,7 +17,7 @@ class Graph:
     updates: Mapping[int, Node] = field(default_factory=dict)
     """State outputs: the value that the input at each position holds after a run."""
     effects: tuple[Node, ...] = ()
-    """Records, and loops with records inside, which count even if no output needs them."""
+    """Records, checks, and loops with either inside, which count even if no output needs them."""
 
     @property
     def results(self) -> tuple[Node, ...]:

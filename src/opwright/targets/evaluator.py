@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.errors import BoundsError
+from opwright.errors import Error
 from opwright.ir import dtypes, ops
 from opwright.ir.build import Bounds, Transform
 from opwright.ir.graph import Graph, ordered
@@ -59,9 +59,11 @@ def evaluate_node(node: Node, *inputs: Array) -> Array:
     return np.asarray(OTHERS[node.op](node, *inputs), node.dtype)
 
 
-def out_of_bounds(bounds: Bounds, index: int) -> BoundsError:
+def out_of_bounds(bounds: Bounds, index: int) -> Error:
+    if not bounds.is_index:
+        return bounds.error(bounds.what, bounds.origin)
     valid = f"Valid values are {bounds.low} to {bounds.size - 1}."
-    return BoundsError(f"{bounds.what} {index} is out of range. {valid}", bounds.origin)
+    return bounds.error(f"{bounds.what} {index} is out of range. {valid}", bounds.origin)
 
 
 def _mul0(a: Array, b: Array) -> Any:

@@ -66,7 +66,7 @@ class Library:
         values = {
             x: self.cast(array, x.dtype) for x, array in zip(graph.inputs, arrays, strict=True)
         }
-        nodes = [node for node in ordered(graph.outputs) if node not in values]
+        nodes = [node for node in ordered(graph.results) if node not in values]
         last_user = {
             source: node for node in nodes for source in node.inputs if source not in graph.outputs
         }

@@ -166,7 +166,8 @@ class _Aten(Library):
     def checked(self, index: Array, bad: Array, bounds: Bounds) -> Array:
         if self.is_traced or not memory.is_plain(bad):
             failed = bad.any()
-            torch._assert_async(~failed, f"{bounds.what} is out of range.")
+            message = f"{bounds.what} is out of range." if bounds.is_index else bounds.what
+            torch._assert_async(~failed, message)
             # TorchScript and ONNX drop assertions, but not this read past the end.
             zero = self.full((1,), 0, dtypes.int64)
             return index + zero.index_select(0, failed.long().reshape(1)).reshape(())
