@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch.overrides import TorchFunctionMode
 
+from opwright.aten.checks import COMPOSITES
 from opwright.aten.fakes import Fakes
 from opwright.bridges.torch.modes import name_of
 from opwright.errors import UnfusableError
@@ -54,7 +55,7 @@ class Calls(TorchFunctionMode):
                 args = self._with_numbers_as_tensors(args)
             args, kwargs = map_leaves(self._faked, (args, kwargs), True)
             self._check(func, name, args, kwargs)
-            return func(*args, **kwargs)
+            return COMPOSITES.get(func, func)(*args, **kwargs)
 
     def _faked(self, value: Any) -> Any:
         return self._fakes.for_real(value) if isinstance(value, torch.Tensor) else fixed(value)

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+from torch._dispatch.python import no_python_dispatcher
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -55,6 +56,8 @@ class Capture:
         with ExitStack() as stack:
             for context in (_disable_current_modes, temporarily_clear_interpreter_stack):
                 stack.enter_context(context())
+            # Under `torch.compile`, it would decompose some ops before the table could see them.
+            stack.enter_context(no_python_dispatcher())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self._is_recording))
             stack.enter_context(torch.autocast("cpu", autocast, bool(autocast), False))

@@ -8,6 +8,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from opwright.aten.checks import rehearse
+from opwright.aten.decompositions import DECOMPOSITIONS
 from opwright.aten.fakes import Fakes
 from opwright.aten.table import BY_RESULT, TABLE
 from opwright.bridges.torch.memory import FROM_TORCH
@@ -42,7 +44,10 @@ class Mirror(TorchDispatchMode):
             raise self._refusal()
         self._open.append(func)
         try:
-            return self._dispatch(func, args, kwargs or {})
+            result = self._dispatch(func, args, kwargs or {})
+            if len(self._open) == 1:
+                rehearse(func, args, kwargs or {}, result)
+            return result
         finally:
             self._open.pop()
 
@@ -65,6 +70,7 @@ class Mirror(TorchDispatchMode):
             ):
                 return args[0].copy_(plain(*_with_defaults(func, args), **kwargs))
             for rule in (
+                DECOMPOSITIONS.get(func),
                 _CORE_DECOMPOSITIONS.get(func),
                 decomposition_table.get(func),
                 func.decompose,

@@ -1,0 +1,35 @@
+"""Corrections to PyTorch's decompositions. They work on its tensors, and go before its own."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+
+from opwright.aten.checks import check_positions
+
+aten = torch.ops.aten
+
+
+def _bicubic(x: torch.Tensor, lengths: Sequence[int], *rest: Any, **options: Any) -> Any:
+    """Between equal sizes, PyTorch's backward kernel only copies the gradient."""
+    y = decomposition_table[aten.upsample_bicubic2d.default](x, lengths, *rest, **options)
+    if y.shape != x.shape or not x.is_floating_point():
+        return y
+    return y.detach() + torch.where(x.isfinite(), x - x.detach(), 0)
+
+
+def _unpooled(op: Any, x: torch.Tensor, places: torch.Tensor, lengths: Any, *rest: Any) -> Any:
+    check_positions(places, math.prod(lengths))
+    return decomposition_table[op](x, places, lengths, *rest)
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.upsample_bicubic2d.default: _bicubic,
+    **{
+        op: functools.partial(_unpooled, op)
+        for op in (aten.max_unpool2d.default, aten.max_unpool3d.default)
+    },
+}
