@@ -184,7 +184,7 @@ def test_nothing_is_overwritten_and_bad_paths_are_named(opwright, train, tmp_pat
     assert "already holds a model" in train(TEXT.encode(), "--seed", 1, fails=True)
     assert path.read_bytes() == saved
     assert "nowhere" in opwright("train", tmp_path / "nowhere", "--out", tmp_path, fails=True)
-    assert "holds no model" in opwright("generate", tmp_path, fails=True)
+    assert "holds no config.json" in opwright("generate", tmp_path, fails=True)
     assert "'Z' was not in" in opwright("generate", path.parent, "--prompt", "Z", fails=True)
     for damaged, message in [
         (saved[:-9], "damaged"),

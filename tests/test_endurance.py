@@ -204,7 +204,7 @@ def test_memory_stays_flat_over_a_thousand_shapes():
     """The caches are made small, so that they are full before the count begins."""
     code = f"""{MEASURING}
         import sys
-        sys.modules["opwright.frontend.primitive"]._MOST_TRACES = 16
+        sys.modules["opwright.frontend.compiled"]._MOST_KEYS = 16
         sys.modules["opwright.targets.cpu.cache"]._MOST_RECENT = 16
         sys.modules["opwright.targets.cpu.machine"]._LIBRARIES_PER_LINKER = 16
         sys.modules["opwright.frontend.operation"]._MOST_LAYOUTS = 16

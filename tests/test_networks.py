@@ -9,6 +9,7 @@ from helpers import assert_close, normal
 
 import opwright as ow
 from opwright import blueprint, data, networks, nn, optim
+from opwright.frontend.jit import Jitted
 from opwright.networks import Layer, LearningAlgorithm, MetaLearning, NeuralNetwork, Neuron
 
 FIXTURE = Path(__file__).parent / "fixtures" / "network-format-1.safetensors"
@@ -262,17 +263,13 @@ def test_a_probability_that_underflows_still_has_a_gradient():
     assert_weights(network, [x - 1e-4 * x.grad for x in weights])
 
 
-def test_the_step_is_traced_once_for_all_fits():
-    calls, network = [], two_layers()
-
-    def loss(outputs, targets):
-        calls.append(1)
-        return ow.mse_loss(outputs, targets)
-
+def test_the_step_is_traced_once_for_all_fits(monkeypatch):
+    network, traced, trace = two_layers(), [], Jitted._trace
+    monkeypatch.setattr(Jitted, "_trace", lambda *args: traced.append(args[0]) or trace(*args))
     loader = data.DataLoader(data.TensorDataset(X, Y), 6)
     for rate in (0.01, 0.02):
-        network.fit(loader, epochs=3, learning_rate=rate, loss=loss)
-    assert len(calls) == 1
+        network.fit(loader, epochs=3, learning_rate=rate, loss=ow.mse_loss)
+    assert len(traced) == 1
 
 
 def test_bad_gradients_and_bad_data_change_nothing():

@@ -22,7 +22,7 @@ SEEDS = range(*map(int, os.environ.get("OPWRIGHT_TEST_SEEDS", "0:300").split(":"
 
 
 def graph_of(op, *arrays):
-    return op.trace(Arguments(op.signature, arrays, {})).operation.graph
+    return op.traced(Arguments(op.signature, arrays, {})).operation.graph
 
 
 def assert_close(found, expected, tolerance, program):
