@@ -4,6 +4,7 @@ import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -216,3 +217,13 @@ def test_threads_share_a_module():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
     assert list(map(id, model.parameters())) == list(map(id, parameters))
+
+
+def test_a_tensor_in_a_numpy_arrays_memory_stays_there():
+    counts, kept = np.zeros(2, np.float32), []
+    writes = ow.from_torch(lambda x: torch.from_numpy(counts).add_(x) * 2)
+    keeps = ow.from_torch(lambda x: (kept.append(torch.as_tensor(counts)[1:]), x * 2)[1])
+    for op in (keeps, writes):
+        with pytest.warns(RuntimeWarning, match="NumPy array"):
+            op(torch.ones(2))
+    assert (counts.tolist(), kept[0].tolist()) == ([1, 1], [1])

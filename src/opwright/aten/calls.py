@@ -47,7 +47,8 @@ class Calls(TorchFunctionMode):
             return self._gradient(*map_leaves(self._faked, (args, kwargs), True))
         with unwatched():
             if name in ("as_tensor", "tensor") and type(args[0]) is VaryingArray and not kwargs:
-                return self._fakes.for_varying(args[0])
+                shared = self._fakes.for_varying(args[0])
+                return shared if name == "as_tensor" else shared.clone()
             if func is torch.nn.functional.dropout and is_live(kwargs["p"]):
                 with self:
                     return _dropout(*args, **kwargs)

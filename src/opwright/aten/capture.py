@@ -108,6 +108,8 @@ class Capture:
                 refuse(self.trace, "writes a value with a gradient to a tensor from outside")
             if x.fake.shape != x.ours.shape:
                 refuse(self.trace, "reshapes a tensor from outside in place")
+        if any(x._node is not first for x, first in self.trace.views_of_numpy.values()):
+            refuse(self.trace, "writes to a NumPy array through a tensor")
         for y in leaves(result):
             is_own = isinstance(y, FakeTensor) and id(y) not in self.fakes.inputs
             if is_own and y.requires_grad and (y.is_leaf or not self._is_recording):

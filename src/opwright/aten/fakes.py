@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch._C import _functorch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from opwright.bridges.torch import HOST
 from opwright.bridges.torch.memory import FROM_TORCH, TO_TORCH
 from opwright.errors import TraceError, UnfusableError
 from opwright.frontend.context import current, recording_gradients, setting
@@ -105,7 +107,18 @@ class Fakes:
         with self.in_trace(False):
             node = node_of(value)
             ours = wrap(cast(node, FROM_TORCH[dtype]) if dtype else node)
+        if not dtype:
+            self.trace.views_of_numpy[id(ours)] = ours, node
         return self.made_for(ours, wants_gradient=False)
+
+    def for_constant(self, real: torch.Tensor) -> Tensor:
+        """Of a tensor that the code has made from data, as `from_numpy` does without a copy."""
+        ours = self.trace.constant(real).clone()
+        arrays = current.watch.snapshot.read_arrays.values() if current.watch else ()
+        memory = HOST.to_numpy(real)
+        if any(isinstance(x, np.ndarray) and np.may_share_memory(x, memory) for x, _ in arrays):
+            self.trace.views_of_numpy[id(ours)] = ours, ours._node
+        return ours
 
     def exchange(self, real: torch.Tensor, fake: torch.Tensor) -> None:
         """From now on, code that uses `real` gets this fake."""

@@ -96,7 +96,7 @@ class Mirror(TorchDispatchMode):
             if name == "detach":
                 self._fakes.note_detached(args[0], result)
             if name == "lift_fresh" and not isinstance(args[0], FakeTensor):
-                self._fakes.pair(result, self._fakes.trace.constant(args[0]).clone())
+                self._fakes.pair(result, self._fakes.for_constant(args[0]))
                 return result
             given, options = tree_map_only(
                 torch.Tensor, self._fakes.ours, (_with_defaults(func, args), kwargs)

@@ -36,6 +36,7 @@ class _Viewed(_Fetched):
         self.position, self.steps = position, [(x.op, x.attr, x.shape) for x in steps]
 
     def of(self, x: Any) -> Any:
+        x = x[...]  # Under `no_grad`, even a view of the whole has no gradient.
         for op, attr, shape in self.steps:
             if op is ops.SLICE:
                 axis, start, stride = attr
@@ -146,13 +147,15 @@ class Stored(Result):
         ):
             return None
         base = tensor if tensor._base is None else tensor._base
+        if id(base) in trace.views_of_numpy:
+            trace.watch.prefer_eager("keeps a tensor that shares memory with a NumPy array")
         position = trace.source_of(base)
         # Only the arrays of libraries that report their reads have views with gradients.
         if position is None or not (
             (host := host_of(trace.found[position])) and host.reports_reads
         ):
             return None
-        return _Viewed(position, () if tensor is base else tensor._steps)
+        return _Fetched(position) if tensor is base else _Viewed(position, tensor._steps)
 
 
 class Deferred(NamedTuple):

@@ -94,6 +94,8 @@ class Trace:
         """By id, each fake tensor of another library, with the tensor of ours that it mirrors."""
         self.originals: dict[int, Any] = {}
         """By the id of a fake tensor, the one from outside that it stands for."""
+        self.views_of_numpy: dict[int, tuple[Tensor, Node]] = {}
+        """By id, tensors that PyTorch would have left in an outside array's memory."""
         self.values_written: dict[int, list[Node]] = {}
         """For the ids of some tensors, every value that they have been given."""
         self._exchanged: dict[int, tuple[Any, Tensor]] = {}

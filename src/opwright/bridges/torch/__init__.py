@@ -101,4 +101,5 @@ class _TorchHost(hosts.Host):
 
 
 look_past(torch)
-hosts.register(torch.Tensor, _TorchHost())
+HOST = _TorchHost()
+hosts.register(torch.Tensor, HOST)
