@@ -136,6 +136,12 @@ def test_a_call_that_pytorch_refuses_is_refused(function, x):
             f(x)
 
 
+def test_a_shape_that_fake_tensors_get_wrong_is_refused():
+    fused = ow.from_torch(lambda x: functional.multi_margin_loss(x, tensor(0), reduction="none"))
+    with pytest.raises(ow.Error, match="wrong shape"):
+        fused(X[0])
+
+
 def assigned_twice(x):
     y = x * 2
     y[tensor([1, 1, 0])] = x**2

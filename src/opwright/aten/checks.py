@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opwright.bridges.torch.memory import TO_TORCH
-from opwright.errors import BoundsError, Error
+from opwright.errors import BoundsError, Error, TraceError
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import active, node_of, source_line, wrap
 from opwright.ir import build, dtypes
@@ -116,11 +116,20 @@ def rehearse(func: Any, args: Any, kwargs: Any, result: Any) -> None:
     with _disable_current_modes():
         args, kwargs = tree_map_only(torch.Tensor, harmless, (args, kwargs))
         try:
-            func(*args, **kwargs)
+            real = func(*args, **kwargs)
         except RuntimeError as error:
             # The program may be meant for a GPU, which has more kernels for 16-bit floats.
             if not any(f"not implemented for '{x}'" in str(error) for x in ("Half", "BFloat16")):
                 raise
+            return
+    # Later results are by-products, whose form varies with the device.
+    for x, fake in zip(tree_leaves(real)[:1], tree_leaves(result), strict=False):
+        is_compared = isinstance(x, torch.Tensor) and isinstance(fake, torch.Tensor)
+        if is_compared and (x.dtype != fake.dtype or not (is_large or x.shape == fake.shape)):
+            raise TraceError(
+                f"from_torch cannot translate {func} of these arguments, for which PyTorch's fake "
+                "tensors give the wrong shape or dtype."
+            )
 
 
 def check_positions(index: torch.Tensor, size: int) -> None:

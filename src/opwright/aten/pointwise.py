@@ -12,7 +12,7 @@ from opwright.bridges.torch.memory import FROM_TORCH
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import wrap
 from opwright.ir import dtypes
-from opwright.ops import activate
+from opwright.ops import activate, create
 from opwright.ops import elementwise as each
 from opwright.ops.checks import promoted
 
@@ -111,8 +111,8 @@ def _elu(x: Tensor, alpha: float, scale: float = 1, input_scale: float = 1) -> A
     """At 0 it has the slope of its negative side, and no curvature."""
     z, above = x * input_scale, x * scale
     below = each.expm1(z) * (alpha * scale)
-    proxy = each.where(x < 0, below, each.where(x == 0, z * (alpha * scale), above))
-    return graded(each.where(x > 0, above, below), proxy)
+    slope = each.where(x == 0, create.full((), alpha * scale * input_scale, x.dtype), scale)
+    return graded(each.where(x > 0, above, below), each.where(x < 0, below, x * slope))
 
 
 def _elu_backward(grad: Tensor, *args: Any) -> Any:
