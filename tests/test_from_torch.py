@@ -204,7 +204,7 @@ class Clipped(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("message", "function"),
     [
-        ("aten.lgamma", torch.lgamma),
+        ("aten.igamma", lambda x: torch.igamma(x, x).detach()),
         ("aten.linalg_inv_ex", lambda x: x.outer(x).inverse()),
         ("_local_scalar_dense", lambda x: x * x.sum().item()),
         ("boolean mask", lambda x: x[x > 0]),
@@ -214,7 +214,7 @@ class Clipped(torch.autograd.Function):
 )
 def test_what_cannot_be_translated_is_named(message, function):
     with pytest.raises(ow.Error, match=message):
-        ow.from_torch(lambda x: function(x))(torch.ones(3, requires_grad=True))
+        ow.from_torch(lambda x: function(x))(normal(3))
 
 
 def test_captured_tensors_are_written_and_learn():
@@ -350,7 +350,7 @@ class Accumulating(torch.nn.Module):
 )
 def test_effects_that_would_be_lost_are_refused(source, cause):
     with pytest.raises(TraceError, match=cause):
-        ow.from_torch(source)(torch.ones(3, requires_grad=True))
+        ow.from_torch(source, fullgraph=True)(torch.ones(3, requires_grad=True))
 
 
 def test_a_module_may_assign_its_attributes():

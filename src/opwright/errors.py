@@ -102,6 +102,9 @@ class TraceError(Error, RuntimeError):
 class UnfusableError(TraceError):
     """Code that no program can stand for. Where it can run as it is, it does, with a warning."""
 
+    needs_caller = False
+    """Whether only the caller of the trace can tell what to do about it."""
+
     def __init__(self, name: str, cause: str, origin: Origin | None = None) -> None:
         super().__init__(f"{name} cannot be compiled, because it {cause}.", origin)
         self.cause = cause

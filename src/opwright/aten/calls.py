@@ -1,16 +1,28 @@
 """Stands between PyTorch code and its library calls, and keeps real tensors out of them."""
 
+import operator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from opwright.aten.checks import COMPOSITES
-from opwright.aten.fakes import Fakes
+from opwright.aten.fakes import Fakes, NeedsValuesError
+from opwright.aten.handovers import hand_over
+from opwright.bridges.torch import HOST, modes
 from opwright.bridges.torch.modes import name_of
-from opwright.errors import UnfusableError
+from opwright.errors import TraceError, UnfusableError
 from opwright.frontend.context import current, unwatched
-from opwright.frontend.outside.varying import VaryingArray, VaryingNumber, fixed, is_live
+from opwright.frontend.outside.varying import (
+    VaryingArray,
+    VaryingNumber,
+    fixed,
+    is_live,
+    stand_in_for,
+)
 from opwright.frontend.trace import Trace
 from opwright.frontend.trees import leaves, map_leaves
 from opwright.ir.node import Node
@@ -22,6 +34,31 @@ _ARITHMETIC = frozenset(
 )
 """These take a tensor without axes just as they take a number."""
 _OF_THE_REAL_TENSOR = frozenset({"_version", "data_ptr", "grad", "grad_fn", "is_leaf"})
+
+
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_relu, torch.rnn_tanh)
+_READS: dict[str, Callable[[Any], Any]] = {
+    "item": lambda value: value,
+    "__bool__": bool,
+    "__float__": float,
+    "__int__": int,
+    "__index__": operator.index,
+}
+
+
+def _on_zeros(function: Callable[..., Any]) -> Callable[..., Any]:
+    """On fakes, a recurrent layer would go through each of its steps in Python."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _disable_current_modes(), torch.random.fork_rng([]):
+            zeros = tree_map_only(torch.Tensor, _zeros_for, (args, kwargs))
+            return function(*zeros[0], **zeros[1])
+
+    return call
+
+
+def _zeros_for(fake: torch.Tensor) -> torch.Tensor:
+    return torch.zeros(fake.shape, dtype=fake.dtype, requires_grad=fake.requires_grad)
 
 
 def refuse(trace: Trace, cause: str) -> NoReturn:
@@ -56,7 +93,52 @@ class Calls(TorchFunctionMode):
                 args = self._with_numbers_as_tensors(args)
             args, kwargs = map_leaves(self._faked, (args, kwargs), True)
             self._check(func, name, args, kwargs)
+            # A packed sequence comes with its batch sizes, which are values.
+            if func in _RECURRENT and self._fakes.trace.hands_over and args[0].ndim == 3:
+                reason = "PyTorch's loop needs no compiling"
+                return self.leave(f"aten.{name}", reason, func, _on_zeros(func), args, kwargs)
+            if name in _READS and (value := self._value_of(args[0])) is not None:
+                return _READS[name](value)
             return COMPOSITES.get(func, func)(*args, **kwargs)
+
+    def leave(
+        self, name: str, reason: str, function: Any, on_fakes: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """Leaves a whole call to PyTorch. `on_fakes` gives the shapes of its results."""
+        fakes = self._fakes
+        if not fakes.trace.hands_over or fakes.trace.scope:
+            raise TraceError(f"from_torch cannot translate {name}.")
+        given = map_leaves(self._faked, (args, kwargs), True)
+        with fakes.unmirrored():
+            result = on_fakes(*given[0], **given[1])
+            pairs = hand_over(fakes, name, reason, function, given, result, modes.present())
+            self.has_hidden_gradients = True
+            made = {
+                id(y): fakes.made_for(ours, wants_gradient=y.requires_grad, like=y)
+                for y, ours in pairs
+            }
+        return tree_map_only(torch.Tensor, lambda y: made[id(y)], result)
+
+    def _value_of(self, fake: torch.Tensor) -> Any:
+        """That of an input with one element, which the guard can read before any kernel runs."""
+        given, watch = self._fakes.inputs.get(id(fake)), current.watch
+        if not (watch and given and given.real is not None and not given.is_written):
+            return None
+        position = self._fakes.trace.source_of(given.ours)
+        if position is None or fake.numel() != 1 or not HOST.is_readable(given.real):
+            return None
+        snapshot = watch.snapshot
+        snapshot.blame(None)
+        variable = snapshot.guard.assign(f"{snapshot.guard.exported(position)}.item()")
+        with _disable_current_modes():
+            value = given.real.item()
+        if (
+            stand_in := stand_in_for(snapshot, value, lambda: variable)
+        ) is None or not snapshot.lends:
+            snapshot.guard.expect(variable, value)
+            return value
+        snapshot.has_lent = True
+        return stand_in
 
     def _faked(self, value: Any) -> Any:
         return self._fakes.for_real(value) if isinstance(value, torch.Tensor) else fixed(value)
@@ -88,10 +170,10 @@ class Calls(TorchFunctionMode):
     def _check(self, func: Any, name: str, args: Any, kwargs: Any) -> None:
         """Refuses what only real tensors can do."""
         trace = self._fakes.trace
-        if kwargs.get("generator") is not None:
-            refuse(trace, "draws from a generator of its own")
         if name in ("backward", "retain_grad"):
             refuse(trace, f"calls {name}")
+        if torch._C._autograd._top_saved_tensors_default_hooks(True):
+            raise NeedsValuesError(trace.name, "checkpoints, or packs what autograd saves")
         if name in ("__format__", "__repr__") and current.watch:
             current.watch.note_text()
         if not args or id(args[0]) not in self._fakes.inputs:

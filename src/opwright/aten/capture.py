@@ -1,5 +1,6 @@
 """Runs PyTorch code on fake tensors, and checks that the trace has caught all that it did."""
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -7,14 +8,20 @@ from typing import Any
 import torch
 from torch._dispatch.python import no_python_dispatcher
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
 from torch.utils._python_dispatch import _disable_current_modes
 
+from opwright.aten import layouts
 from opwright.aten.calls import Calls, refuse
-from opwright.aten.fakes import Fakes
+from opwright.aten.fakes import Fakes, NeedsValuesError
 from opwright.aten.mirror import Mirror
 from opwright.bridges.torch import modes
-from opwright.errors import TraceError
+from opwright.errors import Origin, TraceError
 from opwright.frontend.context import current, setting
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import active
@@ -26,6 +33,7 @@ class Capture:
         self.trace, self._switches = active(), modes.present()
         # Only PyTorch's own callers can be taken at their word that no gradient is needed.
         self._is_recording = self._switches.grad or self.trace.untracked is None
+        self._is_outermost = self.trace.runs_on_torch and not self.trace.fakes
         self.fakes = Fakes(self.trace)
         self.calls = Calls(self.fakes)
         self._mirror = Mirror(self.fakes, is_recording=self._is_recording)
@@ -38,6 +46,9 @@ class Capture:
             try:
                 with self._mirror, self.calls:
                     result = function(*copies.tree[0], **copies.tree[1])
+            except (DataDependentOutputException, DynamicOutputShapeException) as error:
+                cause = f"needs the values of a tensor for {error.func}"
+                raise NeedsValuesError(self.trace.name, cause, line_of(error)) from None
             except RuntimeError as error:
                 if "is not differentiable with respect to argument" not in str(error):
                     raise
@@ -47,7 +58,10 @@ class Capture:
                 ) from None
             self._refuse_lost_effects(result)
         copies.write_back(self.fakes.translated)
-        return self.fakes.translated(result)
+        if not self._is_outermost:
+            return self.fakes.translated(result)
+        finished = layouts.for_results(self.fakes, self.fakes.found_in(result))
+        return self.fakes.translated(result, lambda y: finished.get(id(y)) or self.fakes.ours(y))
 
     @contextmanager
     def _faking(self) -> Iterator[None]:
@@ -58,6 +72,7 @@ class Capture:
                 stack.enter_context(context())
             # Under `torch.compile`, it would decompose some ops before the table could see them.
             stack.enter_context(no_python_dispatcher())
+            stack.enter_context(_without_saved_tensor_hooks())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self._is_recording))
             stack.enter_context(torch.autocast("cpu", autocast, bool(autocast), False))
@@ -94,9 +109,9 @@ class Capture:
         return map_leaves(fake, result, True)
 
     def _refuse_lost_effects(self, result: Any) -> None:
-        _refuse_custom_gradients(self.fakes.all)
+        _refuse_custom_gradients(self.trace.name, self.fakes.all)
         if any(x._backward_hooks for x in self.fakes.all):
-            raise TraceError("from_torch cannot translate a gradient hook. Use .defvjp instead.")
+            raise NeedsValuesError(self.trace.name, "registers a gradient hook")
         for x in self.fakes.inputs.values():
             self.fakes.ours(x.fake)  # It raises if `.data` has been assigned.
             if x.is_written and not x.is_writable:
@@ -105,7 +120,9 @@ class Capture:
                     "A primitive cannot. Change a .clone() instead."
                 )
             if x.is_written and x.fake.grad_fn and x.fake.grad_fn.name() != "CloneBackward0":
-                refuse(self.trace, "writes a value with a gradient to a tensor from outside")
+                self.trace.tracked_writes.add(id(x.ours))
+                if not self.trace.runs_on_torch:
+                    refuse(self.trace, "writes a value with a gradient to a tensor from outside")
             if x.fake.shape != x.ours.shape:
                 refuse(self.trace, "reshapes a tensor from outside in place")
         if any(x._node is not first for x, first in self.trace.views_of_numpy.values()):
@@ -116,7 +133,27 @@ class Capture:
                 refuse(self.trace, "returns a tensor whose gradients it has switched on itself")
 
 
-def _refuse_custom_gradients(tensors: Sequence[torch.Tensor]) -> None:
+def line_of(error: BaseException) -> Origin | None:
+    """The innermost of the user's lines that it has passed."""
+    lines = [Origin(x.f_code.co_filename, n) for x, n in traceback.walk_tb(error.__traceback__)]
+    return next((x for x in reversed(lines) if not x.in_library), None)
+
+
+@contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    """A caller's checkpoint would count what the fakes save, and miss it when it runs us again."""
+    autograd, hooks = torch._C._autograd, []
+    while pair := autograd._top_saved_tensors_default_hooks(True):
+        hooks.append(pair)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pair in reversed(hooks):
+            autograd._push_saved_tensors_default_hooks(*pair)
+
+
+def _refuse_custom_gradients(name: str, tensors: Sequence[torch.Tensor]) -> None:
     pending = []
     for x in tensors:
         with suppress(RuntimeError):  # A view that was made under `no_grad` may have no answer.
@@ -128,10 +165,7 @@ def _refuse_custom_gradients(tensors: Sequence[torch.Tensor]) -> None:
             isinstance(step, torch.autograd.function.BackwardCFunction)
             and "opwright" not in type(step).__name__
         ):
-            raise TraceError(
-                f"from_torch cannot translate the custom gradient {type(step).__name__}. Translate "
-                "the forward code alone, and give the primitive its gradient with .defvjp."
-            )
+            raise NeedsValuesError(name, f"has the custom gradient {type(step).__name__}")
         fresh = {earlier for earlier, _ in step.next_functions if earlier} - seen
         seen |= fresh
         pending += fresh

@@ -1,6 +1,6 @@
 """The fake tensors that PyTorch code runs on, each paired with a tensor of the trace."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -21,10 +21,17 @@ from opwright.frontend.trace import Trace, node_of, wrap
 from opwright.frontend.trees import map_leaves
 from opwright.ir import ops
 from opwright.ir.node import Node, cast
+from opwright.ir.strides import contiguous
+
+
+class NeedsValuesError(UnfusableError):
+    """Code that fake tensors cannot run, and that Dynamo can, by breaking its graph."""
+
+    needs_caller = True
 
 
 class Input(NamedTuple):
-    """A fake for an argument or, if it has a `real`, for a tensor that the code has captured."""
+    """A fake for an argument or a captured tensor. It has a `real` if writes can go back."""
 
     fake: torch.Tensor
     ours: Tensor
@@ -40,6 +47,30 @@ class Input(NamedTuple):
         return self.real is not None and self.first_value.op is not ops.ARRAY
 
 
+class View(NamedTuple):
+    """How a fake was made from another whose memory it shares."""
+
+    parent: torch.Tensor
+    recipe: Callable[[torch.Tensor], torch.Tensor]
+    layouts: tuple[Any, ...]
+    """Its parent's and its own at that time. An op such as `t_` changes them."""
+    is_detached: bool
+
+
+def _layout(x: torch.Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride()
+
+
+def _view_recipe(func: Any, args: Any, kwargs: Any, position: int | None) -> Any:
+    records = torch.is_grad_enabled()
+
+    def recipe(x: torch.Tensor) -> Any:
+        y = func(x if records else x.detach(), *args, **kwargs)
+        return y if position is None else y[position]
+
+    return recipe
+
+
 class Fakes:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -48,10 +79,15 @@ class Fakes:
         """By the id of the fake."""
         self.is_being_made = False
         """Set while one is made for a tensor of ours, by ops that the trace must not see."""
+        values = trace.given_values if trace.runs_on_torch else ()
+        self._given = dict(zip(map(id, trace.arguments), values, strict=False))
         self._for_real: dict[int, torch.Tensor] = {}
         self._by_products: set[int] = set()
         self._storages: dict[int, int] = {}
         """Assigning `.data` dispatches no op, and shows only as a change of storage."""
+        self._views: dict[int, View] = {}
+        self._in_memory: dict[int, tuple[Node, Any]] = {}
+        """By the id of a fake whose real tensor will be there, the value which that holds."""
         self._detached_from: dict[int, Node] = {}
 
     @contextmanager
@@ -70,22 +106,68 @@ class Fakes:
             self.trace.fakes[id(fake)] = fake, ours
             self._storages[id(fake)] = fake.untyped_storage()._cdata
 
-    def made_for(self, ours: Tensor, *, wants_gradient: bool) -> torch.Tensor:
-        self.is_being_made = True
+    @contextmanager
+    def unmirrored(self) -> Iterator[None]:
+        before, self.is_being_made = self.is_being_made, True
         try:
-            with torch._C.DisableTorchFunction(), torch.enable_grad():
-                fake = torch.empty(ours.shape, dtype=TO_TORCH[ours.dtype], device="cpu")
-                if wants_gradient and (fake.is_floating_point() or fake.is_complex()):
-                    fake = fake.requires_grad_().clone()  # A leaf could not be written to.
-                self.pair(fake, ours)
+            with torch._C.DisableTorchFunction():
+                yield
         finally:
-            self.is_being_made = False
+            self.is_being_made = before
+
+    def made_for(self, ours: Tensor, *, wants_gradient: bool, like: Any = None) -> torch.Tensor:
+        """`like` is the tensor whose strides it has, if PyTorch will give it that tensor."""
+        with self.unmirrored(), torch.enable_grad():
+            strides = contiguous(ours.shape) if like is None else like.stride()
+            fake = torch.empty_strided(
+                ours.shape, strides, dtype=TO_TORCH[ours.dtype], device="cpu"
+            )
+            if wants_gradient and (fake.is_floating_point() or fake.is_complex()):
+                # A leaf could not be written to. A copy keeps only dense strides.
+                copy = fake.requires_grad_().clone()
+                fake = copy if copy.stride() == fake.stride() else fake
+            self.pair(fake, ours)
+            if like is not None:
+                self.note_in_memory(fake)
         return fake
+
+    def note_in_memory(self, fake: torch.Tensor) -> None:
+        self._in_memory[id(fake)] = self.trace.fakes[id(fake)][1]._node, _layout(fake)
+
+    def is_in_memory(self, fake: torch.Tensor) -> bool:
+        return self._in_memory.get(id(fake)) == (self.ours(fake)._node, _layout(fake))
+
+    def note_views(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        parent, *rest = args
+        several = isinstance(result, list | tuple)
+        if id(parent) in self._storages and not any(isinstance(x, torch.Tensor) for x in rest):
+            for n, y in enumerate(result if several else [result]):
+                recipe = _view_recipe(func, rest, kwargs, n if several else None)
+                is_detached = func is torch.ops.aten.detach.default
+                self._views[id(y)] = View(
+                    parent, recipe, (_layout(parent), _layout(y)), is_detached
+                )
+
+    def root_of(self, x: torch.Tensor) -> tuple[torch.Tensor, tuple[View, ...]]:
+        """The fake that it is a view of, and the views that lead from there."""
+        views: list[View] = []
+        while (view := self._views.get(id(x))) and view.layouts == (
+            _layout(view.parent),
+            _layout(x),
+        ):
+            if view.is_detached and x.requires_grad:  # It has a history of its own.
+                break
+            views.append(view)
+            x = view.parent
+        return x, tuple(reversed(views))
 
     def for_argument(self, x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
-        return self._input(x, None, wants_gradient=x._node not in (self.trace.untracked or ()))
+        trace = self.trace
+        given = self._given
+        wants_gradient = x._node not in (trace.untracked or ())
+        return self._input(x, given.get(id(x)), wants_gradient=wants_gradient)
 
     def for_real(self, x: torch.Tensor) -> torch.Tensor:
         """The fake in the place of a tensor from outside, which no op may touch or change."""
@@ -125,7 +207,8 @@ class Fakes:
         self._for_real[id(real)] = fake
 
     def _input(self, ours: Tensor, real: Any, *, wants_gradient: bool) -> torch.Tensor:
-        fake = self.made_for(ours, wants_gradient=wants_gradient)
+        has_layout = self.trace.runs_on_torch and ours._base is None and ours._node.op is ops.INPUT
+        fake = self.made_for(ours, wants_gradient=wants_gradient, like=real if has_layout else None)
         self.inputs[id(fake)] = Input(fake, ours, ours._node, real)
         return fake
 
@@ -159,23 +242,28 @@ class Fakes:
             with recording_gradients(True):
                 self._detached_from[id(result)] = node_of(self.ours(source))
 
-    def translated(self, value: Any) -> Any:
+    def found_in(self, value: Any) -> list[torch.Tensor]:
+        """The fakes that `translated` would replace."""
+        holes = Template(value, _hole_for).holes.values()
+        return [x for (x,) in holes if id(x) in self._storages]
+
+    def translated(self, value: Any, ours: Callable[[Any], Any] | None = None) -> Any:
         """`value`, with our tensors in the place of fake ones, also inside other objects."""
-
-        def is_outside(x: Any) -> bool:
-            return is_varying(x) or bool(current.watch and id(x) in current.watch.snapshot.visits)
-
-        def hole_for(x: Any) -> list[Any] | None:
-            return [x] if isinstance(x, FakeTensor) or is_outside(x) else None
+        ours = ours or self.ours
 
         def convert(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
-                return self.ours(leaf)
-            template = Template(leaf, hole_for)
+                return ours(leaf)
+            template = Template(leaf, _hole_for)
             has_fakes = any(isinstance(x, FakeTensor) for (x,) in template.holes.values())
             return template.fill(lambda hole: convert(hole[0])) if has_fakes else leaf
 
         return map_leaves(convert, value, keeps_classes=True)
+
+
+def _hole_for(x: Any) -> list[Any] | None:
+    is_outside = is_varying(x) or (current.watch and id(x) in current.watch.snapshot.visits)
+    return [x] if is_outside or isinstance(x, FakeTensor) else None
 
 
 def _is_in_backward() -> bool:

@@ -5,43 +5,70 @@ from typing import Any
 
 import torch
 
-from opwright.aten.capture import Capture
-from opwright.errors import DTypeError, UnfusableError
+from opwright.aten.capture import Capture, line_of
+from opwright.aten.fakes import NeedsValuesError
+from opwright.bridges.torch import HOST
+from opwright.errors import DTypeError, UnfusableError, abridged, caller
+from opwright.extras import extra
 from opwright.frontend.arguments import Arguments
+from opwright.frontend.hosts import host_of
+from opwright.frontend.outside.watch import Cause
 from opwright.frontend.primitive import Primitive
 from opwright.frontend.trace import Trace
+from opwright.frontend.traced import OverlapError
+from opwright.frontend.trees import leaves
+from opwright.frontend.watched import StandInError, Watched
 from opwright.ir.graph import ordered
 from opwright.ir.node import Node
 
 
+class _TraceFailedError(UnfusableError):
+    """The fault may be the code's own, which only running it can tell."""
+
+    needs_caller = True
+
+
 class Translated(Primitive):
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], fullgraph: bool = False, is_from_dynamo: bool = False
+    ) -> None:
         if not callable(function):
             kind = type(function).__name__
             raise DTypeError(f"from_torch needs a function or a module, not {kind}.")
         super().__init__(function)
+        self.fullgraph, self._is_from_dynamo = fullgraph, is_from_dynamo
+        self.for_dynamo: Callable[[], Callable[..., Any]] = lambda: self.function
         # PyTorch code may do anything with a Python float, so it cannot be given a tensor.
         self.signature.floats_are_tensors, self.signature.is_watched = False, True
+        self.signature.guards_ints = is_from_dynamo
 
     @property
     def is_pytorch_code(self) -> bool:  # type: ignore[override]
         return self._gradient is None
 
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"fullgraph": self.fullgraph}
+
     def sorted(self, args: tuple[Any, ...], kwargs: dict[str, Any], flags: Any = None) -> Arguments:
-        """PyTorch's own ops ask which tensors require a gradient, so a trace holds for those."""
+        """PyTorch's own ops ask about strides and gradients, so a trace holds for those."""
         call = super().sorted(args, kwargs, flags)
-        call.key += (flags[0] if flags else _tracked(call),)
+        strides = [x.stride() for x in call.values] if self._is_on_torch(call) else ()
+        call.key += (tuple(strides), flags[0] if flags else _tracked(call))
         return call
+
+    def _is_on_torch(self, call: Arguments) -> bool:
+        return call.hosts.count(HOST) == len(call.hosts)
 
     def _new_trace(self, call: Arguments, closed: bool) -> Trace:
         trace = super()._new_trace(call, closed)
         if isinstance(flags := call.key[-1], tuple):
             trace.untracked = {x for x, flag in zip(trace.inputs, flags, strict=False) if not flag}
+        if self._is_on_torch(call) and not (closed or self._gradient):
+            trace.runs_on_torch, trace.hands_over = HOST, not self.fullgraph
         return trace
 
     def _runs_eagerly(self, call: Arguments) -> bool:
-        is_torch = all(isinstance(x, torch.Tensor) for x in call.values)
-        return is_torch and self._gradient is None
+        return self._is_on_torch(call) and not (self._gradient or self.fullgraph)
 
     def _called(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         capture = Capture()
@@ -50,10 +77,76 @@ class Translated(Primitive):
             _require_independence(capture.trace, capture.calls.variables)
         return result
 
+    # When no trace can be made
+
+    def _sorting_failed(self, error: DTypeError, args: Any, kwargs: Any) -> Any:
+        """Such as a sparse tensor, or a dtype that we lack."""
+        if (
+            self.fullgraph
+            or self._gradient
+            or any(host_of(x) not in (None, HOST) for x in leaves((args, kwargs)))
+        ):
+            raise error
+        result = self.function(*args, **kwargs)
+        self.warn_once(
+            "runs unfused",
+            Cause(f"cannot take its arguments ({error.message.rstrip('.')})", caller()),
+        )
+        return result
+
+    def _trace(self, call: Arguments, closed: bool, watched: Watched, operation_for: Any) -> Any:
+        try:
+            return super()._trace(call, closed, watched, operation_for)
+        except (UnfusableError, StandInError):
+            raise
+        except Exception as error:
+            if closed or watched.snapshot.has_lent or not self._runs_eagerly(call):
+                raise
+            text = getattr(error, "message", None) or f"{type(error).__name__}: {error}"
+            cause = f"cannot be traced ({abridged(text.partition(chr(10))[0].rstrip('.'))})"
+            raise _TraceFailedError(self.signature.name, cause, line_of(error)) from error
+
+    def _run_sorted(self, call: Arguments, closed: bool) -> Any:
+        key, failure = self._key(call, closed), None
+        try:
+            if bound := self.bound(call, closed=closed):
+                return bound[0].run(call, bound[1])
+        except (NeedsValuesError, OverlapError, _TraceFailedError) as error:
+            if closed or not self._runs_eagerly(call):
+                raise
+            failure = Cause(error.cause, error.origin)
+            breaks_graph = isinstance(error, NeedsValuesError) and not self._is_from_dynamo
+        variants = self._variants(key, call)
+        if failure:
+            variants.is_served_otherwise = breaks_graph and not _is_transformed()
+        function = self._by_dynamo() if variants.is_served_otherwise else self.function
+        result = function(*call.args, **call.kwargs)
+        if failure:
+            variants.pause(failure)
+            if not variants.is_served_otherwise:
+                self._warn(variants, call, runs_eagerly=True)
+        return result
+
+    def _by_dynamo(self) -> Callable[..., Any]:
+        """Dynamo breaks the code into graphs, each of which comes back here."""
+        function = self.for_dynamo()
+        if self._dynamo is None or self._dynamo[0] != function:
+            backend = extra("opwright.aten.backend", "torch").compile_graph
+            self._dynamo = function, torch.compile(function, backend=backend)
+        return self._dynamo[1]
+
+    _dynamo: tuple[Any, Callable[..., Any]] | None = None
+
+
+def _is_transformed() -> bool:
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
 
 def _tracked(call: Arguments) -> tuple[bool, ...] | None:
     """None if a derivative may be taken that `requires_grad` does not show."""
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if _is_transformed():
         return None
     is_torch = all(isinstance(x, torch.Tensor) for x in call.values)
     return tuple([x.requires_grad for x in call.values]) if is_torch else None

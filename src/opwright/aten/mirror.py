@@ -10,8 +10,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opwright.aten.checks import rehearse
 from opwright.aten.decompositions import DECOMPOSITIONS
-from opwright.aten.fakes import Fakes
-from opwright.aten.table import BY_RESULT, TABLE
+from opwright.aten.fakes import Fakes, NeedsValuesError
+from opwright.aten.handovers import hand_over, reason_to_leave
+from opwright.aten.table import BY_RESULT, TABLE, forbid_writes
+from opwright.bridges.torch import modes
 from opwright.bridges.torch.memory import FROM_TORCH
 from opwright.errors import DTypeError, TraceError
 from opwright.frontend.context import current
@@ -21,6 +23,18 @@ from opwright.ir.node import cast
 
 _CORE_DECOMPOSITIONS = core_aten_decompositions()
 _WITHOUT_UNDERSCORE = {"normal_": "normal_functional"}
+
+
+class NoTranslationError(TraceError):
+    def __init__(self, func: Any, detail: str = "") -> None:
+        super().__init__(f"from_torch cannot translate {func}{detail}.")
+        self.detail = detail
+
+
+def _needs_its_memory(func: Any) -> bool:
+    """Whether it looks beyond its operand's elements, or changes how they lie."""
+    name = func.overloadpacket.__name__
+    return torch.Tag.inplace_view in func.tags or name.startswith(("as_strided", "resize", "set"))
 
 
 class Mirror(TorchDispatchMode):
@@ -44,12 +58,51 @@ class Mirror(TorchDispatchMode):
             raise self._refusal()
         self._open.append(func)
         try:
-            result = self._dispatch(func, args, kwargs or {})
-            if len(self._open) == 1:
-                rehearse(func, args, kwargs or {}, result)
-            return result
+            handle = self._outermost if len(self._open) == 1 else self._dispatch
+            return handle(func, args, kwargs or {})
         finally:
             self._open.pop()
+
+    def _outermost(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """An op that the code called. If any part of it is refused, PyTorch gets all of it."""
+        trace = self._fakes.trace
+        can_leave = trace.hands_over and not trace.scope and not _needs_its_memory(func)
+        if can_leave and (reason := reason_to_leave(func, args, kwargs)):
+            return self._leave(func, args, kwargs, reason)
+        if kwargs.get("generator") is not None:
+            raise self._refusal(" with a generator of its own")
+        effects = len(trace.effects)
+        try:
+            result = self._dispatch(func, args, kwargs)
+            rehearse(func, args, kwargs, result)
+        except NoTranslationError as error:
+            if not can_leave:
+                raise
+            del trace.effects[effects:]
+            result = self._leave(func, args, kwargs, f"it has no translation{error.detail}")
+        if func.is_view:
+            self._fakes.note_views(func, args, kwargs, result)
+        return result
+
+    def _leave(self, func: Any, args: Any, kwargs: Any, reason: str) -> Any:
+        fakes = self._fakes
+        args, kwargs = tree_map_only(torch.Tensor, fakes.for_real, (args, kwargs))
+        named = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
+        writes = (x.name for x in func._schema.arguments if x.alias_info and x.alias_info.is_write)
+        written = [x for x in tree_leaves([named.get(name) for name in writes]) if x is not None]
+        shapes = [x.shape for x in written]
+        result = func(*args, **kwargs)
+        if shapes != [x.shape for x in written]:
+            raise self._refusal(" into a tensor of another shape")
+        # Autocast has done its work before an op is dispatched to us.
+        switches = modes.present()._replace(grad=self.records(), autocast=None)
+        pairs = hand_over(fakes, str(func), reason, func, (args, kwargs), result, switches, written)
+        for fake, ours in pairs:
+            fakes.pair(fake, ours)
+            fakes.note_in_memory(fake)
+            if func.is_view:
+                forbid_writes(ours, fakes.ours(args[0]))
+        return result
 
     def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = func.overloadpacket.__name__
@@ -68,7 +121,10 @@ class Mirror(TorchDispatchMode):
             if name.endswith("_") and (
                 plain := getattr(torch.ops.aten, _WITHOUT_UNDERSCORE.get(name, name[:-1]), None)
             ):
-                return args[0].copy_(plain(*_with_defaults(func, args), **kwargs))
+                given = _with_defaults(func, args)
+                if name == "polygamma_":  # Its plain form takes the order first.
+                    given.reverse()
+                return args[0].copy_(plain(*given, **kwargs))
             for rule in (
                 DECOMPOSITIONS.get(func),
                 _CORE_DECOMPOSITIONS.get(func),
@@ -80,11 +136,11 @@ class Mirror(TorchDispatchMode):
         raise self._refusal()
 
     def _refusal(self, reason: str = "") -> TraceError:
-        return TraceError(f"from_torch cannot translate {self._open[0]}{reason}.")
+        return NoTranslationError(self._open[0], reason)
 
     def _mirror(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name == "index" and any(x is not None and x.dtype is torch.bool for x in args[1]):
-            raise self._refusal(" with a boolean mask, whose result's shape depends on values")
+            raise NeedsValuesError(self._fakes.trace.name, "selects with a boolean mask")
         result = func(*args, **kwargs)
         fakes = tree_leaves(result)
         if func.is_view and self._fakes.is_by_product(args[0]):

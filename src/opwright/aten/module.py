@@ -15,11 +15,11 @@ _OWN = ("forward", "train", "_compiled_call_impl")
 _ABSENT = object()
 
 
-def fused(source: torch.nn.Module) -> torch.nn.Module:
+def fused(source: torch.nn.Module, fullgraph: bool) -> torch.nn.Module:
     """A shallow copy, made by hand because parametrized modules refuse `copy.copy`."""
     module = object.__new__(type(source))
     vars(module).update(_shared(source))
-    forward = _Forward(module, source)
+    forward = _Forward(module, source, fullgraph)
     vars(module).update(forward=forward, train=forward.train)
     return module
 
@@ -33,16 +33,17 @@ class _Forward:
 
     _followed = ("source", "module")
 
-    def __init__(self, module: torch.nn.Module, source: torch.nn.Module) -> None:
-        self.__setstate__((module, source, _shared(source)))
+    def __init__(self, module: torch.nn.Module, source: torch.nn.Module, fullgraph: bool) -> None:
+        self.__setstate__((module, source, _shared(source), fullgraph))
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.module, self.source, self._agreed
+        return self.module, self.source, self._agreed, self.primitive.fullgraph
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.module, self.source, self._agreed = state
+        self.module, self.source, self._agreed, fullgraph = state
         self._seen: list[Any] = []
-        self.primitive = Translated(self.forward)
+        self.primitive = Translated(self.forward, fullgraph)
+        self.primitive.for_dynamo = self._original
         self._with_state = Translated(self._forward_with_state)
         self.primitive.signature.name = self._with_state.signature.name = type(self.source).__name__
 

@@ -152,12 +152,15 @@ def _primitive(name: str, tensors: list[Tensor]) -> list[Tensor]:
     return [wrap(y) for y in graph.outputs]
 
 
-def _copied_view(function: Entry) -> Entry:
-    """It is a view in PyTorch and a copy here, so neither side may be written afterwards."""
+def forbid_writes(*tensors: Tensor) -> None:
+    """For a view in PyTorch that is a copy here, and the tensor that it came from."""
+    for x in tensors:
+        (x if x._base is None else x._base)._is_complex_part = True
 
+
+def _copied_view(function: Entry) -> Entry:
     def entry(x: Tensor) -> Any:
-        y = function(x)
-        y._is_complex_part = (x if x._base is None else x._base)._is_complex_part = True
+        forbid_writes(x, y := function(x))
         return y
 
     return entry

@@ -58,6 +58,9 @@ class Arguments:
             self.values.append(float(value))
             self.hosts.append(None)
             return _FLOAT
+        if type(value) is int and self.signature.guards_ints:
+            self.objects.append(value)
+            return int
         if type(value) is Key:
             self.values.append(value.array)
             self.hosts.append(None)
@@ -114,6 +117,8 @@ class Arguments:
 class Signature:
     """A function's parameters, and a watch on those that keep forcing a new trace."""
 
+    guards_ints = False
+    """Whether its ints may change often, so that a trace for each must not be taken for granted."""
     floats_are_tensors = True
     """Otherwise the code gets a real float, or a stand-in once that has been seen to change."""
 

@@ -110,7 +110,8 @@ class Compiled(ABC):
                 return found
             variants = self._variants(key, call)
             if is_paused := variants.skips_a_trace():
-                self._warn(variants, call, runs_eagerly)
+                if not variants.is_served_otherwise:
+                    self._warn(variants, call, runs_eagerly)
                 if runs_eagerly:
                     return None
 
@@ -128,27 +129,29 @@ class Compiled(ABC):
             try:
                 return attempted(self._history, once, lends=lends and not is_paused)
             except UnfusableError as error:
-                if not runs_eagerly:
+                if not runs_eagerly or error.needs_caller:
                     raise
                 variants.pause(Cause(error.cause, error.origin))
             self._warn(variants, call, runs_eagerly)
             return None
 
     def _warn(self, variants: Variants[Any], call: Arguments, runs_eagerly: bool) -> None:
-        if self._has_warned:
-            return
-        self._has_warned = True
-        what, origin = variants.cause or _change(variants, call)
-        how = "runs unfused" if runs_eagerly else "is traced on every call"
-        origin = caller() if origin.in_library else origin
-        message = f"{self.signature.name} {how}, because it {what}.\n  at {origin}"
-        warnings.warn_explicit(message, RuntimeWarning, *origin)
+        if not self._has_warned:
+            how = "runs unfused" if runs_eagerly else "is traced on every call"
+            self.warn_once(how, variants.cause or _change(variants, call))
+
+    def warn_once(self, how: str, cause: Cause) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            origin = caller() if cause.origin.in_library else cause.origin
+            message = f"{self.signature.name} {how}, because it {cause.what}.\n  at {origin}"
+            warnings.warn_explicit(message, RuntimeWarning, *origin)
 
 
 def _reusing(variants: Variants[Any], graph: Graph) -> Operation:
     """A new trace often has the last one's graph, whose programs then serve again."""
     operation = Operation(graph)
-    earlier: Operation | None = variants.last and variants.last.operation
+    earlier: Operation | None = getattr(variants.last, "operation", None)
     return earlier if earlier and earlier.graph.digest() == operation.graph.digest() else operation
 
 

@@ -1,11 +1,12 @@
 """`explain`: the kernels that a call would run, and why they are not fewer."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MethodType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from opwright.compiler import kernel as k
 from opwright.compiler.kernel import Action, Launch
@@ -16,8 +17,11 @@ from opwright.extras import extra
 from opwright.frontend.arguments import Arguments
 from opwright.frontend.jit import Jitted
 from opwright.frontend.operation import Flags, Operation
-from opwright.frontend.primitive import Primitive, converted
+from opwright.frontend.primitive import Primitive
+from opwright.frontend.stages import Handover
 from opwright.frontend.tape import TENSORS
+from opwright.frontend.traced import converted
+from opwright.ir.dtypes import is_inexact
 from opwright.ir.graph import Graph
 from opwright.ir.strides import Strides, contiguous
 from opwright.targets.cpu import machine, steps
@@ -68,12 +72,21 @@ class KernelReport:
         return extra("opwright.targets.gpu.toolchain", "gpu", "Compiling for a GPU")
 
 
+class LeftOp(NamedTuple):
+    """An op that PyTorch runs between our kernels."""
+
+    name: str
+    reason: str
+    line: str
+
+
 @dataclass
 class Report:
     name: str
     kernels: list[KernelReport]
     arena_bytes: int
     """Memory for the values that pass between kernels."""
+    left_to_pytorch: list[LeftOp] = field(default_factory=list)
 
     def __str__(self) -> str:
         rows = [("#", "phase", "kernel", "bytes", "flops", "lines")]
@@ -83,6 +96,9 @@ class Report:
             kind = f"{kernel.repeats} times " * (kernel.repeats > 1) + kernel.kind
             rows.append((str(n), kernel.phase, kind, *counts, brief(kernel._action.origins)))
             notes += [f"Kernel {n} is {reason}." for reason in kernel.reasons]
+        for (name, reason, line), times in Counter(self.left_to_pytorch).items():
+            often = f" {times} times" * (times > 1)
+            notes.append(f"{name} is left to PyTorch{often}, because {reason}: {line}")
         count = f"{len(self.kernels)} kernel" + "s" * (len(self.kernels) != 1)
         title = f"{self.name}: {count}, {rounded(self.arena_bytes, 'B')} of temporaries"
         return "\n".join([title, *table(rows), *notes])
@@ -102,38 +118,61 @@ def explain(
         raise ArgumentError(f"There is no target {target!r}. They are 'cpu' and 'triton'.")
     if isinstance(method := getattr(fn, "__func__", None), Primitive | Jitted):
         fn, args = method, (cast(MethodType, fn).__self__, *args)
+    # A module from `from_torch` is explained by the primitive that is its forward.
+    fn = getattr(getattr(fn, "__dict__", {}).get("forward"), "primitive", fn)
     compiled = fn if isinstance(fn, Primitive | Jitted) else Jitted(fn)
     call = Arguments(compiled.signature, args, kwargs)
+    report, stages = Report(compiled.signature.name, [], 0), None
     if isinstance(compiled, Primitive):
+        assumed = backward and not any(call.gradient_flags()[0])
         call = compiled.sorted(
-            args, kwargs, ((True,) * len(call.values), True) if backward else None
+            args, kwargs, ((True,) * len(call.values), True) if assumed else None
         )
         traced, found = compiled.bound(call, fused=True)  # type: ignore[misc]
         for n in traced.captures:
             call.add(found[n])
-        operation, tensors = traced.operation, converted(call, TENSORS)
+        tensors, stages = converted(call, TENSORS), traced.stages
+        operation = None if stages else traced.operation
     else:
         variant, (tensors, _) = compiled.prepare(call, runs_eagerly=False)  # type: ignore[misc]
         operation = variant.operation
-    inputs = operation.graph.inputs
-    strides = [tensor._strides for tensor in tensors] + [()] * (len(inputs) - len(tensors))
-    graphs = {"forward": (operation.graph, strides)}
-    if backward:
-        given = [*zip(call.values, call.hosts, strict=True)]
-        given += [(state, TENSORS) for state in tensors[len(given) :]]
-        wanted = [bool(host and host.requires_grad(value)) for value, host in given]
-        if not any(wanted):
-            wanted = [
-                bool(host) and x.is_inexact for (_, host), x in zip(given, inputs, strict=False)
-            ]
-        graphs = _both_ways(operation, (*wanted, *[False] * (len(inputs) - len(wanted))), strides)
-
-    report = Report(compiled.signature.name, [], 0)
-    for phase, (graph, strides) in graphs.items():
-        (_add_cpu_kernels if target == "cpu" else _add_triton_kernels)(
-            report, phase, graph, strides
-        )
+    given = [*zip(call.values, call.hosts, strict=True)]
+    given += [(state, TENSORS) for state in tensors[len(given) :]]
+    wanted = [backward and bool(host and host.requires_grad(value)) for value, host in given]
+    if backward and not any(wanted):
+        wanted = [
+            bool(host) and is_inexact(x.dtype) for (_, host), x in zip(given, tensors, strict=True)
+        ]
+    known = dict(enumerate(zip((x._strides for x in tensors), wanted, strict=True)))
+    for work, reads, *_ in stages.stages if stages else [(operation, None)]:
+        if isinstance(work, Handover):
+            report.left_to_pytorch.append(LeftOp(work.name, work.reason, str(work.origin)))
+        else:
+            assert work
+            _add_operation(report, work, reads, known, backward, target)
     return report
+
+
+def _add_operation(
+    report: Report,
+    operation: Operation,
+    reads: list[int] | None,
+    known: dict[int, tuple[Strides, bool]],
+    backward: bool,
+    target: str,
+) -> None:
+    """`known` has the strides of the call's own inputs, and whether they want gradients."""
+    inputs = operation.graph.inputs
+    pairs = zip(range(len(inputs)) if reads is None else reads, inputs, strict=True)
+    facts = [known.get(n, (contiguous(x.shape), x.is_inexact)) for n, x in pairs]
+    strides, wanted = [x for x, _ in facts], tuple(flag for _, flag in facts)
+    graphs = {"forward": (operation.graph, strides)}
+    for phase, (graph, layouts) in (
+        _both_ways(operation, wanted, strides) if backward else graphs
+    ).items():
+        (_add_cpu_kernels if target == "cpu" else _add_triton_kernels)(
+            report, phase, graph, layouts
+        )
 
 
 def _add_cpu_kernels(report: Report, phase: str, graph: Graph, strides: list[Strides]) -> None:

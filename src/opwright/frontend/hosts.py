@@ -71,7 +71,7 @@ class Host(ABC):
         """
         raise NotImplementedError
 
-    def overwrite(self, array: Any, value: Any) -> None:
+    def overwrite(self, array: Any, value: Any, is_tracked: bool) -> None:
         raise NotImplementedError
 
     def writes_to(self, array: Any) -> int:

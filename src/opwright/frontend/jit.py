@@ -16,11 +16,11 @@ from opwright.frontend.devices import made_on
 from opwright.frontend.hosts import Host, common_host, host_for, host_of, settled
 from opwright.frontend.operation import Operation
 from opwright.frontend.outside.guard import Found, Guard
-from opwright.frontend.primitive import converted, on_one_host
 from opwright.frontend.results import Result, perform
 from opwright.frontend.state import StatefulTrace, tracks_gradient
 from opwright.frontend.tape import TENSORS
 from opwright.frontend.tensor import Tensor
+from opwright.frontend.traced import converted, on_one_host
 from opwright.frontend.trees import Copies, leaves, map_leaves
 from opwright.frontend.watched import Watched
 from opwright.ir import ops
@@ -86,6 +86,7 @@ class Variant:
         graph = trace.graph([*result.nodes, *grads.values(), *for_later])
         graph, self.differentiable = _cut_spent_gradients(graph, trace)
         self.operation = operation_for(graph)
+        self.operation.name = trace.name
         self.written = list(graph.updates)
         has_own = any(
             x.source and not x.stand_in._weak and n not in self.foreign

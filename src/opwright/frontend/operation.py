@@ -39,6 +39,9 @@ def _keep(programs: dict[Any, Any], key: Hashable, program: Any) -> None:
 
 
 class Operation:
+    name = "operation"
+    """What another library's profiler calls it."""
+
     @collector_paused()
     def __init__(self, graph: Graph) -> None:
         self.graph = place_fmas(graph)
@@ -72,7 +75,8 @@ class Operation:
     def differentiable(self, wanted: Flags) -> "Differentiable":
         """The form to run when the flagged inputs need gradients."""
         if wanted not in self._differentiable:
-            self._differentiable[wanted] = Differentiable(self.graph, wanted)
+            self._differentiable[wanted] = split = Differentiable(self.graph, wanted)
+            split.forward.name = self.name
         return self._differentiable[wanted]
 
 
@@ -132,6 +136,7 @@ class Differentiable:
             results = substitute(list(gradients.values()), replacements)
             graph = Graph((*saved, *cotangents), tuple(results))
             self._backward[present] = Backward(Operation(graph), tuple(gradients))
+            self._backward[present].operation.name = f"{self.forward.name}_backward"
         return self._backward[present]
 
     def _gradients(self, outputs: Sequence[Node]) -> tuple[list[Node], dict[int, Node]]:

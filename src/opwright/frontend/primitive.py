@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
@@ -15,23 +15,23 @@ from opwright.frontend.arguments import Arguments
 from opwright.frontend.compiled import Compiled
 from opwright.frontend.context import current, follow, recording_gradients, unwatched
 from opwright.frontend.custom import CustomGradient
-from opwright.frontend.devices import made_on
 from opwright.frontend.generator import Key, scrambled
-from opwright.frontend.hosts import Host, common_host, host_for, host_of, readable_or_blank
+from opwright.frontend.hosts import Host, common_host, host_of
 from opwright.frontend.methods import METHODS
 from opwright.frontend.operation import Operation
-from opwright.frontend.outside.guard import Found, Guard
+from opwright.frontend.outside.guard import Found
 from opwright.frontend.outside.varying import computed, fixed
-from opwright.frontend.results import Result, perform
+from opwright.frontend.results import Result
 from opwright.frontend.shapes import Shapes
 from opwright.frontend.tape import TENSORS
 from opwright.frontend.tensor import Tensor, traced
 from opwright.frontend.trace import Stream, Trace, active, node_of
+from opwright.frontend.traced import Traced
 from opwright.frontend.trees import Copies, leaves, map_leaves
 from opwright.frontend.watched import Watched
-from opwright.ir import build, dtypes, ops
+from opwright.ir import build, dtypes
 from opwright.ir.graph import Graph, ordered
-from opwright.ir.node import apply, cast
+from opwright.ir.node import cast
 
 _BACKENDS = {"torch": "PyTorch", "jax": "JAX", "mlx": "MLX", "numpy": "NumPy"}
 _KEY_SALT = 0x9E3779B97F4A7C15
@@ -43,71 +43,6 @@ BY_NUMBER: "weakref.WeakValueDictionary[str, Primitive]" = weakref.WeakValueDict
 It is text, since `torch.compile` may make an integer symbolic.
 """
 _numbers = itertools.count()
-
-
-class Traced:
-    """One trace of a primitive."""
-
-    guard: Guard | None = None
-
-    def __init__(
-        self, trace: Trace, result: Result, operation_for: Callable[[Graph], Operation] = Operation
-    ) -> None:
-        if not result.nodes:
-            raise TraceError(f"The primitive {trace.name} must return an array.")
-        self.result, self.draws, self.device = result, trace.draws, trace.device
-        self.captures = [capture.position for capture in trace.captures]
-        changed = [x for x in trace.captures if x.stand_in._node is not x.node]
-        self.written = [capture.position for capture in changed]
-        """Only PyTorch code writes to what it has captured, as batch norm does to its buffers."""
-        self.deferred = trace.deferred
-        self.is_plain = not (self.captures or self.deferred)
-        updates = [apply(ops.STOP_GRADIENT, x.stand_in._node) for x in changed]
-        for_later = [node for _, arguments in self.deferred for node in arguments.nodes]
-        self.operation = operation_for(trace.graph([*result.nodes, *updates, *for_later]))
-
-    def bind(self, call: Arguments) -> Found | None:
-        return self.guard.check(call) if self.guard else ()
-
-    def run(self, call: Arguments, found: Found) -> Any:
-        if self.captures:
-            self._add_captured(call, found)
-        host, arrays = on_one_host(call)
-        if self.draws:
-            arrays.append(host.take_keys(self.draws, arrays))
-        if self.device:
-            outputs = made_on(self.device, lambda: host.call(self.operation, arrays))
-        else:
-            outputs = host.call(self.operation, arrays)
-        if not self.is_plain:
-            extras = outputs[len(self.result.nodes) :]
-            for position, value in zip(self.written, extras, strict=False):
-                host_for(found[position]).overwrite(found[position], value)
-            perform(self.deferred, extras[len(self.written) :], found)
-        return self.result.fill(outputs, found)
-
-    def _add_captured(self, call: Arguments, found: Found) -> None:
-        values = {n: found[n] for n in self.captures}
-        if self.written:
-            written = [values[n] for n in self.written]
-            others = [*call.values, *(x for n, x in values.items() if n not in self.written)]
-            if (copies := host_for(written[0]).overwriting(written, others)) is None:
-                cause = "writes to a tensor whose memory it also reaches through another"
-                raise UnfusableError(call.signature.name, cause)
-            values.update(zip(self.written, copies, strict=True))
-        given = [host for host in call.hosts if host]
-        first = next((host for host in given if not host.yields), given[0] if given else TENSORS)
-        is_on_cpu = first is not TENSORS or all(
-            getattr(x, "device", "cpu") == "cpu" for x in call.values
-        )
-        for value in values.values():
-            # Unless it needs a gradient, a captured array goes with any library and device.
-            host = host_of(value)
-            is_apart = host is not first or not (is_on_cpu or value.device != "cpu")
-            if host and is_apart and not host.requires_grad(value):
-                value = host.to_numpy(value)
-                value = value if given else TENSORS.from_numpy(value)
-            call.add(value)
 
 
 class Primitive(Compiled):
@@ -141,13 +76,22 @@ class Primitive(Compiled):
             return self._replaced(replacement, args, kwargs)
         if self.signature.is_watched and current.capture:
             return current.capture.inlined(self, args, kwargs)
-        call = self.sorted(args, kwargs)
+        try:
+            call = self.sorted(args, kwargs)
+        except DTypeError as error:
+            return self._sorting_failed(error, args, kwargs)
         if not any(call.hosts) and any(isinstance(x, np.floating) for x in args):
             # With no array to take a dtype from, a NumPy scalar keeps its own.
             args = tuple(Tensor(np.array(x)) if isinstance(x, np.floating) else x for x in args)
             call = self.sorted(args, kwargs)
-        if (bound := self.bound(call, closed=closed)) is None:
-            return self.function(*args, **kwargs)
+        return self._run_sorted(call, closed)
+
+    def _sorting_failed(self, error: DTypeError, args: Any, kwargs: Any) -> Any:
+        raise error
+
+    def _run_sorted(self, call: Arguments, closed: bool) -> Any:
+        bound = self.bound(call, closed=closed)
+        assert bound
         return bound[0].run(call, bound[1])
 
     def sorted(self, args: tuple[Any, ...], kwargs: dict[str, Any], flags: Any = None) -> Arguments:
@@ -166,7 +110,7 @@ class Primitive(Compiled):
         self, call: Arguments, *, closed: bool = False, fused: bool = False
     ) -> tuple[Traced, Found] | None:
         """The trace for a call, and what its guard found. None if the code is to run as it is."""
-        key = (call.key, current.autocast, closed)
+        key = self._key(call, closed)
         if found := self._found(key, call):
             return found
         if not self.signature.is_watched:
@@ -179,6 +123,9 @@ class Primitive(Compiled):
         attempt = functools.partial(self._trace, call, closed)
         runs_eagerly = not (closed or fused) and self._runs_eagerly(call)
         return self._made(key, call, attempt, runs_eagerly=runs_eagerly, lends=not closed)
+
+    def _key(self, call: Arguments, closed: bool) -> Hashable:
+        return call.key, current.autocast, closed
 
     def traced(self, call: Arguments) -> Traced:
         """A trace whose only inputs are the arguments, for another compiler's graph."""
@@ -376,29 +323,3 @@ def stand_ins(trace: Trace, call: Arguments) -> list[Tensor]:
         return trace.input(np.shape(value), np.asarray(value).dtype, weak=isinstance(value, float))
 
     return list(map(stand_in, call.values, call.hosts))
-
-
-def on_one_host(call: Arguments) -> tuple[Host, list[Any]]:
-    """The library whose arrays the call returns, and all its run-time values as such arrays."""
-    hosts = call.hosts
-    if hosts and hosts[0] and hosts.count(hosts[0]) == len(hosts):
-        return hosts[0], call.values
-    if deferring := next((host for host in hosts if host and host.defers), None):
-        return deferring, [
-            x if host else np.array(x) for x, host in zip(call.values, hosts, strict=True)
-        ]
-    chosen = common_host(call.signature.name, [host for host in hosts if host], TENSORS)
-    pairs = zip(call.values, hosts, strict=True)
-    tracked = any(host is chosen and chosen.requires_grad(value) for value, host in pairs)
-    return chosen, converted(call, chosen, private=tracked)
-
-
-def converted(call: Arguments, target: Host, *, private: bool = False) -> list[Any]:
-    """A backward pass needs `private` copies, as it cannot see writes to another's arrays."""
-
-    def convert(value: Any, host: Host | None) -> Any:
-        array = readable_or_blank(host, value) if host else np.array(value)
-        return target.from_numpy(array.copy("K") if private else array)
-
-    pairs = zip(call.values, call.hosts, strict=True)
-    return [value if host is target else convert(value, host) for value, host in pairs]

@@ -51,14 +51,27 @@ class _Viewed(_Fetched):
         return x
 
 
+class Finished:
+    """A result that its library makes from an output, or from a value that the guard has found."""
+
+    def __init__(self, source: Tensor | int, finish: Callable[[Any], Any]) -> None:
+        self.source, self.finish = source, finish
+
+
+class _Finished(_Output):
+    def __init__(self, source: _Output, finish: Callable[[Any], Any]) -> None:
+        self.source, self.finish = source, finish
+
+
 class Result:
     """What a traced function returned. Every array in it becomes an output."""
 
     def __init__(self, trace: Trace, returned: Any) -> None:
         self.nodes: list[Node] = []
         self._trace: Trace | None = trace
+        self._finished: dict[int, _Output] = {}
         self._template = self._taken(returned)
-        self._trace = None
+        self._trace, self._finished = None, {}
 
     def _taken(self, value: Any) -> Any:
         return map_leaves(self._take, value, keeps_classes=True)
@@ -82,6 +95,12 @@ class Result:
     def _hole(self, part: Any) -> _Output | None:
         trace = self._trace
         assert trace
+        if type(part) is Finished:
+            if isinstance(part.source, int):
+                return _Finished(_Fetched(part.source), part.finish)
+            if id(part.source) not in self._finished:
+                self._finished[id(part.source)] = self._output(part.source)
+            return _Finished(self._finished[id(part.source)], part.finish)
         part = trace.originals.get(id(part), part)
         if trace.watch and (is_live(part) or id(part) in trace.watch.snapshot.visits):
             return _Fetched(trace.watch.snapshot.export(part))
@@ -103,6 +122,8 @@ class Result:
         def filled(leaf: Any) -> Any:
             if type(leaf) is Template:
                 return leaf.fill(filled)
+            if type(leaf) is _Finished:
+                return leaf.finish(filled(leaf.source))
             if type(leaf) is _Viewed:
                 return leaf.of(found[leaf.position])
             if isinstance(leaf, _Output):

@@ -8,11 +8,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from opwright.errors import GradientError, TraceError
+from opwright.errors import Error, GradientError, TraceError
 from opwright.frontend import dynamo
 from opwright.frontend.context import current
 from opwright.frontend.hosts import Host, common_host, host_of, readable_or_blank, settled
 from opwright.frontend.jit import Variant
+from opwright.frontend.methods import METHODS
 from opwright.frontend.operation import operation_for
 from opwright.frontend.outside.guard import Found
 from opwright.frontend.outside.snapshot import History
@@ -101,11 +102,23 @@ def run_staged(
     """Calls a function that needs a trace, in one of its own if there is none."""
     if dynamo.is_reading_python():
         return dynamo.call_outside_graph(run_staged, name, function, args, kwargs, is_loop=is_loop)
-    return (
-        function(*args, **kwargs)
-        if current.trace
-        else StagedCall(name, function, args, kwargs, is_loop).run()
-    )
+    if current.trace:
+        return function(*args, **kwargs)
+    return StagedCall(name, function, args, kwargs, is_loop).run()
+
+
+def run_loop(name: str, loop: Callable[..., Any], body: Any, args: Any, kwargs: Any) -> Any:
+    """`loop(body, ...)`, where `body` may be written in our functions or in PyTorch's."""
+    hosts = {host_of(x) for x in leaves((args, kwargs))}
+    is_on_torch = any(host and host.name == "PyTorch" for host in hosts)
+    try:
+        return run_staged(name, functools.partial(loop, body), args, kwargs, is_loop=True)
+    except (AttributeError, TypeError) as error:
+        # So PyTorch's functions and methods answer a tensor of ours.
+        if isinstance(error, Error) or not is_on_torch:
+            raise
+    translated = METHODS["from_torch"](body)
+    return run_staged(name, functools.partial(loop, translated), args, kwargs, is_loop=True)
 
 
 def _on_tensors(trace: _SingleCall, variant: Variant, host: Host, found: Found) -> list[Array]:

@@ -10,12 +10,13 @@ import numpy as np
 from opwright.autodiff.reverse import varying
 from opwright.errors import DTypeError, GradientError, Origin, TraceError, caller
 from opwright.frontend.context import current, recording_gradients, setting
-from opwright.frontend.hosts import host_for, host_of, settled
+from opwright.frontend.hosts import Host, host_for, host_of, settled
 from opwright.frontend.methods import METHODS
 from opwright.frontend.outside.guard import Found
 from opwright.frontend.outside.varying import VaryingNumber, fixed, is_live, is_varying, present
 from opwright.frontend.outside.watch import Watch
 from opwright.frontend.results import Deferred, Result
+from opwright.frontend.stages import Handover
 from opwright.frontend.tensor import Array, Live, Tensor, escaped_error, traced
 from opwright.frontend.trees import leaves, map_leaves
 from opwright.ir import build, dtypes, ops
@@ -56,6 +57,10 @@ class Trace:
     """The trace of a primitive, which reads what is outside it. `jit` adds state."""
 
     has_state = False
+    runs_on_torch: Host | None = None
+    """Set for PyTorch code whose arguments and results are that library's own tensors."""
+    hands_over = False
+    """Ops may be left to that library."""
     is_closed = False
     """Its program can have no inputs but its arguments, so all else is a constant."""
     mixes_libraries = False
@@ -89,6 +94,9 @@ class Trace:
         self.given_values: Sequence[Any] = ()
         """What the arguments stand for, in the call that is being traced."""
         self.captures: list[Captured] = []
+        self.handovers: list[Handover] = []
+        self.tracked_writes: set[int] = set()
+        """The ids of the inputs that PyTorch code has written to with gradients on."""
         self.deferred: list[Deferred] = []
         self.fakes: dict[int, tuple[Any, Tensor]] = {}
         """By id, each fake tensor of another library, with the tensor of ours that it mirrors."""
@@ -310,14 +318,14 @@ class Trace:
         values = host.to_numpy(array)
         return self._from_outside(build.array(np.asarray(values, dtypes.as_dtype(values.dtype))))
 
-    def source_of(self, base: Tensor) -> int | None:
+    def source_of(self, base: Tensor, *, after_writes: bool = False) -> int | None:
         """Where the guard will put the caller's own tensor, if `base` stands for one."""
         assert self.watch
         snapshot = self.watch.snapshot
         if base._array is not None:
             return snapshot.export(base)
         for n, (x, value) in enumerate(zip(self.arguments, self.given_values, strict=False)):
-            if x is base and (self.has_state or x._node is self.inputs[n]):
+            if x is base and (after_writes or self.has_state or x._node is self.inputs[n]):
                 return snapshot.guard.export(snapshot.guard.assign(f"call.values[{n}]"), value)
         return next((x.position for x in self.captures if x.stand_in is base), None)
 

@@ -13,7 +13,7 @@ _FIRST_PAUSE = 32
 
 
 class Variants(Generic[_Trace]):
-    __slots__ = ("_next_pause", "_pause", "cause", "debt", "last", "traces")
+    __slots__ = ("_next_pause", "_pause", "cause", "debt", "is_served_otherwise", "last", "traces")
 
     def __init__(self) -> None:
         self.traces: list[_Trace] = []
@@ -21,6 +21,8 @@ class Variants(Generic[_Trace]):
         """The newest, even if it served only once."""
         self.debt, self._pause, self._next_pause = 0, 0, _FIRST_PAUSE
         self.cause: Cause | None = None
+        self.is_served_otherwise = False
+        """While it is paused, the function is still compiled, by other means."""
 
     def add(self, trace: _Trace, single_use: Cause | None) -> None:
         """An effect that only a first call has, such as loading a table, costs no pause."""

@@ -9,7 +9,7 @@ from opwright.errors import ArgumentError, ShapeError, TraceError
 from opwright.frontend.bodies import Body
 from opwright.frontend.hosts import host_of
 from opwright.frontend.results import Result
-from opwright.frontend.staging import run_staged
+from opwright.frontend.staging import run_loop
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import active, node_of, wrap
 from opwright.frontend.trees import filled, leaves
@@ -33,9 +33,7 @@ class _Recomputed:
         self._name, self._how, self.__wrapped__ = name, how, fn
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return run_staged(
-            self._name, functools.partial(self._how, self.__wrapped__), args, kwargs, is_loop=True
-        )
+        return run_loop(self._name, self._how, self.__wrapped__, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

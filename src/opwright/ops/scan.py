@@ -8,7 +8,7 @@ from opwright.frontend.bodies import Body
 from opwright.frontend.context import recordable
 from opwright.frontend.generator import scrambled
 from opwright.frontend.hosts import host_of
-from opwright.frontend.staging import run_staged
+from opwright.frontend.staging import run_loop
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import Stream, active, node_of, wrap
 from opwright.frontend.trees import arranged_as, leaves, map_leaves, outline
@@ -38,9 +38,7 @@ def scan(
     """
     if checkpoint_every is not None:
         checkpoint_every = at_least("scan", "checkpoint_every", checkpoint_every, 1)
-    return run_staged(
-        "scan", _scan, (step, carry, xs, axis, reverse, checkpoint_every), {}, is_loop=True
-    )  # type: ignore[no-any-return]
+    return run_loop("scan", _scan, step, (carry, xs, axis, reverse, checkpoint_every), {})  # type: ignore[no-any-return]
 
 
 def _scan(step: Step, carry: Any, xs: Any, axis: int, reverse: bool, block: int | None) -> Any:

@@ -37,7 +37,7 @@ class _TorchHost(hosts.Host):
             return memory.to_numpy(array).tobytes()
 
     def facts(self, array: torch.Tensor) -> Hashable:
-        return array.shape, array.dtype, array.requires_grad
+        return array.shape, array.dtype, array.requires_grad, array.stride()
 
     def modes(self) -> Hashable:
         return modes.present()
@@ -59,10 +59,10 @@ class _TorchHost(hosts.Host):
         # The backward pass may need them as they are now.
         return [x.clone() if torch.is_grad_enabled() else x for x in written]
 
-    def overwrite(self, array: torch.Tensor, value: Any) -> None:
+    def overwrite(self, array: torch.Tensor, value: Any, is_tracked: bool) -> None:
         if not isinstance(value, torch.Tensor):
             value = self.from_numpy(hosts.host_for(value).to_numpy(value))
-        with torch.no_grad():
+        with torch.set_grad_enabled(is_tracked and torch.is_grad_enabled()):
             array.copy_(value)
 
     def writes_to(self, array: torch.Tensor) -> int:

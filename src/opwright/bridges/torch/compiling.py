@@ -9,13 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import register_flop_formula
 
 from opwright.bridges.torch import memory, portable, routes, sizes
 from opwright.errors import TraceError
 from opwright.frontend import derived
 from opwright.frontend.context import current
 from opwright.frontend.operation import Flags, Operation
+from opwright.ir import ops
 from opwright.ir.dtypes import DType
+from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Shape
 
 Forms = Sequence[tuple[Shape, DType]]
@@ -59,6 +62,22 @@ def _(name: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         strict=True,
     )
     return [torch.empty(shape, dtype=memory.TO_TORCH[y[1]], device=device) for shape, y in pairs]
+
+
+@register_flop_formula(torch.ops.opwright.call, get_raw=True)  # type: ignore[untyped-decorator]
+def _(name: str, tensors: list[torch.Tensor], **_: Any) -> int:
+    """As for PyTorch's own ops, only products count."""
+    return _product_flops(operation_named(name, forms_of(tensors)).graph)
+
+
+def _product_flops(graph: Graph) -> int:
+    total = 0
+    for node in ordered(graph.results):
+        if node.op is ops.MATMUL:
+            total += 2 * node.size * node.inputs[0].shape[-1]
+        elif node.op is ops.LOOP:
+            total += node.attr.iterations * _product_flops(node.attr.body)
+    return total
 
 
 def _keep(ctx: Any, inputs: Any, output: Any) -> None:

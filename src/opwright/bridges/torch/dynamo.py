@@ -24,6 +24,8 @@ _MOST_FORMS = 512
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def while_compiling(number: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     primitive = BY_NUMBER[number]
+    if current.capture or not torch.compiler.is_compiling():
+        return primitive.run(tuple(args), dict(kwargs))  # A backend is running Dynamo's graph.
     args, kwargs = map_leaves(
         lambda x: int(x) if isinstance(x, torch.SymInt) else x, (tuple(args), dict(kwargs))
     )

@@ -1,5 +1,6 @@
 """Operations in PyTorch's autograd, and under `torch.func`."""
 
+import functools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ Tensors = Sequence[torch.Tensor]
 _PROBE = "telemetry_probe"
 _NOTHING = nullcontext()
 _functorch = torch._C._functorch
+_is_profiling = torch._C._autograd._profiler_enabled
 
 
 def call(operation: Operation, tensors: Tensors) -> Tensors:
@@ -44,10 +46,13 @@ def call(operation: Operation, tensors: Tensors) -> Tensors:
         return compiling.record(operation, tensors)
     if torch.is_grad_enabled() and any(wanted := tuple([x.requires_grad for x in tensors])):
         line = caller() if current.debugging else None
-        outputs = _Quick.apply(
+        outputs = _named(operation.name).apply(
             _Call(operation.differentiable(wanted), current.portable, line), *tensors
         )
         return outputs[: len(operation.outputs)]  # type: ignore[no-any-return]
+    if _is_profiling():
+        with torch.profiler.record_function(f"opwright.{operation.name}"):
+            return routes.run(operation, tensors, plain)
     return routes.run(operation, tensors, plain)
 
 
@@ -144,6 +149,12 @@ class _Quick(torch.autograd.Function):
         return outputs
 
     backward = staticmethod(_backward)
+
+
+@functools.lru_cache(maxsize=1024)
+def _named(name: str) -> Any:
+    """PyTorch's profiler and its anomaly reports know a function by the name of its class."""
+    return type(f"opwright.{name}", (_Quick,), {})
 
 
 class _Transformable(torch.autograd.Function):

@@ -1,7 +1,6 @@
 """What traced code can learn from PyTorch with no argument: its switches, tensors and draws."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from opwright.frontend.context import current
 from opwright.frontend.outside.watch import Watch
 from opwright.frontend.trees import leaves
 
+_NOTHING = nullcontext()
 _FORM = frozenset(
     {"__hash__", "__len__", "dim", "element_size", "is_floating_point", "numel", "size"}
 )
@@ -28,15 +28,15 @@ def present() -> Switches:
     return Switches(torch.is_grad_enabled(), autocast, torch.get_default_dtype())
 
 
-@contextmanager
-def restored(switches: Switches) -> Iterator[None]:
-    with ExitStack() as stack:
-        now = present()
-        if switches.grad != now.grad:
-            stack.enter_context(torch.set_grad_enabled(switches.grad))
-        if switches.autocast != now.autocast:
-            stack.enter_context(torch.autocast("cpu", switches.autocast, bool(switches.autocast)))
-        yield
+def restored(switches: Switches) -> AbstractContextManager[Any]:
+    if switches == (now := present()):
+        return _NOTHING
+    stack = ExitStack()
+    if switches.grad != now.grad:
+        stack.enter_context(torch.set_grad_enabled(switches.grad))
+    if switches.autocast != now.autocast:
+        stack.enter_context(torch.autocast("cpu", switches.autocast, bool(switches.autocast)))
+    return stack
 
 
 def name_of(func: Any) -> str:

@@ -163,12 +163,15 @@ class Snapshot:
         self.blame(None)
         expression = f"call.objects[{position}]"
         fetch = functools.partial(self.guard.assign, expression)
-        if not isinstance(value, float):
+        if not isinstance(value, float | int):
             visit = self._visit(value, None, expression, fetch)
             self._drain()
             if not visit.is_pinned and visit.variable() != fetch():
                 self.guard.refuse(f"{fetch()} is not {visit.variable()}")
-        elif (stand_in := self._stand_in(value, expression, fetch)) is not value:
+        elif (
+            type(value) is float
+            and (stand_in := self._stand_in(value, expression, fetch)) is not value
+        ):
             self.has_lent = True
             return stand_in
         else:

@@ -1,0 +1,83 @@
+"""Tensors that leave our kernels get the strides and the aliases that they have in PyTorch."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from opwright.aten.fakes import Fakes, View
+from opwright.frontend.results import Finished
+from opwright.frontend.tensor import Tensor
+from opwright.frontend.trace import node_of, wrap
+from opwright.ir import build, ops
+
+
+class Exit(NamedTuple):
+    """A value of the trace, and how the array that holds it becomes the tensor that is wanted."""
+
+    ours: Tensor
+    order: tuple[int, ...] | None
+    views: tuple[View, ...]
+
+    def finisher(self) -> Callable[[torch.Tensor], torch.Tensor]:
+        order, views = self.order, [view.recipe for view in self.views]
+
+        def finish(x: torch.Tensor) -> torch.Tensor:
+            x = x.permute(order) if order else x
+            for recipe in views:
+                x = recipe(x)
+            return x
+
+        return finish
+
+
+def for_handover(fakes: Fakes, fake: torch.Tensor) -> Exit:
+    """A view of a tensor that is in memory already costs no kernel."""
+    root, views = fakes.root_of(fake)
+    ours = fakes.ours(root)
+    if ours._base is None and ours._node.op is ops.INPUT and fakes.is_in_memory(root):
+        return Exit(ours, None, views)
+    return _in_memory_order(fakes, fake, ())
+
+
+def for_results(fakes: Fakes, results: Sequence[torch.Tensor]) -> dict[int, Finished]:
+    """By the id of each fake."""
+    roots = {id(y): fakes.root_of(y) for y in results}
+    sharers = Counter(id(root) for root, _ in roots.values())
+    exits: dict[int, Exit] = {}
+    found = {}
+    for y in results:
+        root, views = roots[id(y)]
+        if given := fakes.inputs.get(id(root)):
+            position = fakes.trace.source_of(given.ours, after_writes=True)
+            if position is not None:
+                found[id(y)] = Finished(position, Exit(given.ours, None, views).finisher())
+                continue
+        if sharers[id(root)] == 1 and not fakes.is_in_memory(root):
+            root, views = y, ()
+        if id(root) not in exits:
+            is_there = fakes.is_in_memory(root) and not given
+            exits[id(root)] = (
+                Exit(fakes.ours(root), None, ()) if is_there else _in_memory_order(fakes, root, ())
+            )
+        leaving = exits[id(root)]._replace(views=views)
+        found[id(y)] = Finished(leaving.ours, leaving.finisher())
+    return found
+
+
+def _in_memory_order(fakes: Fakes, fake: torch.Tensor, views: tuple[View, ...]) -> Exit:
+    """Our kernels write contiguous arrays, so they get the axes in the order of the strides."""
+    order = memory_order(fake)
+    if order is None:
+        return Exit(fakes.ours(fake), None, views)
+    ours = wrap(build.permute(node_of(fakes.ours(fake)), order))
+    return Exit(ours, tuple(order.index(n) for n in range(len(order))), views)
+
+
+def memory_order(x: Any) -> list[int] | None:
+    """The axes from the outermost in memory to the innermost. None if that is their own order."""
+    if x.is_contiguous() or 0 in x.stride():
+        return None
+    order = sorted(range(x.ndim), key=lambda n: (-x.stride(n), x.shape[n] == 1))
+    return None if order == sorted(order) else order

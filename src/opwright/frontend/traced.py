@@ -1,0 +1,138 @@
+"""One trace of a primitive, and how it runs on a call's arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opwright.errors import TraceError, UnfusableError
+from opwright.frontend.arguments import Arguments
+from opwright.frontend.devices import made_on
+from opwright.frontend.hosts import Host, common_host, host_for, host_of, readable_or_blank
+from opwright.frontend.operation import Operation
+from opwright.frontend.outside.guard import Found, Guard
+from opwright.frontend.results import Result, perform
+from opwright.frontend.stages import Stages
+from opwright.frontend.tape import TENSORS
+from opwright.frontend.trace import Trace
+from opwright.ir import ops
+from opwright.ir.graph import Graph
+from opwright.ir.node import apply
+
+
+class OverlapError(UnfusableError):
+    """This call's tensors share memory in a way that the trace did not see. Nothing has run."""
+
+
+class Traced:
+    guard: Guard | None = None
+    operation: Operation
+    stages: Stages | None = None
+    """It takes the place of `operation` if some ops are left to PyTorch."""
+
+    def __init__(
+        self, trace: Trace, result: Result, operation_for: Callable[[Graph], Operation] = Operation
+    ) -> None:
+        if not (result.nodes or trace.runs_on_torch):
+            raise TraceError(f"The primitive {trace.name} must return an array.")
+        self._host = trace.runs_on_torch or TENSORS
+        """For a call with no array among its arguments."""
+        self.result, self.draws, self.device = result, trace.draws, trace.device
+        self.captures, self.deferred = [x.position for x in trace.captures], trace.deferred
+        stand_ins = [*trace.arguments, *(x.stand_in for x in trace.captures)]
+        first = 0 if trace.runs_on_torch else len(trace.arguments)
+        changed = {
+            n: x for n, x in enumerate(stand_ins) if n >= first and x._node is not trace.inputs[n]
+        }
+        self.written = {n: id(x) in trace.tracked_writes for n, x in changed.items()}
+        """The inputs that PyTorch code writes to, each with whether gradients follow that."""
+        self.is_plain = not (self.captures or self.deferred or self.written)
+        updates = [
+            x._node if self.written[n] else apply(ops.STOP_GRADIENT, x._node)
+            for n, x in changed.items()
+        ]
+        for_later = [node for _, arguments in self.deferred for node in arguments.nodes]
+        graph = trace.graph([*result.nodes, *updates, *for_later])
+        if trace.handovers:
+            self.stages = Stages(graph, trace.handovers)
+        else:
+            self.operation = operation_for(graph)
+        for work in [x.work for x in self.stages.stages] if self.stages else [self.operation]:
+            if isinstance(work, Operation):
+                work.name = trace.name
+
+    def bind(self, call: Arguments) -> Found | None:
+        return self.guard.check(call) if self.guard else ()
+
+    def run(self, call: Arguments, found: Found) -> Any:
+        if not self.is_plain:
+            targets = self._add_captured(call, found)
+        host, arrays = on_one_host(call, self._host)
+        if self.draws:
+            arrays.append(host.take_keys(self.draws, arrays))
+        if self.stages:
+            outputs: Any = self.stages.run(host, arrays)
+        elif self.device:
+            outputs = made_on(self.device, lambda: host.call(self.operation, arrays))
+        else:
+            outputs = host.call(self.operation, arrays)
+        if not self.is_plain:
+            extras = outputs[len(self.result.nodes) :]
+            for target, is_tracked, value in zip(
+                targets, self.written.values(), extras, strict=False
+            ):
+                host_for(target).overwrite(target, value, is_tracked)
+            perform(self.deferred, extras[len(targets) :], found)
+        return self.result.fill(outputs, found)
+
+    def _add_captured(self, call: Arguments, found: Found) -> list[Any]:
+        """Completes the call's values, and returns those that are to be overwritten."""
+        count, values = len(call.values), [*call.values, *(found[n] for n in self.captures)]
+        if targets := [values[n] for n in self.written]:
+            others = [x for n, x in enumerate(values) if n not in self.written]
+            if (copies := host_for(targets[0]).overwriting(targets, others)) is None:
+                cause = "writes to a tensor whose memory it also reaches through another"
+                raise OverlapError(call.signature.name, cause)
+            for n, copy in zip(self.written, copies, strict=True):
+                values[n] = copy
+            call.values[:] = values[:count]
+        given = [host for host in call.hosts if host]
+        first = next((host for host in given if not host.yields), given[0] if given else self._host)
+        is_on_cpu = first is not TENSORS or all(
+            getattr(x, "device", "cpu") == "cpu" for x in call.values
+        )
+        for value in values[count:]:
+            # Unless it needs a gradient, a captured array goes with any library and device.
+            host = host_of(value)
+            is_apart = host is not first or not (is_on_cpu or value.device != "cpu")
+            if host and is_apart and not host.requires_grad(value):
+                value = host.to_numpy(value)
+                value = value if given else first.from_numpy(value)
+            call.add(value)
+        return targets
+
+
+def on_one_host(call: Arguments, default: Host = TENSORS) -> tuple[Host, list[Any]]:
+    """The library whose arrays the call returns, and all its run-time values as such arrays."""
+    hosts = call.hosts
+    if hosts and hosts[0] and hosts.count(hosts[0]) == len(hosts):
+        return hosts[0], call.values
+    if deferring := next((host for host in hosts if host and host.defers), None):
+        return deferring, [
+            x if host else np.array(x) for x, host in zip(call.values, hosts, strict=True)
+        ]
+    chosen = common_host(call.signature.name, [host for host in hosts if host], default)
+    pairs = zip(call.values, hosts, strict=True)
+    tracked = any(host is chosen and chosen.requires_grad(value) for value, host in pairs)
+    return chosen, converted(call, chosen, private=tracked)
+
+
+def converted(call: Arguments, target: Host, *, private: bool = False) -> list[Any]:
+    """A backward pass needs `private` copies, as it cannot see writes to another's arrays."""
+
+    def convert(value: Any, host: Host | None) -> Any:
+        array = readable_or_blank(host, value) if host else np.array(value)
+        return target.from_numpy(array.copy("K") if private else array)
+
+    pairs = zip(call.values, call.hosts, strict=True)
+    return [value if host is target else convert(value, host) for value, host in pairs]
