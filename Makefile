@@ -27,6 +27,7 @@ fuzz: .venv/test
 	OPWRIGHT_TEST_SEEDS=0:20000 $(BIN)/pytest -q -n auto tests/test_fuzzed_programs.py
 	OPWRIGHT_TEST_SEEDS=0:1000 $(BIN)/pytest -q -n auto tests/test_random_graphs.py tests/test_random_blueprints.py
 	OPWRIGHT_TEST_SEEDS=0:700 $(BIN)/pytest -q -n auto tests/test_fuzzed_readers.py
+	$(BIN)/python tools/check_torch_ops.py
 
 bench: .venv/bench
 	$(BIN)/python -m bench $(or $(ARGS),--chart docs/speed.png)

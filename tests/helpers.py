@@ -17,7 +17,7 @@ def counted(compile_with, function):
     compiled, traces = compile_with(function), []
     owner = compiled.forward.primitive if isinstance(compiled, torch.nn.Module) else compiled
     trace = owner._trace
-    owner._trace = lambda *args: (traces.append(None), trace(*args))[1]
+    owner._trace = lambda *args, **options: (traces.append(None), trace(*args, **options))[1]
     return compiled, traces
 
 

@@ -204,9 +204,10 @@ def test_writes_to_arguments(door):
 
 def test_arguments_that_overlap_a_write_run_unfused():
     op, x = ow.from_torch(lambda a, b: a.add_(1) * b), torch.ones(3)
-    op(x.clone(), x)
+    assert op(x.clone(), x).tolist() == [2, 2, 2]
+    assert op(*[x.clone()] * 2).tolist() == [4, 4, 4]
     with pytest.warns(RuntimeWarning, match="also reaches"):
-        assert op(x, x).tolist() == [4, 4, 4]
+        assert op(x, x[:]).tolist() == [4, 4, 4]
 
 
 @both_doors

@@ -44,7 +44,8 @@ def assert_same(found, expected):
     assert type(found) is type(expected)
     if isinstance(expected, np.ndarray):
         assert found.shape == expected.shape
-        np.testing.assert_allclose(found, expected, 1e-4, 1e-4 * np.abs(expected).max(initial=1))
+        size = np.abs(expected).max(initial=1, where=np.isfinite(expected))
+        np.testing.assert_allclose(found, expected, 1e-4, 1e-4 * size)
     elif isinstance(expected, list | dict):
         assert len(found) == len(expected)
         for key in expected if isinstance(expected, dict) else range(len(expected)):

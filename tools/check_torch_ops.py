@@ -141,10 +141,12 @@ def module_cases(info, count):
 
 def subjects():
     # Imported here, since they take seconds and change PyTorch's global settings.
-    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal import common_methods_invocations as invocations
     from torch.testing._internal.common_modules import module_db
 
-    for op in op_db:
+    # It would hide that an op draws, and our draws are not PyTorch's.
+    invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    for op in invocations.op_db:
         if torch.float32 in op.supported_dtypes("cpu"):
             yield "op", op.full_name, op, op_cases
     for info in module_db:

@@ -113,6 +113,13 @@ class UnfusableError(TraceError):
         return TraceError, (self.message, self.origin)
 
 
+class NewParameterError(UnfusableError):
+    """Only real tensors can be parameters. Most code makes them on its first call alone."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, "makes a parameter")
+
+
 class GradientError(Error, RuntimeError):
     """A derivative that cannot be computed, or that would be wrong."""
 

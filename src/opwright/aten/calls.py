@@ -29,10 +29,26 @@ from opwright.ir.node import Node
 
 _ARITHMETIC = frozenset(
     prefix + name + suffix
-    for name in ("add", "sub", "mul", "div", "truediv", "lt", "le", "gt", "ge", "lerp")
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "truediv",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "lerp",
+        "pow",
+        "where",
+        "masked_fill",
+    )
     for prefix, suffix in (("", ""), ("", "_"), ("__", "__"), ("__r", "__"), ("__i", "__"))
-)
+) - {"__rpow__"}
 """These take a tensor without axes just as they take a number."""
+_SCALED = ("add", "add_", "sub", "sub_")
+_BOUNDED = ("clamp", "clamp_", "clamp_min", "clamp_max", "clip", "clip_")
 _OF_THE_REAL_TENSOR = frozenset({"_version", "data_ptr", "grad", "grad_fn", "is_leaf"})
 
 
@@ -55,6 +71,12 @@ def _on_zeros(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*zeros[0], **zeros[1])
 
     return call
+
+
+def _are_alike(args: Any) -> bool:
+    """Whether they are two tensors of one dtype, in which a product of theirs rounds only once."""
+    dtypes = {getattr(x, "dtype", None) for x in args}
+    return len(args) == 2 and dtypes in ({torch.float32}, {torch.float64})
 
 
 def _zeros_for(fake: torch.Tensor) -> torch.Tensor:
@@ -89,8 +111,17 @@ class Calls(TorchFunctionMode):
             if func is torch.nn.functional.dropout and is_live(kwargs["p"]):
                 with self:
                     return _dropout(*args, **kwargs)
+            if name in _SCALED and is_live(kwargs.get("alpha")) and _are_alike(args):
+                with self:
+                    return func(args[0], args[1] * kwargs["alpha"])
             if name in _ARITHMETIC and any(map(is_live, args)):
                 args = self._with_numbers_as_tensors(args)
+            if name in _BOUNDED and any(map(is_live, (*args, *kwargs.values()))):
+                bounds = self._with_numbers_as_tensors([*args, *kwargs.values()], all_of_them=True)
+                args, kwargs = (
+                    bounds[: len(args)],
+                    dict(zip(kwargs, bounds[len(args) :], strict=True)),
+                )
             args, kwargs = map_leaves(self._faked, (args, kwargs), True)
             self._check(func, name, args, kwargs)
             # A packed sequence comes with its batch sizes, which are values.
@@ -150,22 +181,19 @@ class Calls(TorchFunctionMode):
         self.variables += [inputs[id(x)].first_value for x in leaves(args[1]) if id(x) in inputs]
         return torch.autograd.grad(*args, **kwargs)
 
-    def _with_numbers_as_tensors(self, args: Any) -> Any:
-        model = next((x for x in args if isinstance(x, torch.Tensor)), None)
+    def _with_numbers_as_tensors(self, args: Any, *, all_of_them: bool = False) -> Any:
+        floats = (x for x in args if isinstance(x, torch.Tensor) and x.is_floating_point())
+        model = next(floats, None)
         # A 16-bit tensor without axes would be promoted by another tensor, and not by a number.
-        if (
-            model is None
-            or not model.is_floating_point()
-            or (model.itemsize < 4 and not model.ndim)
-        ):
+        if model is None or (model.itemsize < 4 and not model.ndim):
             return args
         dtype = torch.promote_types(model.dtype, torch.float32)
-        return [
-            self._fakes.for_varying(x, dtype)
-            if type(x) is VaryingNumber and is_live(x) and isinstance(x, float)
-            else x
-            for x in args
-        ]
+
+        def is_wanted(x: Any) -> bool:
+            is_varying = type(x) is VaryingNumber and is_live(x) and isinstance(x, float)
+            return is_varying or (all_of_them and isinstance(x, int | float))
+
+        return [self._fakes.for_varying(x, dtype) if is_wanted(x) else x for x in args]
 
     def _check(self, func: Any, name: str, args: Any, kwargs: Any) -> None:
         """Refuses what only real tensors can do."""

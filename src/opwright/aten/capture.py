@@ -1,5 +1,6 @@
 """Runs PyTorch code on fake tensors, and checks that the trace has caught all that it did."""
 
+import logging
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -26,6 +27,9 @@ from opwright.frontend.context import current, setting
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import active
 from opwright.frontend.trees import Copies, leaves, map_leaves
+
+# A fake's error is raised again, or the code runs as it is. Logging it too would only alarm.
+logging.getLogger("torch._subclasses.fake_tensor").addFilter(lambda _: not current.capture)
 
 
 class Capture:

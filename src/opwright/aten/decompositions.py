@@ -26,7 +26,18 @@ def _unpooled(op: Any, x: torch.Tensor, places: torch.Tensor, lengths: Any, *res
     return decomposition_table[op](x, places, lengths, *rest)
 
 
+def _batch_norm_with_update(x: torch.Tensor, *args: Any) -> Any:
+    reserve = x.new_empty(0, dtype=torch.uint8)
+    return *aten.native_batch_norm(x, *args[:4], True, *args[4:]), reserve
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    # No gradient passes through the statistics that a batch norm returns.
+    aten._native_batch_norm_legit.default: aten.native_batch_norm.default,
+    aten._native_batch_norm_legit.no_stats: lambda x, weight, bias, *rest: aten.native_batch_norm(
+        x, weight, bias, None, None, *rest
+    ),
+    aten._batch_norm_with_update.default: _batch_norm_with_update,
     aten.upsample_bicubic2d.default: _bicubic,
     **{
         op: functools.partial(_unpooled, op)

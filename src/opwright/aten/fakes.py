@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from opwright.bridges.torch import HOST
 from opwright.bridges.torch.memory import FROM_TORCH, TO_TORCH
-from opwright.errors import TraceError, UnfusableError
+from opwright.errors import NewParameterError, TraceError, UnfusableError
 from opwright.frontend.context import current, recording_gradients, setting
 from opwright.frontend.outside.template import Template
 from opwright.frontend.outside.varying import is_varying
@@ -81,6 +81,7 @@ class Fakes:
         """Set while one is made for a tensor of ours, by ops that the trace must not see."""
         values = trace.given_values if trace.runs_on_torch else ()
         self._given = dict(zip(map(id, trace.arguments), values, strict=False))
+        self._for_ours: dict[int, torch.Tensor] = {}
         self._for_real: dict[int, torch.Tensor] = {}
         self._by_products: set[int] = set()
         self._storages: dict[int, int] = {}
@@ -164,13 +165,26 @@ class Fakes:
     def for_argument(self, x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
+        if id(x) not in self._for_ours:
+            self._for_ours[id(x)] = self._new_argument(x)
+        return self._for_ours[id(x)]
+
+    def _new_argument(self, x: Tensor) -> torch.Tensor:
         trace = self.trace
-        given = self._given
+        given: dict[int, torch.Tensor] = self._given
         wants_gradient = x._node not in (trace.untracked or ())
-        return self._input(x, given.get(id(x)), wants_gradient=wants_gradient)
+        fake = self._input(x, real := given.get(id(x)), wants_gradient=wants_gradient)
+        if real is None or not (trace.watch and is_marked(real)):
+            return fake
+        trace.watch.snapshot.add_tensor_argument(real, [*given].index(id(x)))
+        self.exchange(real, fake)
+        trace.originals[id(fake)] = real
+        return real
 
     def for_real(self, x: torch.Tensor) -> torch.Tensor:
         """The fake in the place of a tensor from outside, which no op may touch or change."""
+        if torch.nn.parameter.is_lazy(x):
+            raise NewParameterError(self.trace.name)
         is_transformed = _functorch.is_functorch_wrapped_tensor(x)
         # A transform inside the code, such as its own `vmap`, wraps fakes.
         if self._is_own(x) or (is_transformed and _functorch.peek_interpreter_stack()):
@@ -223,6 +237,7 @@ class Fakes:
     def ours(self, x: torch.Tensor) -> Tensor:
         if self.is_by_product(x):
             raise TraceError("from_torch met a by-product, such as pooling indices, that it lacks.")
+        x = self._for_real.get(id(x), x)
         if id(x) not in self._storages:
             if isinstance(x, FakeTensor) and id(x) not in self.trace.fakes:
                 raise UnfusableError(self.trace.name, "uses a fake tensor from another trace")
@@ -259,6 +274,11 @@ class Fakes:
             return template.fill(lambda hole: convert(hole[0])) if has_fakes else leaf
 
         return map_leaves(convert, value, keeps_classes=True)
+
+
+def is_marked(x: torch.Tensor) -> bool:
+    """Whether code could tell it from a fake, by its class or by an attribute."""
+    return type(x) is not torch.Tensor or bool(vars(x))
 
 
 def _hole_for(x: Any) -> list[Any] | None:

@@ -52,8 +52,12 @@ class Translated(Primitive):
     def sorted(self, args: tuple[Any, ...], kwargs: dict[str, Any], flags: Any = None) -> Arguments:
         """PyTorch's own ops ask about strides and gradients, so a trace holds for those."""
         call = super().sorted(args, kwargs, flags)
-        strides = [x.stride() for x in call.values] if self._is_on_torch(call) else ()
-        call.key += (tuple(strides), flags[0] if flags else _tracked(call))
+        strides: Sequence[Any] = (
+            [(x.stride(), type(x), not vars(x)) for x in call.values]
+            if self._is_on_torch(call)
+            else ()
+        )
+        call.key = (*call.key, tuple(strides), flags[0] if flags else _tracked(call))
         return call
 
     def _is_on_torch(self, call: Arguments) -> bool:
@@ -94,9 +98,16 @@ class Translated(Primitive):
         )
         return result
 
-    def _trace(self, call: Arguments, closed: bool, watched: Watched, operation_for: Any) -> Any:
+    def _trace(
+        self,
+        call: Arguments,
+        closed: bool,
+        watched: Watched,
+        operation_for: Any,
+        may_retry: bool = True,
+    ) -> Any:
         try:
-            return super()._trace(call, closed, watched, operation_for)
+            return super()._trace(call, closed, watched, operation_for, may_retry)
         except (UnfusableError, StandInError):
             raise
         except Exception as error:

@@ -21,7 +21,7 @@ _TUNED = "PyTorch's kernel is faster"
 
 def _is_dense(x: Any, weight: Any, *options: Any) -> bool:
     """A depthwise convolution is a few sums of neighbours, which fuse."""
-    return weight.shape[1] > 1 or options[-1] == 1
+    return bool(weight.shape[1] > 1 or options[-1] == 1)
 
 
 _FASTER_IN_PYTORCH: dict[str, Callable[..., bool]] = {

@@ -28,6 +28,15 @@ def _shared(module: torch.nn.Module) -> dict[str, Any]:
     return {name: x for name, x in vars(module).items() if name not in _OWN}
 
 
+class _Reconciling(Translated):
+    """Inside another compiler's graph, only this runs on each call."""
+
+    def sorted(self, args: tuple[Any, ...], kwargs: dict[str, Any], flags: Any = None) -> Any:
+        if flags is not None and not torch.compiler.is_compiling():
+            self.function.__self__._reconcile()  # type: ignore[attr-defined]
+        return super().sorted(args, kwargs, flags)
+
+
 class _Forward:
     """Runs the original's `forward`. Both share their members, and this keeps the rest alike."""
 
@@ -44,7 +53,7 @@ class _Forward:
         self._seen: list[Any] = []
         self.primitive = Translated(self.forward, fullgraph)
         self.primitive.for_dynamo = self._original
-        self._with_state = Translated(self._forward_with_state)
+        self._with_state = _Reconciling(self._forward_with_state)
         self.primitive.signature.name = self._with_state.signature.name = type(self.source).__name__
 
     @property
@@ -101,7 +110,12 @@ class _Forward:
     # Another compiler's graph must be handed all the tensors that an op reads and writes.
 
     def _as_one_op(self, args: Any, kwargs: Any) -> Any:
-        state = given = _state(self.source)
+        own = {
+            f".{name}": x
+            for name, x in vars(self.module).items()
+            if isinstance(x, torch.Tensor) and x is not self._agreed.get(name)
+        }
+        state = given = _state(self.source) | own
         if self.source.training:
             # The compiled backward pass keeps the inputs, and buffers are about to change.
             given = state | {name: x.clone() for name, x in self.source.named_buffers()}

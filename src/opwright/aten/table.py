@@ -309,7 +309,8 @@ BY_RESULT: dict[str, Entry] = {
     "expand": lambda lengths, dtype, x, *_: x.broadcast_to(lengths),
     "_to_copy": lambda lengths, dtype, x, *_: x.astype(dtype),
     **for_all(
-        "zeros zeros_like new_zeros zero empty empty_like new_empty",
+        "zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided"
+        " new_empty_strided",
         _filled(None),
     ),
     **for_all("ones ones_like new_ones", _filled(None, 1)),

@@ -13,7 +13,7 @@ from opwright.frontend.context import current, setting
 from opwright.frontend.generator import Key
 from opwright.frontend.hosts import Host, host_of
 from opwright.frontend.outside.guard import ATOMS
-from opwright.frontend.outside.snapshot import is_record
+from opwright.frontend.outside.snapshot import has_identity, is_record
 from opwright.frontend.trees import Composite, containers, map_leaves, static_key
 
 _TOLERATED_VALUES = 8
@@ -31,7 +31,17 @@ def _anything(*args: Any, **kwargs: Any) -> None:
 class Arguments:
     """One call. `values` are its arrays, and its run-time floats and key, whose host is None."""
 
-    __slots__ = ("args", "flags", "hosts", "key", "kwargs", "objects", "signature", "values")
+    __slots__ = (
+        "_ids",
+        "args",
+        "flags",
+        "hosts",
+        "key",
+        "kwargs",
+        "objects",
+        "signature",
+        "values",
+    )
 
     def __init__(self, signature: "Signature", args: tuple[Any, ...], kwargs: dict[str, Any]):
         self.signature, self.args, self.kwargs = signature, args, kwargs
@@ -39,6 +49,7 @@ class Arguments:
         self.hosts: list[Host | None] = []
         self.objects: list[Any] = []
         """The other arguments whose insides or values the guard must look at."""
+        self._ids: set[int] = set()
         self.flags: Any = None
         """What `gradient_flags` gives, if the arrays themselves cannot tell."""
         keys = [self._sort(value, True) for value in args]
@@ -48,6 +59,12 @@ class Arguments:
 
     def _sort(self, value: Any, may_vary: bool) -> Hashable:
         if host := host_of(value):
+            if self.signature.is_watched:
+                # The code gets one stand-in for one array, since it may ask `query is key`.
+                for n, earlier in enumerate(self.values) if id(value) in self._ids else ():
+                    if earlier is value:
+                        return n
+                self._ids.add(id(value))
             self.values.append(value)
             self.hosts.append(host)
             return host.describe(value)
@@ -73,6 +90,8 @@ class Arguments:
             return dict, *[(key, self._sort(item, False)) for key, item in value.items()]
         if self.signature.is_watched and not isinstance(value, ATOMS):
             self.objects.append(value)
+            if has_identity(type(value)):
+                return type(value).__qualname__, id(value)
             if type(value).__hash__ is None and is_record(type(value)):
                 return type(value).__qualname__
         return static_key(value, self.signature.name)
@@ -106,8 +125,14 @@ class Arguments:
                 return next(stand_ins)
             if may_vary and floats and isinstance(value, float | np.floating):
                 return next(floats)
-            return map_leaves(lambda leaf: next(stand_ins) if host_of(leaf) else leaf, value)
+            return map_leaves(lambda leaf: stand_in(leaf) if host_of(leaf) else leaf, value)
 
+        def stand_in(array: Any) -> Any:
+            if id(array) not in given or not self.signature.is_watched:
+                given[id(array)] = next(stand_ins)
+            return given[id(array)]
+
+        given: dict[int, Any] = {}
         args = tuple([swap(value, True) for value in self.args])
         return args, {
             name: swap(x, self.signature.may_vary(name)) for name, x in self.kwargs.items()

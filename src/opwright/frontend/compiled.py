@@ -6,15 +6,17 @@ import sys
 import threading
 import types
 import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Any, Self
 
-from opwright.errors import UnfusableError, caller
+from opwright.errors import NewParameterError, UnfusableError, caller
 from opwright.frontend.arguments import Arguments, Signature
 from opwright.frontend.context import follow
 from opwright.frontend.operation import Operation, operation_for
-from opwright.frontend.outside.snapshot import History
+from opwright.frontend.outside.loans import History
+from opwright.frontend.outside.snapshot import has_identity
 from opwright.frontend.outside.watch import Cause
 from opwright.frontend.variants import Variants
 from opwright.frontend.watched import Watched, attempted
@@ -82,6 +84,9 @@ class Compiled(ABC):
                 self._traces.pop(next(iter(self._traces)), None)
             variants = self._traces[key] = Variants()
             self.signature.note_trace(call)
+            # The key knows these only by their ids.
+            evict = functools.partial(_evict, weakref.ref(self), key)
+            variants.owners = [weakref.ref(x, evict) for x in call.objects if has_identity(type(x))]
         return variants
 
     def _found(self, key: Hashable, call: Arguments, *given: Any) -> tuple[Any, Any] | None:
@@ -123,7 +128,7 @@ class Compiled(ABC):
                 if not is_paused:
                     if not watched.watch.cause:
                         trace.guard = watched.guard()
-                    variants.add(trace, watched.watch.cause)
+                    variants.add(trace, watched.watch.cause, watched.snapshot.lifelines)
                 return trace, bound
 
             try:
@@ -131,7 +136,10 @@ class Compiled(ABC):
             except UnfusableError as error:
                 if not runs_eagerly or error.needs_caller:
                     raise
-                variants.pause(Cause(error.cause, error.origin))
+                cause = Cause(error.cause, error.origin)
+                if isinstance(error, NewParameterError) and variants.tolerates(cause):
+                    return None
+                variants.pause(cause)
             self._warn(variants, call, runs_eagerly)
             return None
 
@@ -148,10 +156,15 @@ class Compiled(ABC):
             warnings.warn_explicit(message, RuntimeWarning, *origin)
 
 
+def _evict(owner: "weakref.ref[Compiled]", key: Hashable, _: object) -> None:
+    if compiled := owner():
+        compiled._traces.pop(key, None)
+
+
 def _reusing(variants: Variants[Any], graph: Graph) -> Operation:
     """A new trace often has the last one's graph, whose programs then serve again."""
     operation = Operation(graph)
-    earlier: Operation | None = getattr(variants.last, "operation", None)
+    earlier: Operation | None = variants.last_operation
     return earlier if earlier and earlier.graph.digest() == operation.graph.digest() else operation
 
 

@@ -97,7 +97,7 @@ class CustomGradient:
         results = build.custom(self._result.nodes, [*self.arguments, *taken], self)
         return self._result.fill([trace.wrap(node) for node in results], trace.found)
 
-    def _trace_now(self, outer: Trace) -> list[Node]:
+    def _trace_now(self, outer: Trace, may_retry: bool = True) -> list[Node]:
         """While the watch is on, so that the guard covers what the rule reads."""
         assert outer.watch
         watch, trace = outer.watch, _RuleTrace(self.name, outer)
@@ -121,6 +121,15 @@ class CustomGradient:
             self._error, found = error, []
         finally:
             self._rules_in_progress.reset(token)
+        if may_retry and not self._error and len(outer.deferred) == deferred:
+            with unwatched():
+                has_written = writes.differ(before, watch.snapshot)
+            if has_written:  # A write that it does not repeat, as to a table, may come early.
+                taken = self._trace_now(outer, may_retry=False)
+                if self._error:
+                    with unwatched():
+                        writes.take_back(watch.snapshot, before)
+                return taken
         with unwatched():
             has_effects = writes.take_back(watch.snapshot, before) or len(outer.deferred) > deferred
         del outer.deferred[deferred:]

@@ -64,6 +64,10 @@ class Host(ABC):
         """Inside it, the watch is told of the library's reads and random draws."""
         return nullcontext()
 
+    def untraced(self) -> AbstractContextManager[Any]:
+        """Inside it, the library's ops run on real arrays, even while a trace is being made."""
+        return nullcontext()
+
     def overwriting(self, written: Sequence[Any], others: Sequence[Any]) -> list[Any] | None:
         """What a program may read in place of arrays that `overwrite` will then change.
 

@@ -148,6 +148,7 @@ class Primitive(Compiled):
         closed: bool,
         watched: Watched,
         operation_for: Callable[[Graph], Operation],
+        may_retry: bool = True,
     ) -> tuple[Traced, Found]:
         trace, is_recording = self._new_trace(call, closed), current.records_gradients
 
@@ -156,9 +157,17 @@ class Primitive(Compiled):
                 return call.gradient_flags()
 
         trace.gradient_flags = gradient_flags
+        libraries = [trace.runs_on_torch, *call.hosts]
+        trace.shows_gradients = not closed and any(x and x.name == "PyTorch" for x in libraries)
         copies, roots = watched.arguments(call, trace.arguments), (self.function, self._gradient)
         result = watched.run(trace, roots, self._body, copies, gradients=True, call=call)
         if closed and (trace.deferred or watched.watch.cause):
+            if may_retry:  # The effect may be a first call's alone, such as filling a table.
+                watched.keep_plain_effects()
+                again = Watched(self._history, lends=False)
+                made = self._trace(call, closed, again, operation_for, may_retry=False)
+                vars(watched).update(vars(again))
+                return made
             what, origin = watched.watch.cause or ("prints, or writes to a Python object", None)
             raise UnfusableError(f"Inside torch.compile, {self.signature.name}", what, origin)
         return Traced(trace, result, operation_for), watched.snapshot.guard.found
@@ -224,7 +233,8 @@ class Primitive(Compiled):
             with unwatched():
                 return self._body(*map_leaves(own_copy, args), **map_leaves(own_copy, kwargs))
         follow(self)
-        copies = Copies((args, kwargs), own_copy)
+        made: dict[int, Any] = {}
+        copies = Copies((args, kwargs), lambda x: made.setdefault(id(x), own_copy(x)))
         result = self._body(*copies.tree[0], **copies.tree[1])
         copies.write_back()
         return result

@@ -6,7 +6,7 @@ import gc
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opwright.errors import UnfusableError
+from opwright.errors import NewParameterError, TraceError, UnfusableError
 from opwright.frontend.hosts import host_of
 from opwright.frontend.outside.guard import ATOMS, Found
 from opwright.frontend.outside.template import Template
@@ -111,7 +111,10 @@ class Result:
     def _checked(self, template: Template) -> Template:
         assert self._trace
         cells = (cell for function in template.functions for cell in function.__closure__ or ())
-        if any(map(self._trace.has_made, gc.get_referents(*cells))):
+        held = gc.get_referents(*cells)
+        if any(map(is_live, held)):
+            raise TraceError(f"{self._trace.name} keeps a function that holds a stand-in.")
+        if any(map(self._trace.has_made, held)):
             raise UnfusableError(self._trace.name, "keeps a function that holds one of its tensors")
         return template
 
@@ -162,6 +165,12 @@ class Stored(Result):
             return None
         tensor = trace.adopt(part)
         if (
+            _is_parameter(part)
+            and trace.source_of(tensor) is None
+            and id(part) not in trace.originals
+        ):
+            raise NewParameterError(trace.name)
+        if (
             tensor._base is not None
             and tensor._detachment
             and tensor._detachment.history is not None
@@ -177,6 +186,14 @@ class Stored(Result):
         ):
             return None
         return _Fetched(position) if tensor is base else _Viewed(position, tensor._steps)
+
+
+def _is_parameter(x: Any) -> bool:
+    if isinstance(x, Tensor):
+        return x._is_leaf_with_grad
+    return bool(
+        getattr(x, "_is_param", False) or (x.requires_grad and x._base is None and x.is_leaf)
+    )
 
 
 class Deferred(NamedTuple):

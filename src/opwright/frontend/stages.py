@@ -48,17 +48,25 @@ class _Part:
 
 
 class Stages:
-    def __init__(self, graph: Graph, handovers: Sequence[Handover]) -> None:
+    def __init__(
+        self, graph: Graph, handovers: Sequence[Handover], cuts: Sequence[Node] = ()
+    ) -> None:
+        """`cuts` are values through which the library's own gradients must pass."""
         self._owners: dict[Node, _Part] = {}
         self._exported_as: dict[Node, tuple[Node, Node]] = {}
         """A value that was exported in another shape, with the way back from that."""
         self._constants: set[Node] = set()
         work: list[_Part | Handover] = []
         effects = list(graph.effects)
-        for handover in handovers:
-            due = [x for x in effects if x.serial < handover.serial]
-            effects = [x for x in effects if x.serial >= handover.serial]
-            work += [self._part(handover.inputs, due), handover]
+        ends: list[Handover | Node] = [*handovers, *cuts]
+        for end in sorted(ends, key=lambda x: x.serial):
+            due = [x for x in effects if x.serial < end.serial]
+            effects = [x for x in effects if x.serial >= end.serial]
+            work += (
+                [self._part(end.inputs, due), end]
+                if isinstance(end, Handover)
+                else [self._part([end], due)]
+            )
         # A result is never the caller's own array.
         own = set(graph.inputs)
         results = [

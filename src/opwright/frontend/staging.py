@@ -16,7 +16,7 @@ from opwright.frontend.jit import Variant
 from opwright.frontend.methods import METHODS
 from opwright.frontend.operation import operation_for
 from opwright.frontend.outside.guard import Found
-from opwright.frontend.outside.snapshot import History
+from opwright.frontend.outside.loans import History
 from opwright.frontend.outside.varying import fixed
 from opwright.frontend.state import StatefulTrace
 from opwright.frontend.tape import TENSORS, private_copy

@@ -59,6 +59,8 @@ class Trace:
     has_state = False
     runs_on_torch: Host | None = None
     """Set for PyTorch code whose arguments and results are that library's own tensors."""
+    shows_gradients = False
+    """Its caller's library can give the gradient at any tensor, and is recording them."""
     hands_over = False
     """Ops may be left to that library."""
     is_closed = False

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opwright.autodiff.reverse import varying
 from opwright.errors import TraceError, UnfusableError
 from opwright.frontend.arguments import Arguments
 from opwright.frontend.devices import made_on
@@ -16,8 +17,8 @@ from opwright.frontend.stages import Stages
 from opwright.frontend.tape import TENSORS
 from opwright.frontend.trace import Trace
 from opwright.ir import ops
-from opwright.ir.graph import Graph
-from opwright.ir.node import apply
+from opwright.ir.graph import Graph, ordered
+from opwright.ir.node import Node, apply
 
 
 class OverlapError(UnfusableError):
@@ -53,8 +54,9 @@ class Traced:
         ]
         for_later = [node for _, arguments in self.deferred for node in arguments.nodes]
         graph = trace.graph([*result.nodes, *updates, *for_later])
-        if trace.handovers:
-            self.stages = Stages(graph, trace.handovers)
+        cuts = _on_gradients_way(trace, graph, for_later) if trace.shows_gradients else []
+        if trace.handovers or cuts:
+            self.stages = Stages(graph, trace.handovers, cuts)
         else:
             self.operation = operation_for(graph)
         for work in [x.work for x in self.stages.stages] if self.stages else [self.operation]:
@@ -110,6 +112,19 @@ class Traced:
                 value = value if given else first.from_numpy(value)
             call.add(value)
         return targets
+
+
+def _on_gradients_way(trace: Trace, graph: Graph, stored: list[Node]) -> list[Node]:
+    """Those that other results are computed from. A hook's owner may ask for their gradients."""
+    if not stored or (trace.runs_on_torch and not trace.runs_on_torch.is_recording()):
+        return []
+    later = [*graph.outputs, *(x for handover in trace.handovers for x in handover.inputs)]
+    nodes = ordered(later)
+    tracked = varying(nodes, {x for x in nodes if x.op is ops.INPUT} - (trace.untracked or set()))
+    used = {x for node in nodes if node in tracked for x in node.inputs}
+    return [
+        x for x in dict.fromkeys(stored) if x in used and x in tracked and x.op is not ops.INPUT
+    ]
 
 
 def on_one_host(call: Arguments, default: Host = TENSORS) -> tuple[Host, list[Any]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ from opwright.frontend.context import setting
 from opwright.frontend.outside import writes
 from opwright.frontend.outside.conditions import require_unchanged
 from opwright.frontend.outside.guard import Guard
-from opwright.frontend.outside.snapshot import History
+from opwright.frontend.outside.loans import History
 from opwright.frontend.outside.stores import refill
 from opwright.frontend.outside.template import Template
 from opwright.frontend.outside.varying import is_varying, present
@@ -37,6 +36,7 @@ class Watched:
         self.snapshot = self.watch.snapshot
         self.writes: list[writes.Write] = []
         self.trace: Trace | None = None
+        self._given: set[int] = set()
 
     def _defer(self, action: Callable[..., Any], *args: Any) -> None:
         assert self.trace
@@ -63,6 +63,7 @@ class Watched:
     ) -> Result:
         """`roots` are the outside objects from which the code can reach all others."""
         self.trace, trace.watch, trace.given_values = trace, self.watch, call.values if call else ()
+        self._given = set(map(id, trace.given_values))
         try:
             for root in roots:
                 self.snapshot.add_root(root)
@@ -78,8 +79,9 @@ class Watched:
             raise
         finally:
             writes.return_loans(self.snapshot)
-            self._empty_caches(trace)
             trace.given_values = ()
+        if self.snapshot.has_lent and self.snapshot.names.tests_types:
+            raise StandInError
         changed = self.watch.changed_arrays()
         if changed and self.snapshot.lends and (self.snapshot.has_lent or trace.captures):
             raise StandInError  # The program would read the array only after the write.
@@ -87,7 +89,13 @@ class Watched:
 
     def _repeat_writes(self, trace: Trace, copies: Copies, call: Arguments | None) -> None:
         guard, places = self.snapshot.guard, {}
-        actions = [(write.action, *write.arguments) for write in self.writes]
+        actions: list[tuple[Any, ...]] = []
+        for write in self.writes:
+            holder, *rest = write.arguments
+            if id(holder) in self.snapshot.visits:  # The trace must not keep it alive.
+                places[id(token := object())] = self.snapshot.export(holder)
+                holder = token
+            actions.append((write.action, holder, *rest))
         changed = copies.changed()
         if call and changed:
             actions += [(refill, copy, copy.copy()) for _, copy in changed]
@@ -97,17 +105,11 @@ class Watched:
                 places[id(copy)] = guard.export(guard.assign(f"call.containers()[{n}]"), container)
         elif changed:
             actions += [(refill, copy, copy.copy()) for _, copy in changed]
-            places = {
+            places |= {
                 key: guard.export(guard.constant(x), x) for key, x in copies.originals.items()
             }
         if actions:
             trace.deferred.append(Deferred(writes.perform, Stored(trace, (actions,), places)))
-
-    def _empty_caches(self, trace: Trace) -> None:
-        """A function under `functools.cache` may have kept a stand-in."""
-        for cache in self.snapshot.caches:
-            if _holds_stand_ins(trace, gc.get_referents(cache)):
-                cache.cache_clear()
 
     def guard(self) -> Guard:
         snapshot, guard, trace = self.snapshot, self.snapshot.guard, self.trace
@@ -120,6 +122,9 @@ class Watched:
                 is_alike = other is not written and type(other.value) is type(written.value)
                 if is_alike and not (other.is_pinned and written.is_pinned):
                     guard.refuse(f"{other.variable()} is {written.variable()}")
+        # An argument that was no key of a dictionary must not have become one.
+        if trace.runs_on_torch and (keys := frozenset(map(id, snapshot.keys)) - self._given):
+            guard.refuse(f"not {guard.constant(keys)}.isdisjoint(map(id, call.values))")
         for read, expected in trace.guards.values():
             guard.expect_equal(guard.call(read), expected)
         return guard.compile()

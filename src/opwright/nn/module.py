@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
-from opwright.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from opwright.errors import ArgumentError, DTypeError, NewParameterError, ShapeError, TraceError
 from opwright.extras import extra
 from opwright.frontend.context import current, no_grad
 from opwright.frontend.derivatives import clear_gradients
@@ -31,6 +31,8 @@ class Parameter(Tensor):
     """A tensor that a module lists as one of its own when it is assigned to an attribute."""
 
     def __init__(self, data: Array, requires_grad: bool = True) -> None:
+        if current.trace:
+            raise NewParameterError(current.trace.name)
         super().__init__(held_by(_own_copy(data)))
         self.requires_grad = requires_grad
 

@@ -45,6 +45,9 @@ class _TorchHost(hosts.Host):
     def reporting_to(self, watch: Any) -> Any:
         return modes.Reporting(watch)
 
+    def untraced(self) -> Any:
+        return modes.untraced()
+
     def overwriting(self, written: Sequence[Any], others: Sequence[Any]) -> list[Any] | None:
         blocks, rest = (
             [

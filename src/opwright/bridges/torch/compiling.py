@@ -64,7 +64,7 @@ def _(name: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [torch.empty(shape, dtype=memory.TO_TORCH[y[1]], device=device) for shape, y in pairs]
 
 
-@register_flop_formula(torch.ops.opwright.call, get_raw=True)  # type: ignore[untyped-decorator]
+@register_flop_formula(torch.ops.opwright.call, get_raw=True)
 def _(name: str, tensors: list[torch.Tensor], **_: Any) -> int:
     """As for PyTorch's own ops, only products count."""
     return _product_flops(operation_named(name, forms_of(tensors)).graph)

@@ -1,10 +1,12 @@
 """What traced code can learn from PyTorch with no argument: its switches, tensors and draws."""
 
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from opwright.frontend.context import current
 from opwright.frontend.outside.watch import Watch
@@ -12,7 +14,7 @@ from opwright.frontend.trees import leaves
 
 _NOTHING = nullcontext()
 _FORM = frozenset(
-    {"__hash__", "__len__", "dim", "element_size", "is_floating_point", "numel", "size"}
+    {"__hash__", "__len__", "dim", "element_size", "is_floating_point", "numel", "size", "stride"}
 )
 _VIEWS = frozenset({"H", "T", "data", "imag", "mH", "mT", "real"})
 
@@ -21,11 +23,17 @@ class Switches(NamedTuple):
     grad: bool
     autocast: torch.dtype | None
     default_dtype: torch.dtype
+    inference: bool
 
 
 def present() -> Switches:
     autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-    return Switches(torch.is_grad_enabled(), autocast, torch.get_default_dtype())
+    return Switches(
+        torch.is_grad_enabled(),
+        autocast,
+        torch.get_default_dtype(),
+        torch.is_inference_mode_enabled(),
+    )
 
 
 def restored(switches: Switches) -> AbstractContextManager[Any]:
@@ -37,6 +45,12 @@ def restored(switches: Switches) -> AbstractContextManager[Any]:
     if switches.autocast != now.autocast:
         stack.enter_context(torch.autocast("cpu", switches.autocast, bool(switches.autocast)))
     return stack
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
 
 
 def name_of(func: Any) -> str:

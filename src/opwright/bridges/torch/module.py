@@ -36,6 +36,22 @@ class _Part(torch.nn.Module):
     def training(self, mode: bool) -> None:
         self._module.training = mode
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_setting(name):
+            setattr(self._module, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name) if self._is_setting(name) else super().__getattr__(name)
+
+    def _is_setting(self, name: str) -> bool:
+        """Whether it is a plain attribute of our module, such as a dropout rate."""
+        module = vars(self).get("_module")
+        if name.startswith("_") or module is None or name in module._members:
+            return False
+        return hasattr(module, name) and not callable(getattr(module, name))
+
     def train(self, mode: bool = True) -> Self:
         self._module.train(mode)
         return self

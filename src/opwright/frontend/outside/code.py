@@ -32,6 +32,26 @@ _CALLS = ("CALL", "PRECALL")
 Use = tuple[str, Any]
 ESCAPES: Use = ("escapes", None)
 """The value is passed on, so anything may be done with it."""
+LENGTH: Use = ("length", None)
+OWN_BOOKKEEPING = frozenset(
+    {
+        "abc",
+        "contextlib",
+        "enum",
+        "importlib",
+        "inspect",
+        "linecache",
+        "logging",
+        "pathlib",
+        "random",
+        "re",
+        "signal",
+        "traceback",
+        "typing",
+        "warnings",
+    }
+)
+"""What these parts of the standard library read and write does not bear on a result."""
 APPENDS = frozenset({("attribute", "append"), ("attribute", "extend")})
 
 
@@ -80,6 +100,8 @@ class Names:
     origins: dict[str, Origin] = field(default_factory=dict)
     """Where each name is first met."""
     imports: set[str] = field(default_factory=set)
+    tests_types: bool = False
+    """It compares what `type` gives, which no stand-in can answer for."""
     is_reflective: bool = False
     """It may reach attributes whose names are not in it."""
 
@@ -97,6 +119,8 @@ def _names_of(code: CodeType, _: str) -> Names:
         kind, name, after = step.opname, step.argval, steps[n + 1 : n + 5]
         if kind == "IMPORT_NAME":
             names.imports.add(name)
+        elif kind == "MATCH_CLASS":
+            names.is_reflective = True
         elif step.opcode in dis.hasname or (step.opcode in dis.hasfree and "DEREF" in kind):
             if kind.endswith(("_GLOBAL", "_NAME")):
                 names.globals.add(name)
@@ -107,7 +131,11 @@ def _names_of(code: CodeType, _: str) -> Names:
             if kind.startswith(("STORE", "DELETE")):
                 names.stored.add(name)
             else:
-                names.uses[name].add(_use(after))
+                is_counted = after[0].opname in _CALLS and _called_on(steps, n) == "len"
+                names.uses[name].add(LENGTH if is_counted else _use(after))
+                names.tests_types |= (kind, name) == ("LOAD_GLOBAL", "type") and _is_compared(
+                    steps[n:]
+                )
                 names.is_reflective |= _is_reflective(name, after)
     texts = {x for x in code.co_consts if isinstance(x, str) and x.isidentifier()}
     if not _WRITING_BY_NAME.isdisjoint(names.uses):
@@ -118,6 +146,20 @@ def _names_of(code: CodeType, _: str) -> Names:
         for text in texts:
             names.uses[text].add(ESCAPES)
     return names
+
+
+def _called_on(steps: list[dis.Instruction], n: int) -> Any:
+    """The global that is loaded just before the chain of attributes which ends at step `n`."""
+    while n and steps[n].opname == "LOAD_ATTR" and not steps[n].is_jump_target:
+        n -= 1
+    is_plain = n and steps[n - 1].opname == "LOAD_GLOBAL" and not steps[n].is_jump_target
+    return steps[n - 1].argval if is_plain else None
+
+
+def _is_compared(steps: list[dis.Instruction]) -> bool:
+    """For code that starts with `type`: all but `type(self)` and `type(x).__name__`."""
+    end = next((n for n, step in enumerate(steps) if step.opname == "CALL"), None)
+    return end is not None and steps[1].argval != "self" and steps[end + 1].opname != "LOAD_ATTR"
 
 
 def _is_constant(step: dis.Instruction) -> bool:

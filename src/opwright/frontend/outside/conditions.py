@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Container
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from opwright.frontend.hosts import host_of
 from opwright.frontend.outside import stores
+from opwright.frontend.outside.code import LENGTH
 from opwright.frontend.outside.guard import all_same
-from opwright.frontend.outside.snapshot import Holding, Snapshot, Visit
+from opwright.frontend.outside.snapshot import Holding, Snapshot, Visit, has_identity
 from opwright.frontend.outside.varying import is_varying
 
 
@@ -48,7 +50,10 @@ def _require_values(snapshot: Snapshot, holding: Holding, written: Container[Any
 
 def _is_plain_constant(visit: Visit) -> bool:
     """Such as a function or a class, which needs no variable and cannot change its own class."""
-    is_instance = any(type(x.store) is stores.Attributes for x in visit.holdings)
+    is_instance = any(
+        type(x.store) is stores.Attributes for x in visit.holdings
+    ) and not isinstance(visit.value, FunctionType)
+    is_instance |= has_identity(type(visit.value))
     return visit.is_pinned and not (is_instance or isinstance(visit.value, tuple | list))
 
 
@@ -78,7 +83,8 @@ def _require_object(snapshot: Snapshot, visit: Visit, variable: str) -> None:
 def _require_keys(snapshot: Snapshot, holding: Holding, written: Container[Any]) -> None:
     store, before = holding.store, holding.before
     snapshot.blame(next(filter(None, holding.owner.names), None))
-    if holding.is_whole:
+    is_counted = isinstance(store, stores.Elements) and LENGTH in snapshot.uses_of(holding.owner)
+    if holding.is_whole or is_counted:
         store.expect_keys(snapshot.guard, holding.owner.variable(), before)
     elif absent := frozenset(
         key

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import io
-import math
+import operator
 import os
 import threading
 import types
@@ -15,14 +17,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from opwright.errors import Origin, caller
 from opwright.frontend.hosts import host_for, host_of
 from opwright.frontend.outside import stores
 from opwright.frontend.outside.code import (
     APPENDS,
     ESCAPES,
+    LENGTH,
+    OWN_BOOKKEEPING,
     Names,
     Owner,
     Use,
@@ -31,56 +33,46 @@ from opwright.frontend.outside.code import (
 )
 from opwright.frontend.outside.generators import GeneratorState
 from opwright.frontend.outside.guard import ATOMS, GuardWriter, content
+from opwright.frontend.outside.loans import CACHED_FUNCTION, History, loan_for
 from opwright.frontend.outside.stores import MISSING, Store
 from opwright.frontend.outside.varying import (
-    MATH,
     VaryingArray,
     VaryingNumber,
     is_varying,
     present,
-    stand_in_for,
 )
 from opwright.frontend.tensor import Tensor
-from opwright.frontend.trees import Composite, sequence_like
+from opwright.frontend.trees import Composite, leaves
 
 MOST_OBJECTS = 50_000
 _LONG = 64
 """A container with more items is compared in one call, and its numbers never become inputs."""
-_LARGE_BYTES = 2**16
-"""A larger array is an input from the start, since comparing it would slow every call."""
 
-_NEVER_LENT = frozenset({bool, str, type(None), dict, OrderedDict, list, set, types.FunctionType})
 _STAND_INS = frozenset({VaryingNumber, VaryingArray})
 _CONTENTS = "cell_contents"
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _LINKS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     types.BuiltinFunctionType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
     functools.cached_property: ("func",),
     property: ("fget", "fset"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
-    type(functools.cache(len)): ("__wrapped__",),
+    CACHED_FUNCTION: ("__wrapped__",),
 }
 """Objects that never change, and what they lead to."""
+_VIEWS_OF_OTHERS = (
+    *(
+        type(view)
+        for empty in (dict[Any, Any](), OrderedDict[Any, Any]())
+        for view in (empty.keys(), empty.values(), empty.items())
+    ),
+    *(operator.attrgetter, operator.methodcaller),
+)
+_BUFFERS = ("array", "ctypes", "mmap")
 _STANDARD_RECORDS = ("argparse", "collections", "configparser", "types", "weakref")
-
-
-class History:
-    """What a function's earlier traces found outside, and so which places vary."""
-
-    def __init__(self) -> None:
-        self._seen: dict[Hashable, Hashable] = {}
-        self.varying: set[Hashable] = set()
-        self.takes_stand_ins = True
-
-    def varies(self, place: Hashable, fingerprint: Hashable) -> bool:
-        if len(self._seen) > MOST_OBJECTS:
-            self._seen.clear()
-        if self._seen.setdefault(place, fingerprint) != fingerprint:
-            self.varying.add(place)
-        return place in self.varying
 
 
 @dataclass(eq=False)
@@ -114,6 +106,8 @@ class Holding:
     reached: dict[Any, Visit | None] = field(default_factory=dict)
     lent: dict[Any, Any] = field(default_factory=dict)
     """The stand-ins that are in it for now."""
+    appended: list[int] = field(default_factory=list)
+    """The positions at which this thread has added to a list."""
     name: str | None = None
     """For a cell, its variable's."""
 
@@ -141,8 +135,12 @@ class Snapshot:
         self.generators: list[GeneratorState] = []
         self.opaque: list[tuple[Any, str]] = []
         """Objects that may change unseen, each with what the code is then taken to do."""
-        self.caches: list[Any] = []
+        self.keys: list[Any] = []
+        """Tensors by which the code may look something up."""
+        self.lifelines: list[Any] = []
+        """Objects that the guard holds only weakly. Once one is gone, so is the trace."""
         self.has_lent = False
+        self._mappings: dict[int, Holding] = {}
         self._ran: set[types.CodeType] = set()
         self._waiting: dict[types.CodeType, list[Visit]] = defaultdict(list)
         """Functions that have been reached, and have not run."""
@@ -164,19 +162,23 @@ class Snapshot:
         expression = f"call.objects[{position}]"
         fetch = functools.partial(self.guard.assign, expression)
         if not isinstance(value, float | int):
-            visit = self._visit(value, None, expression, fetch)
+            visit = self._visit(value, None, expression, fetch, weakly=True)
             self._drain()
             if not visit.is_pinned and visit.variable() != fetch():
                 self.guard.refuse(f"{fetch()} is not {visit.variable()}")
         elif (
-            type(value) is float
-            and (stand_in := self._stand_in(value, expression, fetch)) is not value
+            type(value) is float and (loan := loan_for(self, value, expression, fetch)) is not value
         ):
-            self.has_lent = True
-            return stand_in
+            return loan
         else:
             self.guard.expect(fetch(), value)
         return value
+
+    def add_tensor_argument(self, value: Any, position: int) -> None:
+        """For code that is given the caller's own tensor, whose attributes it can then read."""
+        expression = f"call.values[{position}]"
+        self._visit(value, None, expression, functools.partial(self.guard.assign, expression))
+        self._drain()
 
     def has_run(self, code: types.CodeType) -> bool:
         return code in self._ran
@@ -187,29 +189,34 @@ class Snapshot:
     def add_code(self, code: types.CodeType, names: Names, variables: dict[str, Any]) -> Holding:
         """Before `code` first runs. Gives the holding of its globals."""
         self._ran.add(code)
+        if owner_of_file(code.co_filename) is Owner.USER:
+            self.names.origins = names.origins | self.names.origins
+            self.names.tests_types |= names.tests_types
+        own = self._globals(variables)
+        own.wanted |= names.globals
+        self.add_names(names)
+        for function in self._waiting.pop(code, ()):
+            self._enter_function(function)
+        self._extend(own)
+        self._drain()
+        return own
+
+    def add_names(self, names: Names) -> None:
         known = self.names
         fresh = {
             name for name, uses in names.uses.items() if not uses <= known.uses.get(name, set())
         }
         fresh |= (names.attributes - known.attributes) | (names.stored - known.stored)
-        fresh |= names.uses.keys() - self._reflected if names.is_reflective else set()
-        self.names.attributes |= names.attributes
-        self.names.stored |= names.stored
-        if owner_of_file(code.co_filename) is Owner.USER:
-            self.names.origins = names.origins | self.names.origins
+        known.attributes |= names.attributes
+        known.stored |= names.stored
         for name, uses in names.uses.items():
-            self.names.uses[name] |= uses
+            known.uses[name] |= uses
         if names.is_reflective:
+            fresh |= names.uses.keys() - self._reflected
             self._reflected |= names.uses.keys()
-        own = self._globals(variables)
-        own.wanted |= names.globals
-        for function in self._waiting.pop(code, ()):
-            self._enter_function(function)
-        affected = {own}.union(*(self._by_name.get(name, ()) for name in (None, *fresh)))
+        affected = set[Holding]().union(*(self._by_name.get(name, ()) for name in (None, *fresh)))
         for holding in sorted(affected, key=lambda holding: holding.number):
             self._extend(holding)
-        self._drain()
-        return own
 
     def widen(self, value: Any, *, deep: bool = False) -> None:
         """Code whose names are not known may read all of this object or, if `deep`, its parts."""
@@ -226,7 +233,7 @@ class Snapshot:
         owner = owner_of_module(module)
         if is_module and (deep or owner is not Owner.USER):
             return
-        if not (owner.is_followed or module in _STANDARD_RECORDS or module == "builtins"):
+        if _package(module) in OWN_BOOKKEEPING:
             return
         visit.is_deep = deep
         for holding in visit.holdings:
@@ -271,15 +278,29 @@ class Snapshot:
         return issubclass(kind, CONTAINERS) or is_record(kind)
 
     def _visit(
-        self, value: Any, name: str | None, path: Hashable, fetch: Callable[[], str] | None
+        self,
+        value: Any,
+        name: str | None,
+        path: Hashable,
+        fetch: Callable[[], str] | None,
+        *,
+        weakly: bool = False,
     ) -> Visit:
         if (visit := self.visits.get(id(value))) is None:
             visit = self._new_visit(value, path, fetch)
+            if weakly and fetch and visit.is_pinned and has_identity(type(value)):
+                visit.variable = functools.cache(functools.partial(self._weakly, value, fetch))
+                self.lifelines.append(value)
             self._pending.append(functools.partial(self._open, visit))
         elif fetch is None:
             self.pin(value)
         self._visit_again(visit, name)
         return visit
+
+    def _weakly(self, value: Any, fetch: Callable[[], str]) -> str:
+        """A model that has been replaced must not live on in a guard."""
+        self.guard.refuse(f"{fetch()} is not {self.guard.call(weakref.ref(value))}")
+        return fetch()
 
     def _visit_again(self, visit: Visit, name: str | None) -> None:
         if name not in visit.names:
@@ -301,6 +322,15 @@ class Snapshot:
             self.guard.refuse(f"{visit.variable()} is not {self.guard.constant(value)}")
 
     def _hold(self, visit: Visit, store: Store, *, whole: bool = False) -> Holding:
+        if shared := self._mappings.get(id(store.storage)):
+            # Such as a dictionary that is its own `__dict__`.
+            shared.is_whole = True
+            visit.holdings.append(shared)
+            if shared.owner is not visit:
+                self.pin(visit.value)
+                self.pin(shared.owner.value)
+            self._pending.append(functools.partial(self._extend, shared))
+            return shared
         before = store.read()
         if not _STAND_INS.isdisjoint(map(type, before.values())):  # Those of another thread.
             before = {key: present(x) for key, x in before.items()}
@@ -311,6 +341,8 @@ class Snapshot:
             for name in before:
                 self._by_name[name].add(holding)
         self.holdings.append(holding)
+        if isinstance(store.storage, dict):
+            self._mappings[id(store.storage)] = holding
         return holding
 
     def _open(self, visit: Visit) -> None:
@@ -319,7 +351,11 @@ class Snapshot:
         if issubclass(kind, Tensor):
             if value._base is not None:
                 self._visit(value._base, None, None, None)
+            if value._is_leaf_with_grad:
+                self._hold(visit, stores.TensorAttributes(value))
         elif host := host_of(value):
+            if host.reports_reads and not host.defers:
+                self._hold(visit, stores.TensorAttributes(value))
             if self.is_reused and not host.reports_reads and host.is_readable(value):
                 self.read_arrays.setdefault(id(value), (value, content(value)))
         elif issubclass(kind, type):
@@ -330,7 +366,6 @@ class Snapshot:
         elif kind is types.FunctionType:
             self._open_function(visit)
         elif kind in _LINKS:
-            self.caches += [value] if hasattr(kind, "cache_clear") else []
             for link in _LINKS[kind]:
                 if not issubclass(type(target := getattr(value, link)), (*ATOMS, types.ModuleType)):
                     self._visit(target, None, None, None)
@@ -348,18 +383,32 @@ class Snapshot:
         elif issubclass(kind, CONTAINERS):
             self._hold(visit, stores.Elements(value))
         elif issubclass(kind, ContextVar | weakref.ref):
-            self._hold(visit, stores.Referent(value), whole=True)
+            self._extend(self._hold(visit, stores.Referent(value), whole=True))
         elif value is os.environ:
             self._visit(vars(value)["_data"], None, None, None)
+        elif kind in _VIEWS_OF_OTHERS:
+            self._open_view(value)
+        elif _package(kind.__module__) in _BUFFERS or kind is bytearray:
+            with contextlib.suppress(TypeError):
+                self._hold(visit, stores.Bytes(value), whole=True)
         self._note_state(value)
         is_composite = issubclass(kind, Composite)
-        if owner is Owner.MACHINERY and not is_composite:
+        if owner is Owner.MACHINERY and not (is_composite or _package(kind.__module__) == "scipy"):
             return
         if kind.__dictoffset__ or issubclass(kind, threading.local):
             self._hold(visit, stores.Attributes(value), whole=is_composite)
         if slots := stores.slots_of(kind):
             self._hold(visit, stores.Fields(value, slots), whole=is_composite)
         self._visit(kind, None, None, None)
+
+    def _open_view(self, value: Any) -> None:
+        """A dictionary's view leads to the dictionary, and an `attrgetter` holds names."""
+        parts = leaves(gc.get_referents(value)) if callable(value) else gc.get_referents(value)
+        texts = {x for part in parts if isinstance(part, str) for x in part.split(".")}
+        self.add_names(Names(attributes=texts, uses={text: {ESCAPES} for text in texts}))
+        for part in parts:
+            if isinstance(part, dict):
+                self._visit(part, None, None, None)
 
     def _note_state(self, value: Any) -> None:
         """Of objects that change in code which cannot be watched."""
@@ -383,7 +432,7 @@ class Snapshot:
                 if callable(inner := stores.Fields(cell, [_CONTENTS]).read()[_CONTENTS]):
                     self._visit(inner, None, None, None)
             return
-        if vars(function):
+        if vars(function) or owner_of_file(function.__code__.co_filename) is Owner.USER:
             self._hold(visit, stores.Attributes(function))
         if function.__code__ in self._ran:
             self._enter_function(visit)
@@ -440,7 +489,8 @@ class Snapshot:
             if isinstance(store, stores.Items) and all(kind == "item" for kind, _ in uses):
                 holding.wanted |= {key for _, key in uses}
             else:
-                holding.is_whole = not (isinstance(store.holder, list | deque) and uses <= APPENDS)
+                is_unread = _only_grows(store.holder) and uses <= {*APPENDS, LENGTH}
+                holding.is_whole = not is_unread
         keys = holding.before.keys() if holding.is_whole else holding.before.keys() & holding.wanted
         if len(keys) > len(holding.reached) or not holding.is_whole:
             for key in [key for key in keys if key not in holding.reached]:
@@ -456,6 +506,7 @@ class Snapshot:
         holding.reached[key] = None
         if not (isinstance(key, ATOMS) or _is_registered_class(key)):
             self._visit(key, None, None, None)
+            self.keys += [key] if host_of(key) else []
         if isinstance(store.holder, set | frozenset) and _is_registered_class(value):
             return
         if holding.is_long:
@@ -463,14 +514,14 @@ class Snapshot:
                 holding.reached[key] = self._visit(value, None, None, None)
             return
         fetch = functools.partial(self.fetch, holding, key)
-        stand_in = self._stand_in(value, path, fetch) if store.is_writable else value
+        stand_in = loan_for(self, value, path, fetch) if store.is_writable else value
         # Another thread may have changed the place, or have lent it a stand-in of its own.
         if stand_in is not value and store.read().get(key) is value:
             self.lend(holding, key, stand_in)
-            self.has_lent = True
         elif value is not MISSING and not issubclass(type(value), ATOMS):
             name = holding.name or (key if store.is_named and not holding.is_whole else None)
-            holding.reached[key] = self._visit(value, name, path, fetch)
+            is_variable = bool(holding.name) or isinstance(store, stores.Variables)
+            holding.reached[key] = self._visit(value, name, path, fetch, weakly=is_variable)
 
     def fetch(self, holding: Holding, key: Any) -> str:
         return self.guard.assign(self.expression(holding, key))
@@ -481,41 +532,6 @@ class Snapshot:
     def lend(self, holding: Holding, key: Any, stand_in: Any) -> None:
         holding.lent[key] = stand_in
         holding.store.put(holding.store.holder, key, stand_in)
-
-    def _stand_in(self, value: Any, path: Hashable, fetch: Callable[[], str]) -> Any:
-        """What to put in the place of `value` while the code runs. It may be the value itself."""
-        if not self.lends or type(value) in _NEVER_LENT:
-            return value
-        if value is math:
-            return MATH if self.history.varying else value
-        if issubclass(type(value), tuple) and len(value) <= _LONG:
-            return self._tuple_stand_in(value, path, fetch)
-
-        @functools.cache
-        def variable() -> str:
-            self.expect_kind(name := fetch(), value)
-            return name
-
-        if (stand_in := stand_in_for(self, value, variable)) is None:
-            return value
-        if not host_of(value):
-            return stand_in if self.history.varies(path, repr(value)) else value
-        is_large = value.nbytes > _LARGE_BYTES
-        return stand_in if is_large or self.history.varies(path, hash(content(value))) else value
-
-    def _tuple_stand_in(self, value: Any, path: Hashable, fetch: Callable[[], str]) -> Any:
-        """A tuple of numbers and arrays, such as a pair of rates, is exchanged as a whole."""
-
-        def item(n: int) -> str:
-            return self.guard.assign(f"{fetch()}[{n}]")
-
-        if not all(isinstance(x, (*ATOMS, np.ndarray)) for x in value):
-            return value
-        items = [
-            self._stand_in(x, (path, n), functools.partial(item, n)) for n, x in enumerate(value)
-        ]
-        is_rebuilt = type(value) is tuple or hasattr(value, "_fields")
-        return sequence_like(value, items) if is_rebuilt and any(map(is_varying, items)) else value
 
     # Guarding
 
@@ -564,6 +580,21 @@ class Snapshot:
 def _is_registered_class(value: Any) -> bool:
     """A library's class in a set or among keys is there to be looked up, and not to be read."""
     return issubclass(type(value), type) and owner_of_module(value.__module__) is not Owner.USER
+
+
+def _only_grows(container: Any) -> bool:
+    return isinstance(container, list) or (type(container) is deque and container.maxlen is None)
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def has_identity(kind: type) -> bool:
+    """Whether its instances are the user's, each unlike any other, and can be held weakly."""
+    is_plain = owner_of_module(kind.__module__).is_followed and not issubclass(kind, type)
+    hashing: object = kind.__hash__
+    return is_plain and hashing is object.__hash__ and bool(kind.__weakrefoffset__)
 
 
 def _is_special_method(name: str, value: Any) -> bool:

@@ -1,5 +1,6 @@
 """The kinds of Python object that hold others: how each is read, guarded and written."""
 
+import functools
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
@@ -23,6 +24,11 @@ class Store:
 
     def __init__(self, holder: Any) -> None:
         self.holder = holder
+
+    @property
+    def storage(self) -> Any:
+        """What holds its values, if another store could have the same."""
+        return None
 
     def read(self) -> dict[Any, Any]:
         raise NotImplementedError
@@ -52,6 +58,10 @@ class Items(Store):
 
     def _expression(self, guard: GuardWriter, holder: str) -> str:
         return holder
+
+    @property
+    def storage(self) -> Any:
+        return self._mapping(self.holder)
 
     def read(self) -> dict[Any, Any]:
         mapping = self._mapping(self.holder)
@@ -110,14 +120,37 @@ class Attributes(Items):
         return guard.assign(f"{holder}.__dict__")
 
 
-class ClassAttributes(Attributes):
+class _SteadyAttributes(Attributes):
     def expect_absent(self, guard: GuardWriter, holder: str, keys: frozenset[Any]) -> None:
-        """A class has many names and seldom gains one, so counting them comes first."""
-        mapping, count = self._expression(guard, holder), len(self.read())
+        """It seldom gains a name, so counting them comes first."""
+        mapping, count = self._expression(guard, holder), len(self.storage)
         guard.refuse(
             f"len({mapping}) != {count} and not {guard.constant(keys)}.isdisjoint({mapping})"
         )
 
+
+class TensorAttributes(_SteadyAttributes):
+    """Those that users have put on a tensor."""
+
+    def read(self) -> dict[Any, Any]:
+        return {name: x for name, x in super().read().items() if _is_users(name)}
+
+    def expect_keys(self, guard: GuardWriter, holder: str, keys: Mapping[Any, Any]) -> None:
+        own = guard.constant([*keys])
+        guard.refuse(
+            f"[*filter({guard.constant(_is_users)}, {self._expression(guard, holder)})] != {own}"
+        )
+
+    def expect_absent(self, guard: GuardWriter, holder: str, keys: frozenset[Any]) -> None:
+        super().expect_absent(guard, holder, frozenset(filter(_is_users, keys)))
+
+
+@functools.cache
+def _is_users(name: str) -> bool:
+    return not name.startswith("_") and name not in ("device", "dtype", "shape")
+
+
+class ClassAttributes(_SteadyAttributes):
     @classmethod
     def put(cls, holder: Any, key: Any, value: Any) -> None:
         _set_attribute(type, holder, key, value)
@@ -195,6 +228,30 @@ class Referent(Store):
 
     def fetch(self, guard: GuardWriter, holder: str, key: Any) -> str:
         return guard.call(self._get, holder)
+
+    @classmethod
+    def put(cls, holder: Any, key: Any, value: Any) -> None:
+        if value is not MISSING:  # Only the token of a `set` can take it back.
+            holder.set(value)
+
+
+class Bytes(Store):
+    """The memory of an `array.array`, a `bytearray` or a value of `ctypes`."""
+
+    is_named = is_writable = False
+
+    def __init__(self, holder: Any) -> None:
+        super().__init__(memoryview(holder).obj)
+
+    def read(self) -> dict[Any, Any]:
+        return {0: bytes(self.holder)}
+
+    def fetch(self, guard: GuardWriter, holder: str, key: Any) -> str:
+        return f"bytes({holder})"
+
+    @classmethod
+    def put(cls, holder: Any, key: Any, value: Any) -> None:
+        memoryview(holder).cast("B")[:] = value
 
 
 def _builtin(container: Any) -> Any:

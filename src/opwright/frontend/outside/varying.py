@@ -55,7 +55,7 @@ class Varying:
         if name == "T":
             return computed(operator.attrgetter(name), self)
         if name in _PURE_METHODS:
-            return lambda *args, **kwargs: _called(
+            return lambda *args, **kwargs: called(
                 getattr(type(self._value), name), (self, *args), kwargs
             )
         return getattr(fixed(self), name)
@@ -72,7 +72,7 @@ class Varying:
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "at":
             return ufunc.at(*map_leaves(fixed, args))
-        return _called(getattr(ufunc, method), args, kwargs)
+        return called(getattr(ufunc, method), args, kwargs)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -107,7 +107,7 @@ class VaryingArray(Varying):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function.__name__.startswith(_WRITING_FUNCTIONS):
             return function(*map_leaves(fixed, args), **map_leaves(fixed, kwargs))
-        return _called(function, args, kwargs)
+        return called(function, args, kwargs)
 
 
 def is_varying(value: Any) -> bool:
@@ -164,7 +164,7 @@ def _private(value: Any) -> Any:
     return map_leaves(lambda x: x.copy() if type(x) is np.ndarray else x, present(value))
 
 
-def _called(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def called(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     kwargs = map_leaves(fixed, kwargs)
     if "out" in kwargs:
         return function(*map_leaves(fixed, args), **kwargs)
@@ -197,17 +197,6 @@ for _function in (divmod, math.floor, math.ceil, math.trunc):
     setattr(Varying, f"__{_function.__name__}__", _operator(_function))
 for _function in (float, int, complex, str, repr, format, hash, operator.index):
     setattr(Varying, f"__{_function.__name__}__", _on_the_value(_function))
-
-
-class _VaryingMath:
-    """Stands in for the module `math`, whose functions would fix their arguments."""
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(math, name)
-        return (lambda *args, **kwargs: _called(found, args, kwargs)) if callable(found) else found
-
-
-MATH = _VaryingMath()
 
 
 class _VaryingHost(hosts.Host):

@@ -7,6 +7,8 @@ import functools
 import gc
 import io
 import logging
+import os
+import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,13 +20,12 @@ import numpy as np
 from opwright.errors import Origin, caller
 from opwright.frontend import hosts
 from opwright.frontend.context import current
-from opwright.frontend.outside.code import Owner, names_of, owner_of_file
+from opwright.frontend.outside.code import OWN_BOOKKEEPING, Owner, names_of, owner_of_file
 from opwright.frontend.outside.guard import content
-from opwright.frontend.outside.snapshot import MOST_OBJECTS, History, Snapshot
+from opwright.frontend.outside.loans import History
+from opwright.frontend.outside.snapshot import MOST_OBJECTS, Holding, Snapshot
+from opwright.frontend.outside.stores import Elements
 
-_READ_ALL_OF_AN_ARGUMENT = frozenset(
-    {"argparse", "collections", "configparser", "copy", "dataclasses", "json", "pprint", "weakref"}
-)
 _EFFECTS = {
     "time": "reads the clock",
     "posix": "calls the operating system",
@@ -38,12 +39,14 @@ _EFFECTS = {
 _BUILTIN_EFFECTS = {
     "print": "prints",
     "input": "reads its input",
+    "urandom": "draws a random number",
     "now": "reads the clock",
     "start_new_thread": "starts a thread",
     "start_joinable_thread": "starts a thread",
 }
+_SILENT = frozenset({"inspect", "linecache", "logging", "traceback", "warnings"})
+"""Their use of files and of the clock is no effect of the code's."""
 _SEEDING = frozenset({"fork_rng", "manual_seed", "set_rng_state"})
-_BOOKKEEPING = frozenset({"inspect", "linecache", "logging", "traceback", "warnings"})
 
 
 class Cause(NamedTuple):
@@ -65,6 +68,8 @@ class Watch:
         self.wants_eager: Cause | None = None
         """Why even that call would be better served by running the code as it is."""
         self._import: FrameType | None = None
+        self._growing: list[tuple[Holding, int]] = []
+        """The list whose `append` or `extend` is running, with its length before."""
         self._nested: set[CodeType] = set()
         self._modes: dict[str, tuple[hosts.Host, Any]] = {}
 
@@ -121,10 +126,23 @@ class Watch:
                 self._enter_standard_library(frame)
             elif owner is not Owner.MACHINERY:
                 self._enter(frame, owner)
+            elif _package_of(frame) == "scipy":
+                self._widen_arguments(frame, deep=True)
             elif frame.f_code.co_name in _SEEDING and frame.f_back and _responsible(frame.f_back):
                 self.prefer_eager("seeds a random generator")
-        elif event == "c_call" and owner_of_file(frame.f_code.co_filename) is not Owner.MACHINERY:
-            self._call_builtin(frame, argument)
+        elif event == "c_call":
+            if owner_of_file(frame.f_code.co_filename) is not Owner.MACHINERY:
+                self._call_builtin(frame, argument)
+            elif argument is open and _package_of(frame) in ("numpy", "scipy", "torch"):
+                self.serves_once("uses a file")
+        elif (
+            self._growing
+            and event == "c_return"
+            and argument.__self__ is self._growing[-1][0].store.holder
+            and argument.__name__ in ("append", "extend")
+        ):
+            holding, length = self._growing.pop()
+            holding.appended += range(length, len(holding.store.holder))
 
     def _enter(self, frame: FrameType, owner: Owner) -> None:
         snapshot, code = self.snapshot, frame.f_code
@@ -158,10 +176,10 @@ class Watch:
         code, package = frame.f_code, _package_of(frame)
         if code.co_name == "_find_and_load":
             self._import = frame
-        elif package in _READ_ALL_OF_AN_ARGUMENT or package == "functools":
-            if _responsible(frame):
-                for value in list(frame.f_locals.values()):
-                    self.snapshot.widen(value, deep=package != "functools")
+        elif code is os.getenv.__code__ and _responsible(frame):
+            self.snapshot.add_root(os.environ)
+        elif code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
+            self.serves_once("draws a random number", _responsible(frame))
         elif code is logging.Logger.isEnabledFor.__code__ and _responsible(frame, "logging"):
             ask = functools.partial(frame.f_locals["self"].isEnabledFor, frame.f_locals["level"])
             self.snapshot.guard.expect(self.snapshot.guard.call(ask), ask())
@@ -169,13 +187,28 @@ class Watch:
             self.serves_once("logs", origin)
         elif package == "queue" and (origin := _responsible(frame)):
             self.serves_once("uses a queue", origin)
+        elif package not in OWN_BOOKKEEPING:
+            self._widen_arguments(frame, deep=package != "functools")
+
+    def _widen_arguments(self, frame: FrameType, *, deep: bool) -> None:
+        """Code that is not followed may read all of what it is given."""
+        if frame.f_back and _responsible(frame.f_back):
+            for value in list(frame.f_locals.values()):
+                self.snapshot.widen(value, deep=deep)
 
     def _call_builtin(self, frame: FrameType, function: Any) -> None:
         owner, name = function.__self__, function.__name__
+        if name in ("append", "extend") and (visit := self.snapshot.visits.get(id(owner))):
+            lists = [x for x in visit.holdings if isinstance(x.store, Elements)]
+            self._growing += [(holding, len(owner)) for holding in lists]
+        if name == "is_inference_mode_enabled" and any(
+            x.inference for _, x in self._modes.values()
+        ):
+            self.prefer_eager("asks for inference mode")  # Fakes must run outside it.
         if isinstance(owner, io.StringIO | io.BytesIO) and id(owner) not in self.snapshot.visits:
             return
         module = function.__module__ or type(owner).__module__
-        what = _EFFECTS.get(module) or _BUILTIN_EFFECTS.get(name)
+        what = _BUILTIN_EFFECTS.get(name) or _EFFECTS.get(module)
         if what and name != "fspath" and (origin := _responsible(frame)):
             self.serves_once(what, origin)
 
@@ -223,7 +256,7 @@ def _library_of(value: Any) -> str:
 def _responsible(frame: FrameType, through: str = "") -> Origin | None:
     """The followed line that led here through the standard library alone, if one did."""
     while (owner := owner_of_file(frame.f_code.co_filename)) is Owner.STANDARD and frame.f_back:
-        if _package_of(frame) in _BOOKKEEPING and _package_of(frame) != through:
+        if _package_of(frame) in _SILENT and _package_of(frame) != through:
             return None
         frame = frame.f_back
     return Origin(frame.f_code.co_filename, frame.f_lineno) if owner.is_followed else None
