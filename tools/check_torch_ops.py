@@ -95,6 +95,8 @@ def verdict(door, make, arguments, is_undefined=False):
             return "raises" if expected is None else f"REFUSED {type(error).__name__}: {error}"
     if expected is None:
         return "WRONG: no error"
+    if len(tensors_of(found)) != len(tensors_of(expected)):
+        return "WRONG: other results or gradients"
     for ours, theirs in zip(tensors_of(found), tensors_of(expected), strict=True):
         if is_undefined or is_random:
             ours, theirs = (torch.zeros_like(torch.as_tensor(x)) for x in (ours, theirs))

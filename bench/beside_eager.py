@@ -1,0 +1,102 @@
+"""Holds a PyTorch model under the `opwright` backend against eager, for results and for time."""
+
+import copy
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing import get_context
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from bench.report import print_table
+
+TOLERANCE = 1e-3
+"""Of the largest result. Both sides round in float32, through many layers."""
+Step = Callable[[Any], list[torch.Tensor]]
+"""Runs a model, and gives the tensors to compare."""
+
+
+class Outcome(NamedTuple):
+    eager: float
+    ours: float
+    first_call: float
+    left_to_pytorch: float
+    error: float
+
+    def cells(self) -> list[str]:
+        times = (f"{1e3 * x:,.1f}" for x in (self.ours, self.eager))
+        rest = f"{self.first_call:.1f}", f"{self.left_to_pytorch:.0%}", f"{self.error:.0e}"
+        return [f"{self.eager / self.ours:.2f}", *times, *rest]
+
+
+def tensors_in(result: Any) -> list[torch.Tensor]:
+    return [x.detach() for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+
+
+def _timed(step: Step, model: Any) -> tuple[float, list[torch.Tensor]]:
+    started = time.perf_counter()
+    result = step(model)
+    return time.perf_counter() - started, result
+
+
+def _error(found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+    pairs = list(zip(found, expected, strict=True))
+    if any(x.shape != y.shape or not torch.equal(x.isfinite(), y.isfinite()) for x, y in pairs):
+        return float("inf")
+    finite = [[z.double().nan_to_num(0, 0, 0) for z in pair] for pair in pairs if pair[0].numel()]
+    size = max(float(y.abs().max()) for _, y in finite)
+    return max(float((x - y).abs().max()) for x, y in finite) / (size or 1)
+
+
+def _share_in_pytorch(step: Step, model: Any) -> float:
+    with torch.profiler.profile() as profile:
+        seconds, _ = _timed(step, model)
+    own = (x.self_cpu_time_total for x in profile.key_averages() if x.key.startswith("aten::"))
+    return float(sum(own)) / 1e6 / seconds
+
+
+def compare(model: torch.nn.Module, step: Step, rounds: int) -> Outcome:
+    compiled = torch.compile(copy.deepcopy(model), backend="opwright")
+    first_call, found = _timed(step, compiled)
+    error = _error(found, step(model))
+    pairs = [[_timed(step, x)[0] for x in (model, compiled)] for _ in range(rounds)]
+    eager, ours = map(statistics.median, zip(*pairs, strict=True))
+    return Outcome(eager, ours, first_call, _share_in_pytorch(step, compiled), error)
+
+
+def _with_empty_cache(measure: Callable[[], Outcome]) -> Outcome | str:
+    with tempfile.TemporaryDirectory() as os.environ["OPWRIGHT_CACHE_DIR"]:
+        try:
+            return measure()
+        except Exception as error:
+            return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:100]}"
+
+
+def report(rows: Iterable[tuple[str, Callable[[], Outcome]]]) -> bool:
+    """Measures each row in a new process. Says whether all of them agree with eager."""
+    lines, ratios, agree = [], [], True
+    for title, measure in rows:
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            try:
+                outcome = pool.submit(_with_empty_cache, measure).result()
+            except BrokenProcessPool:
+                outcome = "Its process died"
+        if isinstance(outcome, str):
+            lines.append([title, outcome])
+        else:
+            lines.append([title, *outcome.cells()])
+            ratios.append(outcome.eager / outcome.ours)
+        agree &= not isinstance(outcome, str) and outcome.error <= TOLERANCE
+        print(*lines[-1], sep=" | ", file=sys.stderr, flush=True)
+    if ratios:
+        lines.append(["**Geometric mean**", f"**{statistics.geometric_mean(ratios):.2f}**"])
+    header = ["Milliseconds per call", "Ratio", "Opwright", "PyTorch eager"]
+    print_table([*header, "First call, s", "In PyTorch", "Error"], lines)
+    return agree
