@@ -119,6 +119,51 @@ def test_a_custom_gradient_is_kept(door):
     torch.testing.assert_close(x.grad, -3 * torch.full((3,), 6.0).cos())
 
 
+@torch.library.custom_op("tests::steep", mutates_args=())
+def steep(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+steep.register_fake(torch.empty_like)
+steep.register_autograd(lambda context, grad: grad * 5)
+
+
+@both_doors
+def test_a_custom_op_keeps_its_gradient_between_fused_parts(door):
+    x = torch.ones(2, requires_grad=True)
+    y = door(lambda x: steep(x * 2) * 3)(x)
+    assert y.tolist() == [9, 9] and torch.autograd.grad(y.sum(), x)[0].tolist() == [30, 30]
+
+
+def written_diagonal(x):
+    y = x * 2
+    y.diagonal(1).mul_(x[0, 1:])
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        written_diagonal,
+        lambda x: x.unfold(1, 2, 1) * 2,
+        lambda x: (x.T * 2).as_strided((3, 2), (1, 5), 2) + 1,
+        lambda x: functional.adaptive_avg_pool1d(x[None].transpose(1, 2), 1),
+        lambda x: torch.cat(x.round().cummax(1)),
+        lambda x: x.scatter_reduce(1, (x > 0).long(), x, "mean", include_self=False),
+        lambda x: torch.linalg.solve_triangular(x.exp(), x, upper=True, left=False),
+        lambda x: x * ((x * 9).long() << 2 >> 1),
+        lambda x: torch.fill(x, 2),
+    ],
+)
+def test_rarer_ops_run_wholly_on_our_kernels(function):
+    x = torch.randn(4, 4, generator=torch.manual_seed(0), requires_grad=True)
+    found, expected = (
+        (f(x), torch.autograd.grad(f(x).sin().sum(), x))
+        for f in (ow.from_torch(function, fullgraph=True), function)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_explain_lists_what_is_left_and_fullgraph_refuses_it():
     x = torch.randn(6, 6)
     report = ow.explain(ow.from_torch(factorised), x, x, backward=True)

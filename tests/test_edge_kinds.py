@@ -226,3 +226,15 @@ def test_lists_of_tensors_and_arrays_of_widths():
     x[:] = [x[[x.argmax(), x.argmin()]][0], x[0]]
     assert x.tolist() == [7, 5]
     assert ow.pad(x, np.array([[1, 0]])).tolist() == [0, 7, 5]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 4e-7), (np.float64, 2e-13)])
+@pytest.mark.parametrize("name", ["arcsinh", "arccosh", "arctanh", "erfc", "lgamma", "digamma"])
+def test_special_functions_over_their_whole_range(name, dtype, tolerance):
+    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 601), np.linspace(0, 27, 217)])
+    x = np.concatenate([sizes, -sizes[sizes < 100], [INF, NAN]]).astype(dtype)
+    expected = getattr(torch, name)(torch.tensor(x).double()).numpy().astype(dtype)
+    if name == "digamma":
+        x, expected = x[x != 0], expected[x != 0]  # Its sign there follows that of the zero.
+    floor = 2e-13 if "gamma" in name else np.finfo(dtype).tiny
+    np.testing.assert_allclose(getattr(ow, name)(x), expected, tolerance, floor)

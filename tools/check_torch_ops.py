@@ -4,6 +4,7 @@ It compares values, dtypes, gradients and errors in float32, and counts what run
 """
 
 import argparse
+import contextlib
 import copy
 import itertools
 import sys
@@ -34,6 +35,12 @@ def floats_of(tree):
     return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and x.requires_grad]
 
 
+def direction(y, generator):
+    """The same at every precision."""
+    dtype = torch.complex64 if y.is_complex() else torch.float32
+    return torch.randn(y.shape, dtype=dtype, generator=generator).to(y.dtype)
+
+
 def outcome(function, arguments, state=()):
     """The results, the arguments afterwards, and the gradients along a fixed direction."""
     torch.manual_seed(0)
@@ -43,7 +50,7 @@ def outcome(function, arguments, state=()):
     if not (sources and tracked):
         return results, arguments, state
     generator = torch.Generator().manual_seed(1)
-    seeds = [torch.randn(y.shape, dtype=y.dtype, generator=generator) for y in tracked]
+    seeds = [direction(y, generator) for y in tracked]
     gradients = torch.autograd.grad(tracked, sources, seeds, allow_unused=True)
     zeroed = [
         torch.zeros_like(x) if g is None else g for g, x in zip(gradients, sources, strict=True)
@@ -66,15 +73,49 @@ def own_copy(arguments):
     return tree_map_only(torch.Tensor, copied, arguments)
 
 
+def difference(found, expected, only_forms=False, check_dtype=True):
+    if len(tensors_of(found)) != len(tensors_of(expected)):
+        return "other results or gradients"
+    for ours, theirs in zip(tensors_of(found), tensors_of(expected), strict=True):
+        if only_forms:
+            ours, theirs = (torch.zeros_like(torch.as_tensor(x)) for x in (ours, theirs))
+        values = torch.as_tensor(theirs).to_dense().detach()
+        size = (
+            1
+            if values.dtype is torch.bool
+            else max(values[values.isfinite()].abs().tolist() or [1])
+        )
+        limits = {"rtol": 1e-4, "atol": 1e-4 * max(size, 1), "check_dtype": check_dtype}
+        try:
+            torch.testing.assert_close(ours, theirs, equal_nan=True, **limits)
+        except AssertionError as error:
+            return " ".join(str(error).split())
+    return None
+
+
+def state_of(function):
+    is_module = isinstance(function, torch.nn.Module)
+    return list(function.state_dict(keep_vars=True).values()) if is_module else ()
+
+
+def in_float64(make, arguments):
+    def widened(x):
+        return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+
+    function = make()
+    function = function.double() if isinstance(function, torch.nn.Module) else function
+    with contextlib.suppress(RuntimeError):
+        wide = tree_map_only(torch.Tensor, widened, own_copy(arguments))
+        return outcome(function, wide, state_of(function))
+    return None
+
+
 def verdict(door, make, arguments, is_undefined=False):
     """`make` gives a new function or module. One of "fused", "partly" or "unfused", or a fault."""
 
     def run(compile_with):
         function = make()
-        state = (
-            list(function.state_dict(keep_vars=True).values()) if hasattr(function, "train") else ()
-        )
-        return outcome(compile_with(function), own_copy(arguments), state)
+        return outcome(compile_with(function), own_copy(arguments), state_of(function))
 
     try:
         expected = run(lambda function: function)
@@ -95,24 +136,13 @@ def verdict(door, make, arguments, is_undefined=False):
             return "raises" if expected is None else f"REFUSED {type(error).__name__}: {error}"
     if expected is None:
         return "WRONG: no error"
-    if len(tensors_of(found)) != len(tensors_of(expected)):
-        return "WRONG: other results or gradients"
-    for ours, theirs in zip(tensors_of(found), tensors_of(expected), strict=True):
-        if is_undefined or is_random:
-            ours, theirs = (torch.zeros_like(torch.as_tensor(x)) for x in (ours, theirs))
-        size = torch.as_tensor(theirs).to_dense().detach()
-        size = (
-            size[size.isfinite()].abs().max()
-            if size.isfinite().any() and size.dtype != torch.bool
-            else 1
-        )
-        try:
-            torch.testing.assert_close(
-                ours, theirs, rtol=1e-4, atol=1e-4 * max(float(size), 1), equal_nan=True
-            )
-        except AssertionError as error:
-            return "WRONG: " + " ".join(str(error).split())
-    if not runs or any("unfused" in str(x.message) for x in caught):
+    fault = difference(found, expected, only_forms=is_undefined or is_random)
+    # In float32, PyTorch may be the less accurate side.
+    if fault and difference(found, in_float64(make, arguments), check_dtype="dtype" in fault):
+        return f"WRONG: {fault}"
+    if cause := next((str(x.message) for x in caught if "unfused" in str(x.message)), None):
+        return f"unfused: {cause.splitlines()[0]}"
+    if not runs:
         return "unfused"
     return "partly" if "partly" in runs else "fused"
 
@@ -174,8 +204,9 @@ def main():
                 for make, arguments in cases(subject, options.samples)
             ]
             fault = next((x for x in found if x.startswith(("WRONG", "REFUSED"))), None)
-            worst = fault or next((x for x in ("unfused", "partly") if x in found), "fused")
-            counts[kind, door, "faulty" if fault else worst] += 1
+            slower = (x for how in ("unfused", "partly") for x in found if x.startswith(how))
+            worst = fault or next(slower, "fused")
+            counts[kind, door, "faulty" if fault else worst.partition(":")[0]] += 1
             if worst != "fused":
                 print(f"{door} {name}: {worst[:240]!r}", flush=True)
     for key, count in sorted(counts.items()):

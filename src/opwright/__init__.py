@@ -79,8 +79,10 @@ from opwright.ops.elementwise import (
     expm1,
     floor,
     floor_divide,
+    fmod,
     isfinite,
     isnan,
+    left_shift,
     log,
     log1p,
     log2,
@@ -90,6 +92,7 @@ from opwright.ops.elementwise import (
     negative,
     power,
     remainder,
+    right_shift,
     round,
     rsqrt,
     sign,
@@ -113,11 +116,12 @@ from opwright.ops.loss import (
     l1_loss,
     mse_loss,
 )
+from opwright.ops.matrices import diagonal, solve_triangular
 from opwright.ops.normalise import batch_norm, fused_add_norm, group_norm, layer_norm, rms_norm
 from opwright.ops.precision import autocast
 from opwright.ops.random import rand, randint, randn
 from opwright.ops.recompute import checkpoint, chunked
-from opwright.ops.recurrent import cumprod, cumsum, stateful_update
+from opwright.ops.recurrent import cummax, cummin, cumprod, cumsum, logcumsumexp, stateful_update
 from opwright.ops.reduce import (
     all,
     any,
@@ -151,10 +155,12 @@ from opwright.ops.shape import (
     stack,
     swapaxes,
     transpose,
+    unfold,
     unstack,
 )
 from opwright.ops.sort import argsort, searchsorted, sort, top_k
 from opwright.ops.sparse import sparse
+from opwright.ops.special import arccosh, arcsinh, arctanh, digamma, erfc, lgamma
 from opwright.optim.scaler import GradScaler
 from opwright.storage import load, save
 from opwright.targets.cpu.cache import stats
@@ -188,9 +194,12 @@ __all__ = [
     "any",
     "arange",
     "arccos",
+    "arccosh",
     "arcsin",
+    "arcsinh",
     "arctan",
     "arctan2",
+    "arctanh",
     "argmax",
     "argmin",
     "argsort",
@@ -220,9 +229,13 @@ __all__ = [
     "cosh",
     "cross",
     "cross_entropy",
+    "cummax",
+    "cummin",
     "cumprod",
     "cumsum",
     "debug",
+    "diagonal",
+    "digamma",
     "divide",
     "dot",
     "dropout",
@@ -230,6 +243,7 @@ __all__ = [
     "einsum",
     "embedding",
     "erf",
+    "erfc",
     "exp",
     "exp2",
     "expand_dims",
@@ -243,6 +257,7 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "fmod",
     "focal_loss",
     "from_torch",
     "full",
@@ -269,6 +284,8 @@ __all__ = [
     "layer_norm",
     "lazy",
     "leaky_relu",
+    "left_shift",
+    "lgamma",
     "linear",
     "linspace",
     "load",
@@ -276,6 +293,7 @@ __all__ = [
     "log1p",
     "log2",
     "log_softmax",
+    "logcumsumexp",
     "logsumexp",
     "low_rank_matmul",
     "matmul",
@@ -309,6 +327,7 @@ __all__ = [
     "repeat",
     "reshape",
     "rfft",
+    "right_shift",
     "rms_norm",
     "roll",
     "rotary_pos_embedding",
@@ -328,6 +347,7 @@ __all__ = [
     "sinh",
     "softmax",
     "softplus",
+    "solve_triangular",
     "sort",
     "sparse",
     "split",
@@ -353,6 +373,7 @@ __all__ = [
     "tril",
     "triu",
     "uint8",
+    "unfold",
     "unstack",
     "value_and_grad",
     "var",

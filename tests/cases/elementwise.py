@@ -4,6 +4,24 @@ import torch
 import opwright as ow
 from cases.row import COMPLEX, MISMATCHED, ONE, TWO, Case, either, operator, same
 
+
+def lgamma(x):
+    return torch.lgamma(x + 40) - sum(torch.log(x + n) for n in range(40))
+
+
+def digamma(x):
+    """PyTorch's own has a derivative of only nine digits, which shifting the argument mends."""
+    return torch.digamma(x + 40) - sum(1 / (x + n) for n in range(40))
+
+
+def shift(name):
+    def shifted(xp, a, b):
+        function = getattr(xp, name if xp is ow else f"bitwise_{name}")
+        return function(xp.where(a > 0, 1000, -77), xp.where(b > 0, 3, 70))
+
+    return either(name, shifted, TWO, rejects=[[(3,), (3,)]])
+
+
 CASES = [
     *map(same, ["abs", "negative", "sign", "exp", "expm1", "sin", "cos", "tanh", "erf"]),
     *map(same, ["floor", "ceil", "round", "isnan", "isfinite"]),
@@ -32,5 +50,14 @@ CASES = [
     either("tan", lambda xp, x: xp.tan(xp.tanh(x))),
     either("arcsin", lambda xp, x: xp.arcsin(xp.sin(x) * 0.95)),
     either("arccos", lambda xp, x: xp.arccos(xp.sin(x) * 0.95)),
+    same("arcsinh", rejects=[[COMPLEX]]),
+    either("arccosh", lambda xp, x: xp.arccosh(1.1 + x * x)),
+    either("arctanh", lambda xp, x: xp.arctanh(xp.sin(x) * 0.95)),
+    Case("lgamma", lgamma, ONE, positive=True),
+    Case("digamma", digamma, ONE, positive=True),
+    either("erfc", lambda xp, x: xp.erfc(3 * x)),
+    same("fmod", shapes=TWO),
+    shift("left_shift"),
+    shift("right_shift"),
     Case("subtract refusals", torch.sub, TWO, rejects=[MISMATCHED, [np.ones(2, bool)] * 2]),
 ]

@@ -44,5 +44,8 @@ CASES = [
     *(called(f"norm of matrices {p}", torch.linalg.norm, CUBE, p, (2, 0)) for p in (1, math.inf)),
     *(called(f"cumsum {axis}", torch.cumsum, CUBE, axis) for axis in (0, 1, -1)),
     Case("cumsum flat", lambda x: x.flatten().cumsum(0), ONE, rejects=[[(3,), 1]]),
+    called("logcumsumexp", torch.logcumsumexp, CUBE, 1, rejects=[[COMPLEX]]),
+    called("cummax", lambda x, axis: x.cummax(axis).values, CUBE, -1, rejects=[[(3,), 1]]),
+    called("cummin", lambda x, axis: x.cummin(axis).values, CUBE, 0),
     operator("cumprod", lambda x: with_zeros(x).cumprod(1), [(30, 9)]),
 ]

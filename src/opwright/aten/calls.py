@@ -79,6 +79,18 @@ def _are_alike(args: Any) -> bool:
     return len(args) == 2 and dtypes in ({torch.float32}, {torch.float64})
 
 
+def _has_own_gradient(func: Any) -> bool:
+    """Whether it is a custom op. The dispatch mode would see it with gradients switched off."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return any(_has_own_gradient(getattr(func, name)) for name in func.overloads())
+    return (
+        isinstance(func, torch._ops.OpOverload)
+        and func.namespace not in ("aten", "prim", "prims", "opwright")
+        and not func._schema.is_mutable
+        and func.has_kernel_for_dispatch_key(torch._C.DispatchKey.Autograd)
+    )
+
+
 def _zeros_for(fake: torch.Tensor) -> torch.Tensor:
     return torch.zeros(fake.shape, dtype=fake.dtype, requires_grad=fake.requires_grad)
 
@@ -128,6 +140,8 @@ class Calls(TorchFunctionMode):
             if func in _RECURRENT and self._fakes.trace.hands_over and args[0].ndim == 3:
                 reason = "PyTorch's loop needs no compiling"
                 return self.leave(f"aten.{name}", reason, func, _on_zeros(func), args, kwargs)
+            if _has_own_gradient(func) and self._fakes.trace.hands_over:
+                return self.leave(str(func), "it is a custom op", func, func, args, kwargs)
             if name in _READS and (value := self._value_of(args[0])) is not None:
                 return _READS[name](value)
             return COMPOSITES.get(func, func)(*args, **kwargs)

@@ -11,6 +11,7 @@ from torch._decomp import decomposition_table
 from opwright.aten.checks import check_positions
 
 aten = torch.ops.aten
+_POOL_BACKWARD = aten.max_pool2d_with_indices_backward.default
 
 
 def _bicubic(x: torch.Tensor, lengths: Sequence[int], *rest: Any, **options: Any) -> Any:
@@ -31,6 +32,12 @@ def _batch_norm_with_update(x: torch.Tensor, *args: Any) -> Any:
     return *aten.native_batch_norm(x, *args[:4], True, *args[4:]), reserve
 
 
+def _with_diagonal(x: torch.Tensor, source: torch.Tensor, *where: Any) -> Any:
+    result = x.clone()
+    result.diagonal(*where).copy_(source)
+    return result
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     # No gradient passes through the statistics that a batch norm returns.
     aten._native_batch_norm_legit.default: aten.native_batch_norm.default,
@@ -39,6 +46,11 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     ),
     aten._batch_norm_with_update.default: _batch_norm_with_update,
     aten.upsample_bicubic2d.default: _bicubic,
+    aten.diagonal_scatter.default: _with_diagonal,
+    # The pooled tensor gets a gradient of zero, and not none.
+    _POOL_BACKWARD: lambda grad, x, *rest: x.clone().copy_(
+        decomposition_table[_POOL_BACKWARD](grad, x, *rest)
+    ),
     **{
         op: functools.partial(_unpooled, op)
         for op in (aten.max_unpool2d.default, aten.max_unpool3d.default)

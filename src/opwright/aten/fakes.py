@@ -138,6 +138,11 @@ class Fakes:
     def is_in_memory(self, fake: torch.Tensor) -> bool:
         return self._in_memory.get(id(fake)) == (self.ours(fake)._node, _layout(fake))
 
+    def has_real_memory(self, fake: torch.Tensor) -> bool:
+        """Such memory may begin before the tensor, or go on after it, unlike the fake's."""
+        storages = (self._storages[key] for key in (*self.inputs, *self._in_memory))
+        return not self._is_own(fake) or fake.untyped_storage()._cdata in storages
+
     def note_views(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         parent, *rest = args
         several = isinstance(result, list | tuple)

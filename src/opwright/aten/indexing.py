@@ -35,8 +35,9 @@ def _assigned(x: Tensor, indices: Sequence[Tensor | None], values: Any) -> Tenso
     return x
 
 
-def _added(x: Tensor, indices: Sequence[Tensor | None], values: Tensor) -> Any:
+def _added(x: Tensor, indices: Sequence[Tensor | None], values: Any) -> Any:
     places = create.arange(x.size).reshape(x.shape)[_key(indices)]
+    values = values if isinstance(values, Tensor) else create.full((), values, x.dtype)
     values = values.reshape(values.shape[max(values.ndim - places.ndim, 0) :])
     values = values.broadcast_to(places.shape).reshape(-1)
     return indexing.scatter_add(x.reshape(-1), places.reshape(-1), values).reshape(x.shape)
@@ -82,6 +83,16 @@ def _scatter(
     return _put(x, places, values, accumulate)
 
 
+def _scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, include_self: bool = True
+) -> Any:
+    only_if(how in ("sum", "mean") and dtypes.is_inexact(x.dtype), f"with {how!r} of {x.dtype}")
+    counts = _scatter(create.zeros(x.shape, dtypes.int64), dim, index, 1, accumulate=True)
+    start = x if include_self else each.where(counts > 0, 0, x)
+    total = _scatter(start, dim, index, source, accumulate=True)
+    return total if how == "sum" else total / each.maximum(counts + int(include_self), 1)
+
+
 def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Any:
     source = source if alpha == 1 else source * held(alpha, x.dtype)
     return indexing.scatter_add(x, position(index, x.shape[dim]), source, dim)
@@ -111,6 +122,7 @@ _ALONG_AN_AXIS: dict[str, Entry] = {
     "index_fill": _index_fill,
     "gather": _gather,
     "scatter": _scatter,
+    "scatter_reduce": _scatter_reduce,
     "scatter_add": lambda *args: _scatter(*args, accumulate=True),
 }
 

@@ -24,7 +24,7 @@ class Exit(NamedTuple):
         order, views = self.order, [view.recipe for view in self.views]
 
         def finish(x: torch.Tensor) -> torch.Tensor:
-            x = x.permute(order) if order else x
+            x = x.contiguous().permute(order) if order else x
             for recipe in views:
                 x = recipe(x)
             return x
@@ -38,7 +38,10 @@ def for_handover(fakes: Fakes, fake: torch.Tensor) -> Exit:
     ours = fakes.ours(root)
     if ours._base is None and ours._node.op is ops.INPUT and fakes.is_in_memory(root):
         return Exit(ours, None, views)
-    return _in_memory_order(fakes, fake, ())
+    leaving = _in_memory_order(fakes, fake, ())
+    if node_of(leaving.ours).op is ops.INPUT:  # A copy of an input, which no kernel would make.
+        return leaving._replace(order=leaving.order or tuple(range(fake.ndim)))
+    return leaving
 
 
 def for_results(fakes: Fakes, results: Sequence[torch.Tensor]) -> dict[int, Finished]:

@@ -12,7 +12,8 @@ from opwright.aten.checks import rehearse
 from opwright.aten.decompositions import DECOMPOSITIONS
 from opwright.aten.fakes import Fakes, NeedsValuesError
 from opwright.aten.handovers import hand_over, reason_to_leave
-from opwright.aten.table import BY_RESULT, TABLE, forbid_writes
+from opwright.aten.strided import as_strided_of, forbid_writes
+from opwright.aten.table import BY_RESULT, TABLE
 from opwright.bridges.torch import modes
 from opwright.bridges.torch.memory import FROM_TORCH
 from opwright.errors import DTypeError, TraceError
@@ -113,9 +114,8 @@ class Mirror(TorchDispatchMode):
                 return func.impl_aten(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
             name = name.removesuffix("_")
-        if (name in TABLE or name in BY_RESULT) and not any(
-            x.is_out for x in func._schema.arguments
-        ):
+        has_entry = name in TABLE or name in BY_RESULT or name == "as_strided"
+        if has_entry and not any(x.is_out for x in func._schema.arguments):
             return self._mirror(func, name, args, kwargs)
         with self:
             if name.endswith("_") and (
@@ -141,6 +141,9 @@ class Mirror(TorchDispatchMode):
     def _mirror(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name == "index" and any(x is not None and x.dtype is torch.bool for x in args[1]):
             raise NeedsValuesError(self._fakes.trace.name, "selects with a boolean mask")
+        entry = BY_RESULT.get(name) or TABLE.get(name)
+        if entry is None:
+            entry = as_strided_of(args[0], knows_offset=not self._fakes.has_real_memory(args[0]))
         result = func(*args, **kwargs)
         fakes = tree_leaves(result)
         if func.is_view and self._fakes.is_by_product(args[0]):
@@ -159,11 +162,11 @@ class Mirror(TorchDispatchMode):
             )
             try:
                 if name in BY_RESULT:
-                    found = BY_RESULT[name](tuple(result.shape), FROM_TORCH[result.dtype], *given)
+                    found = entry(tuple(result.shape), FROM_TORCH[result.dtype], *given)
                 else:
                     if dtype := options.pop("dtype", None):
                         given[0] = given[0].astype(FROM_TORCH[dtype])
-                    found = TABLE[name](*given, **options)
+                    found = entry(*given, **options)
             except NotImplementedError as error:
                 raise self._refusal(f" {error}") from None
             except DTypeError as error:

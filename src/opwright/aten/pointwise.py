@@ -12,7 +12,7 @@ from opwright.bridges.torch.memory import FROM_TORCH
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import wrap
 from opwright.ir import dtypes
-from opwright.ops import activate, create
+from opwright.ops import activate, create, special
 from opwright.ops import elementwise as each
 from opwright.ops.checks import promoted
 
@@ -38,6 +38,18 @@ def _floor_divide(a: Any, b: Any) -> Any:
 def _remainder(a: Any, b: Any) -> Any:
     _check_divisor(a, b)
     return each.remainder(a, b)
+
+
+def _fmod(a: Any, b: Any) -> Any:
+    _check_divisor(a, b)
+    return each.fmod(a, b)
+
+
+def _copy_sign(x: Tensor, model: Any) -> Any:
+    """The reciprocal tells the sign of a zero."""
+    if not isinstance(model, Tensor):
+        return abs(x) * math.copysign(1, model)
+    return each.where((model < 0) | (1 / model < 0), -abs(x), abs(x))
 
 
 def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
@@ -179,6 +191,9 @@ _TO_FLOATS = "cos cosh erf exp exp2 expm1 log log1p log2 rsqrt sin sinh sqrt tan
 _OF_FLOATS: dict[str, Entry] = {
     **{name: getattr(each, name) for name in _TO_FLOATS.split()},
     **{name: getattr(each, f"arc{name[1:]}") for name in ("asin", "acos", "atan", "atan2")},
+    **{name: getattr(special, f"arc{name[1:]}") for name in ("asinh", "acosh", "atanh")},
+    **{name: getattr(special, name) for name in ("lgamma", "digamma", "erfc")},
+    "copysign": _copy_sign,
     "sigmoid": activate.sigmoid,
     "reciprocal": lambda x: 1 / x,
     "log10": lambda x: each.log(x) / math.log(10),
@@ -195,6 +210,9 @@ _OF_ANY: dict[str, Entry] = {
     "div": _divide,
     "floor_divide": _floor_divide,
     "remainder": _remainder,
+    "fmod": _fmod,
+    "fmax": lambda a, b: each.where((a >= b) | each.isnan(b), a, b),
+    "fmin": lambda a, b: each.where((a <= b) | each.isnan(b), a, b),
     "pow": each.power,
     **for_all("clamp clamp_min", _clamp),
     "clamp_max": lambda x, bound: _clamp(x, None, bound),
@@ -221,6 +239,8 @@ TABLE: dict[str, Entry] = {
         else abs(x) == math.inf
     ),
     "bitwise_not": each.invert,
+    **for_all("bitwise_left_shift __lshift__", each.left_shift),
+    **for_all("bitwise_right_shift __rshift__", each.right_shift),
     "logical_not": lambda x: ~_truth(x),
     "logical_and": lambda a, b: _truth(a) & _truth(b),
     "logical_or": lambda a, b: _truth(a) | _truth(b),

@@ -8,11 +8,15 @@ import functools
 import math
 from typing import Any
 
+import torch
+
 from opwright.aten import indexing as by_position
 from opwright.aten import layers, losses, pointwise, resampling
 from opwright.aten.checks import held, is_probability, require
 from opwright.aten.entries import Entry, along, backward_of, for_all, graded, only_if, with_an_axis
+from opwright.aten.strided import copied_view, unfold
 from opwright.bridges.torch.compiling import operation_named
+from opwright.bridges.torch.memory import TO_TORCH
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import active, node_of, wrap
 from opwright.ir import dtypes
@@ -23,6 +27,7 @@ from opwright.ops import (
     create,
     fourier,
     indexing,
+    matrices,
     random,
     recurrent,
     reduce,
@@ -30,6 +35,8 @@ from opwright.ops import (
     sort,
 )
 from opwright.ops import elementwise as each
+
+_LARGEST_UNROLLED_SOLVE = 16
 
 
 def _axes(x: Tensor, dims: Any) -> Any:
@@ -122,6 +129,26 @@ def _add_product(c: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1)
     return a @ b * alpha + (c * beta if beta else 0)
 
 
+def _log_cumsum_exp(x: Tensor, dim: int) -> Any:
+    only_if(x.dtype.kind != "c", "of complex numbers")
+    return recurrent.logcumsumexp(x, dim)
+
+
+def _distances(a: Tensor, b: Tensor, order: float, mode: Any) -> Any:
+    only_if(order in (1, 2), "of this order")
+    return _vector_norm(a[..., :, None, :] - b[..., None, :, :], order, -1, False)
+
+
+def _solve_triangular(
+    a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Any:
+    only_if(a.shape[-1] <= _LARGEST_UNROLLED_SOLVE, "at this size")
+    if not left:
+        a, b = a.swapaxes(-1, -2), b.swapaxes(-1, -2)
+    x = matrices.solve_triangular(a, b, lower=upper != left, unit_diagonal=unitriangular)
+    return x if left else x.swapaxes(-1, -2).clone()
+
+
 def _transforms(x: Any, dims: list[int], scaling: int, forward: bool) -> Any:
     """`scaling` is 0 for none, 1 for the root of the length and 2 for the length."""
     norm = ("backward", "ortho", "forward")[scaling if forward else 2 - scaling]
@@ -150,20 +177,6 @@ def _primitive(name: str, tensors: list[Tensor]) -> list[Tensor]:
     graph = graph.with_results(substitute(graph.results, given))
     active().effects += graph.effects
     return [wrap(y) for y in graph.outputs]
-
-
-def forbid_writes(*tensors: Tensor) -> None:
-    """For a view in PyTorch that is a copy here, and the tensor that it came from."""
-    for x in tensors:
-        (x if x._base is None else x._base)._is_complex_part = True
-
-
-def _copied_view(function: Entry) -> Entry:
-    def entry(x: Tensor) -> Any:
-        forbid_writes(x, y := function(x))
-        return y
-
-    return entry
 
 
 def _reshaped(lengths: tuple[int, ...], dtype: Any, x: Tensor, *_: Any) -> Tensor:
@@ -204,6 +217,9 @@ TABLE: dict[str, Entry] = {
     "linalg_vector_norm": _vector_norm,
     "cumsum": recurrent.cumsum,
     "cumprod": recurrent.cumprod,
+    "logcumsumexp": _log_cumsum_exp,
+    "cummax": functools.partial(recurrent.running_extreme, "cummax", greatest=True),
+    "cummin": functools.partial(recurrent.running_extreme, "cummin", greatest=False),
     "sort": lambda x, *given, dim=-1, descending=False, **_: _sort(
         x, *(given or (dim, descending))
     ),
@@ -222,6 +238,8 @@ TABLE: dict[str, Entry] = {
     "split": _split,
     "split_with_sizes": _split,
     "unbind": shape.unstack,
+    "diagonal": matrices.on_diagonal,
+    "unfold": copied_view(unfold),
     "flip": lambda x, dims: x.flip(dims).clone(),
     "roll": lambda x, shifts, dims: shape.roll(x, shifts, dims or None),
     "cat": lambda xs, dim: shape.concat([x for x in xs if x.shape != (0,)] or xs, dim),
@@ -235,12 +253,20 @@ TABLE: dict[str, Entry] = {
     # Products
     **for_all("mm bmm mv dot", contract.matmul),
     **for_all("addmm baddbmm", _add_product),
+    "addbmm": lambda c, a, b, **scales: _add_product(
+        c,
+        a.swapaxes(0, 1).reshape(a.shape[1], len(a) * a.shape[2]),
+        b.reshape(len(b) * b.shape[1], b.shape[2]),
+        **scales,
+    ),
+    "_cdist_forward": _distances,
+    "linalg_solve_triangular": _solve_triangular,
     # Complex numbers
     "complex": lambda a, b: wrap(make_complex(*map(node_of, shape.broadcast_arrays(a, b)))),
     "polar": lambda size, angle: graded(size, abs(size)) * each.exp(1j * angle),
-    "_conj": _copied_view(lambda x: x.conj()),
-    "view_as_real": _copied_view(lambda z: shape.stack([z.real, z.imag], -1)),
-    "view_as_complex": _copied_view(
+    "_conj": copied_view(lambda x: x.conj()),
+    "view_as_real": copied_view(lambda z: shape.stack([z.real, z.imag], -1)),
+    "view_as_complex": copied_view(
         lambda x: wrap(make_complex(*map(node_of, shape.unstack(x, -1))))
     ),
     "_fft_c2c": _transforms,
@@ -248,7 +274,8 @@ TABLE: dict[str, Entry] = {
     "_fft_c2r": _real_inverse,
     "call": _primitive,
 }
-TABLE |= {name: with_an_axis(TABLE[name]) for name in ("cumsum", "cumprod", "sort", "topk")}
+_ALONG_AN_AXIS = "cumsum cumprod logcumsumexp cummax cummin sort topk"
+TABLE |= {name: with_an_axis(TABLE[name]) for name in _ALONG_AN_AXIS.split()}
 
 
 def _filling(value: Any, lengths: tuple[int, ...], dtype: Any) -> Any:
@@ -264,6 +291,11 @@ def _filled(position: int | None, value: Any = 0) -> Entry:
     return lambda lengths, dtype, *args: create.full(
         lengths, value if position is None else _filling(args[position], lengths, dtype), dtype
     )
+
+
+def _overwriting(entry: Entry) -> Entry:
+    """The first operand gets a gradient of zero, and not none."""
+    return lambda lengths, dtype, x, *rest: x.clone().copy_(entry(lengths, dtype, x, *rest))
 
 
 def _drawn(draw: Entry) -> Entry:
@@ -304,7 +336,19 @@ def _bernoulli(lengths: tuple[int, ...], dtype: Any, *args: Any) -> Any:
     return random.rand(lengths) < args[-1]
 
 
+def _random_integers(lengths: tuple[int, ...], dtype: Any, bounds: Any) -> Any:
+    only_if(all(isinstance(x, int) for x in bounds), "with a tensor as its bound")
+    low, high = (0, *bounds)[-2:]
+    require(low < high, f"randint needs low below high, but got {low} and {high}.")
+    only_if(dtype.kind != "b", "of booleans")
+    is_exact = dtype.kind in "iu" or max(-low, high) <= 1 / torch.finfo(TO_TORCH[dtype]).eps
+    only_if(is_exact and (dtype.kind != "u" or low >= 0), "with bounds that its dtype cannot hold")
+    return random.randint(low, high, lengths, dtype if dtype.kind in "iu" else dtypes.int64)
+
+
 BY_RESULT: dict[str, Entry] = {
+    "randint": lambda lengths, dtype, *args: _random_integers(lengths, dtype, args[:-1]),
+    "randint_like": lambda lengths, dtype, x, *bounds: _random_integers(lengths, dtype, bounds),
     **for_all("view _unsafe_view squeeze unsqueeze", _reshaped),
     "expand": lambda lengths, dtype, x, *_: x.broadcast_to(lengths),
     "_to_copy": lambda lengths, dtype, x, *_: x.astype(dtype),
@@ -314,7 +358,8 @@ BY_RESULT: dict[str, Entry] = {
         _filled(None),
     ),
     **for_all("ones ones_like new_ones", _filled(None, 1)),
-    **for_all("full full_like fill", _filled(1)),
+    **for_all("full full_like", _filled(1)),
+    "fill": _overwriting(_filled(1)),
     "new_full": _filled(2),
     "scalar_tensor": _filled(0),
     "arange": _stepped,
@@ -327,6 +372,6 @@ BY_RESULT: dict[str, Entry] = {
     ),
     "normal": _normal,
     "normal_functional": lambda lengths, dtype, x, *rest: _normal(lengths, dtype, *rest),
-    "bernoulli": _bernoulli,
+    "bernoulli": _overwriting(_bernoulli),
 }
 """These get the shape and the dtype of the result first, and no keyword arguments."""

@@ -26,7 +26,7 @@ _CHOOSERS = ("a comparison", "maximum", "minimum")
 _JUMPING = ("a comparison", "ceil", "floor", "floor_divide", "remainder", "round", "sign")
 
 
-def _compute(
+def compute(
     name: str, how: Op | Callable[..., Node], *values: Array, kinds: str = "fiub"
 ) -> Tensor:
     """Promotes and broadcasts. `kinds` are the dtype kinds taken; without "i", integers convert."""
@@ -52,21 +52,21 @@ def _spread(x: Node, shape: Shape) -> Node:
 @primitive
 def add(x1: Array, x2: Array) -> Array:
     """`x1 + x2`. Booleans are or-ed, and integers wrap around."""
-    return _compute("add", ops.ADD, x1, x2, kinds="cfiub")
+    return compute("add", ops.ADD, x1, x2, kinds="cfiub")
 
 
 @method
 @primitive
 def subtract(x1: Array, x2: Array) -> Array:
     """`x1 - x2`. Integers wrap around, and two booleans are refused."""
-    return _compute("subtract", ops.SUB, x1, x2, kinds="cfiu")
+    return compute("subtract", ops.SUB, x1, x2, kinds="cfiu")
 
 
 @method
 @primitive
 def multiply(x1: Array, x2: Array) -> Array:
     """`x1 * x2`. Booleans are and-ed, and integers wrap around."""
-    return _compute("multiply", times, x1, x2, kinds="cfiub")
+    return compute("multiply", times, x1, x2, kinds="cfiub")
 
 
 @primitive
@@ -85,7 +85,7 @@ METHODS["add_scaled"] = functools.partial(add_scaled)  # As an op, it would join
 @primitive
 def divide(x1: Array, x2: Array) -> Array:
     """`x1 / x2`. Integers give float32; `floor_divide` keeps them whole."""
-    return _compute("divide", over, x1, x2, kinds="cf")
+    return compute("divide", over, x1, x2, kinds="cf")
 
 
 def _overshoots(rest: Node, divisor: Node) -> Node:
@@ -110,14 +110,20 @@ def _remainder(a: Node, b: Node) -> Node:
 @primitive
 def floor_divide(x1: Array, x2: Array) -> Array:
     """Rounds toward minus infinity. An integer divided by zero gives 0."""
-    return _compute("floor_divide", _floor_divide, x1, x2, kinds="fiu")
+    return compute("floor_divide", _floor_divide, x1, x2, kinds="fiu")
 
 
 @method
 @primitive
 def remainder(x1: Array, x2: Array) -> Array:
     """Has the sign of `x2`. The remainder of an integer by zero is 0."""
-    return _compute("remainder", _remainder, x1, x2, kinds="fiu")
+    return compute("remainder", _remainder, x1, x2, kinds="fiu")
+
+
+@primitive
+def fmod(x1: Array, x2: Array) -> Array:
+    """The remainder that has the sign of `x1`, as in C."""
+    return compute("fmod", ops.REM, x1, x2, kinds="fiu")
 
 
 def _whole_power(base: Node, exponent: int) -> Node:
@@ -157,7 +163,7 @@ def _power(base: Node, exponent: Node) -> Node:
 
 @primitive
 def _raise_to(x1: Array, x2: Array = None, *, fixed: float | None = None) -> Array:
-    return _compute("power", _power, x1, x2 if fixed is None else fixed, kinds="cfiu")
+    return compute("power", _power, x1, x2 if fixed is None else fixed, kinds="cfiu")
 
 
 @method
@@ -174,14 +180,14 @@ def power(x1: Array, x2: Array) -> Array:
 @primitive
 def negative(x: Array) -> Array:
     """`-x`. Booleans are refused: use `~x`."""
-    return _compute("negative", ops.NEG, x, kinds="cfiu")
+    return compute("negative", ops.NEG, x, kinds="cfiu")
 
 
 @method
 @primitive
 def abs(x: Array) -> Array:
     """The size of each element, which is real for complex ones. The gradient at 0 is 0."""
-    return _compute("abs", magnitude, x, kinds="cfiub")
+    return compute("abs", magnitude, x, kinds="cfiub")
 
 
 @primitive
@@ -192,12 +198,12 @@ def sign(x: Array) -> Array:
         zero_or_nan = apply(ops.FLOOR, node) if node.is_float else node
         return ir.where(node > 0, 1, ir.where(node < 0, 0 - node.like(1), zero_or_nan))
 
-    return _compute("sign", of, x, kinds="fiu")
+    return compute("sign", of, x, kinds="fiu")
 
 
 def _of_floats(op: Op, doc: str) -> Callable[[Array], Array]:
     def function(x: Array) -> Array:
-        return _compute(op.name, op, x, kinds="f")
+        return compute(op.name, op, x, kinds="f")
 
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = doc
@@ -221,7 +227,7 @@ erf = _of_floats(ops.ERF, "The error function.")
 @primitive
 def exp(x: Array) -> Array:
     """e to the power of `x`, which may be complex."""
-    return _compute("exp", exponential, x, kinds="cf")
+    return compute("exp", exponential, x, kinds="cf")
 
 
 @primitive
@@ -233,19 +239,19 @@ def rsqrt(x: Array) -> Array:
 @primitive
 def tan(x: Array) -> Array:
     """The tangent of `x` radians."""
-    return _compute("tan", lambda x: apply(ops.SIN, x) / apply(ops.COS, x), x, kinds="f")
+    return compute("tan", lambda x: apply(ops.SIN, x) / apply(ops.COS, x), x, kinds="f")
 
 
 @primitive
 def arctan2(x1: Array, x2: Array) -> Array:
     """The angle of the point (`x2`, `x1`), from -pi to pi."""
-    return _compute("arctan2", ops.ATAN2, x1, x2, kinds="f")
+    return compute("arctan2", ops.ATAN2, x1, x2, kinds="f")
 
 
 @primitive
 def arctan(x: Array) -> Array:
     """The angle whose tangent is `x`, from -pi / 2 to pi / 2."""
-    return _compute("arctan", lambda x: apply(ops.ATAN2, x, 1), x, kinds="f")
+    return compute("arctan", lambda x: apply(ops.ATAN2, x, 1), x, kinds="f")
 
 
 def _other_leg(x: Node) -> Node:
@@ -256,43 +262,43 @@ def _other_leg(x: Node) -> Node:
 @primitive
 def arcsin(x: Array) -> Array:
     """The angle whose sine is `x`, from -pi / 2 to pi / 2. NaN outside -1 to 1."""
-    return _compute("arcsin", lambda x: apply(ops.ATAN2, x, _other_leg(x)), x, kinds="f")
+    return compute("arcsin", lambda x: apply(ops.ATAN2, x, _other_leg(x)), x, kinds="f")
 
 
 @primitive
 def arccos(x: Array) -> Array:
     """The angle whose cosine is `x`, from 0 to pi. NaN outside -1 to 1."""
-    return _compute("arccos", lambda x: apply(ops.ATAN2, _other_leg(x), x), x, kinds="f")
+    return compute("arccos", lambda x: apply(ops.ATAN2, _other_leg(x), x), x, kinds="f")
 
 
 @primitive
 def floor(x: Array) -> Array:
     """The greatest whole number that is not above `x`, in the same dtype."""
-    return _compute("floor", lambda node: apply(ops.FLOOR, node) if node.is_float else node, x)
+    return compute("floor", lambda node: apply(ops.FLOOR, node) if node.is_float else node, x)
 
 
 @primitive
 def ceil(x: Array) -> Array:
     """The least whole number that is not below `x`, in the same dtype."""
-    return _compute("ceil", lambda node: -apply(ops.FLOOR, -node) if node.is_float else node, x)
+    return compute("ceil", lambda node: -apply(ops.FLOOR, -node) if node.is_float else node, x)
 
 
 @primitive
 def round(x: Array) -> Array:
     """To the nearest whole number; halves go to the even one."""
-    return _compute("round", lambda node: apply(ops.ROUND, node) if node.is_float else node, x)
+    return compute("round", lambda node: apply(ops.ROUND, node) if node.is_float else node, x)
 
 
 @primitive
 def maximum(x1: Array, x2: Array) -> Array:
     """NaN if either is. A tie shares the gradient equally."""
-    return _compute("maximum", ops.MAX, x1, x2)
+    return compute("maximum", ops.MAX, x1, x2)
 
 
 @primitive
 def minimum(x1: Array, x2: Array) -> Array:
     """NaN if either is. A tie shares the gradient equally."""
-    return _compute("minimum", ops.MIN, x1, x2)
+    return compute("minimum", ops.MIN, x1, x2)
 
 
 @primitive
@@ -334,25 +340,25 @@ def isfinite(x: Array) -> Array:
         finite = builtins.abs(real) < math.inf
         return finite & (builtins.abs(imag) < math.inf) if node.is_complex else finite
 
-    return _compute("isfinite", of, x, kinds="cf")
+    return compute("isfinite", of, x, kinds="cf")
 
 
 @method
 @primitive
 def less(x1: Array, x2: Array) -> Array:
-    return _compute("a comparison", ops.LT, x1, x2)
+    return compute("a comparison", ops.LT, x1, x2)
 
 
 @method
 @primitive
 def less_equal(x1: Array, x2: Array) -> Array:
-    return _compute("a comparison", ops.LE, x1, x2)
+    return compute("a comparison", ops.LE, x1, x2)
 
 
 @primitive
 def _equal(x1: Array, x2: Array, wanted: bool) -> Array:
     how = same if wanted else lambda a, b: same(a, b) ^ True
-    return _compute("a comparison", how, x1, x2, kinds="cfiub")
+    return compute("a comparison", how, x1, x2, kinds="cfiub")
 
 
 def _is_comparable(value: Any) -> bool:
@@ -374,23 +380,43 @@ def not_equal(x1: Array, x2: Array) -> Array:
 @method
 @primitive
 def bitwise_and(x1: Array, x2: Array) -> Array:
-    return _compute("&", ops.AND, x1, x2, kinds="iub")
+    return compute("&", ops.AND, x1, x2, kinds="iub")
 
 
 @method
 @primitive
 def bitwise_or(x1: Array, x2: Array) -> Array:
-    return _compute("|", ops.OR, x1, x2, kinds="iub")
+    return compute("|", ops.OR, x1, x2, kinds="iub")
 
 
 @method
 @primitive
 def bitwise_xor(x1: Array, x2: Array) -> Array:
-    return _compute("^", ops.XOR, x1, x2, kinds="iub")
+    return compute("^", ops.XOR, x1, x2, kinds="iub")
 
 
 @method
 @primitive
 def invert(x: Array) -> Array:
     ones = -1 if x.dtype.kind == "i" else 2 ** (8 * x.dtype.itemsize) - 1
-    return _compute("~", lambda node: node ^ ones, x, kinds="iub")
+    return compute("~", lambda node: node ^ ones, x, kinds="iub")
+
+
+def _shift(op: Op, x: Node, count: Node) -> Node:
+    """Machines disagree on a count beyond the width, so none reaches them."""
+    last = 8 * x.dtype.itemsize - 1
+    fits = (count >= 0) & (count <= last)
+    shifted = apply(op, x, ir.where(fits, count, last))
+    return shifted if op is ops.SHR and x.dtype.kind == "i" else ir.where(fits, shifted, 0)
+
+
+@primitive
+def left_shift(x1: Array, x2: Array) -> Array:
+    """The bits of `x1`, moved up by `x2`. A count outside the dtype's width gives 0."""
+    return compute("left_shift", functools.partial(_shift, ops.SHL), x1, x2, kinds="iu")
+
+
+@primitive
+def right_shift(x1: Array, x2: Array) -> Array:
+    """The bits of `x1`, moved down by `x2`. A negative number stays negative."""
+    return compute("right_shift", functools.partial(_shift, ops.SHR), x1, x2, kinds="iu")

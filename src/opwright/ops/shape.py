@@ -264,6 +264,19 @@ def _repeat(x: Array, repeats: Any, axis: int | None) -> Array:
 
 
 @primitive
+def unfold(x: Array, axis: int, size: int, step: int = 1) -> Array:
+    """The windows of `size` that start every `step` along `axis`. A new last axis runs in each."""
+    axis = one_axis("unfold", axis, x.shape)
+    size, step = at_least("unfold", "size", size, 1), at_least("unfold", "step", step, 1)
+    if size > x.shape[axis]:
+        raise ShapeError(f"unfold cannot fit a window of {size} into axis {axis} of {x.shape}.")
+    grid = ((x.shape[axis] - size) // step + 1, size)
+    starts = build.reshape(build.iota(grid[0]) * step, (grid[0], 1))
+    places = build.broadcast(starts, grid) + build.broadcast(build.iota(size), grid)
+    return wrap(build.move_axis(rows_at(node_of(x), places, axis), axis + 1, x.ndim))
+
+
+@primitive
 def roll(x: Array, shift: int | Sequence[int], axis: Axes = None) -> Array:
     """Moves the elements along `axis`. Those that leave at one end come in at the other."""
     if axis is None:
