@@ -273,6 +273,21 @@ def test_sparse_gradients_and_generators(door):
     torch.testing.assert_close(noisy(torch.zeros(3)), torch.randn(3, generator=own.manual_seed(0)))
 
 
+def test_a_result_whose_length_stops_following():
+    tail = ow.primitive(lambda x: x[:, -16:] * 2)
+    compiled = torch.compile(lambda x: tail(x) + 1, backend="aot_eager", fullgraph=True)
+    for length in (40, 30, 16, 9, 15, 17):
+        x = torch.randn(2, length)
+        torch.testing.assert_close(compiled(x), x[:, -16:] * 2 + 1)
+
+
+def test_ever_new_sizes_are_not_traced():
+    compiled = torch.compile(lambda x: x.exp() + 1, backend="opwright", dynamic=True)
+    with pytest.warns(RuntimeWarning, match="new sizes on every call"):
+        for length in range(2, 12):
+            assert compiled(torch.zeros(length)).tolist() == [2] * length
+
+
 def test_changing_sizes_and_numbers():
     def function(x, scale):
         return ow.rms_norm(x[:, -16:]).reshape(len(x), -1) * scale

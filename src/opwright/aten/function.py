@@ -21,6 +21,9 @@ from opwright.frontend.watched import StandInError, Watched
 from opwright.ir.graph import ordered
 from opwright.ir.node import Node
 
+_MOST_NEW_SIZES = 4
+"""With more in a row, as when a cache grows, a size is traced only once it has come often."""
+
 
 class _TraceFailedError(UnfusableError):
     """The fault may be the code's own, which only running it can tell."""
@@ -37,6 +40,7 @@ class Translated(Primitive):
             raise DTypeError(f"from_torch needs a function or a module, not {kind}.")
         super().__init__(function)
         self.fullgraph, self._is_from_dynamo = fullgraph, is_from_dynamo
+        self._new_in_a_row = 0
         self.for_dynamo: Callable[[], Callable[..., Any]] = lambda: self.function
         # PyTorch code may do anything with a Python float, so it cannot be given a tensor.
         self.signature.floats_are_tensors, self.signature.is_watched = False, True
@@ -119,6 +123,9 @@ class Translated(Primitive):
 
     def _run_sorted(self, call: Arguments, closed: bool) -> Any:
         key, failure = self._key(call, closed), None
+        self._new_in_a_row = 0 if key in self._traces else self._new_in_a_row + 1
+        if self._new_in_a_row > _MOST_NEW_SIZES and self._is_from_dynamo and not self.fullgraph:
+            self._variants(key, call).pause(Cause("gets new sizes on every call", caller()))
         try:
             if bound := self.bound(call, closed=closed):
                 return bound[0].run(call, bound[1])

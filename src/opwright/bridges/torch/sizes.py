@@ -5,6 +5,7 @@ others. A symbol that does not fit is fixed at its present value, which makes Py
 when it changes. A fit can still be wrong far away, so each run checks it.
 """
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -41,6 +42,19 @@ class _Fit:
             steps = [size + n for n in range(len(places))]
             if self._at(steps) != rule(self._moved(steps)):
                 raise TraceError("not linear")
+        self.least = [self._least(rule, n) for n in range(len(places))]
+
+    def _least(self, rule: ShapeRule, symbol: int) -> int:
+        """The length down to which it holds, as `x[-16:]` does to 16. PyTorch fixes 0 and 1."""
+
+        def holds(length: int) -> bool:
+            steps = [(length - x) * (n == symbol) for n, x in enumerate(self.origin)]
+            try:
+                return self._at(steps) == rule(self._moved(steps))
+            except Exception:  # The user's own code may refuse a size in any way.
+                return False
+
+        return 2 if holds(2) else bisect.bisect_left(range(self.origin[symbol]), True, 2, key=holds)
 
     def _moved(self, steps: Sequence[int]) -> list[Shape]:
         shapes = [list(shape) for shape in self.shapes]
@@ -68,7 +82,9 @@ class _Fit:
         return self._at(self._steps(tensors))
 
     def covers(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return self._moved(self._steps(tensors)) == [tuple(x.shape) for x in tensors]
+        steps = self._steps(tensors)
+        is_long = all(n + x >= m for n, x, m in zip(steps, self.origin, self.least, strict=True))
+        return is_long and self._moved(steps) == [tuple(x.shape) for x in tensors]
 
     def _steps(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         pairs = zip(self.places, self.origin, strict=True)
@@ -94,6 +110,8 @@ def inferred(name: str, rule: ShapeRule, tensors: Sequence[torch.Tensor]) -> lis
         first, *others = (tensors[n].shape[axis] for n, axis in places)
         for other in others if places in fit.places else (first, *others):
             torch._check(other == (first if places in fit.places else length))
+    for ((n, axis), *_), least in zip(fit.places, fit.least, strict=True):
+        torch._check(tensors[n].shape[axis] >= least)
     if fit.places:
         _fits.setdefault(name, []).append(fit)
     return fit.results(tensors)
