@@ -33,6 +33,7 @@ bench: .venv/bench
 	$(BIN)/python -m bench $(or $(ARGS),--chart docs/speed.png)
 	$(if $(ARGS),,$(BIN)/python -m bench.costs)
 	$(if $(ARGS),,$(BIN)/python -m bench.candidates)
+	$(if $(ARGS),,$(BIN)/python -m bench.architectures)
 
 gpu-check: .venv-gpu/ready
 	.venv-gpu/bin/python -m bench.gpu_check $(ARGS)

@@ -17,9 +17,11 @@ from typing import Any
 import numpy as np
 
 import opwright as ow
+from bench import steps
 from bench.ops import WORKLOADS
 from bench.report import print_table
 from bench.spellings import library
+from opwright.frontend.arguments import Arguments
 
 
 def _in_new_process(function: Callable[..., Any], *arguments: Any, cache: str = "") -> Any:
@@ -45,6 +47,23 @@ def _small_call() -> tuple[float, float]:
     rounds = [[timer.timeit(1000) / 1000 for timer in timers] for _ in range(101)]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     return ours, ours / theirs
+
+
+def _median_seconds(action: Callable[[], Any], number: int) -> float:
+    return statistics.median(timeit.repeat(action, number=number, repeat=21)) / number
+
+
+def _guards() -> tuple[float, float, float]:
+    """The seconds of a small op's guard, of the small GPT's, and of that GPT's step."""
+    x, op = np.ones(8, np.float32), ow.primitive(lambda x, y: x + ow.sin(x * y) ** 2)
+    op_call = op.sorted((x, x), {})
+    small = partial(op.bound(op_call)[0].guard.check, op_call)
+    workload = steps.WORKLOADS["gpt"]
+    step, batch = workload.step_on("cpu"), tuple(map(ow.tensor, workload.data()))
+    whole = _median_seconds(lambda: step(*batch), 3)
+    call = Arguments(step.signature, batch, {})
+    large = partial(step.prepare(call, True)[0].guard.check, call)
+    return _median_seconds(small, 10_000), _median_seconds(large, 100), whole
 
 
 def _compiles(batch: int) -> int:
@@ -103,6 +122,9 @@ def _rows() -> Iterator[list[str]]:
         "A forward call on 8 numbers in PyTorch tensors",
         f"{seconds * 1e6:.1f} µs, or {eager_ops:.1f} eager additions",
     ]
+    small, large, step = _in_new_process(_guards)
+    yield ["The guard of an op that captures only `ow`", f"{small * 1e6:.2f} µs"]
+    yield ["That of the 4-layer GPT's step", f"{large * 1e6:.0f} µs, or {large / step:.1%} of it"]
     with tempfile.TemporaryDirectory() as cache:
         cold, warm, resized = (
             _in_new_process(_compiles, n, cache=cache) for n in (4096, 4096, 999)

@@ -70,11 +70,11 @@ class StepWorkload:
 
     def reports(self) -> list[Any]:
         """Its kernels for a GPU."""
-        return [ow.explain(self._step("cpu"), *self.data(), target="triton")]
+        return [ow.explain(self.step_on("cpu"), *self.data(), target="triton")]
 
     def prepare(self, contender: str, device: str = "cpu") -> Run:
         if contender == "opwright":
-            step = self._step(device)
+            step = self.step_on(device)
             inputs, targets = (ow.tensor(x, device=device) for x in self.data())
             return lambda: [step(inputs, targets)]
         weights = {name: value.numpy() for name, value in self.model().state_dict().items()}
@@ -86,7 +86,7 @@ class StepWorkload:
 
         return torch_models.make_run(contender, self.config, weights, *self.data(), RATE, device)
 
-    def _step(self, device: str) -> Any:
+    def step_on(self, device: str) -> Any:
         model = self.model().to(device)
         is_gpt = isinstance(model, GPT)
         optimizer = make_optimizer(model, RATE) if is_gpt else optim.Adam(model.parameters(), RATE)
