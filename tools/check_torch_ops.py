@@ -80,11 +80,8 @@ def difference(found, expected, only_forms=False, check_dtype=True):
         if only_forms:
             ours, theirs = (torch.zeros_like(torch.as_tensor(x)) for x in (ours, theirs))
         values = torch.as_tensor(theirs).to_dense().detach()
-        size = (
-            1
-            if values.dtype is torch.bool
-            else max(values[values.isfinite()].abs().tolist() or [1])
-        )
+        is_inexact = values.is_floating_point() or values.is_complex()
+        size = max(values[values.isfinite()].abs().tolist() or [1]) if is_inexact else 1
         limits = {"rtol": 1e-4, "atol": 1e-4 * max(size, 1), "check_dtype": check_dtype}
         try:
             torch.testing.assert_close(ours, theirs, equal_nan=True, **limits)
