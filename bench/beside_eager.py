@@ -19,6 +19,8 @@ from bench.report import print_table
 
 TOLERANCE = 1e-3
 """Of the largest result. Both sides round in float32, through many layers."""
+_SMALLEST_SIZE = 1e-3
+"""Some results are 0 but for rounding, such as the mean of a normalised tensor."""
 Step = Callable[[Any], list[torch.Tensor]]
 """Runs a model, and gives the tensors to compare."""
 
@@ -52,7 +54,7 @@ def _error(found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
         return float("inf")
     finite = [[z.double().nan_to_num(0, 0, 0) for z in pair] for pair in pairs if pair[0].numel()]
     size = max(float(y.abs().max()) for _, y in finite)
-    return max(float((x - y).abs().max()) for x, y in finite) / (size or 1)
+    return max(float((x - y).abs().max()) for x, y in finite) / max(size, _SMALLEST_SIZE)
 
 
 def _share_in_pytorch(step: Step, model: Any) -> float:

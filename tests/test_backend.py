@@ -153,6 +153,9 @@ def written_diagonal(x):
         lambda x: torch.linalg.solve_triangular(x.exp(), x, upper=True, left=False),
         lambda x: x * ((x * 9).long() << 2 >> 1),
         lambda x: torch.fill(x, 2),
+        lambda x: x.masked_scatter(x > 0, x.T).put(torch.tensor([3, -1]), x[0, :2]),
+        lambda x: x.hypot(x.T) * torch.searchsorted(x.detach(), x.detach() / 2),
+        lambda x: functional.bilinear(x, x, x.expand(2, 4, 4)),
     ],
 )
 def test_rarer_ops_run_wholly_on_our_kernels(function):
@@ -416,3 +419,11 @@ def test_a_sample_of_pytorchs_own_tests():
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "op backend fused" in done.stdout
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-7), (torch.float64, 2e-13)])
+@pytest.mark.parametrize("name", ["i0", "i0e", "i1", "i1e", "erfcx"])
+def test_special_functions_of_pytorch(name, dtype, tolerance):
+    function, x = getattr(torch.special, name), torch.linspace(-9, 40, 491, dtype=dtype)
+    found = ow.from_torch(function, fullgraph=True)(x)
+    torch.testing.assert_close(found, function(x.double()).to(dtype), rtol=tolerance, atol=0)

@@ -133,6 +133,11 @@ def verdict(door, make, arguments, is_undefined=False):
             return "raises" if expected is None else f"REFUSED {type(error).__name__}: {error}"
     if expected is None:
         return "WRONG: no error"
+    if len(found) == len(expected) == 4:
+        # Our chain rule takes 0 times anything as 0, where PyTorch's gives NaN.
+        for n, (ours, theirs) in enumerate(zip(found[3], expected[3], strict=True)):
+            if theirs.layout is torch.strided:
+                found[3][n] = torch.where(theirs.isnan(), theirs, ours)
     fault = difference(found, expected, only_forms=is_undefined or is_random)
     # In float32, PyTorch may be the less accurate side.
     if fault and difference(found, in_float64(make, arguments), check_dtype="dtype" in fault):

@@ -9,6 +9,7 @@ import torch
 from torch._decomp import decomposition_table
 
 from opwright.aten.checks import check_positions
+from opwright.aten.formulas import FORMULAS
 
 aten = torch.ops.aten
 _POOL_BACKWARD = aten.max_pool2d_with_indices_backward.default
@@ -39,6 +40,7 @@ def _with_diagonal(x: torch.Tensor, source: torch.Tensor, *where: Any) -> Any:
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    **FORMULAS,
     # No gradient passes through the statistics that a batch norm returns.
     aten._native_batch_norm_legit.default: aten.native_batch_norm.default,
     aten._native_batch_norm_legit.no_stats: lambda x, weight, bias, *rest: aten.native_batch_norm(

@@ -26,8 +26,8 @@ def copied_view(function: Entry) -> Entry:
 
 
 def unfold(x: Tensor, dim: int, size: int, step: int) -> Any:
-    only_if(bool(x.ndim and size), "with no axis, or with empty windows")
-    return shape.unfold(x, dim, size, step)
+    only_if(size > 0, "with empty windows")
+    return shape.unfold(x if x.ndim else x[None], dim, size, step)
 
 
 def as_strided_of(fake: torch.Tensor, *, knows_offset: bool) -> Entry:

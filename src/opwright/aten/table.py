@@ -89,9 +89,9 @@ def _vector_norm(x: Tensor, order: float, dims: Any, keepdim: bool) -> Any:
             if order == 2
             else (reduce.max if order > 0 else reduce.min)(abs(x), axes)
         )
-    return (
-        reduce.sum(x != 0, axes) if order == 0 else reduce.sum(abs(x) ** order, axes) ** (1 / order)
-    )
+    if order == 0:
+        return reduce.sum(each.where(x != 0, 1, each.floor(abs(x))), axes)  # Its gradient is 0.
+    return reduce.sum(abs(x) ** order, axes) ** (1 / order)
 
 
 def _split(x: Tensor, sizes: Any, dim: int) -> list[Tensor]:
@@ -264,6 +264,7 @@ TABLE: dict[str, Entry] = {
     # Complex numbers
     "complex": lambda a, b: wrap(make_complex(*map(node_of, shape.broadcast_arrays(a, b)))),
     "polar": lambda size, angle: graded(size, abs(size)) * each.exp(1j * angle),
+    **for_all("conj_physical _conj_physical", lambda x: x.conj()),
     "_conj": copied_view(lambda x: x.conj()),
     "view_as_real": copied_view(lambda z: shape.stack([z.real, z.imag], -1)),
     "view_as_complex": copied_view(
@@ -354,7 +355,7 @@ BY_RESULT: dict[str, Entry] = {
     "_to_copy": lambda lengths, dtype, x, *_: x.astype(dtype),
     **for_all(
         "zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided"
-        " new_empty_strided",
+        " new_empty_strided empty_permuted",
         _filled(None),
     ),
     **for_all("ones ones_like new_ones", _filled(None, 1)),

@@ -1,6 +1,9 @@
 """Special functions, as formulas of core ops. So they fuse, and have derivatives of any order."""
 
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 from opwright.frontend.primitive import primitive
@@ -77,17 +80,34 @@ def _digamma(x: Node) -> Node:
     return where(x < 0, where(angle.equals(0), math.nan, reflected), y)
 
 
-def _erfc(x: Node) -> Node:
+def _error_tail(x: Node, *, scaled: bool) -> Node:
     """Where `1 - erf` would cancel, Laplace's continued fraction takes over."""
     start, depth = (2, 24) if x.dtype == dtypes.float64 else (4, 4)
     wide = cast(x, dtypes.float64)
-    bounded = apply(ops.MIN, wide, 30)  # Beyond that it is 0.
-    square = bounded * bounded
+    square = wide * wide
     fraction = square + (2 * depth + 0.5)
     for k in range(depth, 0, -1):
         fraction = square + (2 * k - 1.5) - k * (k - 0.5) / fraction
-    tail = apply(ops.EXP, -square) * bounded / (fraction * math.sqrt(math.pi))
-    return cast(where(wide > start, tail, 1 - apply(ops.ERF, wide)), x.dtype)
+    near = 1 - apply(ops.ERF, wide)
+    far = where(wide > _HUGE, 1 / wide, wide / fraction) / math.sqrt(math.pi)
+    if scaled:
+        return cast(where(wide > start, far, near * apply(ops.EXP, square)), x.dtype)
+    return cast(where(wide > start, far * apply(ops.EXP, -square), near), x.dtype)
+
+
+def _bessel(x: Node, *, order: int, scaled: bool) -> Node:
+    """The power series, whose terms are all positive, and beyond it Hankel's expansion."""
+    start, count, far_count = (20, 40, 30) if x.dtype == dtypes.float64 else (10, 20, 14)
+    wide = cast(x, dtypes.float64)
+    size = abs(wide)
+    terms = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(count)]
+    near = _polynomial(terms, wide * wide * 0.25) * (wide * 0.5 if order else 1)
+    ratios = (((2 * k - 1) ** 2 - 4 * order) / (8 * k) for k in range(1, far_count))
+    far = _polynomial([*itertools.accumulate(ratios, operator.mul, initial=1.0)], 1 / size)
+    far = (where(wide < 0, -far, far) if order else far) / apply(ops.SQRT, size * math.tau)
+    if scaled:
+        return cast(where(size > start, far, near * apply(ops.EXP, -size)), x.dtype)
+    return cast(where(size > start, far * apply(ops.EXP, size), near), x.dtype)
 
 
 @primitive
@@ -123,4 +143,14 @@ def digamma(x: Array) -> Array:
 @primitive
 def erfc(x: Array) -> Array:
     """`1 - erf(x)`, accurate for large `x`."""
-    return compute("erfc", _erfc, x, kinds="f")
+    return compute("erfc", functools.partial(_error_tail, scaled=False), x, kinds="f")
+
+
+def erfcx(x: Array) -> Array:
+    """`exp(x * x) * erfc(x)`."""
+    return compute("erfcx", functools.partial(_error_tail, scaled=True), x, kinds="f")
+
+
+def bessel_i(x: Array, *, order: int, scaled: bool) -> Array:
+    """The modified Bessel function of order 0 or 1. If `scaled`, it is divided by `exp(abs(x))`."""
+    return compute("bessel_i", functools.partial(_bessel, order=order, scaled=scaled), x, kinds="f")
