@@ -1,15 +1,16 @@
 """`torch.compile(model, backend="opwright")`. Dynamo reads the Python, and hands us its graphs."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from opwright.aten.function import Translated
-from opwright.errors import ArgumentError
+from opwright.errors import ArgumentError, GradientError
 from opwright.frontend.context import current
 
 
@@ -44,9 +45,12 @@ def _stand_in_for(op: HigherOrderOperator, fullgraph: bool) -> Callable[..., Any
 
     def on_real_tensors(*args: Any, **kwargs: Any) -> Any:
         if name == "tag_activation_checkpoint":
-            kwargs = {key: x for key, x in kwargs.items() if key in _CHECKPOINT_OPTIONS}
-            return checkpoint(fused(args[0]), *args[1:], **kwargs, use_reentrant=False)
-        return op(*args, **kwargs)
+            return _checkpointed(fused(args[0]), args[1:], kwargs)
+        results = op(*args, **kwargs)
+        for y in tree_leaves(results) if name == "autograd_function_apply" else ():
+            if step := getattr(y, "grad_fn", None):
+                step.register_prehook(_refuse_second_derivative)
+        return results
 
     def on_fakes(*args: Any, **kwargs: Any) -> Any:
         return args[0](*args[1:]) if name == "tag_activation_checkpoint" else op(*args, **kwargs)
@@ -58,6 +62,26 @@ def _stand_in_for(op: HigherOrderOperator, fullgraph: bool) -> Callable[..., Any
         return current.capture.calls.leave(name, reason, on_real_tensors, on_fakes, args, kwargs)
 
     return higher_order
+
+
+def _checkpointed(body: Translated, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """A checkpoint's own arguments must not change, and the body may update a buffer."""
+    tracked = {n: x for n, x in enumerate(args) if getattr(x, "requires_grad", False)}
+
+    def run(*given: Any) -> Any:
+        return body(*(dict(enumerate(args)) | dict(zip(tracked, given, strict=True))).values())
+
+    options = {key: x for key, x in options.items() if key in _CHECKPOINT_OPTIONS}
+    return checkpoint(run, *tracked.values(), **options, use_reentrant=False)
+
+
+def _refuse_second_derivative(gradients: Any) -> None:
+    if torch.is_grad_enabled():
+        raise GradientError(
+            "Dynamo records the backward method of an autograd.Function with gradients off, so "
+            "create_graph=True would lose terms. Call that Function from code that is decorated "
+            "with torch.compiler.disable."
+        )
 
 
 _CHECKPOINT_OPTIONS = ("preserve_rng_state", "determinism_check")

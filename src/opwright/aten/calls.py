@@ -155,7 +155,10 @@ class Calls(TorchFunctionMode):
             raise TraceError(f"from_torch cannot translate {name}.")
         given = map_leaves(self._faked, (args, kwargs), True)
         with fakes.unmirrored():
+            versions = [(x, x._version) for x in leaves(given) if isinstance(x, torch.Tensor)]
             result = on_fakes(*given[0], **given[1])
+            if any(x._version != n and not fakes.is_untouched_input(x) for x, n in versions):
+                refuse(fakes.trace, f"writes to a tensor inside {name}")
             pairs = hand_over(fakes, name, reason, function, given, result, modes.present())
             self.has_hidden_gradients = True
             made = {

@@ -37,6 +37,7 @@ class Input(NamedTuple):
     ours: Tensor
     first_value: Node
     real: torch.Tensor | None
+    layout: tuple[Any, ...]
 
     @property
     def is_written(self) -> bool:
@@ -138,6 +139,10 @@ class Fakes:
     def is_in_memory(self, fake: torch.Tensor) -> bool:
         return self._in_memory.get(id(fake)) == (self.ours(fake)._node, _layout(fake))
 
+    def is_untouched_input(self, fake: torch.Tensor) -> bool:
+        """PyTorch then gets the caller's own tensor, and its writes reach that."""
+        return id(fake) in self.inputs and self.is_in_memory(fake)
+
     def has_real_memory(self, fake: torch.Tensor) -> bool:
         """Such memory may begin before the tensor, or go on after it, unlike the fake's."""
         storages = (self._storages[key] for key in (*self.inputs, *self._in_memory))
@@ -228,7 +233,7 @@ class Fakes:
     def _input(self, ours: Tensor, real: Any, *, wants_gradient: bool) -> torch.Tensor:
         has_layout = self.trace.runs_on_torch and ours._base is None and ours._node.op is ops.INPUT
         fake = self.made_for(ours, wants_gradient=wants_gradient, like=real if has_layout else None)
-        self.inputs[id(fake)] = Input(fake, ours, ours._node, real)
+        self.inputs[id(fake)] = Input(fake, ours, ours._node, real, _layout(fake))
         return fake
 
     # From fakes to ours

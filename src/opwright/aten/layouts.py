@@ -57,7 +57,7 @@ def for_results(fakes: Fakes, results: Sequence[torch.Tensor]) -> dict[int, Fini
             if position is not None:
                 found[id(y)] = Finished(position, Exit(given.ours, None, views).finisher())
                 continue
-        if sharers[id(root)] == 1 and not fakes.is_in_memory(root):
+        if sharers[id(root)] == 1 and not (fakes.is_in_memory(root) or _overlaps(y)):
             root, views = y, ()
         if id(root) not in exits:
             is_there = fakes.is_in_memory(root) and not given
@@ -67,6 +67,16 @@ def for_results(fakes: Fakes, results: Sequence[torch.Tensor]) -> dict[int, Fini
         leaving = exits[id(root)]._replace(views=views)
         found[id(y)] = Finished(leaving.ours, leaving.finisher())
     return found
+
+
+def _overlaps(x: torch.Tensor) -> bool:
+    """Whether two of its elements may be one in memory."""
+    span = 1
+    for stride, length in sorted(zip(x.stride(), x.shape, strict=True)):
+        if length > 1 and stride < span:
+            return True
+        span += (length - 1) * stride
+    return False
 
 
 def _in_memory_order(fakes: Fakes, fake: torch.Tensor, views: tuple[View, ...]) -> Exit:

@@ -29,8 +29,8 @@ class _Fetched(_Output):
     """An outside value, by its position among those that the guard found."""
 
 
-class _Viewed(_Fetched):
-    """A view of an outside tensor, which must go on sharing its memory."""
+class Viewed(_Fetched):
+    """A view of a real tensor, which must go on sharing its memory."""
 
     def __init__(self, position: int, steps: Sequence[Node]) -> None:
         self.position, self.steps = position, [(x.op, x.attr, x.shape) for x in steps]
@@ -68,6 +68,8 @@ class Result:
 
     def __init__(self, trace: Trace, returned: Any) -> None:
         self.nodes: list[Node] = []
+        self.paths: list[Sequence[Any]] = []
+        """For each node, the id of its tensor's base, and the views that lead from there."""
         self._trace: Trace | None = trace
         self._finished: dict[int, _Output] = {}
         self._template = self._taken(returned)
@@ -89,6 +91,8 @@ class Result:
     def _output(self, tensor: Tensor) -> _Output:
         assert self._trace
         node = self._trace.read(tensor)
+        is_own = tensor._base is None or _has_history(tensor)
+        self.paths.append([id(tensor)] if is_own else [id(tensor._base), *tensor._steps])
         self.nodes.append(cast(node, dtypes.default_dtype(node.dtype)) if tensor._weak else node)
         return _Output(len(self.nodes) - 1)
 
@@ -127,7 +131,7 @@ class Result:
                 return leaf.fill(filled)
             if type(leaf) is _Finished:
                 return leaf.finish(filled(leaf.source))
-            if type(leaf) is _Viewed:
+            if type(leaf) is Viewed:
                 return leaf.of(found[leaf.position])
             if isinstance(leaf, _Output):
                 return (found if type(leaf) is _Fetched else outputs)[leaf.position]
@@ -170,11 +174,7 @@ class Stored(Result):
             and id(part) not in trace.originals
         ):
             raise NewParameterError(trace.name)
-        if (
-            tensor._base is not None
-            and tensor._detachment
-            and tensor._detachment.history is not None
-        ):
+        if tensor._base is not None and _has_history(tensor):
             return None
         base = tensor if tensor._base is None else tensor._base
         if id(base) in trace.views_of_numpy:
@@ -185,7 +185,12 @@ class Stored(Result):
             (host := host_of(trace.found[position])) and host.reports_reads
         ):
             return None
-        return _Fetched(position) if tensor is base else _Viewed(position, tensor._steps)
+        return _Fetched(position) if tensor is base else Viewed(position, tensor._steps)
+
+
+def _has_history(view: Tensor) -> bool:
+    """A detached view that has been written to."""
+    return view._detachment is not None and view._detachment.history is not None
 
 
 def _is_parameter(x: Any) -> bool:

@@ -1,6 +1,6 @@
 """One trace of a primitive, and how it runs on a call's arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from opwright.frontend.devices import made_on
 from opwright.frontend.hosts import Host, common_host, host_for, host_of, readable_or_blank
 from opwright.frontend.operation import Operation
 from opwright.frontend.outside.guard import Found, Guard
-from opwright.frontend.results import Result, perform
+from opwright.frontend.results import Result, Viewed, perform
 from opwright.frontend.stages import Stages
 from opwright.frontend.tape import TENSORS
 from opwright.frontend.trace import Trace
@@ -54,7 +54,10 @@ class Traced:
         ]
         for_later = [node for _, arguments in self.deferred for node in arguments.nodes]
         graph = trace.graph([*result.nodes, *updates, *for_later])
-        cuts = _on_gradients_way(trace, graph, for_later) if trace.shows_gradients else []
+        shown = [*for_later, *result.nodes] if trace.runs_on_torch else for_later
+        cuts = _on_gradients_way(trace, graph, shown) if trace.shows_gradients else []
+        stored = [x for _, arguments in self.deferred for x in arguments.paths]
+        self._views = _views_among(result.paths, stored) if trace.runs_on_torch else {}
         if trace.handovers or cuts:
             self.stages = Stages(graph, trace.handovers, cuts)
         else:
@@ -84,7 +87,11 @@ class Traced:
                 targets, self.written.values(), extras, strict=False
             ):
                 host_for(target).overwrite(target, value, is_tracked)
-            perform(self.deferred, extras[len(targets) :], found)
+            stored = list(extras[len(targets) :])
+            for n, view in self._views.items():
+                y = outputs[view.position]
+                stored[n] = view.of(y) if view.steps else y
+            perform(self.deferred, stored, found)
         return self.result.fill(outputs, found)
 
     def _add_captured(self, call: Arguments, found: Found) -> list[Any]:
@@ -114,8 +121,18 @@ class Traced:
         return targets
 
 
+def _views_among(results: list[Sequence[Any]], stored: list[Sequence[Any]]) -> dict[int, Viewed]:
+    """By position, the stored tensors that share a result's memory, such as a detached state."""
+    return {
+        n: Viewed(position, path[len(start) :])
+        for n, path in enumerate(stored)
+        for position, start in enumerate(results)
+        if path[: len(start)] == start
+    }
+
+
 def _on_gradients_way(trace: Trace, graph: Graph, stored: list[Node]) -> list[Node]:
-    """Those that other results are computed from. A hook's owner may ask for their gradients."""
+    """Those that other results are computed from. The caller may ask for their gradients."""
     if not stored or (trace.runs_on_torch and not trace.runs_on_torch.is_recording()):
         return []
     later = [*graph.outputs, *(x for handover in trace.handovers for x in handover.inputs)]
