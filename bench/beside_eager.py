@@ -52,7 +52,7 @@ def _error(found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
     pairs = list(zip(found, expected, strict=True))
     if any(x.shape != y.shape or not torch.equal(x.isfinite(), y.isfinite()) for x, y in pairs):
         return float("inf")
-    finite = [[z.double().nan_to_num(0, 0, 0) for z in pair] for pair in pairs if pair[0].numel()]
+    finite = [[z.float().nan_to_num(0, 0, 0) for z in pair] for pair in pairs if pair[0].numel()]
     size = max(float(y.abs().max()) for _, y in finite)
     return max(float((x - y).abs().max()) for x, y in finite) / max(size, _SMALLEST_SIZE)
 

@@ -36,7 +36,7 @@ class Square(torch.autograd.Function):
 
 
 @both
-@pytest.mark.filterwarnings("ignore:.*should not be instantiated")
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated", "ignore:The .grad attribute")
 def test_a_second_derivative_through_a_custom_function_is_refused_or_right(door):
     def curvature(square):
         x = leaf()
