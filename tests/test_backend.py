@@ -260,8 +260,9 @@ def test_arguments_that_overlap_a_write_run_unfused():
 
 @both_doors
 def test_pytorchs_own_errors_come_through(door):
-    with pytest.raises(RuntimeError, match=r"size|shape|broadcast"):
-        door(lambda a, b: a + b)(torch.ones(2), torch.ones(3))
+    # Dynamo would raise this itself, and leave its frame hook on for all later tests.
+    with pytest.raises(RuntimeError, match="must match the size"):
+        ow.from_torch(lambda a, b: a + b)(torch.ones(2), torch.ones(3))
     with pytest.raises(torch.linalg.LinAlgError):
         door(lambda x: torch.linalg.inv(x * 2) + 1)(torch.zeros(2, 2))
 

@@ -178,11 +178,11 @@ def test_jit_freezes_nothing(body, change, capsys):
     assert len(set(plain.splitlines())) > 1 and printed("jit[f]") == plain
 
 
-@pytest.mark.parametrize("second", ["x", "x * x", "(x * x).reshape[1][0]"])
+@pytest.mark.parametrize("second", ["x * x", "(x * x).reshape[1][0]"])
 def test_a_derivative_in_jit_refuses_to_miss_earlier_history(second):
     start = "func f[p, q] | return ∇[p * q, p] ^ let g := jit[f]; "
-    unrelated = "[g[x, v[1]], g[v[0], v[1]], g[x * x, x], g[x, (x * x).detach[]]]"
-    assert [x.item() for x in run(start + unrelated)] == [2, 2, 3, 9]
+    unrelated = "[g[x, v[1]], g[v[0], v[1]], g[x * x, x], g[x, (x * x).detach[]], g[x, x]]"
+    assert [x.item() for x in run(start + unrelated)] == [2, 2, 3, 9, 6]
     for before in ("", unrelated):  # A program that is compiled already must notice too.
         with pytest.raises(CortexError, match="would miss a part"):
             run(f"{start}{before}; g[x, {second}]")

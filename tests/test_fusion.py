@@ -32,7 +32,7 @@ def snake(x, alpha, *, eps=1e-9):
 def test_the_3d_product_is_one_sweep_each_way():
     x = zeros(8, ROWS, WIDTH)
     assert_one_sweep_each_way(
-        fused_gelu_sgp_norm_3d, x, x, zeros(WIDTH, 20), forward=24, backward=40
+        fused_gelu_sgp_norm_3d, x, x.copy(), zeros(WIDTH, 20), forward=24, backward=40
     )
 
 

@@ -109,7 +109,7 @@ def test_a_failed_check_leaves_state_alone():
 def test_a_check_costs_no_kernel_and_no_memory():
     x = torch.ones(1000, dtype=torch.int64)
     found, plain = (
-        ow.explain(f, x, x).kernels for f in (ow.from_torch(torch.remainder), ow.remainder)
+        ow.explain(f, x, x + 1).kernels for f in (ow.from_torch(torch.remainder), ow.remainder)
     )
     assert [kernel.bytes for kernel in found] == [kernel.bytes for kernel in plain]
 
@@ -136,10 +136,12 @@ def test_a_call_that_pytorch_refuses_is_refused(function, x):
             f(x)
 
 
-def test_a_shape_that_fake_tensors_get_wrong_is_refused():
-    fused = ow.from_torch(lambda x: functional.multi_margin_loss(x, tensor(0), reduction="none"))
-    with pytest.raises(ow.Error, match="wrong shape"):
-        fused(X[0])
+def test_a_shape_that_fake_tensors_get_wrong_runs_unfused():
+    def loss(x):
+        return functional.multi_margin_loss(x, tensor(0), reduction="none")
+
+    with pytest.warns(RuntimeWarning, match="wrong shape"):
+        torch.testing.assert_close(ow.from_torch(loss)(X[0]), loss(X[0]))
 
 
 def assigned_twice(x):
