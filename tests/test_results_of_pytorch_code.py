@@ -15,7 +15,7 @@ def same(case, door):
     got = []
     for wrap in (lambda f: f, DOORS[door]):
         torch.manual_seed(0)
-        torch._dynamo.reset()
+        torch.compiler.reset()
         got.append(case(wrap))
     torch.testing.assert_close(got[1], got[0], atol=1e-4, rtol=1e-4)
 
@@ -39,6 +39,7 @@ class Square(torch.autograd.Function):
 @pytest.mark.filterwarnings("ignore:.*should not be instantiated", "ignore:The .grad attribute")
 def test_a_second_derivative_through_a_custom_function_is_refused_or_right(door):
     def curvature(square):
+        torch.compiler.reset()
         x = leaf()
         y = DOORS[door](lambda x: square(x) * x)(x)
         (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)

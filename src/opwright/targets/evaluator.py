@@ -154,7 +154,7 @@ ELEMENTWISE: dict[Op, Any] = {
     ops.LOG1P: np.log1p,
     ops.SIN: np.sin,
     ops.COS: np.cos,
-    ops.TANH: np.tanh,
+    ops.TANH: lambda x: np.tanh(x, dtype=np.float64),  # In float32, NumPy's reaches 1 too late.
     ops.ERF: np.vectorize(math.erf, otypes=[float]),
     ops.EXP2: np.exp2,
     ops.LOG2: np.log2,
