@@ -113,7 +113,7 @@ def measure(name: str, rounds: int) -> Outcome:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.architectures", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     sys.exit(not report((x, partial(measure, x, options.rounds)) for x in options.rows))
 

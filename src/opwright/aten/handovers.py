@@ -17,11 +17,12 @@ from opwright.frontend.trees import leaves, map_leaves
 from opwright.ir.node import next_serial, placeholder
 
 _TUNED = "PyTorch's kernel is faster"
+_MOST_TAPS = 16
 
 
 def _is_dense(x: Any, weight: Any, *options: Any) -> bool:
-    """A depthwise convolution is a few sums of neighbours, which fuse."""
-    return bool(weight.shape[1] > 1 or options[-1] == 1)
+    """A depthwise convolution with a small window is a few sums of neighbours, which fuse."""
+    return bool(weight.shape[1] > 1 or options[-1] == 1 or weight.shape[2:].numel() > _MOST_TAPS)
 
 
 _FASTER_IN_PYTORCH: dict[str, Callable[..., bool]] = {
