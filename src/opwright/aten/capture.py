@@ -127,7 +127,7 @@ class Capture:
                 self.trace.tracked_writes.add(id(x.ours))
                 if not self.trace.runs_on_torch:
                     refuse(self.trace, "writes a value with a gradient to a tensor from outside")
-            if x.layout != (x.fake.shape, x.fake.stride()):
+            if x.is_reshaped:
                 refuse(self.trace, "reshapes a tensor from outside in place")
         if any(x._node is not first for x, first in self.trace.views_of_numpy.values()):
             refuse(self.trace, "writes to a NumPy array through a tensor")

@@ -44,6 +44,10 @@ class Input(NamedTuple):
         return self.ours._node is not self.first_value
 
     @property
+    def is_reshaped(self) -> bool:
+        return self.layout != _layout(self.fake)
+
+    @property
     def is_writable(self) -> bool:
         return self.real is not None and self.first_value.op is not ops.ARRAY
 

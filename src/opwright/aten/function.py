@@ -123,9 +123,10 @@ class Translated(Primitive):
 
     def _run_sorted(self, call: Arguments, closed: bool) -> Any:
         key, failure = self._key(call, closed), None
-        self._new_in_a_row = 0 if key in self._traces else self._new_in_a_row + 1
-        if self._new_in_a_row > _MOST_NEW_SIZES and self._is_from_dynamo and not self.fullgraph:
-            self._variants(key, call).pause(Cause("gets new sizes on every call", caller()))
+        if self._is_from_dynamo and not self.fullgraph:
+            self._new_in_a_row = 0 if key in self._traces else self._new_in_a_row + 1
+            if self._new_in_a_row > _MOST_NEW_SIZES:
+                self._variants(key, call).pause(Cause("gets new sizes on every call", caller()))
         try:
             if bound := self.bound(call, closed=closed):
                 return bound[0].run(call, bound[1])

@@ -14,7 +14,7 @@ from opwright.ops import create, shape
 def forbid_writes(*tensors: Tensor) -> None:
     """For a view in PyTorch that is a copy here, and the tensor that it came from."""
     for x in tensors:
-        (x if x._base is None else x._base)._is_complex_part = True
+        (x if x._base is None else x._base)._has_copied_view = True
 
 
 def copied_view(function: Entry) -> Entry:

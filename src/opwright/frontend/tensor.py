@@ -85,7 +85,7 @@ class Tensor(Methods):
     _detachment: Detachment | None = None
     _steps_since_detached: tuple[Node, ...] = ()
 
-    _is_complex_part = False
+    _has_copied_view = False
     """NumPy's `.real` is a view. Ours is not, so a write to it must not pass in silence."""
 
     _is_leaf_with_grad = False

@@ -119,8 +119,11 @@ def detach(x: Tensor) -> Tensor:
 def assign(target: Tensor, value: Array) -> None:
     """Overwrites `target`, and so its base and that base's other views."""
     base, value = target if target._base is None else target._base, settled(value)
-    if base._is_complex_part:
-        raise DTypeError("The .real and .imag of a tensor are not views. Write to a .clone().")
+    if base._has_copied_view:
+        raise DTypeError(
+            "The .real and .imag of a tensor are not views, nor are PyTorch's unfold, as_strided "
+            "and views as another dtype. Write to a .clone()."
+        )
     if any(step.op is ops.BROADCAST for step in target._steps):
         raise ShapeError("Cannot write to a broadcast tensor, whose elements share memory.")
     detachment = None if target is base else target._detachment

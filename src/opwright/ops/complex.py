@@ -17,7 +17,7 @@ def _part(x: Array, which: int) -> Array:
 
 
 def _marked(part: Array) -> Array:
-    part._is_complex_part = True
+    part._has_copied_view = True
     return part
 
 
