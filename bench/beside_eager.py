@@ -64,6 +64,21 @@ def _share_in_pytorch(step: Step, model: Any) -> float:
     return float(sum(own)) / 1e6 / seconds
 
 
+def disagreement(model: torch.nn.Module, step: Step, in_float64: Step) -> str | None:
+    """Where the two differ by more than the tolerance, float64 says which one rounds worse."""
+    torch.compiler.reset()
+    found, expected = step(torch.compile(copy.deepcopy(model), backend="opwright")), step(model)
+    if (error := _error(found, expected)) <= TOLERANCE:
+        return None
+    exact = in_float64(model.double())
+    ours, eager = (_error(x, exact) for x in (found, expected))
+    return (
+        None
+        if ours <= 2 * eager
+        else f"off by {error:.0e}; from float64, {ours:.0e} and {eager:.0e}"
+    )
+
+
 def compare(model: torch.nn.Module, step: Step, rounds: int) -> Outcome:
     compiled = torch.compile(copy.deepcopy(model), backend="opwright")
     first_call, found = _timed(step, compiled)

@@ -7,26 +7,51 @@ run as Python.
 import argparse
 import runpy
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bench.beside_eager import Outcome, compare, report, tensors_in
+from bench.beside_eager import Outcome, compare, disagreement, report, tensors_in
 
 
-def measure(path: Path, rounds: int) -> Outcome:
+def _loaded(path: Path) -> tuple[torch.nn.Module, Callable[..., list[torch.Tensor]]]:
     """In `eval` mode, since the two sides' dropout would draw different numbers."""
     problem = runpy.run_path(str(path))
     torch.manual_seed(0)
     model, inputs = problem["Model"](*problem["get_init_inputs"]()), problem["get_inputs"]()
 
     @torch.no_grad()
-    def step(model: Any) -> list[torch.Tensor]:
-        return tensors_in(model(*inputs))
+    def step(model: Any, convert: Callable[[Any], Any] = lambda x: x) -> list[torch.Tensor]:
+        torch.manual_seed(0)
+        return tensors_in(model(*map(convert, inputs)))
 
-    return compare(model.eval(), step, rounds)
+    return model.eval(), step
+
+
+def measure(path: Path, rounds: int) -> Outcome:
+    return compare(*_loaded(path), rounds)
+
+
+def _widened(x: Any) -> Any:
+    return x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+
+
+def check(paths: list[Path]) -> bool:
+    """Compares results alone, in one process."""
+    agreed = 0
+    for path in paths:
+        try:
+            model, step = _loaded(path)
+            fault = disagreement(model, step, partial(step, convert=_widened))
+        except Exception as error:
+            fault = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        print(f"{path.parent.name}/{path.stem}: {fault or 'agrees'}", flush=True)
+        agreed += fault is None
+    print(f"{agreed} of {len(paths)} agree.")
+    return agreed == len(paths)
 
 
 def main() -> None:
@@ -35,9 +60,12 @@ def main() -> None:
     parser.add_argument("--match", default="level[123]/*.py", help="which of its files to run")
     parser.add_argument("--every", type=int, default=1, help="take only every n-th of them")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--check", action="store_true", help="compare results, and time nothing")
     options = parser.parse_args()
     if not (paths := sorted(options.folder.glob(options.match))[:: options.every]):
         parser.error(f"{options.folder} holds no {options.match}.")
+    if options.check:
+        sys.exit(not check(paths))
     rows = ((f"{x.parent.name}/{x.stem}", partial(measure, x, options.rounds)) for x in paths)
     sys.exit(not report(rows))
 

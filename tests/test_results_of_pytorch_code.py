@@ -134,3 +134,21 @@ def test_batchnorm_in_checkpoint(door):
         return x.grad, bn.weight.grad, bn.running_mean != 0
 
     same(case, door)
+
+
+@both
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda x: x.roll((1, -3), (1, 2)),
+        lambda x: x.roll(5),
+        lambda x: nn.functional.channel_shuffle(x, 2),
+        lambda x: nn.functional.max_unpool2d(*nn.functional.max_pool2d_with_indices(x, 2), 2),
+    ],
+)
+def test_channels_last_survives_where_it_does_in_eager(door, code):
+    def case(wrap):
+        y = wrap(code)(torch.randn(2, 4, 6, 8).contiguous(memory_format=torch.channels_last))
+        return y, y.stride()
+
+    same(case, door)

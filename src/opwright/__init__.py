@@ -44,6 +44,7 @@ from opwright.ops.activate import (
     softplus,
 )
 from opwright.ops.attention import attention, rotary_pos_embedding
+from opwright.ops.bits import bitcast, round_float8
 from opwright.ops.contract import cross, dot, embedding, linear, low_rank_matmul, matmul, outer
 from opwright.ops.convolve import avg_pool2d, conv1d, conv2d, dynamic_conv, max_pool2d
 from opwright.ops.create import (
@@ -105,7 +106,7 @@ from opwright.ops.elementwise import (
     where,
 )
 from opwright.ops.fourier import fft, ifft, irfft, rfft
-from opwright.ops.indexing import scatter_add, take, take_along_axis
+from opwright.ops.indexing import take, take_along_axis
 from opwright.ops.loss import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -138,6 +139,7 @@ from opwright.ops.reduce import (
     var,
 )
 from opwright.ops.scan import scan
+from opwright.ops.scatter import scatter_add, scatter_reduce
 from opwright.ops.shape import (
     broadcast_arrays,
     broadcast_shapes,
@@ -158,9 +160,9 @@ from opwright.ops.shape import (
     unfold,
     unstack,
 )
-from opwright.ops.sort import argsort, searchsorted, sort, top_k
+from opwright.ops.sort import argsort, searchsorted, sort, top_k, topk
 from opwright.ops.sparse import sparse
-from opwright.ops.special import arccosh, arcsinh, arctanh, digamma, erfc, lgamma
+from opwright.ops.special import arccosh, arcsinh, arctanh, digamma, erfc, erfinv, lgamma, polygamma
 from opwright.optim.scaler import GradScaler
 from opwright.storage import load, save
 from opwright.targets.cpu.cache import stats
@@ -210,6 +212,7 @@ __all__ = [
     "bfloat16",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "bitcast",
     "bool",
     "broadcast_arrays",
     "broadcast_shapes",
@@ -244,6 +247,7 @@ __all__ = [
     "embedding",
     "erf",
     "erfc",
+    "erfinv",
     "exp",
     "exp2",
     "expand_dims",
@@ -314,6 +318,7 @@ __all__ = [
     "outer",
     "pad",
     "permute",
+    "polygamma",
     "portable",
     "power",
     "primitive",
@@ -332,10 +337,12 @@ __all__ = [
     "roll",
     "rotary_pos_embedding",
     "round",
+    "round_float8",
     "rsqrt",
     "save",
     "scan",
     "scatter_add",
+    "scatter_reduce",
     "searchsorted",
     "seed",
     "set_num_threads",
@@ -369,6 +376,7 @@ __all__ = [
     "telemetry_probe",
     "tensor",
     "top_k",
+    "topk",
     "transpose",
     "tril",
     "triu",

@@ -16,8 +16,8 @@ from opwright.ir import dtypes
 from opwright.ops.checks import at_least, checked_index, one_of, real_numbers, whole
 from opwright.ops.create import zeros
 from opwright.ops.elementwise import isnan, maximum, sqrt, where
-from opwright.ops.indexing import scatter_add
 from opwright.ops.reduce import any, argmax, mean, sum
+from opwright.ops.scatter import scatter_add
 
 __all__ = [
     "accuracy",

@@ -80,6 +80,26 @@ CASES = [
         [*CUBE, ALONG.shape],
         lambda x, new: ow.scatter_add(x, ALONG, new, 1),
     ),
+    *(
+        Case(
+            f"scatter_reduce {how}" + " of the updates" * (not with_self),
+            lambda x, new, how=how, with_self=with_self: x.scatter_reduce(
+                1, torch.tensor(ALONG), new, how, include_self=with_self
+            ),
+            [*CUBE, ALONG.shape],
+            lambda x, new, how=how, with_self=with_self: ow.scatter_reduce(
+                x, ALONG, new, 1, reduce=how.removeprefix("a"), include_self=with_self
+            ),
+        )
+        for how, with_self in (("sum", False), ("mean", True), ("amax", True), ("amin", True))
+    ),
+    Case(
+        "topk",
+        lambda x: x.sort(dim=1, descending=True, stable=True)[0][:, :3],
+        CUBE,
+        lambda x: ow.topk(x, 3, 1)[0],
+        rejects=[[(3,), 4]],
+    ),
     *map(padded, ["edge", "reflect", "symmetric", "wrap"]),
     Case("reshape refusals", torch.flatten, ONE, lambda x: x.reshape(-1), rejects=[[(2, 3), [4]]]),
     either(

@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from opwright.bridges.torch.memory import TO_TORCH
 from opwright.errors import BoundsError, Error, TraceError
 from opwright.frontend.tensor import Tensor
-from opwright.frontend.trace import active, node_of, source_line, wrap
+from opwright.frontend.trace import node_of, source_line, wrap
 from opwright.ir import build, dtypes
 from opwright.ir.dtypes import DType
-from opwright.ir.node import Node, cast
-from opwright.ops.checks import integers
+from opwright.ir.node import cast
+from opwright.ops.checks import checked, integers
 
 
 class CheckError(Error, RuntimeError):
@@ -26,27 +26,19 @@ class PositionError(BoundsError, RuntimeError):
     """An index outside its axis. PyTorch raises either class, depending on the op."""
 
 
-def _checked(values: Node, bounds: build.Bounds) -> Tensor:
-    """The check is an effect, so that it runs even if nothing reads the op's result."""
-    checked = wrap(build.check_index(values, bounds))
-    if values.size:
-        active().effects.append(node_of(checked))
-    return checked
-
-
 def position(index: Tensor, size: int, what: str = "The index", from_end: bool = False) -> Tensor:
     """`index`, checked when the program runs. With `from_end`, -1 is the last position."""
     if size == 0 and index.size:
         raise PositionError(f"{what} cannot point into an axis of length 0.")
     bounds = build.Bounds(-size if from_end else 0, size, what, source_line(), PositionError)
-    return _checked(integers("Indexing", "an index", index), bounds)
+    return wrap(checked(integers("Indexing", "an index", index), bounds))
 
 
 def require(holds: Any, message: str) -> None:
     """Raises unless all of `holds` is true: at once for a Python bool, or else in each run."""
     if isinstance(holds, Tensor):
         bounds = build.Bounds(0, 1, message, source_line(), CheckError, is_index=False)
-        _checked(cast(node_of(~holds), dtypes.int64), bounds)
+        checked(cast(node_of(~holds), dtypes.int64), bounds)
     elif not holds:
         raise CheckError(message)
 

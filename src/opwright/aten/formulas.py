@@ -68,12 +68,22 @@ def _trilinear(*args: Any) -> Any:
     ).contiguous()
 
 
+def _triangular_solve(
+    b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Any:
+    x = torch.linalg.solve_triangular(
+        a.mT if transpose else a, b, upper=upper != transpose, unitriangular=unitriangular
+    )
+    return x, a.expand(*x.shape[:-2], -1, -1).mT.clone(memory_format=torch.contiguous_format).mT
+
+
 FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.hypot.default: _hypot,
     aten.angle.default: _angle,
     aten.searchsorted.Tensor: _searchsorted,
     aten.bucketize.Tensor: lambda values, rows, **options: _searchsorted(rows, values, **options),
     aten.masked_scatter.default: _masked_scatter,
+    aten.triangular_solve.default: _triangular_solve,
     aten.put.default: _put,
     aten._trilinear.default: _trilinear,
 }

@@ -8,8 +8,8 @@ from torch.utils._pytree import tree_leaves
 
 from opwright.aten import layouts
 from opwright.aten.fakes import Fakes
+from opwright.aten.float8 import FORMATS, HELD_AS
 from opwright.bridges.torch import modes
-from opwright.bridges.torch.memory import FROM_TORCH
 from opwright.frontend.stages import Handover
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import node_of, source_line, wrap
@@ -18,6 +18,10 @@ from opwright.ir.node import next_serial, placeholder
 
 _TUNED = "PyTorch's kernel is faster"
 _MOST_TAPS = 16
+_ALWAYS_FASTER = """
+    max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool3d
+    grid_sampler_2d grid_sampler_3d sort topk kthvalue median nanmedian _fft_c2c _fft_c2r _fft_r2c
+"""
 
 
 def _is_dense(x: Any, weight: Any, *options: Any) -> bool:
@@ -27,10 +31,8 @@ def _is_dense(x: Any, weight: Any, *options: Any) -> bool:
 
 _FASTER_IN_PYTORCH: dict[str, Callable[..., bool]] = {
     "convolution": _is_dense,
-    **dict.fromkeys(("max_pool2d_with_indices", "max_pool3d_with_indices"), lambda *_: True),
-    **dict.fromkeys(("avg_pool2d", "avg_pool3d"), lambda *_: True),
-    **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d", "sort", "topk"), lambda *_: True),
-    **dict.fromkeys(("_fft_c2c", "_fft_c2r", "_fft_r2c"), lambda *_: True),
+    **{f"adaptive_max_pool{n}d": lambda x, lengths: set(lengths) != {1} for n in (2, 3)},
+    **dict.fromkeys(_ALWAYS_FASTER.split(), lambda *_: True),
 }
 _SMALLEST_WORTH_A_CUT = 2**14
 """Below this many elements, the calls that a cut adds cost more than any kernel saves."""
@@ -90,7 +92,8 @@ class _Call:
             returned = self._function(*args, **kwargs)
             found = [returned] if isinstance(returned, torch.Tensor) else tree_leaves(returned)
             results = [*(found[n] for n in self._returned), *written]
-            return list(map(_laid_out, results, self._layouts))
+            laid_out = map(_laid_out, results, self._layouts)
+            return [y.float() if y.dtype in FORMATS else y for y in laid_out]
 
 
 def _laid_out(y: torch.Tensor | None, layout: tuple[torch.Size, tuple[int, ...]]) -> Any:
@@ -141,7 +144,7 @@ def hand_over(
         targets = [x for x in leaves(given) if id(x) in changed]
         results = [*(found[n] for n in returned), *targets]
         serial, origin = next_serial(), source_line()
-        outputs = [placeholder(tuple(y.shape), FROM_TORCH[y.dtype]) for y in results]
+        outputs = [placeholder(tuple(y.shape), HELD_AS[y.dtype]) for y in results]
         action = _Call(function, template, switches, results, returned)
         fakes.trace.handovers.append(
             Handover(name, reason, origin, action, inputs, outputs, serial)

@@ -1,5 +1,6 @@
 """Entries that read or write by position. Only some of PyTorch's ops count from the end."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ from opwright.aten.checks import held, position
 from opwright.aten.entries import Entry, graded, only_if, with_an_axis
 from opwright.frontend.tensor import Tensor
 from opwright.ir import dtypes
-from opwright.ops import contract, create, indexing
+from opwright.ops import contract, create, indexing, scatter
 from opwright.ops import elementwise as each
 
 
@@ -40,7 +41,7 @@ def _added(x: Tensor, indices: Sequence[Tensor | None], values: Any) -> Any:
     values = values if isinstance(values, Tensor) else create.full((), values, x.dtype)
     values = values.reshape(values.shape[max(values.ndim - places.ndim, 0) :])
     values = values.broadcast_to(places.shape).reshape(-1)
-    return indexing.scatter_add(x.reshape(-1), places.reshape(-1), values).reshape(x.shape)
+    return scatter.scatter_add(x.reshape(-1), places.reshape(-1), values).reshape(x.shape)
 
 
 def _put(x: Tensor, indices: Sequence[Tensor | None], values: Any, accumulate: bool) -> Any:
@@ -83,19 +84,42 @@ def _scatter(
     return _put(x, places, values, accumulate)
 
 
-def _scatter_reduce(
+def _reduce_into(
     x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, include_self: bool = True
 ) -> Any:
-    only_if(how in ("sum", "mean") and dtypes.is_inexact(x.dtype), f"with {how!r} of {x.dtype}")
-    counts = _scatter(create.zeros(x.shape, dtypes.int64), dim, index, 1, accumulate=True)
-    start = x if include_self else each.where(counts > 0, 0, x)
-    total = _scatter(start, dim, index, source, accumulate=True)
-    return total if how == "sum" else total / each.maximum(counts + int(include_self), 1)
+    """`index` names whole slices if it has one axis, and otherwise single elements."""
+    is_float = dtypes.kind(x.dtype) == "f"
+    only_if(how != "prod" and (is_float or how != "mean"), f"with {how!r} of {x.dtype}")
+    index, how = position(index, x.shape[dim]), how.removeprefix("a")
+
+    def into(base: Tensor, how: str, include_self: bool) -> Any:
+        return scatter.scatter_reduce(
+            base, index, source, dim, reduce=how, include_self=include_self
+        )
+
+    y = into(x, how, include_self)
+    if include_self or how in ("sum", "mean") or not is_float:
+        return y
+    # A value of `x` that is left out still takes a share of the gradient from those that it ties.
+    is_replaced = scatter.scatter_add(create.zeros(x.shape, dtypes.int32), index, 1, dim) > 0
+    left_out = each.where(x == y, x.detach(), math.inf if how == "min" else -math.inf)
+    return graded(y, into(each.where(is_replaced, left_out, x), how, True))
+
+
+def _scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, *how: Any, **options: Any
+) -> Any:
+    if not index.size:
+        return x.clone()
+    result = x.clone()
+    corner = _corner(result, index, dim % x.ndim)
+    corner.copy_(_reduce_into(corner, dim, index, _corner(source, index), *how, **options))
+    return result
 
 
 def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Any:
     source = source if alpha == 1 else source * held(alpha, x.dtype)
-    return indexing.scatter_add(x, position(index, x.shape[dim]), source, dim)
+    return scatter.scatter_add(x, position(index, x.shape[dim]), source, dim)
 
 
 def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
@@ -104,7 +128,7 @@ def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
 
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
     index = position(index, x.shape[dim], from_end=True)
-    counts = indexing.scatter_add(create.zeros(x.shape[dim], dtypes.int64), index, 1)
+    counts = scatter.scatter_add(create.zeros(x.shape[dim], dtypes.int64), index, 1)
     chosen = (counts > 0).reshape(x.shape[dim], *[1] * (x.ndim - 1 - dim % x.ndim))
     return each.where(chosen, held(value, x.dtype), x)
 
@@ -118,6 +142,7 @@ def _embedding(table: Tensor, ids: Tensor, padding: int, by_frequency: bool, spa
 _ALONG_AN_AXIS: dict[str, Entry] = {
     "index_select": lambda x, dim, index: indexing.take(x, position(index, x.shape[dim]), dim),
     "index_add": _index_add,
+    "index_reduce": _reduce_into,
     "index_copy": _index_copy,
     "index_fill": _index_fill,
     "gather": _gather,

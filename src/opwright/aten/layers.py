@@ -1,18 +1,16 @@
-"""Entries for softmax, convolution, pooling, normalisation and attention, forward and backward.
+"""Entries for softmax, convolution, normalisation and attention, forward and backward.
 
 A forward op also gives the by-products that autograd saves for its backward op. Those that nothing
 reads are never compiled.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
-from opwright.aten.entries import Entry, backward_of, graded, only_if, pulled_back, with_an_axis
+from opwright.aten.entries import Entry, graded, only_if, pulled_back, with_an_axis
 from opwright.frontend.derivatives import stop_gradient
 from opwright.frontend.tensor import Tensor
-from opwright.ir import build, dtypes, ops
-from opwright.ops import attention, convolve, create, indexing, normalise, reduce
+from opwright.ops import attention, convolve, create, normalise, reduce
 from opwright.ops import elementwise as each
 from opwright.ops.checks import floats
 
@@ -43,79 +41,6 @@ def _convolution(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Any:
 def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, _: Any, *options: Any) -> Any:
     found = pulled_back(lambda *pair: _convolution(*pair, None, *options[:-1]), grad, x, weight)
     return *found, grad.sum((0, *range(2, grad.ndim)))
-
-
-def _place_of_max(values: Tensor, places: Tensor) -> Any:
-    """Along the last axis: the first greatest, or the last NaN. A negative place is padding."""
-    is_greatest = (places >= 0) & (values == values.max(-1, keepdims=True))
-    never = build.identity(ops.MIN, places.dtype)
-    found = each.where(each.isnan(values), ~places, each.where(is_greatest, places, never)).min(-1)
-    return each.where(found < 0, ~found, found)
-
-
-def _max_pool(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
-    y = convolve.max_pool2d(x, size, stride or None, padding, dilation, ceil)
-    if not y.size:
-        return y, create.zeros(y.shape, dtypes.int64)
-    rows, columns = (
-        create.arange(y.shape[n])[:, None] * _of_axis(stride or size, n)
-        + create.arange(_of_axis(size, n)) * _of_axis(dilation, n)
-        - _of_axis(padding, n)
-        for n in (-2, -1)
-    )
-    (height, width), rows, columns = x.shape[-2:], rows[:, None, :, None], columns[:, None]
-    inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-    places = each.where(inside, rows * width + columns, -1).reshape(*y.shape[-2:], -1)
-    values = x.reshape(*x.shape[:-2], height * width)[..., places]
-    return y, _place_of_max(
-        each.where(places < 0, build.identity(ops.MAX, x.dtype), values), places
-    )
-
-
-def _of_axis(option: int | Sequence[int], axis: int) -> int:
-    return option if isinstance(option, int) else option[axis % len(option)]
-
-
-def _adaptive_max_pool(x: Tensor, lengths: list[int]) -> Any:
-    count = len(lengths)
-    space = x.shape[-count:]
-    if set(lengths) == {1}:
-        flat, places = (
-            x.reshape(*x.shape[:-count], math.prod(space)),
-            create.arange(math.prod(space), dtype=dtypes.int32 if x.size < 2**31 else dtypes.int64),
-        )
-        chosen = _place_of_max(flat, places)
-        return graded(
-            flat.max(-1), each.where(places == chosen[..., None], flat, 0).sum(-1)
-        ), chosen
-    pairs = list(zip(space, lengths, strict=True))
-    only_if(count == 2 and all(m and n % m == 0 for n, m in pairs), "with windows of these sizes")
-    return _max_pool(x, [n // m for n, m in pairs], None, 0, 1, False)
-
-
-def _adaptive_max_pool_backward(grad: Tensor, x: Tensor, places: Tensor) -> Any:
-    rows = math.prod(x.shape[:-2])
-    places, grad = (y.reshape(rows, math.prod(y.shape[-2:])) for y in (places, grad))
-    return indexing.scatter_add(
-        create.zeros((rows, math.prod(x.shape[-2:])), x.dtype), places, grad, 1
-    )
-
-
-def _adaptive_average_pool_backward(grad: Tensor, x: Tensor) -> Any:
-    def shares(old: int, new: int) -> Any:
-        """For each window, the weight of each element."""
-        windows, at = create.arange(new)[:, None], create.arange(old)
-        start, end = windows * old // new, -(-(windows + 1) * old // new)
-        return ((at >= start) & (at < end)).astype(x.dtype) / (end - start)
-
-    down, across = map(shares, x.shape[-2:], grad.shape[-2:])
-    return down.swapaxes(0, 1) @ grad @ across
-
-
-def _average_pool(x: Tensor, size: Any, stride: Any, *options: Any) -> Any:
-    only_if(not options[-1], "with divisor_override")
-    only_if(dtypes.is_inexact(x.dtype), "of integers")
-    return convolve.avg_pool2d(x, size, stride or None, *options[:-1])
 
 
 def _statistics(x: Tensor, axes: Any, eps: float) -> tuple[Any, Any]:
@@ -229,19 +154,12 @@ TABLE: dict[str, Entry] = {
     "_softmax": with_an_axis(_softmax),
     "_log_softmax": with_an_axis(_log_softmax),
     "convolution": _convolution,
-    "max_pool2d_with_indices": _max_pool,
-    "adaptive_max_pool2d": _adaptive_max_pool,
-    "adaptive_max_pool3d": _adaptive_max_pool,
-    "avg_pool2d": _average_pool,
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
     "_scaled_dot_product_flash_attention_for_cpu": _attention_with_totals,
     "convolution_backward": _convolution_backward,
-    "adaptive_max_pool2d_backward": _adaptive_max_pool_backward,
-    "_adaptive_avg_pool2d_backward": _adaptive_average_pool_backward,
     "_weight_norm_interface_backward": _weight_norm_backward,
-    "avg_pool2d_backward": backward_of(_average_pool),
     "native_layer_norm_backward": _layer_norm_backward,
     "native_group_norm_backward": _group_norm_backward,
     "native_batch_norm_backward": _batch_norm_backward,

@@ -1,5 +1,6 @@
 """Tensors that leave our kernels get the strides and the aliases that they have in PyTorch."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opwright.aten.fakes import Fakes, View
+from opwright.aten.float8 import FORMATS
 from opwright.frontend.results import Finished
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import node_of, wrap
@@ -19,9 +21,12 @@ class Exit(NamedTuple):
     ours: Tensor
     order: tuple[int, ...] | None
     views: tuple[View, ...]
+    dtype: torch.dtype
 
     def finisher(self) -> Callable[[torch.Tensor], torch.Tensor]:
         order, views = self.order, [view.recipe for view in self.views]
+        if self.dtype in FORMATS:
+            views.insert(0, operator.methodcaller("to", self.dtype))
 
         def finish(x: torch.Tensor) -> torch.Tensor:
             x = x.contiguous().permute(order) if order else x
@@ -37,7 +42,7 @@ def for_handover(fakes: Fakes, fake: torch.Tensor) -> Exit:
     root, views = fakes.root_of(fake)
     ours = fakes.ours(root)
     if ours._base is None and ours._node.op is ops.INPUT and fakes.is_in_memory(root):
-        return Exit(ours, None, views)
+        return Exit(ours, None, views, root.dtype)
     leaving = _in_memory_order(fakes, fake, ())
     if node_of(leaving.ours).op is ops.INPUT:  # A copy of an input, which no kernel would make.
         return leaving._replace(order=leaving.order or tuple(range(fake.ndim)))
@@ -55,14 +60,18 @@ def for_results(fakes: Fakes, results: Sequence[torch.Tensor]) -> dict[int, Fini
         if given := fakes.inputs.get(id(root)):
             position = fakes.trace.source_of(given.ours, after_writes=True)
             if position is not None:
-                found[id(y)] = Finished(position, Exit(given.ours, None, views).finisher())
+                found[id(y)] = Finished(
+                    position, Exit(given.ours, None, views, root.dtype).finisher()
+                )
                 continue
         if sharers[id(root)] == 1 and not (fakes.is_in_memory(root) or _overlaps(y)):
             root, views = y, ()
         if id(root) not in exits:
             is_there = fakes.is_in_memory(root) and not given
             exits[id(root)] = (
-                Exit(fakes.ours(root), None, ()) if is_there else _in_memory_order(fakes, root, ())
+                Exit(fakes.ours(root), None, (), root.dtype)
+                if is_there
+                else _in_memory_order(fakes, root, ())
             )
         leaving = exits[id(root)]._replace(views=views)
         found[id(y)] = Finished(leaving.ours, leaving.finisher())
@@ -83,9 +92,9 @@ def _in_memory_order(fakes: Fakes, fake: torch.Tensor, views: tuple[View, ...]) 
     """Our kernels write contiguous arrays, so they get the axes in the order of the strides."""
     order = memory_order(fake)
     if order is None:
-        return Exit(fakes.ours(fake), None, views)
+        return Exit(fakes.ours(fake), None, views, fake.dtype)
     ours = wrap(build.permute(node_of(fakes.ours(fake)), order))
-    return Exit(ours, tuple(order.index(n) for n in range(len(order))), views)
+    return Exit(ours, tuple(order.index(n) for n in range(len(order))), views, fake.dtype)
 
 
 def memory_order(x: Any) -> list[int] | None:

@@ -8,14 +8,16 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from opwright.aten import float8
 from opwright.aten.checks import rehearse
 from opwright.aten.decompositions import DECOMPOSITIONS
+from opwright.aten.entries import Entry
 from opwright.aten.fakes import Fakes, NeedsValuesError
+from opwright.aten.float8 import HELD_AS
 from opwright.aten.handovers import hand_over, reason_to_leave
 from opwright.aten.strided import as_strided_of, forbid_writes
 from opwright.aten.table import BY_RESULT, TABLE
 from opwright.bridges.torch import modes
-from opwright.bridges.torch.memory import FROM_TORCH
 from opwright.errors import DTypeError, TraceError
 from opwright.frontend.context import current
 from opwright.frontend.tensor import Tensor
@@ -121,10 +123,7 @@ class Mirror(TorchDispatchMode):
             if name.endswith("_") and (
                 plain := getattr(torch.ops.aten, _WITHOUT_UNDERSCORE.get(name, name[:-1]), None)
             ):
-                given = _with_defaults(func, args)
-                if name == "polygamma_":  # Its plain form takes the order first.
-                    given.reverse()
-                return args[0].copy_(plain(*given, **kwargs))
+                return args[0].copy_(plain(*_with_defaults(func, args), **kwargs))
             for rule in (
                 DECOMPOSITIONS.get(func),
                 _CORE_DECOMPOSITIONS.get(func),
@@ -138,13 +137,21 @@ class Mirror(TorchDispatchMode):
     def _refusal(self, reason: str = "") -> TraceError:
         return NoTranslationError(self._open[0], reason)
 
+    def _entry(self, name: str, args: Any, result: Any) -> Entry:
+        """These two depend on what only a fake has: its memory, or a dtype that we lack."""
+        if name == "as_strided":
+            return as_strided_of(args[0], knows_offset=not self._fakes.has_real_memory(args[0]))
+        if name == "_to_copy" and _has_float8((args, result)):
+            return lambda lengths, dtype, x: float8.converted(x, args[0].dtype, result.dtype)
+        return BY_RESULT.get(name) or TABLE[name]
+
     def _mirror(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name == "index" and any(x is not None and x.dtype is torch.bool for x in args[1]):
             raise NeedsValuesError(self._fakes.trace.name, "selects with a boolean mask")
-        entry = BY_RESULT.get(name) or TABLE.get(name)
-        if entry is None:
-            entry = as_strided_of(args[0], knows_offset=not self._fakes.has_real_memory(args[0]))
+        if _has_float8((args, kwargs)) and not float8.is_translated(func):
+            raise self._refusal(" for 8-bit floats")
         result = func(*args, **kwargs)
+        entry = self._entry(name, args, result)
         fakes = tree_leaves(result)
         if func.is_view and self._fakes.is_by_product(args[0]):
             for fake in fakes:
@@ -162,10 +169,10 @@ class Mirror(TorchDispatchMode):
             )
             try:
                 if name in BY_RESULT:
-                    found = entry(tuple(result.shape), FROM_TORCH[result.dtype], *given)
+                    found = entry(tuple(result.shape), HELD_AS[result.dtype], *given)
                 else:
                     if dtype := options.pop("dtype", None):
-                        given[0] = given[0].astype(FROM_TORCH[dtype])
+                        given[0] = given[0].astype(HELD_AS[dtype])
                     found = entry(*given, **options)
             except NotImplementedError as error:
                 raise self._refusal(f" {error}") from None
@@ -180,6 +187,11 @@ class Mirror(TorchDispatchMode):
         return result
 
 
+def _has_float8(tree: Any) -> bool:
+    kinds = (getattr(x, "dtype", x) for x in tree_leaves(tree))
+    return any(isinstance(x, torch.dtype) and x in float8.FORMATS for x in kinds)
+
+
 def _with_defaults(func: Any, args: Any) -> list[Any]:
     """The dispatcher drops trailing arguments that equal their defaults."""
     missing = func._schema.arguments[len(args) :]
@@ -189,6 +201,6 @@ def _with_defaults(func: Any, args: Any) -> list[Any]:
 def _conformed(ours: Tensor, fake: torch.Tensor) -> Tensor:
     """PyTorch has the last word on dtypes."""
     assert ours.size == fake.numel(), f"{ours.shape} is not {fake.shape}"
-    if ours._weak or ours.dtype != FROM_TORCH[fake.dtype]:
-        ours = wrap(cast(node_of(ours), FROM_TORCH[fake.dtype]))
+    if ours._weak or ours.dtype != HELD_AS[fake.dtype]:
+        ours = wrap(cast(node_of(ours), HELD_AS[fake.dtype]))
     return ours if ours.shape == fake.shape else ours.reshape(fake.shape)

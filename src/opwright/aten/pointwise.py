@@ -4,16 +4,19 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from opwright.aten.checks import held, require
-from opwright.aten.entries import Entry, backward_of, for_all, graded
+from opwright.aten.entries import Entry, backward_of, for_all, graded, only_if
 from opwright.bridges.torch.memory import FROM_TORCH
 from opwright.frontend.tensor import Tensor
-from opwright.frontend.trace import wrap
-from opwright.ir import dtypes
+from opwright.frontend.trace import node_of, wrap
+from opwright.ir import dtypes, ops
+from opwright.ir.node import Node, apply, where
 from opwright.ops import activate, create, special
 from opwright.ops import elementwise as each
+from opwright.ops.bits import bits_of, from_bits
 from opwright.ops.checks import promoted
 
 
@@ -46,10 +49,41 @@ def _fmod(a: Any, b: Any) -> Any:
 
 
 def _copy_sign(x: Tensor, model: Any) -> Any:
-    """The reciprocal tells the sign of a zero."""
     if not isinstance(model, Tensor):
         return abs(x) * math.copysign(1, model)
-    return each.where((model < 0) | (1 / model < 0), -abs(x), abs(x))
+    return each.where(_sign_bit(model), -abs(x), abs(x))
+
+
+def _sign_bit(x: Tensor) -> Any:
+    return wrap(bits_of(node_of(x)) < 0) if dtypes.is_inexact(x.dtype) else x < 0
+
+
+def _next_after(x: Node, goal: Node) -> Node:
+    bits, goal_bits = bits_of(x), bits_of(goal)
+    tiniest = (goal_bits & np.iinfo(bits.dtype).min) + 1
+    stepped = where(x.equals(0), tiniest, where((x < goal).equals(x > 0), bits + 1, bits - 1))
+    y = where(x.equals(goal), goal, from_bits(stepped, x.dtype))
+    y = where(x.differs(x) | goal.differs(goal), math.nan, y)
+    return apply(ops.OVERWRITE, y, where(x.equals(goal), 0, x))
+
+
+def _fraction_and_exponent(x: Tensor) -> Any:
+    only_if(x.dtype not in dtypes.HALVES, f"of {x.dtype}")
+    limits = np.finfo(x.dtype)
+    is_tiny, is_plain = abs(x) < float(limits.tiny), (x != 0) & each.isfinite(x)
+    normal = each.where(is_tiny, x * 2.0**limits.nmant, x)
+    biased = bits_of(node_of(abs(normal))) >> limits.nmant
+    exponent = wrap(biased) + (limits.minexp - is_tiny * limits.nmant)
+    # Half of the scale, which for the greatest numbers would itself be subnormal.
+    scale = from_bits(
+        apply(ops.MAX, 2 * limits.maxexp - 2 - biased, 0) + 1 << limits.nmant, x.dtype
+    )
+    return each.where(is_plain, normal * wrap(scale) * 0.25, x), each.where(is_plain, exponent, 0)
+
+
+def _polygamma(order: int, x: Tensor) -> Any:
+    only_if(order < 100, "of this order")
+    return special.polygamma(order, x)
 
 
 def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
@@ -193,10 +227,21 @@ _OF_FLOATS: dict[str, Entry] = {
     **{name: getattr(each, f"arc{name[1:]}") for name in ("asin", "acos", "atan", "atan2")},
     **{name: getattr(special, f"arc{name[1:]}") for name in ("asinh", "acosh", "atanh")},
     **{name: getattr(special, name) for name in ("lgamma", "digamma", "erfc")},
+    "erfinv": special.erfinv,
+    "special_ndtri": special.ndtri,
+    "special_zeta": special.zeta,
+    "polygamma": _polygamma,
+    "polygamma_": lambda x, order: x.copy_(_polygamma(order, x)),
+    "nextafter": lambda *pair: each.compute("nextafter", _next_after, *pair, kinds="f"),
     "special_erfcx": special.erfcx,
-    "i0": functools.partial(special.bessel_i, order=0, scaled=False),
+    **for_all(
+        "i0 special_modified_bessel_i0", functools.partial(special.bessel_i, order=0, scaled=False)
+    ),
     "special_i0e": functools.partial(special.bessel_i, order=0, scaled=True),
-    "special_i1": functools.partial(special.bessel_i, order=1, scaled=False),
+    **for_all(
+        "special_i1 special_modified_bessel_i1",
+        functools.partial(special.bessel_i, order=1, scaled=False),
+    ),
     "special_i1e": functools.partial(special.bessel_i, order=1, scaled=True),
     "copysign": _copy_sign,
     "sigmoid": activate.sigmoid,
@@ -234,6 +279,8 @@ TABLE: dict[str, Entry] = {
     **{name: _converting(entry, to_floats=True) for name, entry in _OF_FLOATS.items()},
     **{name: _converting(entry, to_floats=False) for name, entry in _OF_ANY.items()},
     **{name: getattr(each, name) for name in _SAME_NAME.split()},
+    "signbit": _sign_bit,
+    "frexp": _fraction_and_exponent,
     "neg": each.negative,
     **for_all("sign sgn", lambda x: each.where(each.isnan(x), 0, each.sign(x))),
     "round": _rounded,

@@ -8,10 +8,11 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from opwright.aten import indexing as by_position
-from opwright.aten import layers, losses, pointwise, resampling
+from opwright.aten import layers, losses, pointwise, pooling, resampling
 from opwright.aten.checks import held, is_probability, require
 from opwright.aten.entries import Entry, along, backward_of, for_all, graded, only_if, with_an_axis
 from opwright.aten.strided import copied_view, unfold
@@ -19,10 +20,11 @@ from opwright.bridges.torch.compiling import operation_named
 from opwright.bridges.torch.memory import TO_TORCH
 from opwright.frontend.tensor import Tensor
 from opwright.frontend.trace import active, node_of, wrap
-from opwright.ir import dtypes
+from opwright.ir import build, dtypes
 from opwright.ir.graph import substitute
 from opwright.ir.node import cast, make_complex
 from opwright.ops import (
+    bits,
     contract,
     create,
     fourier,
@@ -123,6 +125,28 @@ def _sort(x: Tensor, dim: int, descending: bool, count: int | None = None, **_: 
     return indexing.take_along_axis(x, order, dim), order
 
 
+def _ranked(x: Tensor, dim: int, rank: Any) -> Any:
+    """The value with `rank` others before it, and its position."""
+    order = sort.argsort(x, dim)
+    rank = create.zeros(build.resized(x.shape, dim % x.ndim, 1), dtypes.int64) + rank
+    index = indexing.take_along_axis(order, rank, dim)
+    return indexing.take_along_axis(x, index, dim), index
+
+
+def _median(x: Tensor, dim: int | None = None, keepdim: bool = False, *, skips_nan: bool) -> Any:
+    """The lower of two middle values. Otherwise any NaN wins, and the first one's position."""
+    only_if(x.size > 0, "of an empty tensor")
+    if dim is None:
+        value, _ = _median(x.reshape(-1), 0, skips_nan=skips_nan)
+        is_equal = (x == value) | (each.isnan(x) & each.isnan(value))
+        return graded(value, (each.where(is_equal, x, 0).sum() / is_equal.sum())[None])
+    numbers = (~each.isnan(x)).sum(dim, keepdims=True)
+    middle = each.maximum(numbers - 1, 0) // 2
+    return _ranked(
+        x, dim, middle if skips_nan else each.where(numbers < x.shape[dim], numbers, middle)
+    )
+
+
 def _add_product(c: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
     if not dtypes.is_inexact(a.dtype):
         beta, alpha = held(beta, a.dtype), held(alpha, a.dtype)
@@ -135,8 +159,25 @@ def _log_cumsum_exp(x: Tensor, dim: int) -> Any:
 
 
 def _distances(a: Tensor, b: Tensor, order: float, mode: Any) -> Any:
-    only_if(order in (1, 2), "of this order")
-    return _vector_norm(a[..., :, None, :] - b[..., None, :, :], order, -1, False)
+    return _lengths(a[..., :, None, :] - b[..., None, :, :], order)
+
+
+def _lengths(gaps: Tensor, order: float) -> Any:
+    """A gap of 0 passes no gradient, and every tie for the greatest passes all of it."""
+    if not gaps.size:
+        return gaps.sum(-1)
+    if order in (0, 1, 2):
+        return _vector_norm(gaps, order, -1, False)
+    sizes = abs(gaps)
+    if math.isinf(order):
+        greatest = sizes.max(-1, keepdims=True)
+        return graded(greatest[..., 0], each.where(sizes == greatest, sizes, 0).sum(-1))
+    return _vector_norm(each.where(gaps == 0, 0, sizes), order, -1, False)
+
+
+def _pair_distances(x: Tensor, order: float) -> Any:
+    first, second = np.triu_indices(len(x), 1)
+    return _lengths(x[first] - x[second], order)
 
 
 def _solve_triangular(
@@ -179,9 +220,11 @@ def _primitive(name: str, tensors: list[Tensor]) -> list[Tensor]:
     return [wrap(y) for y in graph.outputs]
 
 
-def _reshaped(lengths: tuple[int, ...], dtype: Any, x: Tensor, *_: Any) -> Tensor:
-    only_if(dtype == x.dtype, "to another dtype")
-    return x.reshape(lengths)
+def _reshaped(lengths: tuple[int, ...], dtype: Any, x: Tensor, *_: Any) -> Any:
+    if dtype == x.dtype:
+        return x.reshape(lengths)
+    only_if(not {dtype.kind, x.dtype.kind} & set("bc"), "of booleans or complex numbers")
+    return copied_view(bits.bitcast)(x, dtype)
 
 
 _PADS: dict[str, Entry] = {
@@ -195,6 +238,7 @@ TABLE: dict[str, Entry] = {
     **by_position.TABLE,
     **layers.TABLE,
     **losses.TABLE,
+    **pooling.TABLE,
     **resampling.TABLE,
     "_assert_async": lambda x, message="An assertion failed.": require(x != 0, message),
     # Reductions
@@ -224,6 +268,9 @@ TABLE: dict[str, Entry] = {
         x, *(given or (dim, descending))
     ),
     "topk": lambda x, k, dim, largest, ordered: _sort(x, dim, largest, k),
+    "kthvalue": lambda x, k, dim, keepdim: _ranked(x, dim, k - 1),
+    "median": functools.partial(_median, skips_nan=False),
+    "nanmedian": functools.partial(_median, skips_nan=True),
     # Views and copies
     "alias": lambda x: x[...],
     "lift_fresh": lambda x: x.clone(),
@@ -241,7 +288,6 @@ TABLE: dict[str, Entry] = {
     "diagonal": matrices.on_diagonal,
     "unfold": copied_view(unfold),
     "flip": lambda x, dims: x.flip(dims).clone(),
-    "roll": lambda x, shifts, dims: shape.roll(x, shifts, dims or None),
     "cat": lambda xs, dim: shape.concat([x for x in xs if x.shape != (0,)] or xs, dim),
     "repeat": _repeat,
     "stack": shape.stack,
@@ -260,6 +306,7 @@ TABLE: dict[str, Entry] = {
         **scales,
     ),
     "_cdist_forward": _distances,
+    "_pdist_forward": _pair_distances,
     "linalg_solve_triangular": _solve_triangular,
     # Complex numbers
     "complex": lambda a, b: wrap(make_complex(*map(node_of, shape.broadcast_arrays(a, b)))),
@@ -275,7 +322,7 @@ TABLE: dict[str, Entry] = {
     "_fft_c2r": _real_inverse,
     "call": _primitive,
 }
-_ALONG_AN_AXIS = "cumsum cumprod logcumsumexp cummax cummin sort topk"
+_ALONG_AN_AXIS = "cumsum cumprod logcumsumexp cummax cummin sort topk kthvalue median nanmedian"
 TABLE |= {name: with_an_axis(TABLE[name]) for name in _ALONG_AN_AXIS.split()}
 
 

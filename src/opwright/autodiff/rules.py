@@ -196,6 +196,6 @@ RULES: dict[Op, Callable[..., Cotangents]] = {
 NO_GRADIENT = frozenset(
     {ops.INPUT, ops.CONST, ops.ARRAY, ops.IOTA, ops.STOP_GRADIENT}
     | {ops.AND, ops.OR, ops.XOR, ops.SHL, ops.SHR, ops.BITCAST, ops.CHECK_INDEX}
-    | {ops.LIVE, ops.ARGSORT}
+    | {ops.LIVE, ops.ARGSORT, ops.SCATTER_MAX}
     | ops.COMPARISONS
 )

@@ -49,7 +49,7 @@ def _candidates(node: Node, inputs: list[Any]) -> list[Spec]:
             return [(*a[:-1], None), (*b[:-2], None, b[-1])]
         case ops.GATHER:
             return [inputs[1], _without(inputs[0], node.attr)]
-        case ops.SCATTER_ADD:
+        case ops.SCATTER_ADD | ops.SCATTER_MAX:
             return [inputs[0], _without(inputs[2], node.attr)]
     return inputs
 

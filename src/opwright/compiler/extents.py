@@ -7,7 +7,7 @@ from opwright.ir.node import Node
 
 BY_ROW, BY_SEGMENT, BY_LANE = 1, 2, 4
 BY_COLUMN = BY_SEGMENT | BY_LANE
-STRIDED = frozenset({k.LOAD, k.STORE, k.ADD_TO, k.FOLD_COLUMN})
+STRIDED = frozenset({k.LOAD, k.STORE, *k.UPDATES, k.FOLD_COLUMN})
 _LEAVES = {k.ROW: BY_ROW, k.COLUMN: BY_SEGMENT, k.LANE: BY_LANE, k.PRODUCT: BY_ROW | BY_LANE}
 
 
@@ -22,7 +22,7 @@ def classify(kernel: Kernel) -> tuple[dict[Node, int], dict[Node, int]]:
             latest = max(latest, rounds[source])
         if node.op in STRIDED and not node.inputs[1].is_const(0):
             flags |= BY_LANE
-        if node.op in (k.ADD_TO, k.FOLD_COLUMN, ops.CUMSUM):
+        if node.op in (*k.UPDATES, k.FOLD_COLUMN, ops.CUMSUM):
             flags |= BY_ROW | BY_LANE
         if node.op is k.FOLD_ROW:
             flags, latest = BY_ROW, latest + 1

@@ -38,6 +38,8 @@ def widen(graph: Graph, *, inside_loop: bool = False) -> Graph:
         if stored := _narrow(node, wide, narrow):
             narrow[node] = stored
         inputs = [wide[source] for source in node.inputs]
+        if node.op is ops.BITCAST and (source := node.inputs[0]).dtype in HALVES:
+            inputs = [narrow.get(source) or rounded(inputs[0], source.dtype)]
         wide[node] = cast(stored, float32) if stored else _wide(node, inputs)
         set_origin(wide[node], node.origin)
     if inside_loop:
@@ -52,6 +54,8 @@ def _narrow(node: Node, wide: dict[Node, Node], narrow: dict[Node, Node]) -> Nod
         return node
     if node.op is ops.CAST and node.attr:
         return rounded(cast(wide[node.inputs[0]], float32), node.dtype)
+    if node.op is ops.BITCAST:  # `ow.bitcast` goes through integers.
+        return node.with_inputs([wide[node.inputs[0]]])
     if node.op in _MOVES and node.inputs[0] in narrow:
         return node.with_inputs([narrow[node.inputs[0]], *(wide[x] for x in node.inputs[1:])])
     return None

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from opwright.compiler.statements import Buffer, Product
 from opwright.errors import Origin
+from opwright.ir import ops
 from opwright.ir.dtypes import DType, Scalar
 from opwright.ir.graph import describe, ordered
 from opwright.ir.node import Node
@@ -37,6 +38,8 @@ LIBRARY = Op("library", cost=100)
 # Effects. The value is always the last input.
 STORE = Op("store")  # (offset, stride, value)
 ADD_TO = Op("add_to")  # (offset, stride, value); rows take their turns in order
+MAX_TO = Op("max_to")  # likewise
+UPDATES = {ADD_TO: ops.ADD, MAX_TO: ops.MAX}
 FOLD_COLUMN = Op("fold_column")  # (offset, stride, value) with (slot, combining op); one per chunk
 FAULT = Op("fault")  # (condition, number, value): index check `number` failed on `value`
 WATCH = Op("watch")  # (value): if it is NaN, the kernel must run again with guarded products

@@ -141,9 +141,9 @@ class _Lowering:
             return [self._matmul(root, target.buffer)]
         if root.op in _FOLDS:
             return [self._fold(root, target.buffer)]
-        if root.op is ops.SCATTER_ADD:
-            if (base := root.inputs[0]).op is ops.SCATTER_ADD and self.uses[base] == 1:
-                self.stored[base] = target  # Nothing else needs it, so both add into one buffer.
+        if root.op in ops.SCATTERS:
+            if (base := root.inputs[0]).op in ops.SCATTERS and self.uses[base] == 1:
+                self.stored[base] = target  # Nothing else needs it, so both work in one buffer.
                 return [self._scatter(root, target)]
             return [*self.write(base, target), self._scatter(root, target)]
         if root.op is ops.RESHAPE:
@@ -220,6 +220,7 @@ class _Lowering:
         body = self._body([updates, positions], indices, index.places())
         statement = body.statement(Kind.SCATTER, updates.size, target.buffer, index)
         statement.data_offset = body.values[1] * strides[root.attr]
+        statement.combine = ops.SCATTERS[root.op]
         statement.reads.append(Read(target.buffer, None))
         statement.covered.append(root)
         return statement

@@ -20,7 +20,7 @@ _ALWAYS = CALLS | {
     COLUMN_FOLD,
     ops.CUMSUM,
     ops.MATMUL,
-    ops.SCATTER_ADD,
+    *ops.SCATTERS,
     ops.CHECK_INDEX,
     ops.RESULT,
 }

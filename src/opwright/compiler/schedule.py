@@ -124,7 +124,8 @@ class _KernelWriter:
         if self.group.product and not self.columns:
             stride = const(1, dtypes.int64)
         if statement.data_offset:
-            op, offset = k.ADD_TO, offset + self._translate(statement.data_offset, steps)
+            op = k.ADD_TO if statement.combine is ops.ADD else k.MAX_TO
+            offset = offset + self._translate(statement.data_offset, steps)
         elif statement.fold and statement.kind is Kind.COLUMN_FOLD:
             offset = self._outer_offset(index, rows=False) + _leaf(k.CHUNK) * self._param(
                 self.width

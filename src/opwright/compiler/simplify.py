@@ -23,7 +23,7 @@ def empty_operand(node: Node) -> Node | None:
     return node.like(build.identity(node.attr[0], node.dtype) if node.op is ops.REDUCE else 0)
 
 
-@RULES.on(ops.SCATTER_ADD)
+@RULES.on(*ops.SCATTERS)
 def empty_scatter(node: Node) -> Node | None:
     base, index, _ = node.inputs
     return base if index.size == 0 else None

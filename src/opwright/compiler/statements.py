@@ -91,6 +91,8 @@ class Statement:
     product: Product | None = None
     data_offset: Node | None = None
     """What a scatter adds to `index`."""
+    combine: Op | None = None
+    """How a scatter's value meets the one that is there."""
     call: Call | None = None
 
     @property

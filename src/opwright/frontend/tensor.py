@@ -328,6 +328,8 @@ class Tensor(Methods):
     __iand__ = _in_place("bitwise_and")
     __ior__ = _in_place("bitwise_or")
     __ixor__ = _in_place("bitwise_xor")
+    __ilshift__ = _in_place("left_shift")
+    __irshift__ = _in_place("right_shift")
 
 
 class Cell:

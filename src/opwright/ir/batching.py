@@ -57,7 +57,7 @@ class _Batch:
                 attr = (attr[0], tuple(axis + 1 for axis in attr[1]))
             case ops.SLICE | ops.PAD:
                 attr = (attr[0] + 1, *attr[1:])
-            case ops.CONCAT | ops.GATHER | ops.SCATTER_ADD | ops.ARGSORT:
+            case ops.CONCAT | ops.GATHER | ops.SCATTER_ADD | ops.SCATTER_MAX | ops.ARGSORT:
                 attr += 1
             case ops.FFT:
                 attr = attr._replace(axis=attr.axis + 1)

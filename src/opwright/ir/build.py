@@ -7,6 +7,7 @@ arrive here, so the assertions guard our own code.
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -21,6 +22,18 @@ from opwright.ir.ops import Op
 
 GradientRule = Callable[..., Sequence[Node | None]]
 """From lists of cotangents, results and arguments, gives each argument's cotangent or None."""
+
+
+@dataclass(frozen=True)
+class NamedRule:
+    """The gradient of a function of one value, where that is not its formula's."""
+
+    name: str
+    rule: Callable[[Node, Node], Node]
+    """From the cotangent and the result."""
+
+    def __call__(self, cotangents: Sequence[Node], results: Sequence[Node], _: Any) -> list[Node]:
+        return [self.rule(cotangents[0], results[0])]
 
 
 class Frozen:
@@ -196,6 +209,12 @@ def scatter_add(base: Node, index: Node, updates: Node, axis: int) -> Node:
     assert index.shape == updates.shape and base.dtype == updates.dtype
     assert resized(base.shape, axis, 0) == resized(index.shape, axis, 0)
     return Node(ops.SCATTER_ADD, (base, index, updates), base.shape, base.dtype, axis)
+
+
+def scatter_max(base: Node, index: Node, updates: Node, axis: int) -> Node:
+    assert base.dtype in (dtypes.int32, dtypes.int64)
+    added = scatter_add(base, index, updates, axis)
+    return Node(ops.SCATTER_MAX, added.inputs, base.shape, base.dtype, axis)
 
 
 def argsort(x: Node, axis: int) -> Node:

@@ -154,6 +154,8 @@ def _built_again(node: Node) -> Node:
             return build.gather(x, others[0], node.attr)
         case ops.SCATTER_ADD:
             return build.scatter_add(x, others[0], others[1], node.attr)
+        case ops.SCATTER_MAX:
+            return build.scatter_max(x, others[0], others[1], node.attr)
         case ops.CUMSUM:
             return build.cumsum(x)
         case ops.ARGSORT:

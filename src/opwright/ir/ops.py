@@ -101,6 +101,7 @@ CUMSUM = Op("cumsum", cost=10)  # along the last axis, where a loop could not us
 MATMUL = Op("matmul")  # both operands have the same batch axes
 GATHER = Op("gather")  # axis; as numpy.take_along_axis
 SCATTER_ADD = Op("scatter_add")  # axis; the transpose of GATHER, added to a base
+SCATTER_MAX = Op("scatter_max")  # axis; likewise, but the greatest stays. Of int32 or int64 alone
 
 # The target's library does these two.
 ARGSORT = Op("argsort")  # axis; stable and ascending, with NaN last
@@ -118,6 +119,8 @@ RECORD = Op("record", cost=0)
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Op))
 COMPARISONS = frozenset({LT, LE, EQ, NE})
 GRADIENT_MARKERS = frozenset({STOP_GRADIENT, ALIAS, OVERWRITE, REPLACE})
+SCATTERS = {SCATTER_ADD: ADD, SCATTER_MAX: MAX}
+"""How each combines the values that meet."""
 GIVEN = frozenset({INPUT, ARRAY, LIVE})
 """Values that are in memory before a program starts."""
 VIEWS = frozenset({RESHAPE, PERMUTE, BROADCAST, SLICE})

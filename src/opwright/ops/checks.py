@@ -193,6 +193,12 @@ def checked_index(what: str, index: Node, size: int, *, from_end: bool) -> Node:
         source = source.inputs[0]
     if source.op is ops.CHECK_INDEX and source.attr.size <= size:
         return index
-    return build.check_index(
-        index, build.Bounds(-size if from_end else 0, size, what, source_line())
-    )
+    return checked(index, build.Bounds(-size if from_end else 0, size, what, source_line()))
+
+
+def checked(values: Node, bounds: build.Bounds) -> Node:
+    """The check is an effect, so that it runs even if nothing reads its result."""
+    check = build.check_index(values, bounds)
+    if values.size:
+        active().effects.append(node_of(wrap(check)))
+    return check

@@ -410,12 +410,14 @@ def _shift(op: Op, x: Node, count: Node) -> Node:
     return shifted if op is ops.SHR and x.dtype.kind == "i" else ir.where(fits, shifted, 0)
 
 
+@method
 @primitive
 def left_shift(x1: Array, x2: Array) -> Array:
     """The bits of `x1`, moved up by `x2`. A count outside the dtype's width gives 0."""
     return compute("left_shift", functools.partial(_shift, ops.SHL), x1, x2, kinds="iu")
 
 
+@method
 @primitive
 def right_shift(x1: Array, x2: Array) -> Array:
     """The bits of `x1`, moved down by `x2`. A negative number stays negative."""

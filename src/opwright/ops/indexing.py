@@ -12,7 +12,7 @@ from opwright.frontend.primitive import primitive
 from opwright.frontend.tensor import Array, Tensor
 from opwright.frontend.trace import node_of, wrap
 from opwright.frontend.trees import leaves
-from opwright.frontend.views import assign, fit, stored_as, view
+from opwright.frontend.views import assign, fit, view
 from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, Shape, apply, const, where
 from opwright.ops.checks import (
@@ -186,11 +186,7 @@ def _put(x: Tensor, picks: _Picks, value: Array) -> Tensor:
 
 def _last_writers(index: Node, length: int) -> Node:
     """For each of `length` places, the last position in `index` that names it, or -1."""
-    order = build.argsort(index, 0)
-    places = build.gather(index, order, 0)
-    following = build.pad(build.slice_axis(places, 0, 1, index.size - 1) + 1, 0, 0, 1) - 1
-    counted_from_one = where(places.differs(following), order + 1, 0)
-    return build.scatter_add(const(-1, index.dtype, (length,)), places, counted_from_one, 0)
+    return build.scatter_max(const(-1, index.dtype, (length,)), index, build.iota(index.size), 0)
 
 
 @primitive
@@ -244,26 +240,3 @@ def take_along_axis(x: Array, indices: Array, axis: int = -1) -> Array:
         build.broadcast(n, build.resized(shape, axis, n.shape[axis])) for n in (table, index)
     )
     return wrap(build.gather(table, index, axis))
-
-
-@primitive
-def scatter_add(x: Array, indices: Array, updates: Array, axis: int = 0) -> Array:
-    """A copy of `x` with `updates` added at `indices` along `axis`. Repeated indices add up.
-
-    Indices with one axis name whole slices, as in `take`. With as many axes as `x`, they name
-    single elements, as in `take_along_axis`. The updates are first converted to the dtype of `x`.
-    """
-    op, base = "scatter_add", node_of(x)
-    axis, index = one_axis(op, axis, x.shape), integers(op, "indices", indices)
-    given = index.shape
-    if index.ndim == 1:
-        index = build.reshape(index, build.resized((1,) * x.ndim, axis, index.size))
-    added = stored_as(updates, x.dtype)
-    shape = build.resized(x.shape, axis, index.shape[axis]) if index.ndim == x.ndim else None
-    if shape is None or common_shape(op, [shape, index.shape, added.shape]) != shape:
-        raise ShapeError(
-            f"{op} cannot add updates of shape {added.shape} at indices of shape {given} along "
-            f"axis {axis} of {x.shape}."
-        )
-    index = build.broadcast(checked_index("The index", index, x.shape[axis], from_end=True), shape)
-    return wrap(build.scatter_add(base, index, build.broadcast(added, shape), axis))

@@ -83,6 +83,16 @@ def top_k(x: Array, k: int, axis: int = -1) -> Array:
 
 
 @primitive
+def topk(x: Array, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Array, Array]:
+    """The `k` greatest values along `axis` in order, or the least, and their positions."""
+    x, axis, order = _order("topk", tested(x), axis, largest)
+    if not 0 <= whole("topk", "k", k) <= x.shape[axis]:
+        raise ArgumentError(f"topk cannot take {k} entries of axis {axis} in shape {x.shape}.")
+    positions = wrap(build.slice_axis(node_of(order), axis, 0, k))
+    return _at(x, positions, axis), positions
+
+
+@primitive
 def searchsorted(a: Array, v: Array, side: str = "left") -> Array:
     """For each of `v`, the first or last position in the sorted vector `a` where it could go."""
     op = "searchsorted"

@@ -17,8 +17,9 @@ from opwright.ir.node import Shape
 from opwright.ops.checks import Axes, as_shape, checked_index, integers, many_axes
 from opwright.ops.create import tensor, zeros
 from opwright.ops.elementwise import divide, multiply, negative
-from opwright.ops.indexing import scatter_add, take
+from opwright.ops.indexing import take
 from opwright.ops.reduce import sum
+from opwright.ops.scatter import scatter_add
 from opwright.ops.shape import concat
 
 

@@ -100,11 +100,11 @@ def _check_index(node: Node, index: Array) -> Array:
     return np.where(index < 0, index + bounds.size, index)
 
 
-def _scatter_add(node: Node, base: Array, index: Array, updates: Array) -> Array:
+def _scatter(node: Node, base: Array, index: Array, updates: Array) -> Array:
     places: list[Array] = list(np.indices(index.shape, sparse=True))
     places[node.attr] = index
     result = base.copy()
-    np.add.at(result, tuple(places), updates)
+    ELEMENTWISE[ops.SCATTERS[node.op]].at(result, tuple(places), updates)
     return result
 
 
@@ -198,7 +198,7 @@ OTHERS: dict[Op, Callable[..., Any]] = {
     ops.CUMSUM: lambda node, x: np.cumsum(x, -1, x.dtype),
     ops.MATMUL: lambda node, a, b: a @ b,
     ops.GATHER: lambda node, table, index: np.take_along_axis(table, index, node.attr),
-    ops.SCATTER_ADD: _scatter_add,
+    **dict.fromkeys(ops.SCATTERS, _scatter),
     ops.ARGSORT: lambda node, x: np.argsort(x, node.attr, kind="stable"),
     ops.FFT: _fft,
     ops.RECORD: _record,

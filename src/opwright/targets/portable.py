@@ -88,6 +88,8 @@ class Library:
             return self.stop_gradient(x)
         if op is ops.CAST or op in ops.GRADIENT_MARKERS:
             return x
+        if op is ops.BITCAST:
+            return self.bitcast(x, node.dtype)
         if op is ops.CHECK_INDEX:
             bad = (x < node.attr.low) | (x >= node.attr.size)
             x = self.checked(x, bad, node.attr)
@@ -165,9 +167,9 @@ class Library:
                 return self.gather(x, inputs[1], attr)
             case ops.SCATTER_ADD if node.dtype == dtypes.boolean:
                 base, updates = (self.cast(y, dtypes.int32) for y in (x, inputs[2]))
-                return self.scatter_add(base, inputs[1], updates, attr)
-            case ops.SCATTER_ADD:
-                return self.scatter_add(x, inputs[1], inputs[2], attr)
+                return self.scatter(base, inputs[1], updates, attr, ops.ADD)
+            case ops.SCATTER_ADD | ops.SCATTER_MAX:
+                return self.scatter(x, inputs[1], inputs[2], attr, ops.SCATTERS[node.op])
             case ops.ARGSORT:
                 return self.argsort(x, attr)
         assert node.op is ops.FFT
@@ -198,6 +200,9 @@ class Library:
 
     def cast(self, x: Array, dtype: DType) -> Array:
         return x if x.dtype == self.dtype(dtype) else x.astype(self.dtype(dtype))
+
+    def bitcast(self, x: Array, dtype: DType) -> Array:
+        return x.view(self.dtype(dtype))
 
     def function(self, op: Op) -> Any:
         return getattr(self.xp, self.NAMES[op])
@@ -234,12 +239,15 @@ class Library:
     def gather(self, table: Array, index: Array, axis: int) -> Array:
         return self.xp.take_along_axis(table, index, axis)
 
-    def scatter_add(self, base: Array, index: Array, updates: Array, axis: int) -> Array:
+    def scatter(self, base: Array, index: Array, updates: Array, axis: int, combine: Op) -> Array:
         places = [self.arange(n).reshape(n, *[1] * m) for m, n in enumerate(index.shape[::-1])][
             ::-1
         ]
         places[axis] = index
-        return base.at[tuple(places)].add(updates)
+        target = base.at[tuple(places)]
+        # MLX calls it `maximum`.
+        greatest = getattr(target, "max", None) or target.maximum
+        return target.add(updates) if combine is ops.ADD else greatest(updates)
 
     def argsort(self, x: Array, axis: int) -> Array:
         return self.xp.argsort(x, axis)

@@ -151,7 +151,9 @@ class _Aten(Library):
     def gather(self, table: Array, index: Array, axis: int) -> Array:
         return table.gather(axis, index)
 
-    def scatter_add(self, base: Array, index: Array, updates: Array, axis: int) -> Array:
+    def scatter(self, base: Array, index: Array, updates: Array, axis: int, combine: Op) -> Array:
+        if combine is ops.MAX:
+            return base.scatter_reduce(axis, index, updates, "amax")
         return base.scatter_add(axis, index, updates)
 
     def argsort(self, x: Array, axis: int) -> Array:

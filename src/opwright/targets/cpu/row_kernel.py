@@ -373,9 +373,9 @@ class _Printer:
         lanes = self._lanes_of(node)
         value = self._operand(node.inputs[-1], lanes, scope)
         address = self._address(node, node.attr, scope)
-        if node.op is k.ADD_TO:
+        if node.op in k.UPDATES:
             old = self._read(node, address, lanes, scope.mask)
-            value = arithmetic.binary(self.f, ops.ADD, node.dtype, old, value)
+            value = arithmetic.binary(self.f, k.UPDATES[node.op], node.dtype, old, value)
         if node.attr in self.schedule.streamed and scope.mask is None:
             assert isinstance(address, Value)
             self.f.stream(value, address, min(lanes * node.dtype.itemsize, LINE_BYTES))
@@ -439,7 +439,7 @@ def _stored_element(node: Node) -> str:
 
 _EFFECTS: dict[ops.Op, Callable[[_Printer, Node, _Scope], None]] = {
     k.STORE: _Printer._store,
-    k.ADD_TO: _Printer._store,
+    **dict.fromkeys(k.UPDATES, _Printer._store),
     k.FOLD_ROW: _Printer._fold_row,
     ops.CUMSUM: _Printer._cumsum,
     k.FOLD_COLUMN: _Printer._fold_column,

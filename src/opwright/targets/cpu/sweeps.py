@@ -21,7 +21,7 @@ from opwright.ir.graph import ordered
 from opwright.ir.node import Node
 from opwright.targets.cpu.machine import Machine
 
-_WRITES = frozenset({k.STORE, k.ADD_TO})
+_WRITES = frozenset({k.STORE, *k.UPDATES})
 
 SHORT_STRIDE = 4
 """Up to this, reading the whole stretch and shuffling is quicker than gathering."""
@@ -110,7 +110,7 @@ class Schedule:
         return bool(self.varies[node] & BY_COLUMN)
 
     def _choose_lanes(self, vector_bytes: int) -> int:
-        if any(x.op is k.ADD_TO and x.inputs[1].is_const(0) for x in self.kernel.effects):
+        if any(x.op in k.UPDATES and x.inputs[1].is_const(0) for x in self.kernel.effects):
             return 1  # Two lanes might add to one element.
         vectors = [node for node in self.kernel.nodes if self.varies[node] & BY_LANE]
         sizes = {node.dtype.itemsize for node in vectors if node.is_float}

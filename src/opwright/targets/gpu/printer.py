@@ -173,9 +173,11 @@ class Printer:
         mask = self._inside(varies, *(["healthy"] if slot in self._state else []))
         address = self._address(node, slot, varies)
         value += ".to(tl.int8)" * (node.dtype == dtypes.boolean)
-        if node.op is k.ADD_TO:
+        if node.op in k.UPDATES:
             value = f"{value} + {literal(0, node.dtype, self.shape)}"
-            self.w.do(f'tl.atomic_add({address}, {value}, mask={mask}, sem="relaxed")')
+            self.w.do(
+                f'tl.atomic_{k.UPDATES[node.op]}({address}, {value}, mask={mask}, sem="relaxed")'
+            )
         else:
             self.w.do(f"tl.store({address}, {value}, mask={mask})")
 
