@@ -21,12 +21,12 @@ wheel-check: | $(BIN)/python
 	$(BIN)/python tools/check_install.py
 
 fuzz: .venv/test
-	OPWRIGHT_TEST_SEEDS=0:20000 $(BIN)/pytest -q -n auto tests/test_fuzzed_graphs.py
-	OPWRIGHT_TEST_SEEDS=20000:26000 OPWRIGHT_TEST_CPU=avx2 $(BIN)/pytest -q -n auto tests/test_fuzzed_graphs.py
-	OPWRIGHT_TEST_SEEDS=26000:27000 OPWRIGHT_TEST_CPU=sse2 $(BIN)/pytest -q -n auto tests/test_fuzzed_graphs.py
-	OPWRIGHT_TEST_SEEDS=0:20000 $(BIN)/pytest -q -n auto tests/test_fuzzed_programs.py
-	OPWRIGHT_TEST_SEEDS=0:1000 $(BIN)/pytest -q -n auto tests/test_random_graphs.py tests/test_random_blueprints.py
-	OPWRIGHT_TEST_SEEDS=0:700 $(BIN)/pytest -q -n auto tests/test_fuzzed_readers.py
+	OPWRIGHT_TEST_SEEDS=0:20000 $(BIN)/pytest -q -n auto tests/fuzz/test_fuzzed_graphs.py
+	OPWRIGHT_TEST_SEEDS=20000:26000 OPWRIGHT_TEST_CPU=avx2 $(BIN)/pytest -q -n auto tests/fuzz/test_fuzzed_graphs.py
+	OPWRIGHT_TEST_SEEDS=26000:27000 OPWRIGHT_TEST_CPU=sse2 $(BIN)/pytest -q -n auto tests/fuzz/test_fuzzed_graphs.py
+	OPWRIGHT_TEST_SEEDS=0:20000 $(BIN)/pytest -q -n auto tests/fuzz/test_fuzzed_programs.py
+	OPWRIGHT_TEST_SEEDS=0:1000 $(BIN)/pytest -q -n auto tests/fuzz/test_random_graphs.py tests/fuzz/test_random_blueprints.py
+	OPWRIGHT_TEST_SEEDS=0:700 $(BIN)/pytest -q -n auto tests/fuzz/test_fuzzed_readers.py
 	$(BIN)/python tools/check_torch_ops.py
 
 bench: .venv/bench

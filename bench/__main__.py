@@ -16,7 +16,7 @@ from bench import limits, report
 from bench.contenders import PEERS, Contender
 from bench.report import Row
 from bench.workloads import EVERY, SUITES, WORKLOADS
-from opwright.targets.cpu import machine, team
+from opwright.targets.llvm import machine, team
 
 TOLERANCE = 1e-4
 _SETTLE_SECONDS = 0.05

@@ -23,7 +23,7 @@ from bench.report import print_table
 from bench.steps import RATE, make_step
 from examples import genomes
 from opwright import blueprint, optim
-from opwright.targets.cpu import machine, team
+from opwright.targets.llvm import machine, team
 
 CONTENDERS = {"opwright": "Opwright", **{name: PEERS[name] for name in ("eager", "compiled")}}
 BUDGET, BATCH, BATCHES, VALIDATION = 400_000, 64, 16, 1000

@@ -21,7 +21,7 @@ from bench import steps
 from bench.ops import WORKLOADS
 from bench.report import print_table
 from bench.spellings import library
-from opwright.frontend.arguments import Arguments
+from opwright.frontend.tracing.arguments import Arguments
 
 
 def _in_new_process(function: Callable[..., Any], *arguments: Any, cache: str = "") -> Any:

@@ -23,13 +23,13 @@ import torch
 import opwright as ow
 from bench import ops, steps
 from bench.contenders import CHECKED_CALL, PEERS, Run, torch_options
-from opwright.targets.cpu import team
+from opwright.targets.llvm import team
 
 ROOT = Path(__file__).parents[1]
 WORKLOADS = ops.WORKLOADS | steps.WORKLOADS
 TESTS = [
     str(path)
-    for path in sorted(ROOT.glob("tests/test_gpu_*.py"))
+    for path in sorted(ROOT.glob("tests/targets/test_gpu_*.py"))
     if path.stem not in ("test_gpu_check", "test_gpu_compile")
 ]
 TOLERANCE = 1e-4

@@ -7,11 +7,11 @@ import os
 import numpy as np
 import torch
 
-from opwright.frontend import devices
-from opwright.frontend.context import current
-from opwright.frontend.operation import Operation
 from opwright.ir.strides import contiguous
-from opwright.targets.gpu.memory import DeviceArray
+from opwright.runtime import devices
+from opwright.runtime.context import current
+from opwright.runtime.operation import Operation
+from opwright.targets.triton.memory import DeviceArray
 
 DEVICE = os.environ.get("OPWRIGHT_TEST_DEVICE", "triton-cpu")
 """`make gpu-check` names a real GPU."""

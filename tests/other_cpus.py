@@ -2,7 +2,7 @@
 
 import sys
 
-from opwright.targets.cpu import machine
+from opwright.targets.llvm import machine
 
 _AVX2 = "+avx,+avx2,+fma"
 CPUS = {
@@ -28,4 +28,4 @@ def pretend(name):
     if can_run(name):
         other = Other(machine.host().triple, cpu, features)
         for module in ("machine", "routines", "steps", "team"):
-            sys.modules[f"opwright.targets.cpu.{module}"].host = lambda: other
+            sys.modules[f"opwright.targets.llvm.{module}"].host = lambda: other

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import trainees
-from mutations import joined_safetensors
+from fuzz.mutations import joined_safetensors
 
 import opwright as ow
 from opwright import blueprint, cortex, data

@@ -3,12 +3,12 @@ import re
 from pathlib import Path
 
 import pytest
-import test_ops
 import torch
+from ops import test_ops
 
 import opwright as ow
 from examples import four_blocks
-from opwright.compiler.plan import make_plan
+from opwright.compiler.schedule.plan import make_plan
 from opwright.compiler.traits import Traits
 from tools import public_api
 

@@ -16,8 +16,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import opwright as ow
-from opwright.aten.backend import compile_graph
-from opwright.frontend.traced import Traced
+from opwright.bridges.torch.backend import compile_graph
+from opwright.frontend.tracing.traced import Traced
 
 UNDEFINED = ("empty", "new_empty", "resize", "nn.functional.fractional_max_pool")
 """Their results hold whatever was in memory, or depend on draws that only shift windows."""

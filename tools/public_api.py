@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import typer
 
 from opwright import cli
-from opwright.frontend.methods import METHODS
+from opwright.frontend.tensor.methods import METHODS
 
 ROOT = Path(__file__).parents[1]
 REFERENCE, PROMISES = ROOT / "docs/reference/api.md", ROOT / "tests/fixtures/public-api.txt"

@@ -4,21 +4,25 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from opwright import bridges as _bridges  # noqa: F401
 from opwright import telemetry
-from opwright.aten import from_torch
+from opwright.bridges.torch import from_torch
 from opwright.errors import Error, ShapeError
-from opwright.frontend.compare import compare
-from opwright.frontend.context import no_grad, portable
-from opwright.frontend.debug import debug
-from opwright.frontend.derivatives import stop_gradient
-from opwright.frontend.explain import explain
-from opwright.frontend.generator import get_rng_state, seed, set_rng_state
-from opwright.frontend.gradcheck import gradcheck
-from opwright.frontend.jit import jit
-from opwright.frontend.lazy import lazy
-from opwright.frontend.primitive import primitive
-from opwright.frontend.profile import profile
-from opwright.frontend.tensor import Tensor
-from opwright.frontend.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
+from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tools.compare import compare
+from opwright.frontend.tools.explain import explain
+from opwright.frontend.tools.gradcheck import gradcheck
+from opwright.frontend.tools.profile import profile
+from opwright.frontend.tracing.jit import jit
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.transforms.derivatives import stop_gradient
+from opwright.frontend.transforms.functional import (
+    grad,
+    hessian,
+    jacobian,
+    jvp,
+    value_and_grad,
+    vjp,
+)
+from opwright.frontend.transforms.lazy import lazy
 from opwright.ir import dtypes as _dtypes
 from opwright.ir.dtypes import boolean as bool
 from opwright.ir.dtypes import (
@@ -164,9 +168,12 @@ from opwright.ops.sort import argsort, searchsorted, sort, top_k, topk
 from opwright.ops.sparse import sparse
 from opwright.ops.special import arccosh, arcsinh, arctanh, digamma, erfc, erfinv, lgamma, polygamma
 from opwright.optim.scaler import GradScaler
+from opwright.runtime.context import no_grad, portable
+from opwright.runtime.debug import debug
+from opwright.runtime.generator import get_rng_state, seed, set_rng_state
 from opwright.storage import load, save
-from opwright.targets.cpu.cache import stats
-from opwright.targets.cpu.team import set_num_threads
+from opwright.targets.llvm.cache import stats
+from opwright.targets.llvm.team import set_num_threads
 from opwright.telemetry import gate_by_metric, telemetry_probe
 
 __version__ = "0.1.0"

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from opwright.errors import ArgumentError, DTypeError, ShapeError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
-from opwright.frontend.trace import node_of, wrap
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import dtypes
 from opwright.ops.checks import at_least, checked_index, one_of, real_numbers, whole
 from opwright.ops.create import zeros

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from opwright.errors import ArgumentError, DTypeError, Error, MissingExtraError, abridged
 from opwright.files import replacing
-from opwright.frontend.hosts import host_of, settled
-from opwright.frontend.tensor import Tensor
+from opwright.frontend.tensor.tensor import Tensor
 from opwright.ir.dtypes import SUPPORTED, as_dtype
+from opwright.runtime.array_libraries import library_of, settled
 
 FORMAT = 1
 DEEPEST = 100
@@ -129,8 +129,8 @@ class _Packer:
         value = settled(value.item() if is_number else value)
         if isinstance(value, np.ndarray) and np.ma.is_masked(value):
             raise DTypeError(f"ow.save cannot store the mask at {_place(trail)}. Use .filled().")
-        if host := host_of(value):
-            return self._array(host.to_numpy(value), trail)
+        if library := library_of(value):
+            return self._array(library.to_numpy(value), trail)
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": repr(float(value))}
         if isinstance(value, _KEY_TYPES):

@@ -16,14 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.errors import ArgumentError, DTypeError
-from opwright.frontend.context import current, no_grad, recordable
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array, Live, Tensor, memory_of
-from opwright.frontend.trace import active, node_of, wrap
+from opwright.frontend.tensor.tensor import Array, Live, Tensor, memory_of
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import active, node_of, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, cast
 from opwright.ops.checks import floats, one_of
 from opwright.ops.elementwise import isfinite, maximum, where
+from opwright.runtime.context import current, no_grad, recordable
 
 __all__ = ["history", "metric", "read", "reset"]
 

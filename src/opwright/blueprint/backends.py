@@ -11,9 +11,9 @@ from opwright.blueprint.lowering import REGISTERED
 from opwright.blueprint.ports import dtype_of
 from opwright.errors import DTypeError
 from opwright.extras import extra
-from opwright.frontend.hosts import host_of
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
 from opwright.ir import dtypes
+from opwright.runtime.array_libraries import library_of
 
 Arrays: TypeAlias = dict[str, Array]
 Forward: TypeAlias = Callable[[Arrays], Arrays]
@@ -25,9 +25,9 @@ class Backend(ABC):
     name: ClassVar[str]
 
     def __init__(self, empty: Array, dtype: Any) -> None:
-        host = host_of(empty)
-        assert host
-        self._host, self.dtype = host, dtype_of(dtype)
+        library = library_of(empty)
+        assert library
+        self._library, self.dtype = library, dtype_of(dtype)
         if dtypes.kind(self.dtype) != "f" or self._held(self.dtype) != self.dtype:
             raise DTypeError(f"{self.name} needs a float dtype that it can hold, not {self.dtype}.")
 
@@ -50,20 +50,20 @@ class Backend(ABC):
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         """The values of any library's array."""
-        return host.to_numpy(array) if (host := host_of(array)) else np.asarray(array)
+        return library.to_numpy(array) if (library := library_of(array)) else np.asarray(array)
 
     def _placed(self, values: NDArray[Any]) -> Array:
-        return self._host.from_numpy(values)
+        return self._library.from_numpy(values)
 
     def _own(self, array: Any) -> Array:
         """Another library's array keeps its dtype."""
-        if (host := host_of(array)) is self._host:
+        if (library := library_of(array)) is self._library:
             return array
-        return self.array(array, host and host.describe(array)[1])
+        return self.array(array, library and library.describe(array)[1])
 
     def _held(self, dtype: dtypes.DType) -> dtypes.DType:
         """JAX narrows 64 bits to 32 unless it is told otherwise."""
-        return self._host.describe(self._placed(np.zeros(0, dtype)))[1]
+        return self._library.describe(self._placed(np.zeros(0, dtype)))[1]
 
     @abstractmethod
     def _copy(self, array: Array) -> Array: ...

@@ -15,10 +15,10 @@ from opwright.blueprint.running import Contract, Run, stages
 from opwright.blueprint.solver import Solution
 from opwright.blueprint.tape import Tape
 from opwright.errors import ArgumentError, DTypeError, ShapeError
-from opwright.frontend.generator import take_keys
-from opwright.frontend.methods import METHODS
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.methods import METHODS
+from opwright.frontend.tensor.tensor import Array
 from opwright.ir import dtypes
+from opwright.runtime.generator import take_keys
 
 
 def compile(
@@ -122,12 +122,12 @@ class CompiledModel:
         values = self._checked(params, data)
         if output_gradients is None:
             return self._forward(values, key, None)
-        host = self.backend._host
-        point = {x: values[x] for x in params if dtypes.is_inexact(host.describe(values[x])[1])}
+        library = self.backend._library
+        point = {x: values[x] for x in params if dtypes.is_inexact(library.describe(values[x])[1])}
         if isinstance(self.backend, NumpyBackend):
             return self._by_own_tape(values, point, output_gradients, key)
         is_jax = isinstance(self.backend, JaxBackend)
-        if key is None and is_jax and all(map(host.is_readable, values.values())):
+        if key is None and is_jax and all(map(library.is_readable, values.values())):
             key = take_keys(1).item()  # JAX is about to trace, but only for this one call.
         cotangents = self._cotangents(output_gradients)
 
@@ -148,7 +148,7 @@ class CompiledModel:
         values = {key: self.backend._own(x) for key, x in (*params.items(), *data.items())}
         if missing := [x for x in (*self.parameter_keys, *self.data_keys) if x not in values]:
             raise ArgumentError(f"The model needs {shown(missing)} too.")
-        forms = {key: self.backend._host.describe(x) for key, x in values.items()}
+        forms = {key: self.backend._library.describe(x) for key, x in values.items()}
         self._contract.check_shapes({key: shape for key, (shape, _) in forms.items()})
         for key, (_, dtype) in forms.items():
             if self._dtypes.get(key, dtype) != dtype:
@@ -185,12 +185,12 @@ class CompiledModel:
 
     def _fit(self, cotangents: Arrays, outputs: Arrays) -> None:
         for key, g in cotangents.items():
-            shape, dtype = self.backend._host.describe(outputs[key])
+            shape, dtype = self.backend._library.describe(outputs[key])
             if tuple(g.shape) != shape:
                 raise ShapeError(f"The gradient of {key!r} needs shape {shape}, not {(*g.shape,)}.")
             if not dtypes.is_inexact(dtype):
                 raise DTypeError(f"{key!r} holds {dtype}, which has no gradient.")
-            if self.backend._host.describe(g)[1] != dtype:
+            if self.backend._library.describe(g)[1] != dtype:
                 cotangents[key] = METHODS["astype"](g, dtype)
 
     def _by_own_tape(

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from opwright.frontend.tensor import Tensor
+from opwright.frontend.tensor.tensor import Tensor
 from opwright.nn import Module
 
 _LIBRARIES = {*sys.stdlib_module_names, "opwright", "numpy", "msgspec"}

@@ -20,7 +20,7 @@ from opwright.blueprint.ports import pattern_of
 from opwright.blueprint.solver import Solution
 from opwright.blueprint.steps import checked_name, step_for
 from opwright.errors import DTypeError
-from opwright.frontend.trees import leaves
+from opwright.frontend.tensor.trees import leaves
 from opwright.ir import dtypes
 
 FORMAT = 1

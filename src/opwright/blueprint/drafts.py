@@ -14,8 +14,8 @@ import opwright as ow
 from opwright.blueprint.errors import BlueprintError
 from opwright.blueprint.recording import unrecordable
 from opwright.blueprint.sizes import evaluate, formula_for
-from opwright.frontend.tensor import Array
-from opwright.frontend.trees import map_leaves
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tensor.trees import map_leaves
 from opwright.ir.node import Shape
 
 _MOST_FACTORS = 3

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from opwright.blueprint.flow import Step
 from opwright.blueprint.options import as_json
 from opwright.blueprint.solver import Solution
-from opwright.frontend.explain import table
+from opwright.frontend.tools.explain import table
 from opwright.ops.checks import one_of
 
 _MOST_RESULTS = 4

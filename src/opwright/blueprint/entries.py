@@ -14,10 +14,10 @@ from opwright.blueprint import weights
 from opwright.blueprint.errors import BlueprintError, shown, suggestion
 from opwright.blueprint.weights import Weights
 from opwright.errors import ArgumentError, DTypeError
-from opwright.frontend.methods import METHODS
-from opwright.frontend.primitive import Primitive
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import node_of, wrap
+from opwright.frontend.tensor.methods import METHODS
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.primitive import Primitive
+from opwright.frontend.tracing.trace import node_of, wrap
 
 _ALIASES = {
     "convolution_1d": "conv1d",
@@ -33,8 +33,8 @@ _NOT_OPTIONS = ("device", "requires_grad", "key")
 _FAMILIES = (
     "opwright.ops.",
     "opwright.telemetry",
-    "opwright.frontend.derivatives",
-    "opwright.frontend.views",
+    "opwright.frontend.transforms.derivatives",
+    "opwright.frontend.tracing.views",
 )
 _Primitive = TypeVar("_Primitive", bound=Primitive)
 

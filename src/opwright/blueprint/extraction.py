@@ -24,11 +24,11 @@ from opwright.blueprint.model import Model, load
 from opwright.blueprint.outcomes import Form
 from opwright.blueprint.recording import Call, Recording, Value, recorded, unrecordable
 from opwright.errors import ArgumentError, TraceError
-from opwright.frontend.hosts import host_of
-from opwright.frontend.tensor import Tensor
-from opwright.frontend.trees import leaves
+from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tensor.trees import leaves
 from opwright.ir.dtypes import as_dtype
 from opwright.nn import Module, Parameter
+from opwright.runtime.array_libraries import library_of
 
 _SMALL = (4, 6, 8)
 
@@ -220,5 +220,5 @@ def _node(name: str, call: Call, names: Mapping[Value, str]) -> dict[str, Any]:
         elif port == "dtype":
             options[port] = as_dtype(x).name
         else:
-            options[port] = np.asarray(x).tolist() if host_of(x) else x
+            options[port] = np.asarray(x).tolist() if library_of(x) else x
     return {"id": name, "op": call.entry.name, "inputs": inputs, "options": options}

@@ -13,10 +13,10 @@ from opwright.blueprint.lowering import REGISTERED
 from opwright.blueprint.outcomes import Form, Outcome, text_of
 from opwright.blueprint.tape import Pullback
 from opwright.errors import GradientError, ShapeError
-from opwright.frontend.hosts import host_of
-from opwright.frontend.primitive import Primitive
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import Primitive
 from opwright.ir import dtypes
+from opwright.runtime.array_libraries import library_of
 
 
 class Function:
@@ -39,19 +39,19 @@ class Function:
         found = list(returned) if isinstance(returned, tuple | list) else [returned]
         found = [np.asarray(x) if isinstance(x, np.generic) else x for x in found]
         if len(found) != self.op.results or any(
-            host_of(x) is not self.backend._host for x in found
+            library_of(x) is not self.backend._library for x in found
         ):
             raise BlueprintError(
                 "arity",
                 self.step.id,
                 f"The function for {self.op.name!r} must give {self.op.results} arrays of "
-                f"{self.backend._host.name}, but gave {[type(x).__name__ for x in found]}.",
+                f"{self.backend._library.name}, but gave {[type(x).__name__ for x in found]}.",
             )
         return found
 
     def check_unchanged(self, used: Mapping[str, Any], values: Arrays, state: list[str]) -> None:
         """An update of what is not state would be lost."""
-        read, is_readable = self.backend.to_numpy, self.backend._host.is_readable
+        read, is_readable = self.backend.to_numpy, self.backend._library.is_readable
         for port, edge in self.step.weights.items():
             is_watched = port in self.op.untrained and edge not in state and is_readable(used[port])
             if is_watched and read(used[port]).tobytes() != read(values[edge]).tobytes():
@@ -80,7 +80,7 @@ class Function:
             message = f"Its function changes {odd[0]!r}. Declare that with differentiable=False."
             raise BlueprintError("wiring", None, message)
         return Outcome(
-            tuple(Form(*backend._host.describe(x)) for x in results), written=(*written,)
+            tuple(Form(*backend._library.describe(x)) for x in results), written=(*written,)
         )
 
     def pullback(self, arguments: Mapping[str, Any], results: list[Array]) -> Pullback:

@@ -11,9 +11,9 @@ from opwright.blueprint.errors import BlueprintError, refusal, shown, suggestion
 from opwright.blueprint.model import Model
 from opwright.errors import DTypeError, ShapeError
 from opwright.extras import extra
-from opwright.frontend.hosts import host_of
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
 from opwright.ir import dtypes
+from opwright.runtime.array_libraries import library_of
 
 
 class _Blend(nn.Module):
@@ -51,7 +51,7 @@ class _Site:
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._watch.call()
         result = self.layer(*args, **kwargs)
-        if isinstance(result, tuple) and result and host_of(result[0]):
+        if isinstance(result, tuple) and result and library_of(result[0]):
             return self._blended(result[0]), *result[1:]
         return self._blended(result)
 
@@ -121,7 +121,7 @@ def graft(host: Any, after: str, blueprint: Model, /, **sizes: int) -> Graft:
     blend: Any = _Blend(blueprint.build(**sizes)).train(layers[after].training)
     blend = blend if is_ours else blend.to_torch()
     weights = (*layers[after].parameters(), *host.parameters())
-    if floats := [x for x in weights if dtypes.kind(host_of(x).describe(x)[1]) == "f"]:  # type: ignore[union-attr]
+    if floats := [x for x in weights if dtypes.kind(library_of(x).describe(x)[1]) == "f"]:  # type: ignore[union-attr]
         blend.to(floats[0].device, floats[0].dtype)
     above = [x for key, x in layers.items() if not key or after.startswith(f"{key}.")]
     model = next((x for x in above if type(x).forward is not base.forward), host)

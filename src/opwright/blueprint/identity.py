@@ -10,8 +10,8 @@ from opwright.blueprint.entries import Entry
 from opwright.blueprint.flow import Number, Step
 from opwright.blueprint.parameters import starts
 from opwright.blueprint.solver import Solution
-from opwright.frontend.hosts import host_of
-from opwright.frontend.trees import map_leaves
+from opwright.frontend.tensor.trees import map_leaves
+from opwright.runtime.array_libraries import library_of
 
 
 def digest(solution: Solution) -> str:
@@ -121,4 +121,4 @@ class _Walk:
 
 
 def _plain(value: Any) -> Any:
-    return host.to_numpy(value).tolist() if (host := host_of(value)) else value
+    return library.to_numpy(value).tolist() if (library := library_of(value)) else value

@@ -8,12 +8,12 @@ from opwright.blueprint.parameters import check_parameters, first_values
 from opwright.blueprint.running import Contract, Run, stages
 from opwright.blueprint.solver import Solution
 from opwright.errors import DTypeError
-from opwright.frontend.context import no_grad
-from opwright.frontend.hosts import host_of
-from opwright.frontend.primitive import Primitive
-from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.primitive import Primitive
 from opwright.ir import dtypes
 from opwright.nn.module import Module, Parameter
+from opwright.runtime.array_libraries import library_of
+from opwright.runtime.context import no_grad
 
 
 class Group(Module):
@@ -86,7 +86,7 @@ class BuiltModel(Group):
     def forward(self, *inputs: Array) -> Any:
         plan = self._plan
         if len(inputs) != len(plan.inputs) or not all(
-            host_of(x) or isinstance(x, float | Tensor) for x in inputs
+            library_of(x) or isinstance(x, float | Tensor) for x in inputs
         ):
             raise DTypeError(
                 f"The model takes {len(plan.inputs)} arrays, {plan.inputs}, but got "

@@ -10,7 +10,7 @@ import numpy as np
 from opwright.blueprint import limits, sizes
 from opwright.blueprint.entries import REQUIRED, Entry, schema_of
 from opwright.blueprint.errors import BlueprintError, shown, suggestion
-from opwright.frontend.trees import leaves, map_leaves
+from opwright.frontend.tensor.trees import leaves, map_leaves
 
 _LENGTHS = frozenset({"shape", "index", "start", "stop", "num", "size", "n", "k", "N", "M"})
 """The options that may be formulas of named sizes. No op loops or allocates by these."""

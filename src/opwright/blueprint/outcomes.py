@@ -9,13 +9,13 @@ from opwright.blueprint import limits
 from opwright.blueprint.entries import Entry
 from opwright.blueprint.errors import BlueprintError, Code, refusal
 from opwright.errors import BoundsError, DTypeError, Error, ShapeError
-from opwright.frontend.context import setting
-from opwright.frontend.tensor import Tensor
-from opwright.frontend.trace import Trace
+from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tracing.trace import Trace
 from opwright.ir import ops
 from opwright.ir.dtypes import DType
 from opwright.ir.graph import ordered
 from opwright.ir.node import Node, Shape
+from opwright.runtime.context import setting
 
 
 class Form(NamedTuple):

@@ -15,9 +15,9 @@ from opwright.blueprint.flow import Free, Step
 from opwright.blueprint.outcomes import Form
 from opwright.blueprint.solver import Solution
 from opwright.blueprint.weights import Start
-from opwright.frontend.generator import take_keys
-from opwright.frontend.tensor import Tensor
+from opwright.frontend.tensor.tensor import Tensor
 from opwright.ir import dtypes
+from opwright.runtime.generator import take_keys
 
 
 def check_parameters(solution: Solution) -> None:

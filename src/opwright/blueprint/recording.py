@@ -11,15 +11,15 @@ import opwright as ow
 from opwright.blueprint.entries import Entry, entries
 from opwright.blueprint.errors import BlueprintError, shown
 from opwright.blueprint.outcomes import Form
-from opwright.frontend.context import current, setting
-from opwright.frontend.hosts import host_of
-from opwright.frontend.methods import METHODS
-from opwright.frontend.primitive import Primitive
-from opwright.frontend.tensor import Array, Live, Tensor, traced
-from opwright.frontend.trace import Trace
-from opwright.frontend.trees import leaves, map_leaves
+from opwright.frontend.tensor.methods import METHODS
+from opwright.frontend.tensor.tensor import Array, Live, Tensor, traced
+from opwright.frontend.tensor.trees import leaves, map_leaves
+from opwright.frontend.tracing.primitive import Primitive
+from opwright.frontend.tracing.trace import Trace
 from opwright.ir import dtypes
 from opwright.ir.node import Node, placeholder
+from opwright.runtime.array_libraries import library_of
+from opwright.runtime.context import current, setting
 
 
 @dataclass(eq=False)
@@ -82,7 +82,7 @@ class _Recorder:
         def body() -> None:
             result = function(*map(self._tensor_of, inputs))
             for item in _flat(result):
-                if not host_of(item):
+                if not library_of(item):
                     raise unrecordable(f"It must return arrays, and not {shown(item)}.")
                 outputs.append(self._value_of(item))
 
@@ -124,12 +124,12 @@ class _Recorder:
                 "It computes something outside the catalogue, such as a write to a slice, "
                 "checkpoint, a sparse product or a gradient."
             )
-        host = host_of(array)
-        assert host is not None
+        library = library_of(array)
+        assert library is not None
         is_leaf = isinstance(array, Tensor) and array._is_leaf_with_grad
-        if host.requires_grad(array) and not is_leaf:
+        if library.requires_grad(array) and not is_leaf:
             raise unrecordable("It holds a tensor that was computed from parameters beforehand.")
-        self._outside[id(array)] = Value(Form(*host.describe(array)), array=array)
+        self._outside[id(array)] = Value(Form(*library.describe(array)), array=array)
         self._hold(array, self._outside[id(array)])
 
     # Calls
@@ -157,7 +157,7 @@ class _Recorder:
                 f"{op.signature.name} has a gradient or a key of its own. Add it to the catalogue "
                 "with blueprint.register."
             )
-        own = map_leaves(lambda x: self._tensor_of(self._value_of(x)) if host_of(x) else x, args)
+        own = map_leaves(lambda x: self._tensor_of(self._value_of(x)) if library_of(x) else x, args)
         return op._body(*own, **kwargs)
 
     def _note(self, entry: Entry, given: Mapping[str, Any], is_view: bool = False) -> Any:
@@ -192,7 +192,7 @@ class _Recorder:
         return map_leaves(tensor, result)
 
     def _operand(self, x: Any) -> Any:
-        if not host_of(x) and not isinstance(x, Live):
+        if not library_of(x) and not isinstance(x, Live):
             return x.item() if isinstance(x, np.generic) else x
         value = self._value_of(x)
         if current.records_gradients or not dtypes.is_inexact(value.form.dtype):
@@ -203,7 +203,7 @@ class _Recorder:
 
     def _index(self, x: Tensor, index: Any) -> Any:
         items = list(index) if isinstance(index, tuple) else [index]
-        arrays = [n for n, item in enumerate(items) if host_of(item) or isinstance(item, list)]
+        arrays = [n for n, item in enumerate(items) if library_of(item) or isinstance(item, list)]
         if not arrays:
             return self._note(entries()["getitem"], {"x": x, "index": list(map(_spelled, items))})
         at, indices = arrays[0], ow.tensor(items[arrays[0]])

@@ -10,10 +10,10 @@ from opwright.blueprint.flow import Flow, Foreign, Step, needs, reads
 from opwright.blueprint.outcomes import code_of
 from opwright.blueprint.solver import Solution
 from opwright.errors import Error, ShapeError
-from opwright.frontend.primitive import Primitive
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import Stream, active
-from opwright.frontend.trees import leaves
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tensor.trees import leaves
+from opwright.frontend.tracing.primitive import Primitive
+from opwright.frontend.tracing.trace import Stream, active
 
 _KEYS_PER_RUN = 1 << 32
 

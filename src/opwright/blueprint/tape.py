@@ -7,7 +7,7 @@ import numpy as np
 
 import opwright as ow
 from opwright.blueprint.backends import Arrays
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
 
 Pullback = Callable[[list[Array]], Iterable[tuple[str, Array]]]
 """From the results' cotangents to pairs of an edge and its gradient."""

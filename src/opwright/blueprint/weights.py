@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import opwright as ow
-from opwright.frontend.shapes import Shapes, Sizes
+from opwright.frontend.tracing.shapes import Shapes, Sizes
 from opwright.ir.node import Shape
 
 Start: TypeAlias = Any

@@ -15,7 +15,7 @@ from opwright.blueprint.flow import Constraint, Declared, Flow, Foreign, Free, N
 from opwright.blueprint.layers import PrimitiveModel, matched, port_of
 from opwright.blueprint.ports import NO_VALUE, IOKey, Port
 from opwright.blueprint.steps import checked_name, step_for
-from opwright.frontend.hosts import host_of
+from opwright.runtime.array_libraries import library_of
 
 
 class Board:
@@ -233,11 +233,11 @@ class _Joint:
         key = IOKey(given) if isinstance(given, str) else key
         edge = self._name(key, f"{self.id}.{port}")
         if key.value is not NO_VALUE:
-            host = host_of(key.value)
-            if not host and not isinstance(key.value, int | float | list):
+            library = library_of(key.value)
+            if not library and not isinstance(key.value, int | float | list):
                 message = f"{port!r} of node {self.id!r} cannot be wired to {shown(key.value)}."
                 raise BlueprintError("wiring", self.id, message)
-            value = host.to_numpy(key.value) if host else key.value
+            value = library.to_numpy(key.value) if library else key.value
             earlier = self.flow.free.get(edge, self.board.flow.free.get(edge, Free())).start
             if earlier is not None and not np.array_equal(earlier, value):
                 raise BlueprintError("duplicate", self.id, f"{edge!r} is given two values.")

@@ -19,20 +19,20 @@ from numpy.typing import NDArray
 
 from opwright.bridges.jax_sharding import result_specs
 from opwright.bridges.numpy import NUMPY
-from opwright.compiler.records import Record
+from opwright.compiler.graph.records import Record
 from opwright.errors import DTypeError, TraceError, look_past
-from opwright.frontend import derived, generator, hosts
-from opwright.frontend.context import current
-from opwright.frontend.derived import Tangent
-from opwright.frontend.operation import Operation
 from opwright.ir import dtypes, ops
 from opwright.ir.build import Bounds
 from opwright.ir.dtypes import DType
 from opwright.ir.loops import Loop
 from opwright.ir.node import Shape
 from opwright.ir.ops import Op
-from opwright.targets.evaluator import out_of_bounds
-from opwright.targets.portable import Array, Library
+from opwright.runtime import array_libraries, derived, generator
+from opwright.runtime.context import current
+from opwright.runtime.derived import Tangent
+from opwright.runtime.operation import Operation
+from opwright.targets.reference.evaluator import out_of_bounds
+from opwright.targets.reference.portable import Array, OpSet
 
 _NARROW = {
     dtypes.int64: dtypes.int32,
@@ -55,7 +55,7 @@ def _made_varying(arrays: Sequence[Array], axes: frozenset[Any]) -> list[Array]:
     return [jax.lax.pcast(x, tuple(axes - _varying_axes([x])), to="varying") for x in arrays]
 
 
-class _Jax(Library):
+class _Jax(OpSet):
     xp = jnp
 
     def __init__(self, inputs: Sequence[Array]) -> None:
@@ -140,7 +140,7 @@ def _as_kernels(*arrays: Array, operation: Operation, wide: bool, **_: Any) -> l
         inputs, targets = _kernel_inputs(operation, given), [np.asarray(x) for x in buffers]
         pairs = zip(targets, operation.outputs, strict=True)
         outputs = [x if x.dtype == dtype else np.empty(shape, dtype) for x, (shape, dtype) in pairs]
-        program = operation.program(tuple(map(hosts.strides_of, inputs)))
+        program = operation.program(tuple(map(array_libraries.strides_of, inputs)))
         program.run([array.ctypes.data for array in (*inputs, *outputs)])
         for target, output in zip(targets, outputs, strict=True):
             if target is not output:
@@ -301,7 +301,7 @@ def _plain(array: Any) -> Any:
     return jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array
 
 
-class _JaxHost(hosts.Host):
+class _JaxLibrary(array_libraries.ArrayLibrary):
     name = "JAX"
 
     def describe(self, array: Any) -> tuple[Shape, DType]:
@@ -344,6 +344,6 @@ class _JaxHost(hosts.Host):
 
 
 look_past(jax)
-_HOST = _JaxHost()
+_JAX = _JaxLibrary()
 for _class in (jax.Array, jax.core.Tracer):
-    hosts.register(_class, _HOST)
+    array_libraries.register(_class, _JAX)

@@ -8,17 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.errors import DTypeError
-from opwright.frontend import derived, hosts
-from opwright.frontend.context import current
-from opwright.frontend.derived import Tangent
-from opwright.frontend.operation import Operation
 from opwright.ir import dtypes, ops
 from opwright.ir.build import Bounds
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Shape
 from opwright.ir.ops import Op
-from opwright.targets.evaluator import out_of_bounds
-from opwright.targets.portable import Array, Library
+from opwright.runtime import array_libraries, derived
+from opwright.runtime.context import current
+from opwright.runtime.derived import Tangent
+from opwright.runtime.operation import Operation
+from opwright.targets.reference.evaluator import out_of_bounds
+from opwright.targets.reference.portable import Array, OpSet
 
 _TO_MLX = {x: getattr(mx, x.name, mx.complex64) for x in dtypes.SUPPORTED} | {
     dtypes.boolean: mx.bool_
@@ -26,7 +26,7 @@ _TO_MLX = {x: getattr(mx, x.name, mx.complex64) for x in dtypes.SUPPORTED} | {
 _FROM_MLX = {theirs: ours for ours, theirs in _TO_MLX.items() if ours != dtypes.complex128}
 
 
-class _Mlx(Library):
+class _Mlx(OpSet):
     xp = mx
 
     def __init__(self, arrays: Sequence[Array] = ()) -> None:
@@ -154,7 +154,7 @@ def _call(operation: Operation, arrays: Sequence[Array]) -> list[Array]:
     return _listed(function(*arrays))
 
 
-class _MlxHost(hosts.Host):
+class _MlxLibrary(array_libraries.ArrayLibrary):
     name = "MLX"
 
     def describe(self, array: Array) -> tuple[Shape, DType]:
@@ -195,4 +195,4 @@ class _MlxHost(hosts.Host):
         )
 
 
-hosts.register(mx.array, _MlxHost())
+array_libraries.register(mx.array, _MlxLibrary())

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.errors import DTypeError
-from opwright.frontend import hosts
-from opwright.frontend.operation import Operation
 from opwright.ir.dtypes import DType, as_dtype
 from opwright.ir.node import Shape
-from opwright.targets.cpu.allocator import empty
+from opwright.runtime import array_libraries
+from opwright.runtime.operation import Operation
+from opwright.targets.llvm.allocator import empty
 
 
-class _NumPyHost(hosts.Host):
+class _NumPyLibrary(array_libraries.ArrayLibrary):
     name = "NumPy"
     yields = True
 
@@ -36,12 +36,12 @@ class _NumPyHost(hosts.Host):
         return array
 
     def call(self, operation: Operation, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        inputs = [hosts.addressable(array) for array in arrays]
+        inputs = [array_libraries.addressable(array) for array in arrays]
         outputs = [empty(shape, dtype) for shape, dtype in operation.outputs]
-        program = operation.program(tuple(map(hosts.strides_of, inputs)))
+        program = operation.program(tuple(map(array_libraries.strides_of, inputs)))
         program.run([x.ctypes.data for x in inputs] + [address for _, address in outputs])
         return [array for array, _ in outputs]
 
 
-NUMPY = _NumPyHost()
-hosts.register(np.ndarray, NUMPY)
+NUMPY = _NumPyLibrary()
+array_libraries.register(np.ndarray, NUMPY)

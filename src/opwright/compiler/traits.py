@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from opwright.compiler import narrow_rows
+from opwright.compiler.graph import narrow_rows
 from opwright.ir.rewrite import Rules
 
 _WIDE_ROWS = range(1 << 13, 1 << 18)
@@ -18,7 +18,7 @@ class Traits(NamedTuple):
     chunk_elements: int = 0
     tile_elements: int = 1 << 16
     """The size of a block of attention's scores. A few fit a CPU's second-level cache together."""
-    most_row_folds: float = math.inf
+    most_row_reductions: float = math.inf
     """In one kernel. On a GPU, each needs registers of its own."""
     first_rules: Rules = narrow_rows.RULES
     """More reasons to take an axis apart."""

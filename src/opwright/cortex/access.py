@@ -20,10 +20,10 @@ from opwright.cortex.values import (
     whole,
 )
 from opwright.errors import ArgumentError, BoundsError, DTypeError, TraceError
-from opwright.frontend.context import current, guard
-from opwright.frontend.outside.varying import present
+from opwright.frontend.tracing.outside.varying import present
 from opwright.ir.dtypes import is_inexact
 from opwright.nn import Module
+from opwright.runtime.context import current, guard
 
 
 def _holders(container: Any, key: Any) -> int:

@@ -17,7 +17,7 @@ from opwright.cortex.values import (
     whole,
 )
 from opwright.errors import ArgumentError, DTypeError, ShapeError
-from opwright.frontend.context import current
+from opwright.runtime.context import current
 
 _KIND_NAMES: dict[type, str] = {str: "a string", list: "an array", dict: "a dictionary"}
 

@@ -10,9 +10,9 @@ from opwright.cortex.history import ARGUMENTS
 from opwright.cortex.native import Builtin, as_callable
 from opwright.cortex.values import TENSORS, Varying, followed, kind_of, leaves_of, mapped
 from opwright.errors import DTypeError, TraceError
-from opwright.frontend import trees
-from opwright.frontend.context import current
-from opwright.frontend.hosts import settled
+from opwright.frontend.tensor import trees
+from opwright.runtime.array_libraries import settled
+from opwright.runtime.context import current
 
 _Slot = tuple[int, str]
 _TOLERATED_TRACES = 16

@@ -16,8 +16,8 @@ from opwright import nn
 from opwright.cortex.operators import live
 from opwright.cortex.values import DENSE, TENSORS, Varying, fixed, leaves_of, mapped
 from opwright.errors import DTypeError, ShapeError
-from opwright.frontend.context import current
 from opwright.ir.dtypes import is_inexact
+from opwright.runtime.context import current
 
 Converter = Callable[[Any], Any]
 _EXACT_INTEGERS = 2**53

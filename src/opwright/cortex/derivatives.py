@@ -9,12 +9,13 @@ from opwright.cortex.history import demand_independence
 from opwright.cortex.native import Builtin, Native
 from opwright.cortex.values import DENSE, kind_of, leaves_of, mapped
 from opwright.errors import DTypeError, GradientError, ShapeError
-from opwright.frontend import tape, views
-from opwright.frontend.context import current
-from opwright.frontend.linearised import Linearised, _InTrace, _OnTape
-from opwright.frontend.state import StatefulTrace
-from opwright.frontend.trees import filled
+from opwright.frontend.tensor import tape
+from opwright.frontend.tensor.trees import filled
+from opwright.frontend.tracing import views
+from opwright.frontend.tracing.state import StatefulTrace
+from opwright.frontend.transforms.linearised import Linearised, _InTrace, _OnTape
 from opwright.ir import dtypes, ops
+from opwright.runtime.context import current
 
 
 class _AfterTheFact(_OnTape):

@@ -15,7 +15,7 @@ from opwright.cortex.source import CortexError, located, suggestion
 from opwright.cortex.syntax import Node
 from opwright.cortex.values import kind_of, truthy
 from opwright.errors import ArgumentError, DTypeError
-from opwright.frontend.context import current
+from opwright.runtime.context import current
 
 
 class Expressions:

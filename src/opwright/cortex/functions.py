@@ -13,7 +13,7 @@ from opwright.cortex.operators import live
 from opwright.cortex.source import suggestion
 from opwright.cortex.values import followed, mapped
 from opwright.errors import ArgumentError
-from opwright.frontend.context import current, guard
+from opwright.runtime.context import current, guard
 
 Frame: TypeAlias = dict[str, Any]
 """One call's variables by name. Its other keys hold a space, so no name can meet them."""

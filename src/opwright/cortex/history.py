@@ -6,11 +6,11 @@ from contextvars import ContextVar
 
 from opwright.autodiff.reverse import varying
 from opwright.errors import GradientError
-from opwright.frontend import tape
-from opwright.frontend.context import recording_gradients
-from opwright.frontend.state import StatefulTrace, tracks_gradient
-from opwright.frontend.tensor import Tensor
+from opwright.frontend.tensor import tape
+from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tracing.state import StatefulTrace, tracks_gradient
 from opwright.ir.graph import ordered
+from opwright.runtime.context import recording_gradients
 
 ARGUMENTS: ContextVar[list[Tensor] | None] = ContextVar("arguments", default=None)
 """The tensors that the running `jit[f]` was given, which are its program's first inputs."""

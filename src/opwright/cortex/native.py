@@ -17,9 +17,9 @@ from opwright.cortex.conversion import (
 from opwright.cortex.operators import live
 from opwright.cortex.values import DENSE, TENSORS, fixed, leaves_of, mapped
 from opwright.errors import ArgumentError, TraceError
-from opwright.frontend.context import current, setting
 from opwright.ir.dtypes import is_inexact
 from opwright.nn import Module
+from opwright.runtime.context import current, setting
 
 
 class Builtin:

@@ -21,8 +21,8 @@ from opwright.cortex.values import (
     truthy,
 )
 from opwright.errors import ArgumentError, DTypeError
-from opwright.frontend.context import current
 from opwright.ir.dtypes import is_inexact
+from opwright.runtime.context import current
 
 Binary = Callable[[Any, Any], Any]
 _COSTLIEST_VARYING = 64

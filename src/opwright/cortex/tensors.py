@@ -14,9 +14,9 @@ from opwright.cortex.conversion import as_indices, tensor_of, with_integers
 from opwright.cortex.native import Builtin, Native, as_callable
 from opwright.cortex.values import DENSE, kind_of, leaves_of, mapped
 from opwright.errors import ArgumentError, DTypeError
-from opwright.frontend.hosts import settled
 from opwright.ir import dtypes
 from opwright.ops.sparse import SparseTensor
+from opwright.runtime.array_libraries import settled
 
 _NOT_FOR_CORTEX = {"Error", "ShapeError", "Tensor", "Optimizer", "LRScheduler", "from_torch"}
 _ACT_AT_ONCE = {

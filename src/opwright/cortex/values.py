@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import ArgumentError, DTypeError, TraceError
-from opwright.frontend.context import current, follow, guard, live_setting
-from opwright.frontend.lazy import Lazy
-from opwright.frontend.tensor import Tensor
+from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.transforms.lazy import Lazy
 from opwright.nn import Module
 from opwright.ops.sparse import SparseTensor
+from opwright.runtime.context import current, follow, guard, live_setting
 
 LONGEST_ARRAY = 20_000_000
 LONGEST_STRING = 200_000_000

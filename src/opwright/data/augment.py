@@ -3,8 +3,8 @@
 from typing import Any
 
 from opwright.errors import ArgumentError, ShapeError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import primitive
 from opwright.ops.checks import at_least, is_number, one_axis
 from opwright.ops.create import arange
 from opwright.ops.elementwise import where

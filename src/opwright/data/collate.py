@@ -7,18 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.errors import DTypeError, ShapeError
-from opwright.frontend.hosts import host_of
-from opwright.frontend.tensor import Tensor
-from opwright.frontend.trace import array_from_python
+from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tracing.trace import array_from_python
 from opwright.ir.dtypes import as_dtype
+from opwright.runtime.array_libraries import library_of
 
 
 def as_numpy(data: Any) -> NDArray[Any]:
     """The memory of any library's array, or a new array of Python's numbers."""
     if isinstance(data, np.ndarray):
         return np.asarray(data)
-    host = host_of(data)
-    array: NDArray[Any] = host.to_numpy(data) if host else array_from_python(data)
+    library = library_of(data)
+    array: NDArray[Any] = library.to_numpy(data) if library else array_from_python(data)
     return array
 
 
@@ -46,7 +46,7 @@ def collate(items: Sequence[Any], where: str = "item") -> Any:
         if hasattr(first, "_fields"):
             return type(first)(*parts)
         return parts if isinstance(first, list) else tuple(parts)
-    return contiguous(array_from_python([as_numpy(x) if host_of(x) else x for x in items]))
+    return contiguous(array_from_python([as_numpy(x) if library_of(x) else x for x in items]))
 
 
 def _outline(item: Any, where: str) -> str:
@@ -59,7 +59,7 @@ def _outline(item: Any, where: str) -> str:
         return f"a sequence of {len(item)}"
     if isinstance(item, int | float | complex | np.generic):
         return "a number"
-    if host_of(item):
+    if library_of(item):
         return f"an array of shape {tuple(item.shape)}" if item.shape else "a number"
     raise DTypeError(
         f"DataLoader stacks arrays, numbers and strings, in tuples, lists and dicts, but {where} "

@@ -11,10 +11,10 @@ import numpy as np
 from opwright.data.collate import as_numpy, collate, contiguous
 from opwright.data.order import Indices, chosen_seed, shuffled
 from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError
-from opwright.frontend.hosts import addressable
-from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.tensor.tensor import Array, Tensor
 from opwright.ir.dtypes import as_dtype
 from opwright.ops.checks import whole
+from opwright.runtime.array_libraries import addressable
 
 _Item_co = TypeVar("_Item_co", covariant=True)
 

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.distributed import on_first
-from opwright.frontend.generator import take_keys
 from opwright.ops.checks import whole
+from opwright.runtime.generator import take_keys
 
 Indices: TypeAlias = NDArray[np.int64]
 _Words: TypeAlias = NDArray[np.uint64]

@@ -15,7 +15,7 @@ from opwright.data.datasets import Dataset, position_in
 from opwright.data.order import Indices
 from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError, abridged
 from opwright.files import replacing
-from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.tensor.tensor import Array, Tensor
 from opwright.ir.dtypes import DType
 from opwright.ops.checks import at_least
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from opwright.distributed import link
 from opwright.distributed.place import get_rank, get_world_size
-from opwright.frontend.context import no_grad
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array, Tensor, held_by
+from opwright.frontend.tensor.tensor import Array, Tensor, held_by
+from opwright.frontend.tracing.primitive import primitive
 from opwright.ir.dtypes import DType, widened
 from opwright.ops.create import zeros_like
 from opwright.ops.shape import concat
+from opwright.runtime.context import no_grad
 from opwright.signals import uninterrupted
 
 BUCKET_BYTES = 25 << 20

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from opwright.errors import JobError, TraceError
 from opwright.extras import extra
-from opwright.frontend.context import current
+from opwright.runtime.context import current
 
 _POLL_SECONDS = 0.005
 _cpu_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()

@@ -67,7 +67,7 @@ SUPPORTED = _WithBfloat16(
     *(float32, float64, int64, boolean, uint8, uint32, uint64, int8, int16, int32),
     *(float16, complex64, complex128),
 )
-HALVES = _WithBfloat16(float16)
+HALF_FLOATS = _WithBfloat16(float16)
 """These are only stored. Their arithmetic is done in float32."""
 _CATEGORIES = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
@@ -103,7 +103,7 @@ def category(dtype: DType) -> int:
 
 def widened(dtype: DType) -> DType:
     """The dtype in which arithmetic on `dtype` is done."""
-    return float32 if dtype in HALVES else dtype
+    return float32 if dtype in HALF_FLOATS else dtype
 
 
 def complex_of(dtype: DType) -> DType:

@@ -224,7 +224,7 @@ def cast(x: Node, dtype: DType) -> Node:
 
 def rounded(x: Node, dtype: DType) -> Node:
     """A cast whose value is exactly what memory of that dtype would hold."""
-    if dtype not in dtypes.HALVES:
+    if dtype not in dtypes.HALF_FLOATS:
         return cast(x, dtype)
     return Node(ops.CAST, (parts(x)[0],), x.shape, dtype, True)
 

@@ -1,6 +1,6 @@
 """Activation functions as layers."""
 
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
 from opwright.nn.module import Module
 from opwright.nn.overwriting import MayOverwrite
 from opwright.ops import activate

@@ -6,8 +6,8 @@ import operator
 from typing import Any
 
 from opwright.errors import ArgumentError, DTypeError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import primitive
 from opwright.ir import dtypes
 from opwright.nn import init
 from opwright.nn.checks import check_axes, probability, size, unsupported

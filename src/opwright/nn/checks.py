@@ -3,9 +3,9 @@
 from typing import Any
 
 from opwright.errors import ArgumentError, DTypeError, ShapeError
-from opwright.frontend.hosts import host_of
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
 from opwright.ops.checks import at_least
+from opwright.runtime.array_libraries import library_of
 
 
 def name_of(layer: object) -> str:
@@ -18,7 +18,7 @@ def size(layer: object, what: str, value: Any, least: int = 1) -> int:
 
 def probability(layer: object, what: str, p: Any) -> Any:
     """An array passes, as its value may change later."""
-    if not host_of(p) and not 0 <= p <= 1:
+    if not library_of(p) and not 0 <= p <= 1:
         raise ArgumentError(f"{name_of(layer)} needs {what} to be from 0 to 1, not {p}.")
     return p
 

@@ -5,10 +5,10 @@ from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Va
 from typing import Any, Self
 
 from opwright.errors import BoundsError, DTypeError
-from opwright.frontend.hosts import host_of
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
 from opwright.nn.checks import name_of
 from opwright.nn.module import Module, Parameter
+from opwright.runtime.array_libraries import library_of
 
 
 def _checked_module(container: Module, item: Any) -> Module:
@@ -100,7 +100,7 @@ class ParameterList(_Numbered):
         self.extend(() if values is None else values)
 
     def _as_item(self, value: Any) -> Parameter:
-        if not host_of(value):
+        if not library_of(value):
             raise DTypeError(f"{name_of(self)} holds arrays, not {type(value).__name__}.")
         return value if isinstance(value, Parameter) else Parameter(value)
 

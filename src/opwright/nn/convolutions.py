@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from opwright.errors import ArgumentError
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
 from opwright.nn.checks import check_axes, name_of, size
 from opwright.nn.layers import uniform_parameter
 from opwright.nn.module import Module

@@ -6,7 +6,7 @@ import inspect
 import textwrap
 from typing import TYPE_CHECKING
 
-from opwright.frontend.tensor import Tensor
+from opwright.frontend.tensor.tensor import Tensor
 
 if TYPE_CHECKING:
     from opwright.nn.module import Module

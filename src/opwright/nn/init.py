@@ -3,10 +3,10 @@
 import math
 
 from opwright.errors import ArgumentError, DTypeError, ShapeError
-from opwright.frontend.context import no_grad
-from opwright.frontend.tensor import Tensor
+from opwright.frontend.tensor.tensor import Tensor
 from opwright.ops.checks import is_number, one_of
 from opwright.ops.random import rand, randn
+from opwright.runtime.context import no_grad
 
 __all__ = [
     "calculate_gain",

@@ -4,10 +4,9 @@ import math
 from typing import Any
 
 from opwright.errors import ArgumentError, ShapeError
-from opwright.frontend.context import current
-from opwright.frontend.derivatives import stop_gradient
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.transforms.derivatives import stop_gradient
 from opwright.nn import init
 from opwright.nn.checks import probability, size
 from opwright.nn.module import Module, Parameter
@@ -18,6 +17,7 @@ from opwright.ops.contract import embedding, linear
 from opwright.ops.create import zeros
 from opwright.ops.elementwise import where
 from opwright.ops.random import randn
+from opwright.runtime.context import current
 
 
 def uniform_parameter(shape: tuple[int, ...], fan: int) -> Parameter:

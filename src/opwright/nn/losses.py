@@ -1,8 +1,8 @@
 """Loss functions as modules. Their weights are buffers."""
 
 from opwright.errors import ArgumentError, ShapeError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import primitive
 from opwright.ir.dtypes import is_inexact
 from opwright.nn.checks import name_of, probability, unsupported
 from opwright.nn.module import Module

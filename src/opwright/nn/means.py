@@ -10,16 +10,16 @@ A mean is one of the library's losses, or a sum divided by a sum that depends on
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from opwright.frontend import tape
-from opwright.frontend.context import current, setting
-from opwright.frontend.hosts import host_of
-from opwright.frontend.operation import operation_for
-from opwright.frontend.tensor import Tensor
-from opwright.frontend.trace import node_of, wrap
-from opwright.frontend.trees import leaves
+from opwright.frontend.tensor import tape
+from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tensor.trees import leaves
+from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.graph import Graph, ordered, substitute
 from opwright.ir.node import Node, apply, cast, placeholder
+from opwright.runtime.array_libraries import library_of
+from opwright.runtime.context import current, setting
+from opwright.runtime.operation import operation_for
 
 _SAME_VALUE = (ops.CAST, ops.RESHAPE, ops.BROADCAST, ops.STOP_GRADIENT)
 _GUARDS = (ops.ADD, ops.MAX, ops.MIN, ops.WHERE)
@@ -46,7 +46,7 @@ def split(forward: Callable[[], tuple[Any, Any]], batch: Any) -> tuple[Any, Term
     """Calls `forward` for the outputs and the loss of `batch`, and splits that loss."""
     if current.trace:
         outputs, loss = forward()
-        given = ordered(node_of(x) for x in leaves(batch) if host_of(x))
+        given = ordered(node_of(x) for x in leaves(batch) if library_of(x))
         found = _Splitter({x for x in given if x.op is ops.INPUT}).split(node_of(loss))
         return outputs, _terms(loss, found, lambda nodes: list(map(wrap, nodes)))
     recording = _Recording(batch)

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from opwright.errors import ArgumentError, DTypeError, NewParameterError, ShapeError, TraceError
 from opwright.extras import extra
-from opwright.frontend.context import current, no_grad
-from opwright.frontend.derivatives import clear_gradients
-from opwright.frontend.hosts import host_of
-from opwright.frontend.tensor import Array, Tensor, held_by
+from opwright.frontend.tensor.tensor import Array, Tensor, held_by
+from opwright.frontend.transforms.derivatives import clear_gradients
 from opwright.ir import dtypes
 from opwright.nn.describe import describe
 from opwright.ops import create
 from opwright.ops.convert import device_and_dtype
+from opwright.runtime.array_libraries import library_of
+from opwright.runtime.context import current, no_grad
 from opwright.signals import uninterrupted
 
 Member: TypeAlias = "Tensor | Module"
@@ -261,7 +261,7 @@ class Module:
 
     def to_torch(self) -> Any:
         """A `torch.nn.Module` that runs this one on our kernels, in its tensors' memory."""
-        return extra("opwright.bridges.torch.module", "torch").TorchModule(self)
+        return extra("opwright.bridges.torch.eager.module", "torch").TorchModule(self)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Every parameter and persistent buffer under every name, in the same memory."""
@@ -313,7 +313,7 @@ def _as_buffer(name: str, value: Array) -> Tensor:
             f"The buffer '{name}' cannot be replaced while it is being traced. Update it in "
             "place, with .copy_()."
         )
-    if not host_of(value):
+    if not library_of(value):
         raise DTypeError(f"The buffer '{name}' must be an array, not {type(value).__name__}.")
     # A view is copied, since traces would read its base even after `to` or `to_torch`.
     owns_memory = type(value) is Tensor and value._base is None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opwright.errors import ArgumentError, ShapeError
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
 from opwright.ir import dtypes
 from opwright.nn.checks import check_axes, name_of, size
 from opwright.nn.module import Module, Parameter

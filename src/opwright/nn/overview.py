@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from opwright.errors import DTypeError, TraceError
-from opwright.frontend import generator
-from opwright.frontend.context import no_grad
-from opwright.frontend.hosts import host_of
-from opwright.frontend.state import StatefulTrace
-from opwright.frontend.tensor import Tensor
-from opwright.frontend.trees import leaves
+from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tensor.trees import leaves
+from opwright.frontend.tracing.state import StatefulTrace
 from opwright.ir.node import Shape
 from opwright.nn.module import Module
+from opwright.runtime import generator
+from opwright.runtime.array_libraries import library_of
+from opwright.runtime.context import no_grad
 
 Shapes = dict[str, list[Shape]]
 """For the name of each module that was called, the shapes of what it first returned."""
@@ -98,7 +98,7 @@ def _watch(module: Module) -> Shapes:
     def recording(name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             result = forward(*args, **kwargs)
-            shapes.setdefault(name, [tuple(x.shape) for x in leaves(result) if host_of(x)])
+            shapes.setdefault(name, [tuple(x.shape) for x in leaves(result) if library_of(x)])
             return result
 
         return call

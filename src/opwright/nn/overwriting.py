@@ -5,12 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from opwright.errors import DTypeError
-from opwright.frontend.context import current
-from opwright.frontend.hosts import host_of
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.views import update
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.views import update
 from opwright.nn.checks import name_of
 from opwright.nn.module import Module
+from opwright.runtime.array_libraries import library_of
+from opwright.runtime.context import current
 
 
 class MayOverwrite(Module):
@@ -28,7 +28,7 @@ class MayOverwrite(Module):
             update(input, lambda old, _: function(old), None)
         elif isinstance(input, np.ndarray):
             np.copyto(input, function(input))
-        elif (host := host_of(input)) and host.name == "PyTorch":
+        elif (library := library_of(input)) and library.name == "PyTorch":
             input.copy_(function(input.clone()))
         else:
             raise DTypeError(

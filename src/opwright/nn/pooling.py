@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import ArgumentError, ShapeError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import primitive
 from opwright.nn.checks import check_axes, name_of, size, unsupported
 from opwright.nn.convolutions import PerAxis
 from opwright.nn.module import Module

@@ -3,9 +3,8 @@
 import numpy as np
 
 from opwright.errors import ArgumentError, ShapeError
-from opwright.frontend.context import current
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import primitive
 from opwright.ir.dtypes import float64
 from opwright.nn.checks import check_axes, name_of, size
 from opwright.nn.module import Module, Parameter
@@ -16,6 +15,7 @@ from opwright.ops.create import arange
 from opwright.ops.elementwise import cos, sin
 from opwright.ops.random import randn
 from opwright.ops.shape import stack
+from opwright.runtime.context import current
 
 
 def _positions(layer: Module, x: Array, width: int, positions: Array) -> Array:

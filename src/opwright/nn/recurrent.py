@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from opwright.errors import ArgumentError, DTypeError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import primitive
 from opwright.nn.checks import check_axes, name_of, probability, size
 from opwright.nn.layers import uniform_parameter
 from opwright.nn.module import Module

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 
 from opwright.errors import DTypeError
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
 from opwright.nn.attention import MultiheadAttention
 from opwright.nn.checks import name_of, size, unsupported
 from opwright.nn.containers import ModuleList

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from opwright.errors import ArgumentError
-from opwright.frontend.context import no_grad
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Tensor
+from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tracing.primitive import primitive
 from opwright.ir.dtypes import widened
 from opwright.ops.checks import is_number
 from opwright.ops.create import zeros
 from opwright.ops.elementwise import clip, minimum, sqrt
 from opwright.ops.shape import stack
+from opwright.runtime.context import no_grad
 from opwright.signals import uninterrupted
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]

@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 from opwright.errors import ArgumentError
-from opwright.frontend.context import recordable
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import primitive
 from opwright.ops.checks import floats, is_number, one_of
 from opwright.ops.elementwise import erf, exp, log, log1p, tanh, where
 from opwright.ops.random import rand
 from opwright.ops.reduce import safe_shift, sum
+from opwright.runtime.context import recordable
 
 
 @primitive

@@ -7,9 +7,9 @@ import math
 from itertools import pairwise
 
 from opwright.errors import DTypeError, ShapeError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import active
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import active
 from opwright.ir import dtypes
 from opwright.ops import activate
 from opwright.ops.checks import common_shape, floats, unrounded

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright.errors import DTypeError, ShapeError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
-from opwright.frontend.trace import node_of, wrap
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir import node as ir
 from opwright.ir.dtypes import DType

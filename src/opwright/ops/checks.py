@@ -7,14 +7,14 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError, TraceError
-from opwright.frontend.hosts import host_of
-from opwright.frontend.methods import METHODS
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import active, as_stored, node_of, source_line, wrap
+from opwright.frontend.tensor.methods import METHODS
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.trace import active, as_stored, node_of, source_line, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.build import broadcast_together
 from opwright.ir.dtypes import DType, default_dtype
 from opwright.ir.node import Node, Shape, cast, const, rounded
+from opwright.runtime.array_libraries import library_of
 
 Axes: TypeAlias = int | Sequence[int] | None
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -33,8 +33,8 @@ def is_number(value: Any) -> bool:
 
 def dtype_of(array: Array) -> DType:
     """Of any library's array, also outside a trace."""
-    host = None if isinstance(array, Tensor) else host_of(array)
-    dtype: DType = host.describe(array)[1] if host else array.dtype
+    library = None if isinstance(array, Tensor) else library_of(array)
+    dtype: DType = library.describe(array)[1] if library else array.dtype
     return dtype
 
 
@@ -123,7 +123,7 @@ def promoted(
         precision = default if precision is None else precision
         dtype = dtypes.complex_of(precision) if dtype.kind == "c" else precision
     nodes = [const(x, dtype) if isinstance(x, int) else _cast(trace.read(x), dtype) for x in items]
-    if exact and dtype in dtypes.HALVES:
+    if exact and dtype in dtypes.HALF_FLOATS:
         pairs = zip(items, nodes, strict=True)
         nodes = [
             rounded(node, dtype) if isinstance(x, int) or x._weak else node for x, node in pairs
@@ -138,7 +138,11 @@ def _cast(node: Node, dtype: DType) -> Node:
 
 def tested(x: Array) -> Array:
     """An operand of an op whose result jumps. It must not see more digits than a tensor holds."""
-    return wrap(as_stored(node_of(x))) if isinstance(x, Tensor) and x.dtype in dtypes.HALVES else x
+    return (
+        wrap(as_stored(node_of(x)))
+        if isinstance(x, Tensor) and x.dtype in dtypes.HALF_FLOATS
+        else x
+    )
 
 
 def operand(x: Array) -> Array:

@@ -2,13 +2,13 @@
 
 import math
 
-from opwright.frontend.context import recordable
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
-from opwright.frontend.trace import node_of, wrap
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import ops
 from opwright.ir.node import Node, apply, make_complex, parts, where
 from opwright.ops.checks import method
+from opwright.runtime.context import recordable
 
 
 @primitive

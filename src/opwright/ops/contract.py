@@ -3,9 +3,9 @@
 import math
 
 from opwright.errors import ShapeError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
-from opwright.frontend.trace import active, node_of, wrap
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import active, node_of, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, make_complex, parts
 from opwright.ops.checks import checked_index, common_shape, integers, method, one_axis, promoted

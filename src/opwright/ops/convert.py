@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from opwright.frontend.context import current, recordable
-from opwright.frontend.devices import made_on, named
-from opwright.frontend.hosts import settled
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tape import moved
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import as_stored, node_of, wrap
+from opwright.frontend.tensor.tape import moved
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import as_stored, node_of, wrap
 from opwright.ir import dtypes
 from opwright.ir.node import rounded
 from opwright.ops.checks import method
+from opwright.runtime.array_libraries import settled
+from opwright.runtime.context import current, recordable
+from opwright.runtime.devices import made_on, named
 
 
 @primitive

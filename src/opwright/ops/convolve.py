@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from opwright.errors import ArgumentError, ShapeError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.primitive import primitive
 from opwright.ir import build, ops
 from opwright.ops.checks import at_least, floats, one_of, real_numbers
 from opwright.ops.create import arange

@@ -9,14 +9,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from opwright.errors import ArgumentError, DTypeError, ShapeError
-from opwright.frontend.context import current, recordable
-from opwright.frontend.derivatives import stop_gradient
-from opwright.frontend.devices import made_on
-from opwright.frontend.hosts import host_of
-from opwright.frontend.outside.varying import is_varying
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import array_from_python, wrap
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.outside.varying import is_varying
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import array_from_python, wrap
+from opwright.frontend.transforms.derivatives import stop_gradient
 from opwright.ir import build, dtypes
 from opwright.ir.dtypes import DType, as_dtype, default_dtype
 from opwright.ir.node import Shape, const
@@ -24,6 +21,9 @@ from opwright.ir.strides import check_size
 from opwright.ops.checks import as_shape, at_least, checked_index, integers, whole
 from opwright.ops.elementwise import floor, where
 from opwright.ops.shape import broadcast_to
+from opwright.runtime.array_libraries import library_of
+from opwright.runtime.context import current, recordable
+from opwright.runtime.devices import made_on
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -43,8 +43,8 @@ def tensor(
     if isinstance(data, Tensor) and current.trace:
         own = default_dtype(data.dtype) if data._weak else data.dtype
         return made(device, requires_grad, stop_gradient(data).astype, dtype or own)
-    if host := host_of(data):
-        data = host.to_numpy(data)
+    if library := library_of(data):
+        data = library.to_numpy(data)
     elif dtype is None:
         data = array_from_python(data)
     dtype = as_dtype(data.dtype if dtype is None else dtype)

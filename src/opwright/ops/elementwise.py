@@ -7,12 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from opwright.errors import DTypeError
-from opwright.frontend.context import recordable
-from opwright.frontend.hosts import host_of
-from opwright.frontend.methods import METHODS
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import node_of, wrap
+from opwright.frontend.tensor.methods import METHODS
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir import node as ir
 from opwright.ir.dtypes import default_dtype
@@ -20,6 +18,8 @@ from opwright.ir.node import Node, Shape, apply, cast
 from opwright.ir.ops import Op
 from opwright.ops.checks import common_shape, method, promoted, tested, unrounded
 from opwright.ops.complex import exponential, magnitude, over, same, times
+from opwright.runtime.array_libraries import library_of
+from opwright.runtime.context import recordable
 
 _LARGEST_UNROLLED_POWER = 16
 _CHOOSERS = ("a comparison", "maximum", "minimum")
@@ -362,7 +362,7 @@ def _equal(x1: Array, x2: Array, wanted: bool) -> Array:
 
 
 def _is_comparable(value: Any) -> bool:
-    return bool(host_of(value)) or isinstance(value, list | tuple) or hasattr(value, "__float__")
+    return bool(library_of(value)) or isinstance(value, list | tuple) or hasattr(value, "__float__")
 
 
 @method

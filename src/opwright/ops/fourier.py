@@ -1,9 +1,9 @@
 """Discrete Fourier transforms of any length, as in `numpy.fft`."""
 
 from opwright.errors import ShapeError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import node_of, wrap
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import build, dtypes
 from opwright.ir.node import cast
 from opwright.ops.checks import at_least, floats, inexact, one_axis, one_of

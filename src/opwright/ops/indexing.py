@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError, TraceError
-from opwright.frontend.context import current, recordable
-from opwright.frontend.hosts import host_of
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import node_of, wrap
-from opwright.frontend.trees import leaves
-from opwright.frontend.views import assign, fit, view
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tensor.trees import leaves
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import node_of, wrap
+from opwright.frontend.tracing.views import assign, fit, view
 from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, Shape, apply, const, where
 from opwright.ops.checks import (
@@ -24,10 +22,12 @@ from opwright.ops.checks import (
     one_axis,
     whole,
 )
+from opwright.runtime.array_libraries import library_of
+from opwright.runtime.context import current, recordable
 
 
 def _is_array(item: Any) -> bool:
-    return isinstance(item, list | tuple) or host_of(item) is not None
+    return isinstance(item, list | tuple) or library_of(item) is not None
 
 
 def _spelled_out(items: tuple[Any, ...], shape: Shape) -> list[Any]:
@@ -68,7 +68,7 @@ def _basic(node: Node, items: list[Any]) -> Node:
 
 
 def _is_mask(item: Any) -> bool:
-    if host_of(item):
+    if library_of(item):
         return dtype_of(item) == dtypes.boolean
     return (
         _is_array(item)

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from opwright.errors import ArgumentError, ShapeError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
-from opwright.frontend.trace import node_of, wrap
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import dtypes, ops
 from opwright.ir.node import apply
 from opwright.ops.activate import log_sigmoid, log_softmax, relu, sigmoid

@@ -1,8 +1,8 @@
 """Diagonals and triangular systems."""
 
 from opwright.errors import ShapeError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.primitive import primitive
 from opwright.ops.checks import common_shape, inexact, many_axes, whole
 from opwright.ops.shape import concat
 

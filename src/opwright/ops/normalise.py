@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 
 from opwright.errors import ArgumentError, ShapeError
-from opwright.frontend.context import no_grad, recordable
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
-from opwright.ir.dtypes import HALVES
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import primitive
+from opwright.ir.dtypes import HALF_FLOATS
 from opwright.ops.checks import at_least, floats, unrounded
 from opwright.ops.elementwise import rsqrt
 from opwright.ops.reduce import mean
+from opwright.runtime.context import no_grad, recordable
 
 
 def _normalised_axes(op: str, x: Array, **parameters: Array) -> tuple[int, ...]:
@@ -45,7 +45,7 @@ def _scaled(x: Array, y: Array, weight: Array, bias: Array = None) -> Array:
     """A 16-bit `x` gives a 16-bit result, even beside parameters in float32."""
     y = y if weight is None else y * weight
     y = y if bias is None else y + bias
-    return unrounded(y, x.dtype) if x.dtype in HALVES else y
+    return unrounded(y, x.dtype) if x.dtype in HALF_FLOATS else y
 
 
 @primitive

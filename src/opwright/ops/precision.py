@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 from opwright.errors import DTypeError
-from opwright.frontend import devices
-from opwright.frontend.context import current, setting
-from opwright.frontend.hosts import host_of
-from opwright.frontend.trace import active
-from opwright.frontend.trees import map_leaves
-from opwright.ir.dtypes import HALVES, DType, as_dtype, float32
+from opwright.frontend.tensor.trees import map_leaves
+from opwright.frontend.tracing.trace import active
+from opwright.ir.dtypes import HALF_FLOATS, DType, as_dtype, float32
 from opwright.ops.convert import astype
+from opwright.runtime import devices
+from opwright.runtime.array_libraries import library_of
+from opwright.runtime.context import current, setting
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -24,7 +24,7 @@ def autocast(device_type: str = "cpu", dtype: Any = None, enabled: bool = True) 
         raise DTypeError(f"autocast takes a device first. Write autocast(dtype={device_type}).")
     devices.named(device_type)
     dtype = as_dtype("bfloat16" if dtype is None else dtype)
-    if enabled and dtype not in HALVES:
+    if enabled and dtype not in HALF_FLOATS:
         raise DTypeError(f"autocast takes float16 or bfloat16, not {dtype}.")
     with setting("autocast", dtype if enabled else None):
         yield
@@ -54,7 +54,7 @@ def _following_autocast(function: _Function, fixed: DType | None) -> _Function:
 
 def _converted(value: Any, dtype: DType) -> Any:
     """float64 was asked for on purpose, and stays."""
-    if not host_of(value):
+    if not library_of(value):
         return value
     tensor = active().adopt(value)
-    return astype(tensor, dtype) if tensor.dtype in (float32, *HALVES) else tensor
+    return astype(tensor, dtype) if tensor.dtype in (float32, *HALF_FLOATS) else tensor

@@ -8,17 +8,17 @@ import math
 from typing import Any
 
 from opwright.errors import ArgumentError, DTypeError
-from opwright.frontend.context import recordable
-from opwright.frontend.generator import scrambled
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Tensor
-from opwright.frontend.trace import active, wrap
+from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import active, wrap
 from opwright.ir import build, dtypes
 from opwright.ir.dtypes import DType, as_dtype
 from opwright.ir.node import Node, Shape, cast
 from opwright.ops.checks import as_shape, whole
 from opwright.ops.create import made
 from opwright.ops.elementwise import cos, log1p, sqrt
+from opwright.runtime.context import recordable
+from opwright.runtime.generator import scrambled
 
 _DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 

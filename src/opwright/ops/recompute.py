@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright.errors import ArgumentError, ShapeError, TraceError
-from opwright.frontend.bodies import Body
-from opwright.frontend.hosts import host_of
-from opwright.frontend.results import Result
-from opwright.frontend.staging import run_loop
-from opwright.frontend.tensor import Tensor
-from opwright.frontend.trace import active, node_of, wrap
-from opwright.frontend.trees import filled, leaves
+from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tensor.trees import filled, leaves
+from opwright.frontend.tracing.bodies import Body
+from opwright.frontend.tracing.results import Result
+from opwright.frontend.tracing.trace import active, node_of, wrap
+from opwright.frontend.transforms.staging import run_loop
 from opwright.ir import build
 from opwright.ir.node import Node
 from opwright.ops.checks import at_least, one_axis
 from opwright.ops.scan import TracedStep
 from opwright.ops.shape import concat
+from opwright.runtime.array_libraries import library_of
 
 Function = Callable[..., Any]
 Axes = int | Sequence[int | None]
@@ -96,7 +96,7 @@ class _SlicedCall:
             raise ArgumentError(f"chunked got {len(each)} axes for {len(args)} arguments.")
         self._fn, self._args, self._leaves = fn, args, leaves(args)
         asked = [n for arg, n in zip(args, each, strict=True) for _ in leaves(arg)]
-        cut = {m: n for m, n in enumerate(asked) if n is not None and host_of(self._leaves[m])}
+        cut = {m: n for m, n in enumerate(asked) if n is not None and library_of(self._leaves[m])}
         nodes = {m: node_of(self._leaves[m]) for m in cut}
         self._axes = {m: one_axis("chunked", n, nodes[m].shape) for m, n in cut.items()}
         self.arrays = [wrap(build.move_axis(nodes[m], n, 0)) for m, n in self._axes.items()]

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from opwright.frontend.derivatives import stop_gradient
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import node_of, wrap
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import node_of, wrap
+from opwright.frontend.transforms.derivatives import stop_gradient
 from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType
 from opwright.ops.checks import floats, method, one_axis, real_numbers, tested, unrounded

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from opwright.errors import ArgumentError, ShapeError
-from opwright.frontend.context import recordable
-from opwright.frontend.derivatives import stop_gradient
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import node_of, wrap
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import node_of, wrap
+from opwright.frontend.transforms.derivatives import stop_gradient
 from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, cast
 from opwright.ir.ops import Op
@@ -28,6 +27,7 @@ from opwright.ops.create import arange
 from opwright.ops.elementwise import exp, isnan, log, multiply, sqrt, where
 from opwright.ops.shape import pad, split
 from opwright.ops.tables import sum_of_sparse_product
+from opwright.runtime.context import recordable
 
 
 def _reduce(op: str, x: Node, combine: Op, axis: Axes, keepdims: bool) -> Tensor:

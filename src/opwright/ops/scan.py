@@ -4,19 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright.errors import DTypeError, ShapeError, TraceError
-from opwright.frontend.bodies import Body
-from opwright.frontend.context import recordable
-from opwright.frontend.generator import scrambled
-from opwright.frontend.hosts import host_of
-from opwright.frontend.staging import run_loop
-from opwright.frontend.tensor import Tensor
-from opwright.frontend.trace import Stream, active, node_of, wrap
-from opwright.frontend.trees import arranged_as, leaves, map_leaves, outline
+from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tensor.trees import arranged_as, leaves, map_leaves, outline
+from opwright.frontend.tracing.bodies import Body
+from opwright.frontend.tracing.trace import Stream, active, node_of, wrap
+from opwright.frontend.transforms.staging import run_loop
 from opwright.ir import build, dtypes
 from opwright.ir.dtypes import default_dtype
 from opwright.ir.loops import Carry
 from opwright.ir.node import Node, cast
 from opwright.ops.checks import at_least, one_axis
+from opwright.runtime.array_libraries import library_of
+from opwright.runtime.context import recordable
+from opwright.runtime.generator import scrambled
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -79,7 +79,7 @@ class TracedStep:
         self.op, self.carry, self.length = op, carry, len(_arrays(xs)[0])
         trace, starts = active(), _arrays(carry)
         given = (x for x in leaves(carry) if x is not None)
-        numbers = {n for n, x in enumerate(given) if not host_of(x) or starts[n]._weak}
+        numbers = {n for n, x in enumerate(given) if not library_of(x) or starts[n]._weak}
         effects, self.firsts = list(trace.effects), list(map(node_of, starts))
         if numbers:
             # A Python number takes the dtype of what it meets, which only the step can tell.

@@ -3,10 +3,10 @@
 import math
 
 from opwright.errors import ShapeError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import as_stored, node_of, wrap
-from opwright.frontend.views import stored_as
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import as_stored, node_of, wrap
+from opwright.frontend.tracing.views import stored_as
 from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, apply, cast, where
 from opwright.ops.bits import from_sort_key, sort_key

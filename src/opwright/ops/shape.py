@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import DTypeError, ShapeError
-from opwright.frontend.context import recordable
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import node_of, wrap
-from opwright.frontend.trees import map_leaves
-from opwright.frontend.views import view
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tensor.trees import map_leaves
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import node_of, wrap
+from opwright.frontend.tracing.views import view
 from opwright.ir import build, dtypes
 from opwright.ir.dtypes import default_dtype
 from opwright.ir.node import Node, cast, const
@@ -33,6 +32,7 @@ from opwright.ops.checks import (
 )
 from opwright.ops.elementwise import where
 from opwright.ops.indexing import rows_at
+from opwright.runtime.context import recordable
 
 
 def _listed(value: Any) -> Any:

@@ -3,9 +3,9 @@
 import math
 
 from opwright.errors import ArgumentError, ShapeError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import active, node_of, wrap
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import active, node_of, wrap
 from opwright.ir import build, dtypes
 from opwright.ops.checks import floats, one_axis, one_of, real_numbers, tested, whole
 from opwright.ops.create import arange, zeros

@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import BoundsError, DTypeError, ShapeError
-from opwright.frontend.context import current
-from opwright.frontend.hosts import host_of
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tape import TENSORS
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trace import wrap
-from opwright.frontend.trees import Composite
+from opwright.frontend.tensor.tape import TENSORS
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tensor.trees import Composite
+from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import wrap
 from opwright.ir.node import Shape
 from opwright.ops.checks import Axes, as_shape, checked_index, integers, many_axes
 from opwright.ops.create import tensor, zeros
@@ -21,6 +19,8 @@ from opwright.ops.indexing import take
 from opwright.ops.reduce import sum
 from opwright.ops.scatter import scatter_add
 from opwright.ops.shape import concat
+from opwright.runtime.array_libraries import library_of
+from opwright.runtime.context import current
 
 
 class SparseTensor(Composite):
@@ -80,11 +80,11 @@ class SparseTensor(Composite):
 
     def _beside(self, other: Array) -> "SparseTensor":
         """Values that need no gradient serve as constants for any library's arrays."""
-        host = host_of(other)
+        library = library_of(other)
         is_plain = (
             isinstance(self.values, Tensor) and not current.trace and not self.values.requires_grad
         )
-        if is_plain and host and host is not TENSORS:
+        if is_plain and library and library is not TENSORS:
             return SparseTensor(np.asarray(self.indices), self.values.numpy(), self.shape)
         return self
 
@@ -141,7 +141,7 @@ def sparse(indices: Any, values: Any = None, shape: Any = None) -> SparseTensor:
     if values is None or shape is None:
         raise DTypeError("sparse needs indices, values and a shape, or else one SciPy matrix.")
     shape = as_shape("sparse", shape)
-    if (host := host_of(values)) is None or host.yields:
+    if (library := library_of(values)) is None or library.yields:
         values = tensor(values)
     if not (current.trace and isinstance(indices, Tensor)):
         indices = _private_indices(indices, shape)
@@ -156,7 +156,7 @@ def sparse(indices: Any, values: Any = None, shape: Any = None) -> SparseTensor:
 
 
 def _private_indices(given: Any, shape: Shape) -> Array:
-    indices = host.to_numpy(given) if (host := host_of(given)) else np.asarray(given)
+    indices = library.to_numpy(given) if (library := library_of(given)) else np.asarray(given)
     if indices.dtype.kind not in "iu" and indices.size:
         raise DTypeError(f"sparse needs integers as indices, not {indices.dtype}.")
     for axis, (row, length) in enumerate(

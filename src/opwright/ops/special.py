@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 from opwright.autodiff.rules import chain
 from opwright.errors import ArgumentError
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import primitive
 from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Node, apply, cast, where

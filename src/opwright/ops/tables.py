@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.frontend.trace import active
+from opwright.frontend.tracing.trace import active
 from opwright.ir import build, ops
 from opwright.ir.node import Node
 from opwright.ops.complex import times
-from opwright.targets.evaluator import evaluate_node
+from opwright.targets.reference.evaluator import evaluate_node
 
 _LONGEST_AXIS = 64
 MOST_TERMS = 1024

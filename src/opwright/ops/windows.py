@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from opwright.errors import ArgumentError, ShapeError
-from opwright.frontend.tensor import Tensor
-from opwright.frontend.trace import node_of, wrap
+from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import build
 from opwright.ops.checks import at_least, wholes
 from opwright.ops.indexing import rows_at

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import UnfusableError
-from opwright.frontend.context import current, follow, guard, live_setting
-from opwright.frontend.outside.varying import present
-from opwright.frontend.tensor import Tensor
+from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tracing.outside.varying import present
+from opwright.runtime.context import current, follow, guard, live_setting
 
 _FLOATS, _SEQUENCES = (float, np.floating), (tuple, list)
 

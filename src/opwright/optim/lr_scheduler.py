@@ -11,10 +11,10 @@ from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 from opwright.errors import ArgumentError
-from opwright.frontend.context import current
 from opwright.ops.checks import at_least, one_of
 from opwright.optim.groups import as_group
 from opwright.optim.optimizer import Optimizer
+from opwright.runtime.context import current
 from opwright.signals import uninterrupted
 
 __all__ = [

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import ArgumentError, DTypeError, ShapeError
-from opwright.frontend.arguments import Arguments
-from opwright.frontend.context import current, no_grad, recording_gradients
-from opwright.frontend.derivatives import clear_gradients
-from opwright.frontend.hosts import host_of
-from opwright.frontend.jit import jit
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trees import map_leaves
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tensor.trees import map_leaves
+from opwright.frontend.tracing.arguments import Arguments
+from opwright.frontend.tracing.jit import jit
+from opwright.frontend.transforms.derivatives import clear_gradients
 from opwright.ops.create import tensor
 from opwright.optim.groups import Group, as_group
+from opwright.runtime.array_libraries import library_of
+from opwright.runtime.context import current, no_grad, recording_gradients
 from opwright.signals import uninterrupted
 
 State = dict[str, Any]
@@ -182,7 +182,7 @@ def _restored(fresh: State, saved: State | None, number: int) -> State:
             raise ShapeError(
                 f"'{name}' of parameter {number} needs shape {entry.shape}, not {shape}."
             )
-        entry.copy_(tensor(saved[name]) if host_of(saved[name]) else saved[name])
+        entry.copy_(tensor(saved[name]) if library_of(saved[name]) else saved[name])
     # These belong to a setting that is now off, or were made by a subclass's own `step`.
     others = {name: x for name, x in saved.items() if name not in fresh}
-    return {**fresh, **map_leaves(lambda x: tensor(x) if host_of(x) else x, others)}
+    return {**fresh, **map_leaves(lambda x: tensor(x) if library_of(x) else x, others)}

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from opwright.errors import ArgumentError
-from opwright.frontend.tensor import Array, Tensor
+from opwright.frontend.tensor.tensor import Array, Tensor
 from opwright.ir.dtypes import float64, widened
 from opwright.ops.checks import is_number
 from opwright.ops.create import zeros

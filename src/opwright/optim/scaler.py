@@ -7,15 +7,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from opwright.errors import ArgumentError, DTypeError
-from opwright.frontend.context import current, no_grad
-from opwright.frontend.primitive import primitive
-from opwright.frontend.tensor import Array, Tensor
-from opwright.frontend.trees import leaves
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tensor.trees import leaves
+from opwright.frontend.tracing.primitive import primitive
 from opwright.ir.dtypes import float16, float32, int64, widened
 from opwright.ops.checks import at_least
 from opwright.ops.create import tensor
 from opwright.ops.elementwise import isfinite, where
 from opwright.optim.optimizer import Optimizer
+from opwright.runtime.context import current, no_grad
 from opwright.signals import uninterrupted
 
 _SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 import opwright as ow
-from opwright.frontend.context import recording_gradients
-from opwright.frontend.gradcheck import in_full_precision
+from opwright.frontend.tools.gradcheck import in_full_precision
 from opwright.ir.dtypes import is_inexact
 from opwright.networks import NeuralNetwork
 from opwright.networks.loading import keeping_the_random_stream
@@ -18,6 +17,7 @@ from opwright.registry.contents import Contents
 from opwright.registry.errors import RegistryError
 from opwright.registry.manifest import LayerMetadata
 from opwright.registry.names import shown
+from opwright.runtime.context import recording_gradients
 
 ALWAYS = ("metadata", "structure", "forward_backward")
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import opwright as ow
-from opwright.frontend.trees import leaves
+from opwright.frontend.tensor.trees import leaves
 from opwright.ir.dtypes import is_inexact
 from opwright.networks.loading import keeping_the_random_stream
 from opwright.nn import Module

@@ -1,108 +1,26 @@
-"""PyTorch tensors. An operation reaches its kernels by one of three routes.
+"""PyTorch: its tensors in `eager`, its code in `aten`, and its compiler's graphs in `backend`."""
 
-`eager.py` has the two autograd functions: a quick one, and one for `torch.func`. `compiling.py` has
-the library op that PyTorch's own tracers record. `memory.py` runs the kernels in the end.
-"""
-
-from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import torch
-from numpy.typing import NDArray
-
-from opwright.bridges.torch import eager, memory, modes
-from opwright.errors import DTypeError, look_past
-from opwright.frontend import hosts
-from opwright.frontend.operation import Operation
-from opwright.ir.dtypes import DType
-from opwright.ir.node import Shape
+from opwright.extras import extra
+from opwright.frontend.tensor.methods import METHODS
 
 
-class _TorchHost(hosts.Host):
-    name = "PyTorch"
-    reports_reads = True
+def from_torch(fn_or_module: Any, *, fullgraph: bool = False) -> Any:
+    """A primitive that computes what this PyTorch function does, or a module whose forward is one.
 
-    def describe(self, array: torch.Tensor) -> tuple[Shape, DType]:
-        if array.layout is not torch.strided or array.is_nested:
-            raise DTypeError(f"Primitives take dense PyTorch tensors, not one of {array.layout}.")
-        if (dtype := memory.FROM_TORCH.get(array.dtype)) is None:
-            raise DTypeError(f"The dtype {array.dtype} is not supported. Convert it with .float().")
-        return tuple(map(int, array.shape)), dtype
-
-    def requires_grad(self, array: torch.Tensor) -> bool:
-        return array.requires_grad
-
-    def content(self, array: torch.Tensor) -> bytes:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            return memory.to_numpy(array).tobytes()
-
-    def facts(self, array: torch.Tensor) -> Hashable:
-        return array.shape, array.dtype, array.requires_grad, array.stride()
-
-    def modes(self) -> Hashable:
-        return modes.present()
-
-    def reporting_to(self, watch: Any) -> Any:
-        return modes.Reporting(watch)
-
-    def untraced(self) -> Any:
-        return modes.untraced()
-
-    def overwriting(self, written: Sequence[Any], others: Sequence[Any]) -> list[Any] | None:
-        blocks, rest = (
-            [
-                x.untyped_storage()._cdata
-                for x in xs
-                if isinstance(x, torch.Tensor) and self.is_readable(x)
-            ]
-            for xs in (written, others)
-        )
-        if len(set(blocks).difference(rest)) < len(blocks):
-            return None
-        # The backward pass may need them as they are now.
-        return [x.clone() if torch.is_grad_enabled() else x for x in written]
-
-    def overwrite(self, array: torch.Tensor, value: Any, is_tracked: bool) -> None:
-        if not isinstance(value, torch.Tensor):
-            value = self.from_numpy(hosts.host_for(value).to_numpy(value))
-        with torch.set_grad_enabled(is_tracked and torch.is_grad_enabled()):
-            array.copy_(value)
-
-    def writes_to(self, array: torch.Tensor) -> int:
-        return 0 if array.is_inference() else array._version
-
-    def is_recording(self) -> bool:
-        return torch.is_grad_enabled()
-
-    def recording(self) -> Any:
-        return torch.inference_mode(False)
-
-    def is_readable(self, array: torch.Tensor) -> bool:
-        return memory.is_plain(array) and not torch._C._functorch.is_functorch_wrapped_tensor(array)
-
-    def to_numpy(self, array: torch.Tensor) -> NDArray[Any]:
-        self.describe(array)
-        return memory.to_numpy(array)
-
-    def from_numpy(self, array: NDArray[Any]) -> torch.Tensor:
-        return memory.constant(array)
-
-    def gradient(self, function: Callable[[list[Any]], Any], point: list[Any]) -> list[Any]:
-        nested = any(x.requires_grad for x in point)
-        point = [x if x.requires_grad else x.detach().requires_grad_() for x in point]
-        with torch.enable_grad():
-            total = function(point)
-        if not getattr(total, "requires_grad", False):
-            return [torch.zeros_like(x) for x in point]
-        return list(torch.autograd.grad(total, point, create_graph=nested, materialize_grads=True))
-
-    def take_keys(self, count: int, arrays: Sequence[torch.Tensor]) -> torch.Tensor:
-        return memory.new_key()
-
-    def call(self, operation: Operation, arrays: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        return eager.call(operation, arrays)
+    The module has the same class and shares the original's parameters and buffers. Each call does
+    what the original would, on its settings and tensors as they then are. Ops that it cannot fuse
+    are left to PyTorch or, with `fullgraph`, raise.
+    """
+    if isinstance(fn_or_module, extra("torch", "torch").nn.Module):
+        return extra("opwright.bridges.torch.aten.module", "torch").fused(fn_or_module, fullgraph)
+    return extra("opwright.bridges.torch.aten.function", "torch").Translated(
+        fn_or_module, fullgraph
+    )
 
 
-look_past(torch)
-HOST = _TorchHost()
-hosts.register(torch.Tensor, HOST)
+# The body of a loop may turn out to be PyTorch code. Even a module is then just a function.
+METHODS["from_torch"] = lambda body: extra(
+    "opwright.bridges.torch.aten.function", "torch"
+).Translated(body)

@@ -1,0 +1,1 @@
+"""PyTorch code as a graph of ours. It runs on fake tensors, and each ATen op is translated."""

@@ -1,0 +1,195 @@
+"""A PyTorch function as a primitive."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from opwright.bridges.torch.aten.capture import Capture, line_of
+from opwright.bridges.torch.aten.fakes import NeedsValuesError
+from opwright.bridges.torch.eager import TORCH
+from opwright.errors import DTypeError, UnfusableError, abridged, caller
+from opwright.extras import extra
+from opwright.frontend.tensor.trees import leaves
+from opwright.frontend.tracing.arguments import Arguments
+from opwright.frontend.tracing.outside.watch import Cause
+from opwright.frontend.tracing.primitive import Primitive
+from opwright.frontend.tracing.trace import Trace
+from opwright.frontend.tracing.traced import OverlapError
+from opwright.frontend.tracing.watched import StandInError, Watched
+from opwright.ir.graph import ordered
+from opwright.ir.node import Node
+from opwright.runtime.array_libraries import library_of
+
+_MOST_NEW_SIZES = 4
+"""With more in a row, as when a cache grows, a size is traced only once it has come often."""
+
+
+class _TraceFailedError(UnfusableError):
+    """The fault may be the code's own, which only running it can tell."""
+
+    needs_caller = True
+
+
+class Translated(Primitive):
+    def __init__(
+        self, function: Callable[..., Any], fullgraph: bool = False, is_from_dynamo: bool = False
+    ) -> None:
+        if not callable(function):
+            kind = type(function).__name__
+            raise DTypeError(f"from_torch needs a function or a module, not {kind}.")
+        super().__init__(function)
+        self.fullgraph, self._is_from_dynamo = fullgraph, is_from_dynamo
+        self._new_in_a_row = 0
+        self.for_dynamo: Callable[[], Callable[..., Any]] = lambda: self.function
+        # PyTorch code may do anything with a Python float, so it cannot be given a tensor.
+        self.signature.floats_are_tensors, self.signature.is_watched = False, True
+        self.signature.guards_ints = is_from_dynamo
+
+    @property
+    def is_pytorch_code(self) -> bool:  # type: ignore[override]
+        return self._gradient is None
+
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"fullgraph": self.fullgraph}
+
+    def sorted(self, args: tuple[Any, ...], kwargs: dict[str, Any], flags: Any = None) -> Arguments:
+        """PyTorch's own ops ask about strides and gradients, so a trace holds for those."""
+        call = super().sorted(args, kwargs, flags)
+        strides: Sequence[Any] = (
+            [(x.stride(), type(x), not vars(x)) for x in call.values]
+            if self._is_on_torch(call)
+            else ()
+        )
+        call.key = (*call.key, tuple(strides), flags[0] if flags else _tracked(call))
+        return call
+
+    def _is_on_torch(self, call: Arguments) -> bool:
+        return call.libraries.count(TORCH) == len(call.libraries)
+
+    def _new_trace(self, call: Arguments, closed: bool) -> Trace:
+        trace = super()._new_trace(call, closed)
+        if isinstance(flags := call.key[-1], tuple):
+            trace.untracked = {x for x, flag in zip(trace.inputs, flags, strict=False) if not flag}
+        if self._is_on_torch(call) and not (closed or self._gradient):
+            trace.runs_on_torch, trace.hands_over = TORCH, not self.fullgraph
+        return trace
+
+    def _runs_eagerly(self, call: Arguments) -> bool:
+        return self._is_on_torch(call) and not (self._gradient or self.fullgraph)
+
+    def _called(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        capture = Capture()
+        result = capture.run(self.function, args, kwargs)
+        if capture.calls.variables:
+            _require_independence(capture.trace, capture.calls.variables)
+        return result
+
+    # When no trace can be made
+
+    def _sorting_failed(self, error: DTypeError, args: Any, kwargs: Any) -> Any:
+        """Such as a sparse tensor, or a dtype that we lack."""
+        if (
+            self.fullgraph
+            or self._gradient
+            or any(library_of(x) not in (None, TORCH) for x in leaves((args, kwargs)))
+        ):
+            raise error
+        result = self.function(*args, **kwargs)
+        self.warn_once(
+            "runs unfused",
+            Cause(f"cannot take its arguments ({error.message.rstrip('.')})", caller()),
+        )
+        return result
+
+    def _trace(
+        self,
+        call: Arguments,
+        closed: bool,
+        watched: Watched,
+        operation_for: Any,
+        may_retry: bool = True,
+    ) -> Any:
+        try:
+            return super()._trace(call, closed, watched, operation_for, may_retry)
+        except (UnfusableError, StandInError):
+            raise
+        except Exception as error:
+            if closed or watched.snapshot.has_lent or not self._runs_eagerly(call):
+                raise
+            text = getattr(error, "message", None) or f"{type(error).__name__}: {error}"
+            cause = f"cannot be traced ({abridged(text.partition(chr(10))[0].rstrip('.'))})"
+            raise _TraceFailedError(self.signature.name, cause, line_of(error)) from error
+
+    def _run_sorted(self, call: Arguments, closed: bool) -> Any:
+        key, failure = self._key(call, closed), None
+        if self._is_from_dynamo and not self.fullgraph:
+            self._new_in_a_row = 0 if key in self._traces else self._new_in_a_row + 1
+            if self._new_in_a_row > _MOST_NEW_SIZES:
+                self._variants(key, call).pause(Cause("gets new sizes on every call", caller()))
+        try:
+            if bound := self.bound(call, closed=closed):
+                return bound[0].run(call, bound[1])
+        except (NeedsValuesError, OverlapError, _TraceFailedError) as error:
+            if closed or not self._runs_eagerly(call):
+                raise
+            failure = Cause(error.cause, error.origin)
+            breaks_graph = isinstance(error, NeedsValuesError) and not self._is_from_dynamo
+        variants = self._variants(key, call)
+        if failure:
+            variants.is_served_otherwise = breaks_graph and not _is_transformed()
+        function = self._by_dynamo() if variants.is_served_otherwise else self.function
+        result = function(*call.args, **call.kwargs)
+        if failure:
+            variants.pause(failure)
+            if not variants.is_served_otherwise:
+                self._warn(variants, call, runs_eagerly=True)
+        return result
+
+    def _by_dynamo(self) -> Callable[..., Any]:
+        """Dynamo breaks the code into graphs, each of which comes back here."""
+        function = self.for_dynamo()
+        if self._dynamo is None or self._dynamo[0] != function:
+            backend = extra("opwright.bridges.torch.backend", "torch").compile_graph
+            self._dynamo = function, torch.compile(function, backend=backend)
+        return self._dynamo[1]
+
+    _dynamo: tuple[Any, Callable[..., Any]] | None = None
+
+
+def _is_transformed() -> bool:
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def _tracked(call: Arguments) -> tuple[bool, ...] | None:
+    """None if a derivative may be taken that `requires_grad` does not show."""
+    if _is_transformed():
+        return None
+    is_torch = all(isinstance(x, torch.Tensor) for x in call.values)
+    return tuple([x.requires_grad for x in call.values]) if is_torch else None
+
+
+def _require_independence(trace: Trace, variables: Sequence[Node]) -> None:
+    """A gradient by one input would miss whatever the caller has computed from it for another."""
+    if trace.watch is None or trace.is_closed:
+        return
+    guard, count = trace.watch.snapshot.guard, len(trace.arguments)
+    sources = set(ordered(variables))
+    given = [*trace.inputs[:count], *(x.node for x in trace.captures)]
+    chosen = [n for n, x in enumerate(given) if x in sources]
+    if _may_be_related(
+        chosen, [*trace.given_values, *(trace.found[x.position] for x in trace.captures)]
+    ):
+        raise UnfusableError(trace.name, "takes a gradient through tensors computed outside it")
+    captured = "".join(f", {guard.exported(x.position)}" for x in trace.captures)
+    guard.refuse(guard.call(_may_be_related, guard.constant(chosen), f"[*call.values{captured}]"))
+
+
+def _may_be_related(variables: list[int], values: list[Any]) -> bool:
+    for n, x in enumerate(values):
+        is_computed = getattr(x, "grad_fn", None) or getattr(x, "_edge", None)
+        if any(m != n and (is_computed or x is values[m]) for m in variables):
+            return True
+    return False

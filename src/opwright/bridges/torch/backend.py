@@ -1,0 +1,91 @@
+"""`torch.compile(model, backend="opwright")`. Dynamo reads the Python, and hands us its graphs."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+from opwright.bridges.torch.aten.function import Translated
+from opwright.errors import ArgumentError, GradientError
+from opwright.runtime.context import current
+
+
+def compile_graph(
+    graph: torch.fx.GraphModule, example_inputs: Any, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """Only the forward graph is translated, so our own derivatives serve, to any order."""
+    settings = dict(options or {})
+    fullgraph = bool(settings.pop("fullgraph", False))
+    if settings:
+        raise ArgumentError(f"The backend has the option 'fullgraph', and not {sorted(settings)}.")
+    return _translated(graph, fullgraph)
+
+
+def _translated(graph: torch.fx.GraphModule, fullgraph: bool) -> Translated:
+    for node in graph.graph.nodes:
+        if isinstance(node.target, HigherOrderOperator):
+            node.target = _stand_in_for(node.target, fullgraph)
+    graph.recompile()
+
+    def forward(*args: Any) -> Any:
+        return graph.forward(*args)
+
+    forward.__name__ = "graph"
+    return Translated(forward, fullgraph=fullgraph, is_from_dynamo=True)
+
+
+def _stand_in_for(op: HigherOrderOperator, fullgraph: bool) -> Callable[..., Any]:
+    """PyTorch runs an op that holds graphs, such as a checkpoint, and we fuse inside those."""
+    name = op.name()
+    fused = functools.cache(lambda graph: _translated(graph, fullgraph))
+
+    def on_real_tensors(*args: Any, **kwargs: Any) -> Any:
+        if name == "tag_activation_checkpoint":
+            return _checkpointed(fused(args[0]), args[1:], kwargs)
+        results = op(*args, **kwargs)
+        for y in tree_leaves(results) if name == "autograd_function_apply" else ():
+            if step := getattr(y, "grad_fn", None):
+                step.register_prehook(_refuse_second_derivative)
+        return results
+
+    def on_fakes(*args: Any, **kwargs: Any) -> Any:
+        return args[0](*args[1:]) if name == "tag_activation_checkpoint" else op(*args, **kwargs)
+
+    def higher_order(*args: Any, **kwargs: Any) -> Any:
+        if not current.capture or current.capture.fakes.is_being_made:
+            return (on_fakes if current.capture else on_real_tensors)(*args, **kwargs)
+        reason = _REASONS.get(name, "it holds graphs of its own")
+        return current.capture.calls.leave(name, reason, on_real_tensors, on_fakes, args, kwargs)
+
+    return higher_order
+
+
+def _checkpointed(body: Translated, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """A checkpoint's own arguments must not change, and the body may update a buffer."""
+    tracked = {n: x for n, x in enumerate(args) if getattr(x, "requires_grad", False)}
+
+    def run(*given: Any) -> Any:
+        return body(*(dict(enumerate(args)) | dict(zip(tracked, given, strict=True))).values())
+
+    options = {key: x for key, x in options.items() if key in _CHECKPOINT_OPTIONS}
+    return checkpoint(run, *tracked.values(), **options, use_reentrant=False)
+
+
+def _refuse_second_derivative(gradients: Any) -> None:
+    if torch.is_grad_enabled():
+        raise GradientError(
+            "Dynamo records the backward method of an autograd.Function with gradients off, so "
+            "create_graph=True would lose terms. Call that Function from code that is decorated "
+            "with torch.compiler.disable."
+        )
+
+
+_CHECKPOINT_OPTIONS = ("preserve_rng_state", "determinism_check")
+_REASONS = {
+    "tag_activation_checkpoint": "PyTorch runs its fused body again in the backward pass",
+    "autograd_function_apply": "it has a backward function of its own",
+}

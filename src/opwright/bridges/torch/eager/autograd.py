@@ -1,0 +1,196 @@
+"""Operations in PyTorch's autograd, and under `torch.func`."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
+from opwright.bridges.torch.eager import compiling, memory, portable, routes
+from opwright.errors import GradientError, Origin, TraceError, caller
+from opwright.ir import ops
+from opwright.ir.dtypes import uint64
+from opwright.ir.graph import Graph
+from opwright.ir.loops import all_nodes
+from opwright.runtime import derived
+from opwright.runtime.context import current, setting
+from opwright.runtime.derived import Tangent
+from opwright.runtime.operation import Differentiable, Operation
+from opwright.targets.recording import Recording, observed_by, observer
+
+Tensors = Sequence[torch.Tensor]
+
+_PROBE = "telemetry_probe"
+_NOTHING = nullcontext()
+_functorch = torch._C._functorch
+_is_profiling = torch._C._autograd._profiler_enabled
+
+
+def call(operation: Operation, tensors: Tensors) -> Tensors:
+    if not current.records_gradients:
+        tensors = [tensor.detach() for tensor in tensors]
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        _refuse_nested_forward_mode()
+        # A wrapped tensor does not say whether a transform further out wants its gradient.
+        split = operation.differentiable(derived.floats_of(operation))
+        outputs = _Transformable.apply(_Call(split, current.portable, None), *tensors)
+        return outputs[: len(operation.outputs)]  # type: ignore[no-any-return]
+    plain = all(map(memory.is_plain, tensors))
+    if _is_being_recorded(tensors, plain):
+        if current.portable:
+            _refuse_custom_gradients(operation)
+            return portable.run(operation, tensors, is_traced=True)
+        return compiling.record(operation, tensors)
+    if torch.is_grad_enabled() and any(wanted := tuple([x.requires_grad for x in tensors])):
+        line = caller() if current.debugging else None
+        outputs = _named(operation.name).apply(
+            _Call(operation.differentiable(wanted), current.portable, line), *tensors
+        )
+        return outputs[: len(operation.outputs)]  # type: ignore[no-any-return]
+    if _is_profiling():
+        with torch.profiler.record_function(f"opwright.{operation.name}"):
+            return routes.run(operation, tensors, plain)
+    return routes.run(operation, tensors, plain)
+
+
+def _is_being_recorded(tensors: Tensors, plain: bool = False) -> bool:
+    """Whatever watches PyTorch's ops cannot see a kernel run, and needs an op to stand for it."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        return True
+    return not plain and any(map(is_fake, tensors))
+
+
+def _refuse_custom_gradients(operation: Operation) -> None:
+    """Whoever differentiated the recorded ops would get another gradient."""
+    custom = (x.attr for x in all_nodes(operation.graph) if x.op is ops.CUSTOM)
+    if torch.is_grad_enabled() and (names := [x.name for x in custom if x.name != _PROBE]):
+        raise TraceError(
+            f"A graph of ATen ops cannot hold the custom gradient of {names[0]}. For inference, "
+            "export it under torch.no_grad()."
+        )
+
+
+def _refuse_nested_forward_mode() -> None:
+    levels = [level.key() for level in _functorch.get_interpreter_stack() or ()]
+    if levels.count(_functorch.TransformType.Jvp) > 1:
+        raise TraceError(
+            "PyTorch would lose a derivative in a jvp of a jvp through a custom op. Use "
+            "torch.func.hessian, or ow.jvp, which nests."
+        )
+
+
+@dataclass(slots=True)
+class _Call:
+    split: Differentiable
+    portable: bool
+    line: Origin | None
+    recording: Recording | None = field(default_factory=lambda: observer.recording)
+
+    def as_then(self) -> Any:
+        """The backward pass runs in the same way, even after the `with` block has ended."""
+        if self.line:
+            return setting("forward_line", self.line)
+        if self.portable:
+            return setting("portable", True)
+        # PyTorch runs a GPU's backward pass on a thread of its own, which a profile must follow.
+        is_followed = self.recording and self.recording.is_open and not observer.recording
+        return observed_by(self.recording) if is_followed else _NOTHING
+
+
+def _keep(ctx: Any, how: _Call, tensors: Tensors, outputs: Tensors) -> list[torch.Tensor]:
+    ctx.how, values = how, (*tensors, *outputs)
+    saved = [values[n] for n in how.split.saved]
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*saved)
+    if not all(how.split.tracked):
+        pairs = zip(outputs, how.split.tracked, strict=True)
+        ctx.mark_non_differentiable(*(y for y, tracked in pairs if not tracked))
+    return saved
+
+
+def _restored(ctx: Any, graph: Graph) -> list[torch.Tensor]:
+    """A hook, or a change of `.data` as in `Module.to`, may have replaced what was saved."""
+    tensors = list(ctx.saved_tensors)
+    for n, (x, node) in enumerate(zip(tensors, graph.inputs, strict=False)):
+        if x.shape != node.shape:
+            raise GradientError(
+                f"A tensor of shape {node.shape} has the shape {tuple(x.shape)} by the time of "
+                "the backward pass."
+            )
+        # A random key is an int64 that kernels read as a uint64.
+        if x.dtype is not (dtype := memory.TO_TORCH[node.dtype]) and node.dtype != uint64:
+            tensors[n] = x.to(dtype)
+    return tensors
+
+
+def _backward(ctx: Any, *given: torch.Tensor | None) -> Any:
+    gradients: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
+    operation, reaches = ctx.how.split.backward(tuple([x is not None for x in given]))
+    present = [x for x in given if x is not None]
+    # The backward half is called like any other operation, so it is differentiable too.
+    with ctx.how.as_then():
+        results = call(operation, [*_restored(ctx, operation.graph), *present]) if reaches else ()
+    for position, result in zip(reaches, results, strict=True):
+        gradients[1 + position] = result
+    return tuple(gradients)
+
+
+class _Quick(torch.autograd.Function):
+    """The old style of function, which takes half the time of the other to call."""
+
+    @staticmethod
+    def forward(ctx: Any, how: _Call, *tensors: torch.Tensor) -> Any:
+        with how.as_then():
+            outputs = routes.run(how.split.forward, tensors)
+        _keep(ctx, how, tensors, outputs)
+        return outputs
+
+    backward = staticmethod(_backward)
+
+
+@functools.lru_cache(maxsize=1024)
+def _named(name: str) -> Any:
+    """PyTorch's profiler and its anomaly reports know a function by the name of its class."""
+    return type(f"opwright.{name}", (_Quick,), {})
+
+
+class _Transformable(torch.autograd.Function):
+    @staticmethod
+    def forward(how: _Call, *tensors: torch.Tensor) -> Any:
+        if _is_being_recorded(tensors):
+            return tuple(compiling.record(how.split.forward, tensors))
+        return routes.run(how.split.forward, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_forward(*_keep(ctx, inputs[0], inputs[1:], output))
+
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def jvp(ctx: Any, _: Any, *given: torch.Tensor | None) -> Any:
+        tangent = Tangent(ctx.how.split)
+        model = next(x for x in given if x is not None)
+        inputs = ctx.how.split.forward.graph.inputs
+        tangents = [
+            torch.zeros((), dtype=memory.TO_TORCH[inputs[n].dtype], device=model.device).expand(
+                inputs[n].shape
+            )
+            if (x := given[n]) is None
+            else x
+            for n in tangent.moving
+        ]
+        saved = _restored(ctx, tangent.operation.graph)
+        slopes = iter(call(tangent.operation, [*saved, *tangents]))
+        return tuple(next(slopes) if tracked else None for tracked in ctx.how.split.tracked)
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, how: _Call, *tensors: torch.Tensor) -> Any:
+        pairs = list(zip(tensors, axes[1:], strict=True))
+        flags = tuple(axis is not None for _, axis in pairs)
+        moved = [x if axis is None else x.movedim(axis, 0) for x, axis in pairs]
+        outputs = call(derived.batched(how.split.forward, info.batch_size, flags), moved)
+        return tuple(outputs), (0,) * len(outputs)

@@ -1,0 +1,131 @@
+"""Chooses the values to materialise: those that are computed once, under a name of their own.
+
+Every other value is inlined into its users and computed again by each. A materialised value is not
+always stored: when all its users fuse with it, it stays in registers.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opwright.compiler.graph.reductions import COLUMN_REDUCTION, ROW_REDUCTION
+from opwright.ir import ops
+from opwright.ir.node import Node
+from opwright.ir.ops import GIVEN
+from opwright.ir.strides import Layout, contiguous, through_view
+
+CALLS = frozenset({ops.LOOP, ops.ARGSORT, ops.FFT})
+_ALWAYS = CALLS | {
+    ROW_REDUCTION,
+    COLUMN_REDUCTION,
+    ops.CUMSUM,
+    ops.MATMUL,
+    *ops.SCATTERS,
+    ops.CHECK_INDEX,
+    ops.RESULT,
+}
+
+# Recomputing a shared value must cost less than a trip through memory would.
+_CHEAP_INSTRUCTIONS = 48
+_CHEAP_READS_PER_ELEMENT = 1.5
+_FREE_READS = 16
+_MOST_MASKED_READS = 8
+_DEEPEST = 64
+
+
+class _Inlined(NamedTuple):
+    """What it takes to compute a value from the nearest materialised ones."""
+
+    instructions: int
+    sources: frozenset[Node]
+    depth: int
+
+
+def choose_materialised(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
+    uses = _count_uses(nodes, results)
+    materialised = _required(nodes, results, uses)
+    inlined: dict[Node, _Inlined] = {}
+    for node in nodes:
+        if node not in materialised and node.op not in GIVEN:
+            inputs = [inlined[source] for source in dict.fromkeys(node.inputs)]
+            here = inlined[node] = _Inlined(
+                node.op.cost + sum(x.instructions for x in inputs),
+                frozenset().union(*(x.sources for x in inputs)),
+                1 + max((x.depth for x in inputs), default=0),
+            )
+            if node.op in ops.VIEWS and not here.instructions:
+                # A slice of a buffer is read at its own size, and a broadcast at the buffer's.
+                if node.op is ops.SLICE and sum(x.size for x in here.sources) > node.size:
+                    inlined[node] = here._replace(sources=frozenset({node}))
+                if here.depth <= _DEEPEST:
+                    continue
+            shared = uses[node] > 1 and node.op not in ops.VIEWS
+            often_masked = node.op is ops.PAD and uses[node] > _MOST_MASKED_READS
+            if (
+                here.depth <= _DEEPEST
+                and (not shared or _is_cheap(node, here))
+                and not often_masked
+            ):
+                continue
+            materialised.add(node)
+        inlined[node] = _Inlined(0, frozenset({node}), 0)
+    return materialised
+
+
+def without_reshapes(node: Node) -> Node:
+    while node.op is ops.RESHAPE:
+        node = node.inputs[0]
+    return node
+
+
+def _is_cheap(node: Node, inlined: _Inlined) -> bool:
+    reads = sum(source.size for source in inlined.sources)
+    affordable = node.size * _CHEAP_READS_PER_ELEMENT + _FREE_READS
+    return inlined.instructions <= _CHEAP_INSTRUCTIONS and reads <= affordable
+
+
+def _count_uses(nodes: Sequence[Node], results: Sequence[Node]) -> Counter[Node]:
+    """How often each value is needed, seen through views. A broadcast needs it repeatedly."""
+    uses = Counter(results)
+    for node in reversed(nodes):
+        count = uses[node] if node.op in ops.VIEWS else 1
+        for source in set(node.inputs):
+            uses[source] += count + (node.op is ops.BROADCAST)
+    return uses
+
+
+def _required(nodes: Sequence[Node], results: Sequence[Node], uses: Counter[Node]) -> set[Node]:
+    materialised = {without_reshapes(node) for node in results}
+    nested = {
+        piece
+        for node in nodes
+        if node.op is ops.CONCAT
+        for piece in node.inputs
+        if uses[piece] == 1
+    }
+    for node in nodes:
+        if node.op in _ALWAYS or (node.op is ops.CONCAT and node not in nested):
+            materialised.add(node)
+        if node.op is ops.CAST and node.attr and node.inputs[0].op not in GIVEN:
+            materialised.add(node)  # If anything is stored for later, it should be the 16-bit form.
+        if node.op is ops.MATMUL:
+            materialised.update(map(_storage_behind, node.inputs))
+        elif node.op is ops.LOOP:
+            materialised.update(map(_storage_behind, node.inputs[node.attr.carried :]))
+        elif node.op is ops.GATHER:
+            materialised.add(_storage_behind(node.inputs[0]))
+    return {node for node in materialised if node.op not in GIVEN}
+
+
+def _storage_behind(node: Node) -> Node:
+    """The value to store so that `node` is a strided view of memory."""
+    views = []
+    while node.op in ops.VIEWS:
+        views.append(node)
+        node = node.inputs[0]
+    layout = Layout(0, contiguous(node.shape))
+    for view in reversed(views):
+        if (after := through_view(view, layout)) is None:
+            node, after = view, Layout(0, contiguous(view.shape))
+        layout = after
+    return node

@@ -1,0 +1,1 @@
+"""`Tensor`, and running ops on it at once."""

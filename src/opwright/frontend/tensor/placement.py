@@ -1,0 +1,50 @@
+"""Running an operation on the device that its tensors are on."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from opwright.errors import DeviceError
+from opwright.frontend.tensor.tensor import Tensor, held_by, memory_of
+from opwright.runtime import devices
+from opwright.runtime.context import current
+from opwright.runtime.operation import Operation
+
+
+def device_for(tensors: Sequence[Tensor], written: Container[int]) -> str | None:
+    """None for the CPU, whose single numbers go with any device, as do NumPy's arrays."""
+    found = {tensor.device for tensor in tensors if tensor.device != "cpu"}
+    if current.device:
+        found.add(current.device)
+    if not found:
+        return None
+    for n, x in enumerate(tensors):
+        if x.device == "cpu" and (n in written or (x.shape and not x._follows_any_device)):
+            found.add("cpu")
+    if len(found) > 1:
+        raise DeviceError(
+            f"An op got tensors on the devices {sorted(found)}. Move them to one with .to(), "
+            "outside any compiled function."
+        )
+    return found.pop()
+
+
+def run_on(
+    name: str, operation: Operation, tensors: Sequence[Tensor], arguments: int | None
+) -> list[Tensor]:
+    """With the number of `arguments` of a `jit` function, its launches may be replayed."""
+    from opwright.targets.triton.memory import DeviceArray, uploaded_together
+
+    device = devices.gpu(name)
+    visitors = [n for n, x in enumerate(tensors) if x.device == "cpu"]
+    uploads = iter(uploaded_together(device, [memory_of(tensors[n]) for n in visitors]))
+    inputs = [
+        x if isinstance(x := held_by(tensor), DeviceArray) else next(uploads) for tensor in tensors
+    ]
+    outputs = [DeviceArray.empty(device, *form) for form in operation.outputs]
+    program = operation.program_on(device, tuple([x.strides for x in inputs]))
+    if arguments is None:
+        program.run([*inputs, *outputs])
+    else:
+        program.replay([*inputs, *outputs], [*range(arguments), *visitors])
+    return [Tensor(array) for array in outputs]

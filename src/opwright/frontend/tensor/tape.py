@@ -1,0 +1,274 @@
+"""Running operations on `Tensor`s at once, and the tape that lets gradients flow back."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from opwright.errors import GradientError, caller
+from opwright.frontend.tensor.placement import device_for, run_on
+from opwright.frontend.tensor.tensor import Tensor, alias, held_by, on_cpu
+from opwright.ir.dtypes import DType, as_dtype
+from opwright.ir.graph import Graph
+from opwright.ir.node import Node, Shape, placeholder
+from opwright.ir.ops import VIEWS, Op
+from opwright.runtime import array_libraries
+from opwright.runtime.context import current, recording_gradients, setting
+from opwright.runtime.devices import copied_to, downloaded
+from opwright.runtime.operation import Differentiable, Operation
+from opwright.targets.llvm.allocator import empty
+
+
+class Edge(NamedTuple):
+    """Where a tensor's gradient goes: to an output of a recorded operation, or to a leaf."""
+
+    entry: Entry | Leaf
+    output: int
+
+
+class Leaf:
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __hash__(self) -> int:
+        return id(self.tensor)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Leaf) and other.tensor is self.tensor
+
+
+_serials = itertools.count()
+
+ACCUMULATING = threading.RLock()
+"""Held from reading a leaf's `.grad` to replacing it, so that no thread's term is lost."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=ACCUMULATING._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class Entry:
+    home: str | None = None
+    """For a move between devices, the one that the gradient goes back to."""
+
+    def __init__(self, split: Differentiable, edges: list[Edge | None], values: Sequence[Tensor]):
+        self.split, self.edges, self.serial = split, edges, next(_serials)
+        self.line = caller() if current.debugging else None
+        # Not the tensors themselves: a saved output would then keep its own entry alive.
+        self.saved: list[tuple[Tensor, int]] | None = [
+            (alias(values[n]), values[n]._version.count) for n in split.saved
+        ]
+
+    def restore(self, *, tracked: bool) -> list[Tensor]:
+        if self.saved is None:
+            raise GradientError(
+                "This graph was freed by an earlier backward pass. Pass retain_graph=True to it."
+            )
+        for tensor, writes in self.saved:
+            if tensor._version.count != writes:
+                raise GradientError(
+                    f"A tensor of shape {tensor.shape} was changed in place after an operation "
+                    "saved it for the backward pass. Change a .clone() of it instead."
+                )
+        if not tracked:
+            return [tensor for tensor, _ in self.saved]
+        tensors = [alias(tensor) for tensor, _ in self.saved]
+        for position, tensor in zip(self.split.saved, tensors, strict=True):
+            output = position - len(self.edges)
+            if output < 0:
+                tensor._edge = self.edges[position]
+            elif self.split.tracked[output]:
+                tensor._edge = Edge(self, output)
+        return tensors
+
+
+def run(
+    operation: Operation, tensors: Sequence[Tensor], arguments: int | None = None
+) -> list[Tensor]:
+    """Runs with no tape. A `jit` function says how many of the tensors are its `arguments`."""
+    # Counted first, since an interrupt could come between the write and its count.
+    for position in operation.graph.updates:
+        tensors[position]._version.count += 1
+    if device := device_for(tensors, operation.graph.updates):
+        outputs = run_on(device, operation, tensors, arguments)
+    else:
+        outputs = [on_cpu(*empty(shape, dtype), steps) for shape, dtype, steps in operation.layouts]
+        program = operation.program(tuple([tensor._strides for tensor in tensors]))
+        program.run([tensor._address for tensor in (*tensors, *outputs)])
+    if current.observer:
+        current.observer(operation.graph, tensors, outputs)
+    return outputs
+
+
+def call(operation: Operation, tensors: Sequence[Tensor]) -> list[Tensor]:
+    edges = [edge_of(tensor) for tensor in tensors] if current.records_gradients else []
+    if not any(edges):
+        return run(operation, tensors)
+    if device := device_for(tensors, operation.graph.updates):
+        tensors = [moved(tensor, device) for tensor in tensors]
+        edges = [edge_of(tensor) for tensor in tensors]
+    split = operation.differentiable(tuple([edge is not None for edge in edges]))
+    # State is about to be overwritten, but the backward pass needs it as it is now.
+    overwritten = set(split.saved).intersection(operation.graph.updates)
+    before = [private_copy(x) if n in overwritten else x for n, x in enumerate(tensors)]
+    outputs = run(split.forward, tensors)
+    entry = Entry(split, edges, [*before, *outputs])
+    for position, output in enumerate(outputs):
+        if split.tracked[position]:
+            output._edge = Edge(entry, position)
+    return outputs[: len(operation.outputs)]
+
+
+def private_copy(tensor: Tensor) -> Tensor:
+    copy = Tensor(copied_to(tensor.device, held_by(tensor)))
+    copy._follows_any_device = tensor._follows_any_device
+    return copy
+
+
+def moved(tensor: Tensor, device: str) -> Tensor:
+    """The tensor itself, if it is there already."""
+    if tensor.device == device:
+        return tensor
+    result = Tensor(copied_to(device, held_by(tensor)))
+    if current.records_gradients and (edge := edge_of(tensor)):
+        entry = Entry(
+            _view_operation(tensor.shape, tensor.dtype, ()).differentiable((True,)), [edge], ()
+        )
+        entry.home, result._edge = tensor.device, Edge(entry, 0)
+    return result
+
+
+def edge_of(tensor: Tensor) -> Edge | None:
+    if tensor._base is None:
+        return Edge(Leaf(tensor), 0) if tensor._is_leaf_with_grad else tensor._edge
+    source, steps = tensor._gradient_source
+    if source is None or (edge := edge_of(source)) is None:
+        return None
+    split = _view_operation(source.shape, tensor.dtype, recipe_of(steps)).differentiable((True,))
+    return Edge(Entry(split, [edge], ()), 0)
+
+
+def recipe_of(steps: Sequence[Node]) -> tuple[tuple[Op, Any, Shape], ...]:
+    """The steps of a view, in a form that is equal for equal views."""
+    return tuple((step.op, step.attr, step.shape) for step in steps if step.op in VIEWS)
+
+
+@lru_cache(maxsize=1024)
+def _view_operation(
+    shape: Shape, dtype: DType, steps: tuple[tuple[Op, Any, Shape], ...]
+) -> Operation:
+    node = base = placeholder(shape, dtype)
+    for op, attr, after in steps:
+        node = Node(op, (node,), after, dtype, attr)
+    return Operation(Graph((base,), (node,)))
+
+
+@lru_cache(maxsize=1024)
+def _addition(shape: Shape, dtype: DType) -> Operation:
+    a, b = placeholder(shape, dtype), placeholder(shape, dtype)
+    return Operation(Graph((a, b), (a + b,)))
+
+
+def accumulate(total: Tensor | None, term: Tensor) -> Tensor:
+    return term if total is None else call(_addition(term.shape, term.dtype), [total, term])[0]
+
+
+def reachable(starts: Iterable[Edge], stop: Sequence[Edge] = ()) -> set[Entry | Leaf]:
+    """Everything behind `starts` on the tape, as far back as `stop`."""
+    seen = {start.entry for start in starts}
+    pending, ends = list(seen), {edge.entry for edge in stop}
+    while pending:
+        entry = pending.pop()
+        if isinstance(entry, Entry) and entry not in ends:
+            fresh = {edge.entry for edge in entry.edges if edge} - seen
+            seen |= fresh
+            pending += fresh
+    return seen
+
+
+def is_spent(tensor: Tensor) -> bool:
+    """Whether a backward pass has freed a part of the graph behind it."""
+    behind = reachable(filter(None, [edge_of(tensor)]))
+    return any(isinstance(entry, Entry) and entry.saved is None for entry in behind)
+
+
+def propagate(
+    seeds: dict[Edge, Tensor], targets: Sequence[Edge] | None, *, keep: bool, record: bool
+) -> dict[Edge, Tensor]:
+    """The gradient at each of `targets`, or at every leaf if there are none."""
+    found = reachable(seeds, targets or ())
+    entries = sorted((x for x in found if isinstance(x, Entry)), key=lambda entry: entry.serial)
+    if targets is not None:
+        ends = {edge.entry for edge in targets}
+        useful = set(ends)
+        for entry in entries:
+            if any(edge and edge.entry in useful for edge in entry.edges):
+                useful.add(entry)
+        entries = [entry for entry in entries if entry in useful and entry not in ends]
+
+    gradients, nonzero = dict(seeds), set(seeds)
+    with recording_gradients(record), setting("forward_line", None):
+        for entry in reversed(entries):
+            given = [gradients.pop(Edge(entry, n), None) for n in range(len(entry.split.tracked))]
+            cotangents = [tensor for tensor in given if tensor is not None]
+            matters = any(Edge(entry, n) in nonzero for n in range(len(given)))
+            # A tensor that was overwritten may stem from a graph that has since been freed.
+            if not cotangents or (entry.saved is None and not matters):
+                continue
+            operation, reaches = entry.split.backward(tuple([x is not None for x in given]))
+            current.forward_line = entry.line
+            results = call(operation, [*entry.restore(tracked=record), *cotangents])
+            if not keep and entry.saved:
+                entry.saved = None
+            for position, result, node in zip(
+                reaches, results, operation.graph.outputs, strict=True
+            ):
+                edge = entry.edges[position]
+                assert edge is not None
+                if matters and not node.is_const(0):
+                    nonzero.add(edge)
+                result = moved(result, entry.home) if entry.home else result
+                gradients[edge] = accumulate(gradients.get(edge), result)
+    return gradients
+
+
+class _TensorLibrary(array_libraries.ArrayLibrary):
+    name = "Opwright"
+    reports_reads = True
+
+    def describe(self, array: Tensor) -> tuple[Shape, DType]:
+        if array._array is None:
+            held_by(array)
+        return array.shape, array.dtype
+
+    def requires_grad(self, array: Tensor) -> bool:
+        return array.requires_grad
+
+    def writes_to(self, array: Tensor) -> int:
+        return array._version.count
+
+    def to_numpy(self, array: Tensor) -> NDArray[Any]:
+        if current.watch:
+            current.watch.note_read(array)
+        return downloaded(held_by(array))
+
+    def content(self, array: Tensor) -> bytes:
+        return downloaded(held_by(array)).tobytes()
+
+    def from_numpy(self, array: NDArray[Any]) -> Tensor:
+        tensor = Tensor(array_libraries.addressable(array).view(as_dtype(array.dtype)))
+        tensor._follows_any_device = True
+        return tensor
+
+    def call(self, operation: Operation, arrays: Sequence[Tensor]) -> list[Tensor]:
+        return call(operation, arrays)
+
+
+TENSORS = _TensorLibrary()
+array_libraries.register(Tensor, TENSORS)

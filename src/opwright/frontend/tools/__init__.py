@@ -1,0 +1,1 @@
+"""Ways to look at an op: `explain`, `profile`, `compare` and `gradcheck`."""

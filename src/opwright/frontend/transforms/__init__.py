@@ -1,0 +1,1 @@
+"""Functions of functions: derivatives, loop bodies and lazy evaluation."""

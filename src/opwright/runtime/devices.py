@@ -1,0 +1,93 @@
+"""Devices by name, and arrays between them. The GPU target is loaded when one is first named."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opwright.errors import ArgumentError
+from opwright.extras import extra
+from opwright.runtime.context import current, setting
+
+if TYPE_CHECKING:
+    from opwright.targets.triton.device import Device
+    from opwright.targets.triton.memory import DeviceArray
+
+Memory: TypeAlias = "NDArray[Any] | DeviceArray"
+_Result = TypeVar("_Result")
+
+TRACED = "traced"
+"""The device of a tensor in a trace, which serves whichever one its arguments are on."""
+
+
+def named(device: object) -> str:
+    """The full name of a device that exists."""
+    if (name := str(device)) in ("cpu", TRACED):
+        return name
+    if not (found := re.fullmatch(r"triton-cpu|cuda(?::(\d+))?", name)):
+        raise ArgumentError(
+            f"There is no device {name!r}. They are 'cpu', 'cuda' and 'triton-cpu'."
+        )
+    torch = extra("torch", "gpu", f"The device {name!r}")
+    if name != "triton-cpu":
+        name = _present_gpu(torch, name, found[1])
+    gpu(name)
+    return name
+
+
+def _present_gpu(torch: Any, name: str, number: str | None) -> str:
+    if not (count := torch.cuda.device_count()):
+        cause = "finds no GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
+        raise ArgumentError(
+            f"There is no device {name!r}, since PyTorch {torch.__version__} {cause}. The device "
+            "'triton-cpu' runs the same kernels, slowly, in Triton's interpreter."
+        )
+    # Under `torchrun`, each process of a machine takes a GPU of its own.
+    index = int(number or os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
+    if index >= count:
+        raise ArgumentError(
+            f"There is no device 'cuda:{index}'. This machine's last is {count - 1}."
+        )
+    if not number:
+        torch.cuda.set_device(index)  # NCCL and DLPack go by the current one.
+    return f"cuda:{index}"
+
+
+@functools.cache
+def gpu(name: str) -> Device:
+    device: Device = extra("opwright.targets.triton.device", "gpu", f"The device {name!r}").named(
+        name
+    )
+    return device
+
+
+def downloaded(memory: Memory) -> NDArray[Any]:
+    """An array of the CPU's stays as it is."""
+    return memory if isinstance(memory, np.ndarray) else memory.to_numpy()
+
+
+def copied_to(device: str, memory: Memory) -> Memory:
+    if device == "cpu":
+        return memory.copy("K") if isinstance(memory, np.ndarray) else memory.to_numpy()
+    from opwright.targets.triton.memory import DeviceArray
+
+    if isinstance(memory, np.ndarray):
+        return DeviceArray.uploaded(gpu(device), memory)
+    return memory.copied_to(gpu(device))
+
+
+def made_on(device: object, make: Callable[[], _Result]) -> _Result:
+    """Calls `make`, whose programs run on `device` even if none of their inputs is there."""
+    if (name := named(device)) in ("cpu", TRACED):
+        return make()
+    if current.trace:
+        current.trace.device = name
+        return make()
+    with setting("device", name):
+        return make()

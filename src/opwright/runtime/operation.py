@@ -1,0 +1,171 @@
+"""A traced graph, with the programs and the derivatives that have been made from it."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opwright.autodiff.reverse import varying, vjp
+from opwright.compiler.graph.components import is_unrolled
+from opwright.compiler.graph.fma import place_fmas
+from opwright.compiler.graph.regions import find_regions
+from opwright.compiler.schedule.materialisation import without_reshapes
+from opwright.compiler.schedule.plan import make_plan
+from opwright.compiler.traits import Traits
+from opwright.ir import build, dtypes, ops
+from opwright.ir.graph import Graph, ordered, substitute
+from opwright.ir.loops import all_nodes
+from opwright.ir.node import Bundle, Node, cast, placeholder
+from opwright.ir.strides import Strides, contiguous
+from opwright.runtime.context import collector_paused, current, unwatched
+from opwright.runtime.debug import EvaluatedProgram
+from opwright.targets.llvm.program import Program
+from opwright.targets.reference.portable import Portable
+
+if TYPE_CHECKING:
+    from opwright.runtime.on_device import DeviceProgram
+    from opwright.targets.triton.device import Device
+
+Flags = tuple[bool, ...]
+
+_MOST_LAYOUTS = 256
+
+
+def _keep(programs: dict[Any, Any], key: Hashable, program: Any) -> None:
+    """The oldest makes way. A window on a growing array has new strides on every call."""
+    if len(programs) >= _MOST_LAYOUTS:
+        programs.pop(next(iter(programs)), None)
+    programs[key] = program
+
+
+class Operation:
+    name = "operation"
+    """What another library's profiler calls it."""
+
+    @collector_paused()
+    def __init__(self, graph: Graph) -> None:
+        self.graph = place_fmas(graph)
+        self.outputs = [(node.shape, node.dtype) for node in graph.outputs]
+        self.layouts = [(shape, dtype, contiguous(shape)) for shape, dtype in self.outputs]
+        self._programs: dict[tuple[Strides, ...], Program] = {}
+        self._device_programs: dict[tuple[Device, tuple[Strides, ...]], DeviceProgram] = {}
+        self._differentiable: dict[Flags, Differentiable] = {}
+
+    def program(self, strides: tuple[Strides, ...]) -> Program | EvaluatedProgram:
+        if current.debugging or current.portable:
+            return EvaluatedProgram(self.graph, strides)
+        if (program := self._programs.get(strides)) is None:
+            with collector_paused(), unwatched():
+                program = Program(make_plan(self.graph, strides, Traits()))
+            _keep(self._programs, strides, program)
+        return program
+
+    def program_on(self, device: "Device", strides: tuple[Strides, ...]) -> "DeviceProgram":
+        if (program := self._device_programs.get((device, strides))) is None:
+            from opwright.runtime.on_device import DeviceProgram
+
+            program = DeviceProgram(self.graph, strides, device)
+            _keep(self._device_programs, (device, strides), program)
+        return program
+
+    @cached_property
+    def portable(self) -> Portable:
+        return Portable(self.graph)
+
+    def differentiable(self, wanted: Flags) -> "Differentiable":
+        """The form to run when the flagged inputs need gradients."""
+        if wanted not in self._differentiable:
+            self._differentiable[wanted] = split = Differentiable(self.graph, wanted)
+            split.forward.name = self.name
+        return self._differentiable[wanted]
+
+
+class Backward(NamedTuple):
+    operation: Operation
+    """Takes the saved values, then the cotangents that are present."""
+    reaches: tuple[int, ...]
+    """For each of its outputs, the forward input whose gradient it is."""
+
+
+class Differentiable:
+    """An operation split into a forward and a backward half.
+
+    The backward half recomputes elementwise values, but is handed the results of reductions,
+    matmuls and loops. The forward half returns those as extra outputs. They are differentiable like
+    any other output, which is all that higher derivatives need.
+    """
+
+    @collector_paused()
+    def __init__(self, graph: Graph, wanted: Flags) -> None:
+        self._wanted = [n for n, flag in enumerate(wanted) if flag]
+        self._graph = graph
+        nodes = ordered(graph.outputs)
+        active = varying(nodes, (graph.inputs[n] for n in self._wanted))
+        # A loop's history is among its results, though nothing but its gradient uses that.
+        nodes = ordered([*nodes, *(y for x in nodes if isinstance(x, Bundle) for y in x.results)])
+        too_wide = {x for region in find_regions(nodes, graph.outputs) for x in region.cut}
+        costly = {node for node in nodes if _is_costly(node)} - too_wide
+        _, gradients = self._gradients([node for node in graph.outputs if node in active])
+        needed = set(ordered(gradients.values(), stop=costly))
+
+        # A 16-bit value is saved as it was computed. A sum of squares would not even fit.
+        outputs = enumerate(graph.outputs, len(graph.inputs))
+        places = {without_reshapes(y): n for n, y in outputs if y.dtype not in dtypes.HALF_FLOATS}
+        extra = [x for x in nodes if x in costly and x in needed and x not in places]
+        self._outputs = (*graph.outputs, *(cast(x, dtypes.widened(x.dtype)) for x in extra))
+        self.forward = Operation(replace(graph, outputs=self._outputs))
+        self.tracked = tuple(node in active for node in (*graph.outputs, *extra))
+        """Which outputs of `forward` carry a gradient."""
+
+        places |= {x: n for n, x in enumerate(extra, len(graph.inputs) + len(graph.outputs))}
+        self._saved = {x: n for n, x in enumerate(graph.inputs) if x in needed}
+        self._saved |= {x: n for x, n in places.items() if x in costly and x in needed}
+        self.saved = tuple(self._saved.values())
+        """What `backward` needs, by position among the inputs and then the outputs of `forward`."""
+        self._backward: dict[Flags, Backward] = {}
+
+    def backward(self, present: Flags) -> Backward:
+        """The backward half for when just the flagged outputs have cotangents."""
+        if present not in self._backward:
+            outputs = [node for node, flag in zip(self._outputs, present, strict=True) if flag]
+            cotangents, gradients = self._gradients(outputs)
+            given = [*self._graph.inputs, *self._outputs]
+            saved = [placeholder(given[n].shape, given[n].dtype) for n in self.saved]
+            standing_in = zip(self._saved, saved, strict=True)
+            replacements = {x: cast(build.reshape(y, x.shape), x.dtype) for x, y in standing_in}
+            results = substitute(list(gradients.values()), replacements)
+            graph = Graph((*saved, *cotangents), tuple(results))
+            self._backward[present] = Backward(Operation(graph), tuple(gradients))
+            self._backward[present].operation.name = f"{self.forward.name}_backward"
+        return self._backward[present]
+
+    def _gradients(self, outputs: Sequence[Node]) -> tuple[list[Node], dict[int, Node]]:
+        cotangents = [placeholder(node.shape, node.dtype) for node in outputs]
+        found = vjp(outputs, cotangents, [self._graph.inputs[n] for n in self._wanted])
+        return cotangents, {n: node for n, node in zip(self._wanted, found, strict=True) if node}
+
+
+def _is_costly(node: Node) -> bool:
+    if node.op is ops.REDUCE:
+        return not is_unrolled(node)
+    if node.op is ops.RESULT:
+        return node.inputs[0].op is ops.LOOP
+    # A live value is cheap, but may have changed by the time of the backward pass.
+    return node.op in (ops.MATMUL, *ops.SCATTERS, ops.ARGSORT, ops.FFT, ops.LIVE)
+
+
+@dataclass(frozen=True)
+class _Content:
+    key: Hashable
+    graph: Graph = field(compare=False)
+
+
+@lru_cache(maxsize=256)
+def _operation(content: _Content) -> Operation:
+    return Operation(content.graph)
+
+
+def operation_for(graph: Graph) -> Operation:
+    """The same object for equal graphs that come from the same lines."""
+    lines = tuple(node.origin for node in all_nodes(graph))
+    return _operation(_Content((graph.digest(), lines), graph))

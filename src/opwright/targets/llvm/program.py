@@ -1,0 +1,145 @@
+"""A plan, ready to run on the CPU with one native call."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from opwright.compiler.graph.records import collected
+from opwright.compiler.schedule.memory import aligned
+from opwright.compiler.schedule.plan import Plan
+from opwright.ir.strides import check_size
+from opwright.targets.llvm import abi, interrupts, routines, team
+from opwright.targets.llvm.allocator import aligned_bytes
+from opwright.targets.llvm.machine import LINE_BYTES
+from opwright.targets.llvm.tables import Table, can_run_twice, make_step, table_of, with_stamps
+from opwright.targets.recording import observer
+from opwright.targets.reference.evaluator import out_of_bounds
+
+_HUGE_PAGE = 1 << 21
+
+
+class _Workspace:
+    """The status words, arena and scratch memory of one run. Later runs reuse it."""
+
+    def __init__(self) -> None:
+        self.team, self.is_complete = team.Team(), ctypes.c_int64()
+        self.reserve(0)
+
+    def reserve(self, size: int) -> None:
+        # NumPy asks for huge pages for a block like this. On small ones, packed panels fall
+        # unevenly on the cache's sets, and a matmul can lose a third of its speed.
+        size = -(-size // _HUGE_PAGE) * _HUGE_PAGE + _HUGE_PAGE
+        self.words = aligned_bytes(size, _HUGE_PAGE).view(np.int64)
+        self.words[: abi.FAILED_CHECK + 1] = 0
+        self.size, self.address = size, self.words.ctypes.data
+
+    def grow(self, size: int, *, keep_arena: bool) -> None:
+        old = self.words
+        self.reserve(size)
+        if keep_arena:
+            self.words[: old.size] = old
+
+
+_idle: list[_Workspace] = []
+"""Runs overlap on several threads, or when a signal's handler calls an op."""
+
+
+class Program:
+    def __init__(self, plan: Plan) -> None:
+        check_size(plan.arena_bytes)
+        self.plan = plan
+        self._arena_start = aligned(8 * (abi.FAILED_CHECK + 1 + len(plan.checks)))
+        self._scratch_start = self._arena_start + plan.arena_bytes
+        self._make_table(streams=True)
+        bases = abi.FIRST_ARGUMENT_BASE + len(set(plan.arguments.values()))
+        self._pack_job = struct.Struct(f"{8 + bases}Q").pack
+
+    def _make_table(self, *, streams: bool) -> None:
+        plan, cores = self.plan, team.cores()
+        steps = [make_step(plan, x, not can_run_twice(x), cores, streams) for x in plan.actions]
+        self._table = table_of(steps)
+        bases = {base - abi.FIRST_ARGUMENT_BASE for step in steps for base in step.aligned_bases}
+        self._aligned_arguments = [n for n in bases if n >= 0]
+
+    def run(self, addresses: Sequence[int], openmp: team.OpenMP | None = None) -> None:
+        """`addresses` are those of the inputs and then of the outputs."""
+        if self.plan.records:
+            with collected(self.plan.records) as extra:
+                self._run([*addresses, *extra], openmp)
+        else:
+            self._run(addresses, openmp)
+
+    def _run(self, addresses: Sequence[int], openmp: team.OpenMP | None) -> None:
+        for n in self._aligned_arguments:
+            if addresses[n] % LINE_BYTES:  # Memory from another library's allocator.
+                self._make_table(streams=False)
+                break
+        try:
+            space = _idle.pop()
+        except IndexError:
+            space = _Workspace()
+        launch = self._launch_timed if observer.recording else self._launch
+        first, count = 0, len(self.plan.actions)
+        space.is_complete.value = False
+        try:
+            while (first := launch(space, self._table, first, addresses, openmp)) < count:
+                self._recover(space, first)
+        except BaseException as error:
+            if not space.is_complete:
+                raise  # The workspace is dropped, as its status words may be set.
+            interrupts.postpone(error)
+        _idle.append(space)
+
+    def _launch(
+        self,
+        space: _Workspace,
+        table: Table,
+        first: int,
+        addresses: Sequence[int],
+        openmp: team.OpenMP | None,
+        steps_per_action: int = 1,
+    ) -> int:
+        """Runs the steps from `first` on, and returns the one at which the driver stopped."""
+        members = team.size(openmp) if table.shared else 1
+        if (size := self._scratch_start + members * table.scratch_bytes) > space.size:
+            space.grow(size, keep_arena=first > 0)
+        base, committed = space.address, steps_per_action * self.plan.first_update
+        job = self._pack_job(
+            *(table.address, first, len(table.words)),
+            *(base + self._scratch_start, table.scratch_bytes, members),
+            first if first > committed else committed,
+            ctypes.addressof(space.is_complete),
+            *(base, 0, base + self._arena_start),
+            *addresses,
+        )
+        return team.run(job, members, space.team, openmp)
+
+    def _launch_timed(
+        self,
+        space: _Workspace,
+        table: Table,
+        first: int,
+        addresses: Sequence[int],
+        openmp: team.OpenMP | None,
+    ) -> int:
+        timed, stamps = with_stamps(table)
+        stopped = self._launch(space, timed, 2 * first, addresses, openmp, 2) // 2
+        used = self._scratch_start + team.size(openmp) * table.scratch_bytes
+        assert observer.recording
+        observer.recording.ran(self.plan.actions[first:stopped], stamps[first : stopped + 1], used)
+        return stopped
+
+    def _recover(self, space: _Workspace, stopped: int) -> None:
+        """Raises for a bad index. After a NaN, switches that step to its guarded kernel."""
+        words = space.words
+        saw_nan, check = int(words[abi.SAW_NAN]), int(words[abi.FAILED_CHECK])
+        words[: abi.FAILED_CHECK + 1] = 0
+        if check == abi.FAILED_ROUTINE:
+            raise routines.failures.pop() if routines.failures else KeyboardInterrupt
+        if not saw_nan:
+            raise out_of_bounds(self.plan.checks[check - 1], int(words[abi.FAILED_CHECK + check]))
+        steps = list(self._table.steps)
+        steps[stopped] = make_step(self.plan, self.plan.actions[stopped], True, team.cores())
+        self._table = table_of(steps)

@@ -1,0 +1,220 @@
+"""A small writer of Triton source, and the spelling of each elementwise op."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from opwright.compiler.schedule import kernel as k
+from opwright.ir import dtypes, ops
+from opwright.ir.dtypes import DType
+from opwright.ir.node import Node
+from opwright.ir.ops import Op
+
+ALIGNMENT = 16
+"""Triton loads whole vectors where it knows that addresses are multiples of this."""
+
+PASSED_AS = {dtypes.int64: "i64", dtypes.float32: "fp32", dtypes.float64: "fp64"}
+
+_OPERATORS = {
+    ops.ADD: "+",
+    ops.SUB: "-",
+    ops.MUL: "*",
+    ops.SHL: "<<",
+    ops.SHR: ">>",
+    ops.AND: "&",
+    ops.OR: "|",
+    ops.XOR: "^",
+    ops.LT: "<",
+    ops.LE: "<=",
+    ops.EQ: "==",
+    ops.NE: "!=",
+}
+_FUNCTIONS = {ops.FMA: "fma", ops.FLOOR: "tl.floor", ops.WHERE: "tl.where"}
+_COMBINERS = {ops.ADD: "add", ops.MAX: "greater", ops.MIN: "lesser"}
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str
+    """As in a Triton signature, such as "*fp32"."""
+    divisor: int
+    """What its value is known to be a multiple of."""
+
+
+class Source(NamedTuple):
+    """Everything that a kernel's machine code depends on."""
+
+    name: str
+    text: str
+    parameters: tuple[Parameter, ...]
+    warps: int
+
+
+class Writer:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._depth, self._count = 1, 0
+
+    def do(self, statement: str) -> None:
+        self._lines.append("    " * self._depth + statement)
+
+    def let(self, expression: str, stem: str = "v") -> str:
+        self._count += 1
+        self.do(f"{stem}{self._count} = {expression}")
+        return f"{stem}{self._count}"
+
+    @contextmanager
+    def loop(self, stem: str, start: object, stop: object, step: int) -> Iterator[str]:
+        self._count += 1
+        self.do(f"for {stem}{self._count} in range({start}, {stop}, {step}):")
+        self._depth += 1
+        yield f"{stem}{self._count}"
+        self._depth -= 1
+
+    def source(self, kind: str, parameters: Sequence[Parameter], warps: int) -> Source:
+        rest = "\n".join([f"({', '.join(x.name for x in parameters)}):", *self._lines, ""])
+        name = f"opwright_{kind}_{hashlib.sha256(rest.encode()).hexdigest()[:8]}"
+        return Source(name, f"def {name}{rest}", tuple(parameters), warps)
+
+
+def type_of(dtype: DType) -> str:
+    """bfloat16 is only loaded and stored, so it counts as its bits."""
+    return {dtypes.boolean: "tl.int1", dtypes.bfloat16: "tl.int16"}.get(dtype, f"tl.{dtype.name}")
+
+
+def pointer_to(dtype: DType) -> str:
+    family = {"f": "fp", "u": "u"}.get(dtype.kind, "i")
+    return f"*{family}{8 * dtype.itemsize}"
+
+
+def literal(value: float, dtype: DType, shape: str = "()") -> str:
+    if dtypes.kind(dtype) != "f":
+        return f"tl.full({shape}, {int(value)}, {type_of(dtype)})"
+    if dtype not in dtypes.HALF_FLOATS and math.isfinite(value) and repr(float(value)) != "-0.0":
+        return f"tl.full({shape}, {float(value)!r}, {type_of(dtype)})"
+    bits = np.array(value, dtype).view(f"i{dtype.itemsize}")
+    return bitcast(literal(int(bits), bits.dtype, shape), dtype)
+
+
+def flag(condition: str) -> str:
+    """The interpreter would spread a single comparison over a block in its operands' dtype."""
+    true, false = (literal(x, dtypes.boolean) for x in (True, False))
+    return f"tl.where({condition}, {true}, {false})"
+
+
+def parameter(name: str, dtype: DType) -> str:
+    """One of a dtype that is not in `PASSED_AS` comes as its bits, in an int64."""
+    if dtype in PASSED_AS:
+        return name
+    return (
+        f"{name} != 0"
+        if dtype.kind == "b"
+        else bitcast(f"{name}.to(tl.int{8 * dtype.itemsize})", dtype)
+    )
+
+
+def bitcast(x: str, dtype: DType) -> str:
+    return f"{x}.to({type_of(dtype)}, bitcast=True)"
+
+
+def cast(x: str, source: DType, target: DType) -> str:
+    if target == dtypes.boolean:
+        return f"{x} != 0"
+    if source.kind == "f" and target.kind in "iu" and target.itemsize < 4:
+        x += ".to(tl.int32)"  # Out of range it then wraps, as in NumPy.
+    return f"{x}.to({type_of(target)})"
+
+
+def elementwise(w: Writer, node: Node, inputs: Sequence[str]) -> str:
+    op, dtype, x = node.op, node.inputs[0].dtype, inputs[0]
+    if op in _OPERATORS:
+        return f" {_OPERATORS[op]} ".join(_with_plain_numbers(node, inputs))
+    if op in _FUNCTIONS:
+        return f"{_FUNCTIONS[op]}({', '.join(_with_plain_numbers(node, inputs))})"
+    if op in (ops.MUL0, ops.FMA0):
+        # Always guarded: the host would have to wait to learn that a kernel must run again.
+        return f"{op.name}({', '.join(inputs)})"
+    # Plain `/` and `tl.sqrt` are approximate in float32.
+    is_single = dtype == dtypes.float32
+    match op:
+        case ops.CAST:
+            return cast(x, dtype, node.dtype)
+        case ops.BITCAST:
+            return bitcast(x, node.dtype)
+        case ops.NEG:  # Some versions negate as 0 - x, which has no negative zero.
+            return f"{x} * {literal(-1, dtype)}" if node.is_float else f"{literal(0, dtype)} - {x}"
+        case ops.ABS:
+            return x if dtype.kind in "ub" else f"tl.abs({x})"
+        case ops.SQRT:
+            return f"tl.sqrt_rn({x})" if is_single else f"tl.sqrt({x})"
+        case ops.DIV if node.is_float:
+            return f"tl.div_rn({x}, {inputs[1]})" if is_single else f"{x} / {inputs[1]}"
+        case ops.REM if node.is_float:
+            return f"libdevice.fmod({x}, {inputs[1]})"
+        case k.LIBRARY:
+            wanted, usual, *arguments = inputs
+            return f"tl.where({wanted}, libdevice.{node.attr}({', '.join(arguments)}), {usual})"
+    assert op in (ops.DIV, ops.REM), f"{op} should have been expanded"
+    return _integer_division(w, node, x, inputs[1])
+
+
+def _with_plain_numbers(node: Node, inputs: Sequence[str]) -> list[str]:
+    """Triton takes a bare number for an int32 or a float32, and needs a tensor beside it."""
+
+    def is_plain(x: Node) -> bool:
+        if x.op is not ops.CONST or x.dtype not in (dtypes.int32, dtypes.int64, dtypes.float32):
+            return False
+        return bool(1e-30 < abs(x.attr) < 2**31 or repr(x.attr) in ("0", "0.0"))
+
+    if all(x.op is ops.CONST for x in node.inputs[node.op is ops.WHERE :]):
+        return list(inputs)
+    pairs = zip(node.inputs, inputs, strict=True)
+    return [
+        repr((float if x.is_float else int)(x.attr)) if is_plain(x) else name for x, name in pairs
+    ]
+
+
+def _integer_division(w: Writer, node: Node, a: str, b: str) -> str:
+    """A zero divisor gives 0, and the least integer over -1 wraps."""
+    sign, divisor = "//" if node.op is ops.DIV else "%", node.inputs[1]
+    if divisor.op is ops.CONST and divisor.attr > 0:
+        return f"{a} {sign} {b}"
+    zero, one = (literal(n, node.dtype) for n in (0, 1))
+    is_odd = w.let(f"({b} == 0) | ({b} == -1)" if node.dtype.kind == "i" else f"{b} == 0")
+    usual = w.let(f"{a} {sign} tl.where({is_odd}, {one}, {b})")
+    return f"tl.where({is_odd}, {f'{a} * {b}' if node.op is ops.DIV else zero}, {usual})"
+
+
+def combined(combine: Op, dtype: DType, a: str, b: str) -> str:
+    if dtype == dtypes.boolean:
+        return f"{a} {'&' if combine is ops.MIN else '|'} {b}"
+    if combine is ops.ADD:
+        return f"{a} + {b}"
+    takes_a = f"{a} {'>' if combine is ops.MAX else '<'} {b}"
+    return f"tl.where({f'({takes_a}) | ({a} != {a})' if dtype.kind == 'f' else takes_a}, {a}, {b})"
+
+
+def reduced(w: Writer, combine: Op, dtype: DType, x: str, axis: int) -> str:
+    """The axis stays, with length 1."""
+
+    def reduce(values: str) -> str:
+        return w.let(f"tl.reduce({values}, {axis}, {_COMBINERS[combine]}, keep_dims=True)")
+
+    if dtype.itemsize < 4:
+        return w.let(cast(reduce(f"{x}.to(tl.int32)"), dtypes.int32, dtype))
+    if combine is ops.ADD or dtype.kind != "f":
+        return reduce(x)
+    # Triton's maximum drops NaN. As integers in the same order, NaN can be made the most extreme.
+    integer = np.dtype(f"i{dtype.itemsize}")
+    limits = np.iinfo(integer)
+
+    def in_order(bits: str) -> str:
+        return w.let(f"{bits} ^ (({bits} >> {limits.bits - 1}) & {literal(limits.max, integer)})")
+
+    nan = literal(limits.max if combine is ops.MAX else limits.min, integer)
+    keys = f"tl.where({x} != {x}, {nan}, {in_order(w.let(bitcast(x, integer)))})"
+    return w.let(bitcast(in_order(reduce(keys)), dtype))

@@ -1,0 +1,114 @@
+"""The special paths for memory: transposed operands, narrow rows and streaming stores."""
+
+import numpy as np
+import pytest
+import torch
+from fuzz import test_random_graphs
+from helpers import assert_close, assert_equal, normal
+
+import opwright as ow
+from opwright.targets.llvm import allocator, machine, streaming
+
+
+def normalised(x, gain, axis):
+    centred = x - x.mean(axis, keepdims=True)
+    return centred / ((centred * centred).mean(axis, keepdims=True) + 0.1) * gain
+
+
+def assert_follows_pytorch(x, axis):
+    gain, cotangent = torch.tensor(normal(x.shape[-1], seed=1)), normal(*x.shape, seed=2)
+    results = []
+    for function, dtype in ((ow.primitive(normalised), x.dtype), (normalised, torch.float64)):
+        leaves = [y.to(dtype).detach().requires_grad_() for y in (x, gain)]
+        y = function(*leaves, axis)
+        results.append([y, *torch.autograd.grad(y, leaves, torch.tensor(cotangent, dtype=dtype))])
+    for found, expected in zip(*results, strict=True):
+        assert_close(found, expected, 1e-5)
+
+
+def source_of(op, *arguments):
+    return "".join(kernel.source for kernel in ow.explain(op, *arguments).kernels)
+
+
+@pytest.mark.parametrize("shape", [(70, 45), (3, 33, 100), (5, 2000), (257, 9)])
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_transposed_operands(shape, axis):
+    assert_follows_pytorch(torch.tensor(normal(*shape)).mT.contiguous().mT, axis)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, np.int8, np.bool_])
+def test_a_transposed_operand_is_not_gathered(dtype):
+    x, y = (np.round(normal(*shape) * 2).astype(dtype) for shape in ((100, 67), (67, 100)))
+    op = ow.primitive(lambda x, y: ow.where(y > 0, x, y))
+    assert_equal(op(x.T, y), np.where(y > 0, x.T, y))
+    assert "gather" not in source_of(op, x.T, y)
+
+
+def test_a_value_broadcast_along_a_padded_axis_is_not_gathered():
+    x, gain = normal(9, 40), normal(9, 1)
+    op = ow.primitive(lambda x, gain: ow.pad(x * gain, [(0, 0), (2, 1)]) + 1)
+    assert_close(op(x, gain), np.pad(x * gain, [(0, 0), (2, 1)]) + 1)
+    assert "gather" not in source_of(op, x, gain)
+    twice = ow.primitive(lambda x: ow.pad(ow.broadcast_to(ow.pad(x, 1), (4, 11, 3)), 2) + 1)
+    assert_equal(twice(gain), np.pad(np.broadcast_to(np.pad(gain, 1), (4, 11, 3)), 2) + 1)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "is_unrolled"),
+    [
+        ((2000, 3, 3), (2000, 3, 3), True),
+        ((50, 83, 4, 4), (83, 4, 1), True),
+        ((8200, 1, 2), (2, 2), False),
+        ((1001, 5, 7), (1001, 7, 6), False),
+    ],
+)
+def test_large_batches_of_small_matrices(left, right, is_unrolled):
+    op = ow.primitive(lambda a, b: ow.tanh(a @ b))
+    leaves = [torch.tensor(normal(*shape), requires_grad=True) for shape in (left, right)]
+    exact = [x.detach().double().requires_grad_() for x in leaves]
+    found, expected = op(*leaves), torch.tanh(exact[0] @ exact[1])
+    assert_close(found, expected, 2e-6)
+    gradients = (torch.autograd.grad(y.sum(), x) for y, x in ((found, leaves), (expected, exact)))
+    for ours, theirs in zip(*gradients, strict=True):
+        assert_close(ours, theirs, 1e-5)
+    assert ("matmul" in str(ow.explain(op, *leaves))) != is_unrolled
+
+
+@pytest.mark.parametrize("shape", [(5000, 3), (4100, 2), (300, 17, 4)])
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_narrow_rows(shape, axis):
+    assert_follows_pytorch(torch.tensor(normal(*shape)), axis)
+
+
+def test_a_few_wide_rows():
+    assert_follows_pytorch(torch.tensor(normal(37, 9001)), -1)
+
+
+@pytest.fixture
+def tiny_caches(monkeypatch):
+    if not machine.host().is_x86:
+        pytest.skip("only x86 streams its stores")
+    monkeypatch.setattr(streaming, "caches", lambda: machine.Caches(shared=64))
+    monkeypatch.setattr(allocator, "POOLED_FROM", 1)  # The pool's blocks start on cache lines.
+
+
+@pytest.mark.parametrize(("width", "streams"), [(64, True), (1008, True), (1000, False)])
+def test_only_rows_that_start_on_cache_lines_are_streamed(tiny_caches, width, streams):
+    x = normal(50, width)
+    assert ("nontemporal" in source_of(ow.primitive(normalised), x, x[0], -1)) == streams
+    assert_follows_pytorch(torch.tensor(x), -1)
+
+
+def test_streaming_gives_way_to_a_misaligned_result(tiny_caches):
+    x, op = normal(8, 64), ow.primitive(lambda x: x * 2)
+    assert "nontemporal" in source_of(op, x)
+    program = op.traced(op.sorted((x,), {})).operation.program(((64, 1),))
+    memory = allocator.aligned_bytes(x.nbytes + 4).view(np.float32)
+    for out in (memory[:-1], memory[1:]):
+        program.run([x.ctypes.data, out.ctypes.data])
+        assert_equal(out, 2 * x.ravel())
+
+
+@pytest.mark.parametrize("seed", test_random_graphs.SEEDS[::25])
+def test_random_programs_with_streaming(tiny_caches, seed):
+    test_random_graphs.test_random_program(seed)
