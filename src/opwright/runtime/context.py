@@ -8,21 +8,18 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from opwright.errors import Origin
 from opwright.ir.dtypes import DType
-
-if TYPE_CHECKING:
-    from opwright.frontend.tracing.outside.watch import Watch
-    from opwright.frontend.tracing.trace import Trace
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Context(threading.local):
-    trace: Trace | None = None
-    watch: Watch | None = None
+    trace: Any = None
+    """The frontend's `Trace` that is being made, and below the `Watch` on its Python."""
+    watch: Any = None
     capture: Any = None
     """While PyTorch code runs on fake tensors: what copies its ops into a trace."""
     records_gradients = True

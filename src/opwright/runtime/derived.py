@@ -1,6 +1,5 @@
 """The forms of an operation that other libraries' transforms need. Each is an operation too."""
 
-import functools
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,26 +7,24 @@ from opwright.autodiff.reverse import vjp
 from opwright.ir import batching
 from opwright.ir.graph import Graph, substitute
 from opwright.ir.node import placeholder
-from opwright.runtime.operation import Backward, Differentiable, Flags, Operation
-
-_kept = functools.lru_cache(maxsize=1024)
+from opwright.runtime.operation import Backward, Differentiable, Flags, Operation, shared
 
 
 def floats_of(operation: Operation) -> Flags:
     return tuple(x.is_inexact for x in operation.graph.inputs)
 
 
-@_kept
+@shared
 def batched(operation: Operation, size: int, flags: Flags) -> Operation:
     return Operation(batching.batched(operation.graph, size, flags))
 
 
-@_kept
+@shared
 def without_effects(operation: Operation) -> Operation:
     return Operation(replace(operation.graph, effects=()))
 
 
-@_kept
+@shared
 def gradient(operation: Operation, wanted: Flags, present: Flags) -> Operation:
     """From the inputs and the cotangents that are present, to the wanted gradients."""
     graph = operation.graph
@@ -70,7 +67,7 @@ class Tangent(NamedTuple):
         return operation
 
 
-@_kept
+@shared
 def _pushed_forward(split: Differentiable) -> Operation:
     graph = split.backward(split.tracked).operation.graph
     saved, cotangents = graph.inputs[: len(split.saved)], graph.inputs[len(split.saved) :]

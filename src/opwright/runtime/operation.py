@@ -1,11 +1,13 @@
 """A traced graph, with the programs and the derivatives that have been made from it."""
 
-from collections.abc import Hashable, Sequence
+import typing
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from opwright.autodiff.reverse import varying, vjp
+from opwright.cache import Cache
 from opwright.compiler.graph.components import is_unrolled
 from opwright.compiler.graph.fma import place_fmas
 from opwright.compiler.graph.regions import find_regions
@@ -29,13 +31,8 @@ if TYPE_CHECKING:
 Flags = tuple[bool, ...]
 
 _MOST_LAYOUTS = 256
-
-
-def _keep(programs: dict[Any, Any], key: Hashable, program: Any) -> None:
-    """The oldest makes way. A window on a growing array has new strides on every call."""
-    if len(programs) >= _MOST_LAYOUTS:
-        programs.pop(next(iter(programs)), None)
-    programs[key] = program
+_MOST_SHARED = 1024
+_Maker = TypeVar("_Maker", bound=Callable[..., Any])
 
 
 class Operation:
@@ -47,8 +44,8 @@ class Operation:
         self.graph = place_fmas(graph)
         self.outputs = [(node.shape, node.dtype) for node in graph.outputs]
         self.layouts = [(shape, dtype, contiguous(shape)) for shape, dtype in self.outputs]
-        self._programs: dict[tuple[Strides, ...], Program] = {}
-        self._device_programs: dict[tuple[Device, tuple[Strides, ...]], DeviceProgram] = {}
+        # By device and strides. A window on a growing array has new strides on every call.
+        self._programs = Cache[Hashable, Any](_MOST_LAYOUTS)
         self._differentiable: dict[Flags, Differentiable] = {}
 
     def program(self, strides: tuple[Strides, ...]) -> Program | EvaluatedProgram:
@@ -57,15 +54,15 @@ class Operation:
         if (program := self._programs.get(strides)) is None:
             with collector_paused(), unwatched():
                 program = Program(make_plan(self.graph, strides, Traits()))
-            _keep(self._programs, strides, program)
+            self._programs.add(strides, program)
         return program
 
     def program_on(self, device: "Device", strides: tuple[Strides, ...]) -> "DeviceProgram":
-        if (program := self._device_programs.get((device, strides))) is None:
+        if (program := self._programs.get((device, strides))) is None:
             from opwright.runtime.on_device import DeviceProgram
 
             program = DeviceProgram(self.graph, strides, device)
-            _keep(self._device_programs, (device, strides), program)
+            self._programs.add((device, strides), program)
         return program
 
     @cached_property
@@ -154,13 +151,23 @@ def _is_costly(node: Node) -> bool:
     return node.op in (ops.MATMUL, *ops.SCATTERS, ops.ARGSORT, ops.FFT, ops.LIVE)
 
 
+@lru_cache(_MOST_SHARED)
+def _made(make: Callable[..., Any], *recipe: Hashable) -> Any:
+    return make(*recipe)
+
+
+def shared(make: _Maker) -> _Maker:
+    """For a function that builds operations. All of them share one cache, by their arguments."""
+    return typing.cast(_Maker, partial(_made, make))
+
+
 @dataclass(frozen=True)
 class _Content:
     key: Hashable
     graph: Graph = field(compare=False)
 
 
-@lru_cache(maxsize=256)
+@shared
 def _operation(content: _Content) -> Operation:
     return Operation(content.graph)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,31 +15,37 @@ from opwright.frontend.tensor.trees import Composite
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Shape
 
-if TYPE_CHECKING:
-    from opwright.frontend.tensor.tensor import Tensor
+_Own = TypeVar("_Own")
 
 METHODS: dict[str, Callable[..., Any]] = {}
 """What a tensor's methods do. The layers that define those functions fill this in."""
 
 
-def method(name: str) -> Callable[..., Tensor]:
-    def call(self: Methods, *args: Any, **kwargs: Any) -> Any:
+class Method(Protocol):
+    """To a type checker, it gives a tensor of the kind that it is called on."""
+
+    def __get__(self, instance: _Own, owner: Any = None, /) -> Callable[..., _Own]: ...
+    def __call__(self, instance: _Own, /, *args: Any, **kwargs: Any) -> _Own: ...
+
+
+def method(name: str) -> Method:
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return METHODS[name](self, *args, **kwargs)
 
     call.__name__ = name
-    return call
+    return cast(Method, call)
 
 
-def _operators(name: str) -> tuple[Callable[[Any, Any], Tensor], ...]:
+def _operators(name: str) -> tuple[Method, Method]:
     """The plain and the reflected form. A sparse tensor on the right answers for itself."""
 
-    def plain(self: Methods, other: Any) -> Any:
+    def plain(self: Any, other: Any) -> Any:
         return NotImplemented if isinstance(other, Composite) else METHODS[name](self, other)
 
-    def reflected(self: Methods, other: Any) -> Any:
+    def reflected(self: Any, other: Any) -> Any:
         return METHODS[name](other, self)
 
-    return plain, reflected
+    return cast(Method, plain), cast(Method, reflected)
 
 
 def _unpacked(values: tuple[Any, ...]) -> Any:
@@ -99,7 +105,7 @@ class Methods:
             raise DTypeError("A tensor with no axes has no length.")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Tensor]:
+    def __iter__(self) -> Iterator[Self]:
         return (self[n] for n in range(len(self)))
 
     def __complex__(self) -> complex:
@@ -164,18 +170,18 @@ class Methods:
     flip = method("flip")
 
     @property
-    def T(self) -> Tensor:  # noqa: N802
+    def T(self) -> Self:  # noqa: N802
         """A view with the axes reversed."""
         return self.transpose()
 
-    def reshape(self, *shape: Any) -> Tensor:
+    def reshape(self, *shape: Any) -> Self:
         """`opwright.reshape`, with the lengths in a tuple or one by one."""
         return method("reshape")(self, _unpacked(shape))
 
-    def permute(self, *axes: Any) -> Tensor:
+    def permute(self, *axes: Any) -> Self:
         """`opwright.permute`, with the axes in a tuple or one by one."""
         return method("permute")(self, _unpacked(axes))
 
-    def transpose(self, *axes: Any) -> Tensor:
+    def transpose(self, *axes: Any) -> Self:
         """As NumPy's: it takes all the axes in their new order, or else reverses them."""
         return method("transpose")(self, _unpacked(axes) if axes else None)

@@ -6,7 +6,6 @@ import itertools
 import os
 import threading
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -21,7 +20,7 @@ from opwright.ir.ops import VIEWS, Op
 from opwright.runtime import array_libraries
 from opwright.runtime.context import current, recording_gradients, setting
 from opwright.runtime.devices import copied_to, downloaded
-from opwright.runtime.operation import Differentiable, Operation
+from opwright.runtime.operation import Differentiable, Operation, shared
 from opwright.targets.llvm.allocator import empty
 
 
@@ -159,7 +158,7 @@ def recipe_of(steps: Sequence[Node]) -> tuple[tuple[Op, Any, Shape], ...]:
     return tuple((step.op, step.attr, step.shape) for step in steps if step.op in VIEWS)
 
 
-@lru_cache(maxsize=1024)
+@shared
 def _view_operation(
     shape: Shape, dtype: DType, steps: tuple[tuple[Op, Any, Shape], ...]
 ) -> Operation:
@@ -169,7 +168,7 @@ def _view_operation(
     return Operation(Graph((base,), (node,)))
 
 
-@lru_cache(maxsize=1024)
+@shared
 def _addition(shape: Shape, dtype: DType) -> Operation:
     a, b = placeholder(shape, dtype), placeholder(shape, dtype)
     return Operation(Graph((a, b), (a + b,)))

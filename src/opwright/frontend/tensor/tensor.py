@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -18,10 +18,6 @@ from opwright.ir.strides import Strides
 from opwright.runtime.array_libraries import register, strides_of
 from opwright.runtime.context import current, setting
 from opwright.runtime.devices import TRACED, Memory, copied_to, downloaded
-
-if TYPE_CHECKING:
-    from opwright.frontend.tensor.tape import Edge
-    from opwright.frontend.tracing.trace import Scope, Trace
 
 Array: TypeAlias = Annotated[Any, "array"]
 """A `Tensor`, or an array of a library that has a bridge. The catalogue of ops looks for it."""
@@ -66,13 +62,14 @@ class Tensor(Methods):
     _address: int
     _strides: Strides
     _version: Version
-    _edge: Edge | None = None
+    _edge: Any = None
+    """Where the tape sends its gradient."""
     _follows_any_device = False
     """It stands for another library's array."""
 
     # A tensor in a trace.
-    _trace: Trace | None = None
-    _scope: Scope | None = None
+    _trace: Any = None
+    _scope: Any = None
     """The body of the loop in which it was made."""
     _node: Node
     _node_of_base: Node | None = None
@@ -157,7 +154,7 @@ class Tensor(Methods):
             source, _ = self._gradient_source
             return source is not None and source.requires_grad
         if current.trace:
-            return current.trace.requires_grad(self)
+            return bool(current.trace.requires_grad(self))
         return self._is_leaf_with_grad or self._edge is not None
 
     @requires_grad.setter
@@ -368,7 +365,7 @@ def alias(source: Tensor) -> Tensor:
     return tensor
 
 
-def traced(trace: Trace, node: Node, *, weak: bool = False) -> Tensor:
+def traced(trace: Any, node: Node, *, weak: bool = False) -> Tensor:
     tensor = Tensor.__new__(Tensor)
     tensor.shape, tensor.dtype = node.shape, node.dtype
     tensor._trace, tensor._node, tensor._weak = trace, node, weak

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Any, Self
 
+from opwright.cache import Cache
 from opwright.errors import NewParameterError, UnfusableError, caller
 from opwright.frontend.tracing.arguments import Arguments, Signature
 from opwright.frontend.tracing.outside.loans import History
@@ -37,7 +38,7 @@ class Compiled(ABC):
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.signature = Signature(function)
-        self._traces: dict[Hashable, Variants[Any]] = {}
+        self._traces = Cache[Hashable, Variants[Any]](_MOST_KEYS)
         self._history, self._tracing, self._has_warned = History(), threading.RLock(), False
         functools.update_wrapper(self, function, updated=())
 
@@ -78,11 +79,8 @@ class Compiled(ABC):
         return self.function(*args, **kwargs)
 
     def _variants(self, key: Hashable, call: Arguments) -> Variants[Any]:
-        """Evicts the oldest key, so that ever new shapes do not use ever more memory."""
         if (variants := self._traces.get(key)) is None:
-            if len(self._traces) >= _MOST_KEYS:
-                self._traces.pop(next(iter(self._traces)), None)
-            variants = self._traces[key] = Variants()
+            variants = self._traces.add(key, Variants())
             self.signature.note_trace(call)
             # The key knows these only by their ids.
             evict = functools.partial(_evict, weakref.ref(self), key)

@@ -285,7 +285,7 @@ class Jitted(Compiled):
     def _mixed_gradients(self, library: ArrayLibrary) -> GradientError:
         return GradientError(
             f"{self.signature.name} has state in Opwright tensors, so it cannot take part in the "
-            f"autodiff of {library.name}. Detach its {library.name} arrays, or pass the state in too."
+            f"autodiff of {library.name}. Detach that library's arrays, or pass the state in too."
         )
 
     def _check_foreign_call(self, call: Arguments, variant: Variant, library: ArrayLibrary) -> None:

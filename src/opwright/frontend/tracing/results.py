@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from opwright.errors import NewParameterError, TraceError, UnfusableError
 from opwright.frontend.tensor.tensor import Tensor
@@ -16,8 +16,21 @@ from opwright.ir import dtypes, ops
 from opwright.ir.node import Node, cast
 from opwright.runtime.array_libraries import library_of
 
-if TYPE_CHECKING:
-    from opwright.frontend.tracing.trace import Trace
+
+class Recorder(Protocol):
+    """What a result needs of the trace that it leaves."""
+
+    name: str
+    watch: Any
+    originals: dict[int, Any]
+    views_of_numpy: dict[int, tuple[Tensor, Node]]
+
+    @property
+    def found(self) -> Any: ...
+    def adopt(self, value: Any) -> Tensor: ...
+    def read(self, tensor: Tensor) -> Node: ...
+    def has_made(self, value: Any) -> bool: ...
+    def source_of(self, tensor: Tensor) -> int | None: ...
 
 
 class _Output:
@@ -66,11 +79,11 @@ class _Finished(_Output):
 class Result:
     """What a traced function returned. Every array in it becomes an output."""
 
-    def __init__(self, trace: Trace, returned: Any) -> None:
+    def __init__(self, trace: Recorder, returned: Any) -> None:
         self.nodes: list[Node] = []
         self.paths: list[Sequence[Any]] = []
         """For each node, the id of its tensor's base, and the views that lead from there."""
-        self._trace: Trace | None = trace
+        self._trace: Recorder | None = trace
         self._finished: dict[int, _Output] = {}
         self._template = self._taken(returned)
         self._trace, self._finished = None, {}
@@ -143,7 +156,7 @@ class Result:
 class Stored(Result):
     """What it put into outside objects. A tensor from outside stays the very same one."""
 
-    def __init__(self, trace: Trace, value: Any, arguments: Mapping[int, int]) -> None:
+    def __init__(self, trace: Recorder, value: Any, arguments: Mapping[int, int]) -> None:
         """`arguments` gives, for the id of a stand-in, the position of what it stands for."""
         self._arguments = arguments
         super().__init__(trace, value)

@@ -472,7 +472,8 @@ def array_from_python(data: Any, *, wide: bool = False) -> Any:
 
 def active() -> Trace:
     assert current.trace is not None, "only the body of a primitive builds nodes"
-    return current.trace
+    trace: Trace = current.trace
+    return trace
 
 
 def node_of(value: Array) -> Node:

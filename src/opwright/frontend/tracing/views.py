@@ -1,7 +1,7 @@
 """Views that share their base's memory, and writes through them."""
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache, partial, reduce
+from functools import partial, reduce
 from itertools import groupby
 from typing import Any
 
@@ -25,7 +25,7 @@ from opwright.ir.strides import Layout, contiguous, through_view
 from opwright.runtime.array_libraries import blank, library_of, settled
 from opwright.runtime.context import current, recordable
 from opwright.runtime.devices import Memory, made_on
-from opwright.runtime.operation import Operation
+from opwright.runtime.operation import Operation, shared
 from opwright.targets.reference.evaluator import evaluate_node
 
 _MOST_STEPS = 16
@@ -51,7 +51,7 @@ def view(x: Tensor, make: Callable[[Node], Node]) -> Tensor:
     if current.trace:
         for step in chain:
             step.origin = step.origin or source_line()
-        viewed = current.trace.wrap(result, weak=x._weak)
+        viewed: Tensor = current.trace.wrap(result, weak=x._weak)
     else:
         viewed = Tensor(reduce(_seen_through, steps, held_by(x)))
         viewed._version, viewed._follows_any_device = x._version, x._follows_any_device
@@ -189,7 +189,7 @@ def _extend_history(target: Tensor, detachment: Detachment, value: Array) -> Non
     history._edge = _written(history, value, steps=steps)._edge
 
 
-@lru_cache(maxsize=1024)
+@shared
 def _assignment(shape: Shape, dtype: DType) -> Operation:
     old, new = placeholder(shape, dtype), placeholder(shape, dtype)
     return Operation(Graph((old, new), (), {0: new}))

@@ -1,6 +1,5 @@
 """Lazy tensors: ops on them are noted, and run as one fused program when a value is needed."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from opwright.ir.graph import Graph, substitute
 from opwright.ir.node import Node, Shape, apply, placeholder
 from opwright.runtime import array_libraries
 from opwright.runtime.context import current, recording_gradients, setting
-from opwright.runtime.operation import Operation
+from opwright.runtime.operation import Operation, shared
 
 _serials = itertools.count()
 
@@ -149,7 +148,7 @@ def _evaluate(goal: Lazy) -> Array:
     return library.call(operation, arrays)[0]
 
 
-@functools.lru_cache(maxsize=256)
+@shared
 def _joined(
     forms: tuple[tuple[Shape, DType], ...], steps: tuple[_Step, ...], goal: int
 ) -> Operation:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from opwright.cache import Cache
 from opwright.ir.graph import Graph
 from opwright.targets.recording import observer
 from opwright.targets.triton.memory import DeviceArray
@@ -36,7 +37,7 @@ class Replayer:
         self._moving: set[int] = set()
         self._last: list[int] | None = None
         self._last_key: Hashable = None
-        self._graphs: dict[Hashable, _Captured] = {}
+        self._graphs = Cache[Hashable, _Captured](_MOST_GRAPHS)
         self._credit = _MOST_GRAPHS * _REPLAYS_PER_CAPTURE
         self._lock = threading.Lock()
 
@@ -75,9 +76,7 @@ class Replayer:
         self._last_key = key
         own = [*sorted(self._moving), *range(self._inputs, len(arrays))]
         if key not in self._graphs and key == earlier and self._is_worthwhile(arrays, own):
-            if len(self._graphs) == _MOST_GRAPHS:
-                del self._graphs[next(iter(self._graphs))]
-            self._graphs[key] = self._captured(arrays, own)
+            self._graphs.add(key, self._captured(arrays, own))
         return self._graphs.get(key)
 
     def _is_worthwhile(self, arrays: Sequence[DeviceArray], own: list[int]) -> bool:

@@ -11,6 +11,7 @@ import torch
 
 from opwright.bridges.torch.eager import memory, modes
 from opwright.bridges.torch.eager.compiling import Forms, forms_of, named, recorded
+from opwright.cache import Cache
 from opwright.errors import TraceError
 from opwright.frontend.tensor.trees import leaves, map_leaves
 from opwright.frontend.tracing.primitive import BY_NUMBER, Primitive
@@ -86,7 +87,8 @@ def _for_any_sizes(primitive: Primitive, args: tuple[Any, ...], kwargs: dict[str
     inputs += [memory.new_key()] if traced.draws else []
     places = [n for n, library in enumerate(call.libraries) if library]
 
-    last = {tuple(forms_of(tensors)): traced.operation}
+    last = Cache[Any, Operation](_MOST_FORMS)
+    last.add(tuple(forms_of(tensors)), traced.operation)
 
     def recipe(forms: Forms, as_before: bool) -> Operation:
         """The compiled graph runs with PyTorch's switches off, and guards nothing of ours."""
@@ -101,9 +103,7 @@ def _for_any_sizes(primitive: Primitive, args: tuple[Any, ...], kwargs: dict[str
                     f"What {primitive.signature.name} reads from outside has changed since "
                     "torch.compile saw it. Pass that as an argument."
                 )
-            if len(last) >= _MOST_FORMS:
-                del last[next(iter(last))]
-            last[key] = again.operation
+            last.add(key, again.operation)
         return last[key]
 
     name = named(

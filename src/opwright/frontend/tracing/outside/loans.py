@@ -8,18 +8,21 @@ import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from opwright.frontend.tensor.trees import leaves, map_leaves, sequence_like
 from opwright.frontend.tracing.outside.guard import ATOMS, content
-from opwright.frontend.tracing.outside.varying import called, fixed, is_varying, stand_in_for
+from opwright.frontend.tracing.outside.varying import (
+    Observer,
+    called,
+    fixed,
+    is_varying,
+    stand_in_for,
+)
 from opwright.runtime import array_libraries
 from opwright.runtime.context import current, setting, unwatched
-
-if TYPE_CHECKING:
-    from opwright.frontend.tracing.outside.snapshot import Snapshot
 
 _MOST_PLACES = 50_000
 _LONGEST_TUPLE = 64
@@ -49,7 +52,16 @@ class History:
         return place in self.varying
 
 
-def loan_for(snapshot: Snapshot, value: Any, path: Hashable, fetch: Fetch) -> Any:
+class Lender(Observer, Protocol):
+    history: History
+    lends: bool
+    has_lent: bool
+    visits: dict[int, Any]
+
+    def add_root(self, value: Any) -> None: ...
+
+
+def loan_for(snapshot: Lender, value: Any, path: Hashable, fetch: Fetch) -> Any:
     """It may be the value itself."""
     if type(value) is CACHED_FUNCTION:
         return _outside_the_trace(snapshot, value)
@@ -65,7 +77,7 @@ def loan_for(snapshot: Snapshot, value: Any, path: Hashable, fetch: Fetch) -> An
     return loan
 
 
-def _stand_in(snapshot: Snapshot, value: Any, path: Hashable, fetch: Fetch) -> Any:
+def _stand_in(snapshot: Lender, value: Any, path: Hashable, fetch: Fetch) -> Any:
     @functools.cache
     def variable() -> str:
         snapshot.expect_kind(name := fetch(), value)
@@ -79,7 +91,7 @@ def _stand_in(snapshot: Snapshot, value: Any, path: Hashable, fetch: Fetch) -> A
     return stand_in if is_large or snapshot.history.varies(path, hash(content(value))) else value
 
 
-def _tuple_loan(snapshot: Snapshot, value: Any, path: Hashable, fetch: Fetch) -> Any:
+def _tuple_loan(snapshot: Lender, value: Any, path: Hashable, fetch: Fetch) -> Any:
     """A tuple of numbers and arrays, such as a pair of rates, is exchanged as a whole."""
 
     def item(n: int) -> str:
@@ -105,7 +117,7 @@ def _following(value: Any) -> Any:
     return lambda *args, **kwargs: called(value, args, kwargs)
 
 
-def _outside_the_trace(snapshot: Snapshot, function: Any) -> Callable[..., Any]:
+def _outside_the_trace(snapshot: Lender, function: Any) -> Callable[..., Any]:
     """A cache must keep real tensors. The guard asks it again, in case it has been cleared."""
     asked = set()
 

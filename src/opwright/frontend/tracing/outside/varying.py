@@ -11,21 +11,30 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from opwright.frontend.tensor.methods import Methods
 from opwright.frontend.tensor.trees import leaves, map_leaves
+from opwright.frontend.tracing.outside.guard import GuardWriter
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Shape
 from opwright.runtime import array_libraries
 from opwright.runtime.context import current
 from opwright.runtime.operation import Operation
 
-if TYPE_CHECKING:
-    from opwright.frontend.tracing.outside.snapshot import Snapshot
+
+class Observer(Protocol):
+    """What a stand-in needs of the snapshot that lends it."""
+
+    guard: GuardWriter
+
+    def blame(self, name: str | None) -> None: ...
+    def expect_kind(self, variable: str, value: Any) -> None: ...
+    def expect_value(self, variable: str, value: Any) -> None: ...
+
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _OTHERS = "lt le gt ge eq ne neg pos abs invert"
@@ -39,7 +48,7 @@ _WRITING_FUNCTIONS = ("copyto", "fill_diagonal", "place", "put", "save", "nan_to
 class Varying:
     __slots__ = ("_snapshot", "_value", "_variable")
 
-    def __init__(self, snapshot: Snapshot, value: Any, variable: Callable[[], str]) -> None:
+    def __init__(self, snapshot: Observer, value: Any, variable: Callable[[], str]) -> None:
         self._snapshot, self._value, self._variable = snapshot, value, variable
 
     @property  # type: ignore[misc]
@@ -132,7 +141,7 @@ def fixed(value: Any) -> Any:
     return present(value)
 
 
-def stand_in_for(snapshot: Snapshot, value: Any, variable: Callable[[], str]) -> Varying | None:
+def stand_in_for(snapshot: Observer, value: Any, variable: Callable[[], str]) -> Varying | None:
     """None for a kind of value that cannot vary."""
     if type(value) in (int, float) or isinstance(value, np.floating):
         return VaryingNumber(snapshot, value, variable)
