@@ -16,7 +16,9 @@ from helpers import assert_close, assert_equal, both_modes, normal
 import opwright as ow
 from opwright import blueprint as bp
 from opwright import nn
-from opwright.blueprint import entries, limits, solver
+from opwright.blueprint import limits
+from opwright.blueprint.format import entries
+from opwright.blueprint.shapes import solver
 from opwright.frontend.tracing.primitive import Primitive
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "blueprint-format-1.json"

@@ -11,8 +11,9 @@ from torch.nn import functional
 
 import opwright as ow
 from opwright import blueprint as bp
-from opwright.blueprint import IOKey, Model, Operator, PrimitiveModel, lowering, models
-from opwright.blueprint.running import Run
+from opwright.blueprint import IOKey, Model, Operator, PrimitiveModel, models
+from opwright.blueprint.run.backends import REGISTERED
+from opwright.blueprint.run.running import Run
 
 BACKENDS = [bp.NumpyBackend, bp.TorchBackend, bp.JaxBackend, bp.MlxBackend]
 
@@ -25,7 +26,7 @@ def backend(request):
 @pytest.fixture(autouse=True)
 def no_functions_are_left_registered():
     yield
-    lowering.REGISTERED.clear()
+    REGISTERED.clear()
 
 
 class Keyed(PrimitiveModel):

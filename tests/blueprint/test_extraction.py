@@ -9,7 +9,7 @@ from helpers import assert_close, assert_equal
 import opwright as ow
 from opwright import blueprint as bp
 from opwright import nn
-from opwright.blueprint.entries import entries
+from opwright.blueprint.format.entries import entries
 from opwright.gpt import GPT, GPTConfig
 
 

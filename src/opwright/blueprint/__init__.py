@@ -4,17 +4,18 @@ from importlib.util import find_spec
 from typing import Any
 
 from opwright import Tensor
-from opwright.blueprint import backends, models
-from opwright.blueprint.backends import NumpyBackend
-from opwright.blueprint.compiled import compile
-from opwright.blueprint.document import schema
-from opwright.blueprint.entries import catalogue, register
+from opwright.blueprint import models
+from opwright.blueprint.builder.compiling import compile
+from opwright.blueprint.builder.grafting import graft
+from opwright.blueprint.builder.layers import Operator, PrimitiveModel
+from opwright.blueprint.builder.model import Model, load
 from opwright.blueprint.errors import BlueprintError
-from opwright.blueprint.extraction import from_module
-from opwright.blueprint.grafting import graft
-from opwright.blueprint.layers import Operator, PrimitiveModel
-from opwright.blueprint.model import Model, load
-from opwright.blueprint.ports import IOKey, Updates, UpdateType
+from opwright.blueprint.extract.extraction import from_module
+from opwright.blueprint.format.document import schema
+from opwright.blueprint.format.entries import catalogue, register
+from opwright.blueprint.run import backends
+from opwright.blueprint.run.backends import NumpyBackend
+from opwright.blueprint.shapes.ports import IOKey, Updates, UpdateType
 
 _EXTRAS = {"JaxBackend": "jax", "MlxBackend": "mlx", "TorchBackend": "torch"}
 

@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
-from opwright.blueprint.entries import Entry, entries
+from opwright.blueprint.builder.layers import PrimitiveModel
+from opwright.blueprint.builder.model import Model
 from opwright.blueprint.errors import suggestion
-from opwright.blueprint.layers import PrimitiveModel
-from opwright.blueprint.model import Model
+from opwright.blueprint.format.entries import Entry, entries
 from opwright.errors import DTypeError
 
 __all__ = ["Model"]

@@ -10,7 +10,7 @@ import numpy as np
 
 import opwright as ow
 from opwright import blueprint, networks
-from opwright.blueprint.parameters import kept_size
+from opwright.blueprint.run.parameters import kept_size
 from opwright.errors import DTypeError
 from opwright.networks import configs
 from opwright.networks.loading import keeping_the_random_stream

@@ -19,7 +19,7 @@ _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _OUR_MODELS = (
     *("blending", "data", "gpt", "metrics", "networks", "nn", "train"),
     *("optim/lr_scheduler", "optim/optimizer", "optim/rules", "optim/scaler"),
-    *("blueprint/grafting", "blueprint/module", "clifford/layer", "clifford/torch"),
+    *("blueprint/builder/grafting", "blueprint/run/module", "clifford/layer", "clifford/torch"),
 )
 _OUR_GRAPH_CODE = "nn/means"
 _ARRAY_LIBRARIES = ("jax", "jaxlib", "ml_dtypes", "mlx", "numpy", "scipy", "sympy", "torch")

@@ -1,0 +1,1 @@
+"""`Model`: building one from layers, and exporting, compiling or grafting it."""

@@ -1,0 +1,1 @@
+"""Extracting the blueprint of a module that was written in Python."""

@@ -1,0 +1,1 @@
+"""Computing a solved graph, as a module or on a backend."""

@@ -1,0 +1,117 @@
+"""Computing a solved model: its steps as fused runs, its first weights, and its inputs' checks."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from opwright.blueprint.errors import refusal
+from opwright.blueprint.format.entries import Entry
+from opwright.blueprint.format.flow import Flow, Foreign, Step, needs, reads
+from opwright.blueprint.shapes.outcomes import code_of
+from opwright.blueprint.shapes.solver import Solution
+from opwright.errors import Error, ShapeError
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tensor.trees import leaves
+from opwright.frontend.tracing.primitive import Primitive
+from opwright.frontend.tracing.trace import Stream, active
+
+_KEYS_PER_RUN = 1 << 32
+
+
+class Run(NamedTuple):
+    """Neighbouring steps of the catalogue, as one primitive over the edges that they read."""
+
+    inputs: list[str]
+    outputs: list[str]
+    op: Primitive
+
+
+def stages(flow: Flow) -> list[Run | Step]:
+    """Each step runs as early as it can, so there is one run between two foreign functions."""
+    levels: dict[Step, int] = {}
+    for step, sources in needs(flow).items():
+        levels[step] = max((levels[x] + isinstance(x.op, Foreign) for x in sources), default=0)
+    groups: dict[tuple[int, bool], list[Step]] = {}
+    for step in flow.steps:
+        groups.setdefault((levels[step], isinstance(step.op, Foreign)), []).append(step)
+    places, found = flow.places(), list[Run | Step]()
+    wanted = {*flow.outputs.values(), *(x.next for x in flow.free.values() if x.next)}
+    wanted |= {edge for step in flow.steps for edge in step.updated}
+    for (level, is_foreign), steps in sorted(groups.items(), reverse=True):
+        read = dict.fromkeys(edge for step in steps for edge in reads(step, places))
+        made = [edge for step in steps for edge in step.outputs.values()]
+        if is_foreign:
+            found += reversed(steps)
+        else:
+            changed = dict.fromkeys([*made, *(edge for step in steps for edge in step.updated)])
+            inputs, outputs = list(read.keys() - made), [x for x in changed if x in wanted]
+            inputs.sort(key={edge: n for n, edge in enumerate(read)}.__getitem__)
+            found.append(_fused(steps, inputs, outputs or made[-1:], places, level))
+        wanted.update(read)
+    return found[::-1]
+
+
+def _fused(
+    steps: list[Step],
+    inputs: list[str],
+    outputs: list[str],
+    places: Mapping[str, tuple[str, int]],
+    level: int,
+) -> Run:
+    def model(*arrays: Array, training: bool, shares_key: bool = False) -> list[Array]:
+        values, trace = dict(zip(inputs, arrays, strict=True)), active()
+
+        def length_of(name: str) -> int:
+            return int(values[places[name][0]].shape[places[name][1]])
+
+        # Runs that are given the same key must not draw the same numbers.
+        stream = shares_key and Stream(trace.random_key() + level * _KEYS_PER_RUN)
+        with trace.drawing_from(stream) if stream else nullcontext():
+            for step in steps:
+                results = _called(step, step.arguments(values.__getitem__, length_of, training))
+                values |= {edge: results[n] for n, edge in step.outputs.items()}
+        return [values[edge] for edge in outputs]
+
+    return Run(inputs, outputs, Primitive(model))
+
+
+def _called(step: Step, arguments: Mapping[str, Any]) -> list[Array]:
+    assert isinstance(step.op, Entry)
+    try:
+        return [x for x in leaves(step.op.call(arguments)) if isinstance(x, Tensor)]
+    except Error as error:
+        raise refusal(
+            code_of(error), step.id, f"Node {step.id!r} fails. {error.message}"
+        ) from error
+
+
+class Contract:
+    """What was declared of the arrays that a caller passes. What was only guessed is not asked."""
+
+    def __init__(self, solution: Solution) -> None:
+        flow = solution.flow
+        self.shapes: dict[str, list[Any]] = {}
+        self.dtypes = {x.edge: x.dtype for x in flow.declared if x.dtype and x.edge in flow.free}
+        for x in flow.declared:
+            if x.edge in flow.free and x.shape is not None:
+                solved = solution.pattern(x.edge) or ()
+                known = self.shapes.setdefault(x.edge, [None] * len(solved))
+                for axis in (n for n, length in enumerate(x.shape) if length is not None):
+                    known[axis] = solved[axis]
+        for edge in (x for x, free in flow.free.items() if free.role != "data"):
+            if (shape := solution.pattern(edge)) is not None:
+                self.shapes[edge] = list(shape)
+
+    def check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        seen: dict[str, tuple[int, str]] = {}
+        for key, shape in shapes.items():
+            if (wanted := self.shapes.get(key)) is None:
+                continue
+            pairs = list(zip(wanted, shape, strict=False))
+            if len(wanted) != len(shape) or any(type(x) is int and x != n for x, n in pairs):
+                text = ", ".join("?" if x is None else str(x) for x in wanted)
+                raise ShapeError(f"{key!r} must have the shape [{text}], not {list(shape)}.")
+            for name, length in (x for x in pairs if isinstance(x[0], str)):
+                known, source = seen.setdefault(name, (length, key))
+                if known != length:
+                    raise ShapeError(f"{name!r} is {known} in {source!r}, but {length} in {key!r}.")

@@ -1,0 +1,1 @@
+"""Solving a graph's shapes and dtypes."""
