@@ -13,7 +13,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from bench import limits, report
-from bench.contenders import PEERS, Contender
+from bench.contenders import PEERS
+from bench.processes import Contender
 from bench.report import Row
 from bench.workloads import EVERY, SUITES, WORKLOADS
 from opwright.targets.llvm import machine, team

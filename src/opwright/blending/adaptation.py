@@ -14,8 +14,8 @@ from opwright.blending.datasets import Dataset, tensors_for
 from opwright.blending.drafts import Config, Draft
 from opwright.data import DataLoader
 from opwright.networks import NeuralNetwork
-from opwright.networks.loading import keeping_the_random_stream
 from opwright.networks.losses import of_probabilities
+from opwright.networks.random_stream import keeping_the_random_stream
 from opwright.networks.specs import is_float
 from opwright.runtime.context import recording_gradients
 

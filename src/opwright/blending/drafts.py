@@ -12,7 +12,7 @@ import opwright as ow
 from opwright import networks
 from opwright.blending.errors import BlendError
 from opwright.networks import Layer, NeuralNetwork
-from opwright.networks.loading import keeping_the_random_stream
+from opwright.networks.random_stream import keeping_the_random_stream
 from opwright.networks.specs import is_float
 
 Array = NDArray[Any]

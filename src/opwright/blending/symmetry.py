@@ -13,8 +13,8 @@ import opwright as ow
 from opwright import networks, nn
 from opwright.blending.drafts import Array, Config, Draft, as_array
 from opwright.blending.errors import BlendError
-from opwright.networks.loading import keeping_the_random_stream
 from opwright.networks.neuron import ELEMENTWISE
+from opwright.networks.random_stream import keeping_the_random_stream
 
 CHAINS = ("sequential", "graph")
 BUILT_IN = (*CHAINS, "residual", "attention", "transformer")

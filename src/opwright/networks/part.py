@@ -11,14 +11,23 @@ import opwright as ow
 from opwright import nn
 from opwright.errors import ArgumentError, DTypeError, ShapeError
 from opwright.networks import configs
+from opwright.networks.random_stream import keeping_the_random_stream
 from opwright.networks.specs import check_array
 from opwright.networks.values import plain
+
+_CLASSES: dict[type, type["Part"]] = {}
+"""The class that loads each type of config: the first to declare it, so never a user's subclass."""
 
 
 class Part(nn.Module):
     """Each field of `_config_type` is an attribute, and an argument of the constructor."""
 
     _config_type: ClassVar[type[configs.Config]]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "_config_type" in vars(cls):
+            _CLASSES.setdefault(cls._config_type, cls)
 
     @property
     def input_size(self) -> int:
@@ -68,8 +77,6 @@ class Part(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the config and the weights, for `networks.load`."""
-        from opwright.networks.loading import restored  # It imports the subclasses.
-
         contents = {"config": self.to_config(), "weights": self.state_dict()}
         try:
             restored(contents)  # A file that cannot be loaded must not replace one that can.
@@ -86,6 +93,28 @@ class Part(nn.Module):
                 f"The input of {owner} needs {self.input_size} features on its last axis, but has "
                 f"shape {tuple(x.shape)}."
             )
+
+
+def built(config: configs.Config) -> Part:
+    return _CLASSES[type(config)]._built(config)
+
+
+@keeping_the_random_stream()
+def restored(saved: Any) -> Part:
+    if not isinstance(saved, dict) or saved.keys() != {"config", "weights"}:
+        raise ArgumentError("It is not a saved neuron, layer or network.")
+    config, weights = configs.parsed(saved["config"]), saved["weights"]
+    if not isinstance(weights, dict) or not all(
+        isinstance(name, str) and isinstance(x, ow.Tensor) for name, x in weights.items()
+    ):
+        raise ArgumentError("Its weights are not tensors by name.")
+    configs.check_filled(config, weights)
+    part = built(config)
+    for name, own in part.state_dict().items():
+        if name in weights and weights[name].dtype != own.dtype:
+            raise ArgumentError(f"'{name}' needs dtype {own.dtype}, not {weights[name].dtype}.")
+    part.load_state_dict(weights)
+    return part
 
 
 def float_dtype(dtype: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
@@ -12,7 +13,6 @@ from opwright.extras import extra
 from opwright.frontend.tensor.tensor import Array, Tensor, held_by
 from opwright.frontend.transforms.derivatives import clear_gradients
 from opwright.ir import dtypes
-from opwright.nn.describe import describe
 from opwright.ops import create
 from opwright.ops.convert import device_and_dtype
 from opwright.runtime.array_libraries import library_of
@@ -22,6 +22,7 @@ from opwright.signals import uninterrupted
 Member: TypeAlias = "Tensor | Module"
 """A tensor that is not a `Parameter` is a buffer."""
 _Named = TypeVar("_Named")
+_ABSENT = object()
 
 _setting_modes: ContextVar[tuple[Module, ...]] = ContextVar("setting_modes", default=())
 """Those whose `train` is running. A child may hold a reference back to one."""
@@ -66,7 +67,7 @@ class Module:
         return self.forward(*args, **kwargs)
 
     def __repr__(self) -> str:
-        return describe(self)
+        return _described(self)
 
     # Members
 
@@ -322,3 +323,33 @@ def _as_buffer(name: str, value: Array) -> Tensor:
 
 def _own_copy(data: Array) -> Tensor:
     return create.tensor(data, device=data.device if isinstance(data, Tensor) else "cpu")
+
+
+def _described(module: Module, above: tuple[Module, ...] = ()) -> str:
+    """A module's class and settings, then a line for each child."""
+    name, settings = type(module).__name__, _settings(module)
+    if module in above:
+        return f"{name}(...)"
+    children = [
+        f"({key}): {_described(member, (module, *above))}"
+        for key, member in module._members.items()
+        if not isinstance(member, Tensor)
+    ]
+    if not children:
+        return f"{name}({settings})"
+    lines = "\n".join([settings, *children] if settings else children)
+    return f"{name}(\n{textwrap.indent(lines, '  ')}\n)"
+
+
+def _settings(module: Module) -> str:
+    """The constructor's arguments that the module keeps as plain attributes of the same name."""
+    if extra_repr := getattr(type(module), "extra_repr", None):
+        return str(extra_repr(module))
+    shown = []
+    for name, argument in inspect.signature(type(module).__init__).parameters.items():
+        value = getattr(module, name, _ABSENT)
+        if isinstance(argument.default, bool) and isinstance(value, Tensor | None):
+            value = value is not None  # `bias=True` is kept as the bias itself.
+        if isinstance(value, int | float | str | tuple | None):
+            shown.append(f"{name}={value!r}")
+    return ", ".join(shown)

@@ -10,7 +10,7 @@ import opwright as ow
 from opwright.frontend.tools.gradcheck import in_full_precision
 from opwright.ir.dtypes import is_inexact
 from opwright.networks import NeuralNetwork
-from opwright.networks.loading import keeping_the_random_stream
+from opwright.networks.random_stream import keeping_the_random_stream
 from opwright.nn import Module, Parameter
 from opwright.registry import describing, trials
 from opwright.registry.contents import Contents

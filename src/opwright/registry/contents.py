@@ -13,7 +13,7 @@ from opwright import blueprint, networks
 from opwright.blueprint.run.parameters import kept_size
 from opwright.errors import DTypeError
 from opwright.networks import configs
-from opwright.networks.loading import keeping_the_random_stream
+from opwright.networks.random_stream import keeping_the_random_stream
 from opwright.nn import Module
 from opwright.registry import trials
 from opwright.registry.errors import RegistryError

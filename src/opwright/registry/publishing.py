@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import opwright as ow
 from opwright.blueprint import Model
 from opwright.errors import DTypeError
-from opwright.networks.loading import keeping_the_random_stream
+from opwright.networks.random_stream import keeping_the_random_stream
 from opwright.nn import Module
 from opwright.registry import checks, describing, manifest
 from opwright.registry.checks import Subject, ValidationResult

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 import opwright as ow
 from opwright.frontend.tensor.trees import leaves
 from opwright.ir.dtypes import is_inexact
-from opwright.networks.loading import keeping_the_random_stream
+from opwright.networks.random_stream import keeping_the_random_stream
 from opwright.nn import Module
 from opwright.registry.errors import RegistryError
 

@@ -32,7 +32,7 @@ def compile(
     """
     if not isinstance(model, Model) or not isinstance(backend, Backend):
         raise DTypeError("compile takes a Model and a backend, such as TorchBackend().")
-    flow = lowered(model._board.finished(), backend.name)
+    flow = lowered(model._flow(), backend.name)
     for keys, role in ((data_keys, "data"), (trainable_keys, "parameter")):
         _assign(flow, [keys] if isinstance(keys, str) else keys, role)  # type: ignore[arg-type]
     flow.declared += [declaration(flow, key, x, None) for key, x in (shapes or {}).items()]

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from opwright.blueprint.errors import BlueprintError
 from opwright.blueprint.format.entries import Entry, entry_of
+from opwright.blueprint.format.flow import Flow
 from opwright.blueprint.shapes.ports import NO_VALUE, IOKey, Port, Updates
-
-if TYPE_CHECKING:
-    from opwright.blueprint.builder.model import Model
 
 _SYNONYMS = {"power": {"base": "x1", "exponent": "x2"}}
 
@@ -20,6 +18,12 @@ class Wiring(NamedTuple):
 
     layer: Any
     ports: dict[str, Any]
+
+
+class Composite(Protocol):
+    """What `create_model` gives: a `Model`, of which a layer needs only the graph."""
+
+    def _flow(self) -> Flow: ...
 
 
 class PrimitiveModel:
@@ -63,7 +67,7 @@ class PrimitiveModel:
     def set_constraints(self, updates: Updates) -> None:
         """Override it to work out some ports' shapes and dtypes from others'."""
 
-    def create_model(self) -> Model | None:
+    def create_model(self) -> Composite | None:
         """Override it to define the layer from others, for backends with no function for it."""
         return None
 

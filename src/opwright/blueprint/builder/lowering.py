@@ -24,7 +24,7 @@ def lowered(flow: Flow, backend: str | None, depth: int = 0) -> Flow:
             if depth == _DEEPEST:
                 message = f"create_model of {step.op.name!r} keeps making more of itself."
                 raise BlueprintError("limit", step.id, message)
-            _inline(found, step, step.op, lowered(model._board.finished(), backend, depth + 1))
+            _inline(found, step, step.op, lowered(model._flow(), backend, depth + 1))
         elif (entry := entries().get(step.op.name)) and (
             # A key that some backend has a function for may mean something else than our op.
             entry.is_users or step.op.name not in REGISTERED

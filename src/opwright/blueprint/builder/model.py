@@ -78,12 +78,12 @@ class Model:
         self, key: str, shape: Sequence[int | str | None] | None = None, dtype: Any = None
     ) -> None:
         """Says what an edge's shape or dtype is."""
-        self._board.flow.declared.append(declaration(self._board.finished(), key, shape, dtype))
+        self._board.flow.declared.append(declaration(self._flow(), key, shape, dtype))
         self._solved = None
 
     def bind_state(self, key: str, next: str, start: Start = 0.0) -> None:
         """Makes the input `key` state: each call takes the value that `next` had in the last."""
-        flow = self._board.finished()
+        flow = self._flow()
         if key not in flow.free:
             raise BlueprintError("wiring", key, f"{shown(key)} is not an input of the model.")
         self._board.flow.free[key] = Free("state", None, edge_named(flow, next))
@@ -92,9 +92,12 @@ class Model:
 
     # Reading
 
+    def _flow(self) -> Flow:
+        return self._board.finished()
+
     def _solution(self, sizes: Mapping[str, int]) -> Solution:
         if self._solved is None or sizes:
-            flow = lowered(self._board.finished(), None)
+            flow = lowered(self._flow(), None)
             solved = Solution(ordered(flow), checked_sizes(sizes)), flow
             if sizes:
                 return solved[0]
