@@ -50,7 +50,7 @@ from opwright.ops.activate import (
 from opwright.ops.attention import attention, rotary_pos_embedding
 from opwright.ops.bits import bitcast, round_float8
 from opwright.ops.contract import cross, dot, embedding, linear, low_rank_matmul, matmul, outer
-from opwright.ops.convolve import avg_pool2d, conv1d, conv2d, dynamic_conv, max_pool2d
+from opwright.ops.convolve import conv1d, conv2d
 from opwright.ops.create import (
     arange,
     eye,
@@ -65,6 +65,7 @@ from opwright.ops.create import (
     zeros,
     zeros_like,
 )
+from opwright.ops.dynamic_conv import dynamic_conv
 from opwright.ops.einsum import einsum
 from opwright.ops.elementwise import (
     abs,
@@ -123,6 +124,7 @@ from opwright.ops.loss import (
 )
 from opwright.ops.matrices import diagonal, solve_triangular
 from opwright.ops.normalise import batch_norm, fused_add_norm, group_norm, layer_norm, rms_norm
+from opwright.ops.pool import avg_pool2d, max_pool2d
 from opwright.ops.precision import autocast
 from opwright.ops.random import rand, randint, randn
 from opwright.ops.recompute import checkpoint, chunked

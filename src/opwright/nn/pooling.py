@@ -11,9 +11,9 @@ from opwright.frontend.tracing.primitive import primitive
 from opwright.nn.checks import check_axes, name_of, size, unsupported
 from opwright.nn.convolutions import PerAxis
 from opwright.nn.module import Module
-from opwright.ops.convolve import avg_pool2d, max_pool2d
 from opwright.ops.elementwise import where
 from opwright.ops.indexing import take
+from opwright.ops.pool import avg_pool2d, max_pool2d
 from opwright.ops.windows import per_axis
 
 

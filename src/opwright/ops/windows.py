@@ -9,7 +9,7 @@ from opwright.errors import ArgumentError, ShapeError
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import build
-from opwright.ops.checks import at_least, wholes
+from opwright.ops.checks import at_least, one_of, wholes
 from opwright.ops.indexing import rows_at
 from opwright.ops.shape import pad, stack
 
@@ -39,6 +39,31 @@ class Slide:
 
     def positions(self, length: int) -> int:
         return (self.before + length + self.after - self.reach) // self.stride + 1
+
+
+def batched(op: str, x: Tensor, axes: int) -> Tensor:
+    if x.ndim not in (axes + 1, axes + 2):
+        space = "length" if axes == 1 else "height, width"
+        raise ShapeError(f"{op} needs an input of shape (batch, channels, {space}), not {x.shape}.")
+    return x if x.ndim == axes + 2 else x[None]
+
+
+def slides_for(
+    op: str, taps: tuple[int, ...], stride: Any, padding: Any, dilation: Any
+) -> list[Slide]:
+    strides, dilations = (
+        per_axis(op, *given, len(taps), 1) for given in (("stride", stride), ("dilation", dilation))
+    )
+    if not isinstance(padding, str):
+        widths = per_axis(op, "padding", padding, len(taps), 0)
+        return list(map(Slide, taps, strides, dilations, widths, widths))
+    one_of(op, "padding", padding, ("same", "valid"))
+    if padding == "same" and max(strides) > 1:
+        raise ArgumentError(f"{op} takes padding='same' only with a stride of 1.")
+    totals = [(n - 1) * d * (padding == "same") for n, d in zip(taps, dilations, strict=True)]
+    return list(
+        map(Slide, taps, strides, dilations, (n // 2 for n in totals), (n - n // 2 for n in totals))
+    )
 
 
 class Windows:

@@ -8,7 +8,7 @@ from typing import Any
 from opwright.bridges.torch.aten.entries import Entry, backward_of, for_all, graded, only_if
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.ir import build, dtypes, ops
-from opwright.ops import convolve, create, indexing, scatter
+from opwright.ops import create, indexing, pool, scatter
 from opwright.ops import elementwise as each
 
 
@@ -60,7 +60,7 @@ def _greatest(values: Tensor, places: Tensor) -> Any:
 
 
 def _max_pool(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
-    y = convolve.max_pool2d(x, size, stride or None, padding, dilation, ceil)
+    y = pool.max_pool2d(x, size, stride or None, padding, dilation, ceil)
     if not y.size:
         return y, create.zeros(y.shape, dtypes.int64)
     windows = [_sliding(y.shape[n], n, size, stride, padding, dilation) for n in (-2, -1)]
@@ -127,7 +127,7 @@ def _average_pool(count: int, x: Tensor, size: Any, stride: Any, *options: Any) 
     padding, ceil, counts_padding, divisor = options
     only_if(dtypes.is_inexact(x.dtype), "of integers")
     if count == 2 and not divisor:
-        return convolve.avg_pool2d(x, size, stride or None, padding, ceil, counts_padding)
+        return pool.avg_pool2d(x, size, stride or None, padding, ceil, counts_padding)
     windows, counts = [], []
     for axis, length in enumerate(x.shape[-count:]):
         moves = axis, size, stride, padding
