@@ -36,11 +36,15 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         draft = Path(folder, path.name)
         yield draft
         if durable:
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
+            flush_to_disk(draft)
             with suppress(OSError):
                 shutil.copymode(path, draft)  # A private file stays private.
         draft.replace(path)
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 @contextmanager
@@ -55,6 +59,14 @@ def remove_drafts(path: Path) -> None:
     """Clears away what killed writers of `path` left behind. No other may be at work."""
     for folder in path.parent.glob(f".{glob.escape(path.name[:_NAME_KEPT])}.*.partial"):
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Clears away the hidden folders of dead writers. Other writers may be at work."""
+    for folder in parent.glob(f".*{_DRAFT}"):
+        with suppress(OSError):
+            if not folder.is_symlink() and _is_abandoned(folder):
+                shutil.rmtree(folder)
 
 
 def _hidden_folder(path: Path) -> tempfile.TemporaryDirectory[str]:
@@ -82,10 +94,7 @@ def _lock(folder: Path, held: ExitStack, timeout: float) -> bool:
 @functools.lru_cache(maxsize=256)
 def _sweep(parent: Path, process: int) -> None:
     """Once in each process, since listing a large folder takes longer than saving a small file."""
-    for folder in parent.glob(f".*{_DRAFT}"):
-        with suppress(OSError):
-            if not folder.is_symlink() and _is_abandoned(folder):
-                shutil.rmtree(folder)
+    remove_abandoned(parent)
 
 
 def _is_abandoned(folder: Path) -> bool:

@@ -1,15 +1,13 @@
 """The registry's folder. An entry appears in it by one rename, so readers need no lock."""
 
-import os
-import shutil
 import tempfile
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
+from opwright.files import flush_to_disk, remove_abandoned, scratch_beside
 from opwright.registry import manifest as manifests
 from opwright.registry.errors import ConflictError, DamagedError, RegistryError
 from opwright.registry.manifest import MANIFEST, Manifest, damaged
@@ -78,18 +76,10 @@ class Store:
     def draft(self) -> Iterator[Path]:
         """An empty folder on the same disk. Its writer holds a lock, which dying gives up."""
         drafts = self.local_folder("drafts")
-        with self.lock("drafts"):
-            for abandoned in drafts.iterdir():
-                _remove_unless_held(abandoned)
-            (holder := drafts / uuid.uuid4().hex).mkdir()
-            (held := FileLock(holder / "lock")).acquire()
-        try:
+        remove_abandoned(drafts)
+        with scratch_beside(drafts / "entry") as holder:
             (holder / "entry").mkdir()
             yield holder / "entry"
-        finally:
-            with self.lock("drafts"):
-                held.release()
-                shutil.rmtree(holder, ignore_errors=True)
 
     def holds(self, manifest: Manifest) -> bool:
         """Whether this very content is here and whole. Other content is a conflict."""
@@ -108,8 +98,7 @@ class Store:
     def add(self, draft: Path, manifest: Manifest) -> bool:
         """Moves a whole entry in, unless it is here. A damaged copy of it is put aside."""
         for name in (MANIFEST, *manifest.files):
-            with (draft / name).open("rb+") as file:
-                os.fsync(file.fileno())
+            flush_to_disk(draft / name)
         with self.lock("entries"):
             if self.holds(manifest):
                 return False
@@ -120,12 +109,3 @@ class Store:
                 target.rename(Path(aside, target.name))
             draft.rename(target)
         return True
-
-
-def _remove_unless_held(holder: Path) -> None:
-    if holder.is_symlink():
-        return
-    with suppress(Timeout, OSError):
-        with FileLock(holder / "lock", timeout=0):
-            pass
-        shutil.rmtree(holder)
