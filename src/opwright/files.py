@@ -1,10 +1,11 @@
-"""Writing a file so that a crash leaves either the old one or the new one."""
+"""Writing a file so that a crash leaves the old one or the new one, and checking UTF-8 text."""
 
 import errno
 import functools
 import glob
 import os
 import platform
+import re
 import shutil
 import tempfile
 import time
@@ -13,10 +14,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from opwright.errors import ArgumentError
+
 _DRAFT = ".opwright.partial"
 _NAME_KEPT = 40
 """Characters, so that a draft's folder fits wherever the file's own name does."""
 _SECONDS_UNTIL_STALE = 24 * 3600
+_NOT_TEXT = re.compile("[\ud800-\udfff\0]")
 
 
 @contextmanager
@@ -104,3 +108,15 @@ def _is_abandoned(folder: Path) -> bool:
         with ExitStack() as held:
             return _lock(folder, held, timeout=0)
     return time.time() - max(x.stat().st_mtime for x in (folder, *contents)) > _SECONDS_UNTIL_STALE
+
+
+def check_text(text: str, name: str, first_line: int, *, prefer_nul: bool = False) -> None:
+    """Refuses NULs, and the bytes that reading UTF-8 with "surrogateescape" could not decode.
+
+    The error names the first fault or, with `prefer_nul`, a NUL anywhere in the text.
+    """
+    if found := _NOT_TEXT.search(text):
+        has_nul = "\0" in (text if prefer_nul else found[0])
+        fault = "holds NUL bytes, as UTF-16 and binary files do" if has_nul else "is not UTF-8"
+        line = first_line + text.count("\n", 0, found.start())
+        raise ArgumentError(f"{name} {fault} (see line {line}). Save it as UTF-8.")

@@ -10,12 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright import data
-from opwright.errors import ArgumentError
+from opwright.files import check_text
 from opwright.gpt import Tokenizer
 
 _BLOCK = 1 << 18
 _LONGEST_ACCENTED_LETTER = 32
-_NOT_TEXT = re.compile("[\udc80-\udcff]|\0")
 _UP_TO_LAST_WORD_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
 
 
@@ -27,14 +26,7 @@ def pieces_of(path: Path) -> Iterator[str]:
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         rest, line = "", 1
         while block := file.read(_BLOCK):
-            if found := _NOT_TEXT.search(block):
-                line += block.count("\n", 0, found.start())
-                fault = (
-                    "holds NUL bytes, as UTF-16 and binary files do"
-                    if found[0] == "\0"
-                    else "is not UTF-8"
-                )
-                raise ArgumentError(f"{path} {fault} (see line {line}). Save it as UTF-8.")
+            check_text(block, str(path), line)
             line += block.count("\n")
             text = unicodedata.normalize("NFC", rest + block)
             word = _UP_TO_LAST_WORD_END.match(text)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from rich.cells import cell_len
 
 from opwright.errors import ArgumentError, Error, TraceError, abridged
+from opwright.files import check_text
 
 LONGEST_PROGRAM = 4_000_000
-_NOT_TEXT = re.compile("[\ud800-\udfff\0]")
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _CONTEXT = 100
 _CALLS_SHOWN = 6
@@ -33,10 +33,7 @@ def source_of(program: str | Path, name: str | None = None, first_line: int = 1)
     if len(program) > LONGEST_PROGRAM:
         raise ArgumentError(f"{name} has over {LONGEST_PROGRAM:,} characters. Keep data in a file.")
     text = unicodedata.normalize("NFC", re.sub("\r\n?", "\n", program.removeprefix("\ufeff")))
-    if found := _NOT_TEXT.search(text):
-        fault = "holds NUL bytes, as UTF-16 and binary files do" if "\0" in text else "is not UTF-8"
-        line = first_line + text.count("\n", 0, found.start())
-        raise ArgumentError(f"{name} {fault} (see line {line}). Save it as UTF-8.")
+    check_text(text, name, first_line, prefer_nul=True)
     return Source(name, text, first_line)
 
 
