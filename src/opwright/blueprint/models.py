@@ -6,7 +6,7 @@ from typing import Any
 from opwright.blueprint.builder.layers import PrimitiveModel
 from opwright.blueprint.builder.model import Model
 from opwright.blueprint.errors import suggestion
-from opwright.blueprint.format.entries import Entry, entries
+from opwright.blueprint.format.entries import CatalogueEntry, entries
 from opwright.errors import DTypeError
 
 __all__ = ["Model"]
@@ -28,7 +28,7 @@ def _class_name(op: str) -> str:
 
 
 @functools.cache
-def _class_for(op: str, entry: Entry) -> type[PrimitiveModel]:
+def _class_for(op: str, entry: CatalogueEntry) -> type[PrimitiveModel]:
     def construct(
         self: PrimitiveModel, *args: Any, name: str | None = None, **options: Any
     ) -> None:

@@ -25,7 +25,7 @@ _SECONDS_BETWEEN_CHECKPOINTS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class TrainingPlan:
     training: data.DataLoader
     validation: data.DataLoader | None
     steps: int
@@ -40,7 +40,9 @@ class Plan:
 
 
 class Run:
-    def __init__(self, plan: Plan, steps: Steps, scheduler: LRScheduler | None, resume: bool):
+    def __init__(
+        self, plan: TrainingPlan, steps: Steps, scheduler: LRScheduler | None, resume: bool
+    ):
         self._plan, self._steps, self._scheduler = plan, steps, scheduler
         self._model, self._is_first = steps.model, distributed.get_rank() == 0
         self._journal = journal = Journal(plan.folder) if plan.folder and self._is_first else None

@@ -13,7 +13,7 @@ from opwright import data, nn, optim
 from opwright.errors import ArgumentError, DTypeError
 from opwright.train.journal import Record
 from opwright.train.progress import plot
-from opwright.train.run import Plan, Run
+from opwright.train.run import Run, TrainingPlan
 from opwright.train.step import Measure, Steps
 from opwright.train.tally import Tally
 
@@ -97,7 +97,7 @@ class Trainer:
                 "patience, validate_every and a plateau schedule need validation data."
             )
         per_epoch = math.ceil(len(_checked("training", training)) / accumulate)
-        plan = Plan(
+        plan = TrainingPlan(
             training=training,
             validation=None if validation is None else _checked("validation", validation),
             steps=steps or per_epoch * (epochs or 0),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from opwright.blueprint.format.flow import Step
+from opwright.blueprint.format.flow import FlowStep
 from opwright.blueprint.format.options import as_json
 from opwright.blueprint.shapes.solver import Solution
 from opwright.frontend.tools.explain import table
@@ -28,7 +28,7 @@ def listed(solution: Solution) -> str:
     return "\n".join(table(rows))
 
 
-def _call(step: Step) -> str:
+def _call(step: FlowStep) -> str:
     options = ", ".join(f"{name}={as_json(x)}" for name, x in step.options.items())
     return f"{step.spelling}({options})" if options else step.spelling
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from opwright.blueprint.format import sizes
-from opwright.blueprint.format.entries import Entry
-from opwright.blueprint.format.flow import Number, Step
+from opwright.blueprint.format.entries import CatalogueEntry
+from opwright.blueprint.format.flow import FlowStep, Number
 from opwright.blueprint.run.parameters import starts
 from opwright.blueprint.shapes.solver import Solution
 from opwright.frontend.tensor.trees import map_leaves
@@ -41,7 +41,7 @@ class _Walk:
     def __init__(self, solution: Solution) -> None:
         self.solution, self.flow = solution, solution.live
         self.results = {x: (step, n) for step in self.flow.steps for n, x in step.outputs.items()}
-        self.numbers: dict[str | Step, int] = {}
+        self.numbers: dict[str | FlowStep, int] = {}
         self.starts = starts(solution)
         self.lines: list[Any] = []
         self.names = sizes.Names(solution.names.unit)
@@ -53,7 +53,7 @@ class _Walk:
         self.names.sizes = {f"n{n}": x for n, x in enumerate(in_order)}
 
     def visit(self, edges: Iterable[str]) -> list[Any]:
-        pending: list[str | Step] = []
+        pending: list[str | FlowStep] = []
 
         def number(edge: str) -> Any:
             item, index = self.results.get(edge, (edge, 0))
@@ -64,16 +64,16 @@ class _Walk:
 
         found = list(map(number, edges))
         for item in pending:
-            if isinstance(item, Step):
+            if isinstance(item, FlowStep):
                 self.lines.append([self.step(item), self.inputs(item, number)])
             else:
                 following = self.flow.free[item].next
                 self.lines.append([self.free(item), following and number(following)])
         return found
 
-    def shapes(self) -> dict[Step, str]:
+    def shapes(self) -> dict[FlowStep, str]:
         """A hash of all that lies behind each step."""
-        found: dict[Step, str] = {}
+        found: dict[FlowStep, str] = {}
 
         def behind(edge: str) -> Any:
             if edge in self.results:
@@ -87,7 +87,7 @@ class _Walk:
                 found[step] = _hashed([self.step(step), self.inputs(step, behind)])
         return found
 
-    def inputs(self, step: Step, describe: Any) -> Any:
+    def inputs(self, step: FlowStep, describe: Any) -> Any:
         return {
             port: describe(x)
             if isinstance(x, str)
@@ -95,9 +95,9 @@ class _Walk:
             for port, x in sorted(step.inputs.items())
         }
 
-    def step(self, step: Step) -> Any:
+    def step(self, step: FlowStep) -> Any:
         options = self.solution.options(step, self.names)
-        if isinstance(step.op, Entry):
+        if isinstance(step.op, CatalogueEntry):
             # Once it is solved, its weights' shapes say what their options did.
             own = step.op.parameters if step in self.solution.outcomes else options
             defaults = {

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from opwright.blueprint.errors import BlueprintError
-from opwright.blueprint.format.entries import Entry, entry_of
+from opwright.blueprint.format.entries import CatalogueEntry, entry_of
 from opwright.blueprint.format.flow import Flow
 from opwright.blueprint.shapes.ports import NO_VALUE, IOKey, Port, Updates
 
@@ -36,10 +36,17 @@ class PrimitiveModel:
     class_name: str | None = None
 
     def __init__(
-        self, op: str | Callable[..., Any] | Entry, /, *, name: str | None = None, **ports: Any
+        self,
+        op: str | Callable[..., Any] | CatalogueEntry,
+        /,
+        *,
+        name: str | None = None,
+        **ports: Any,
     ) -> None:
         self.name = name
-        self._entry = None if isinstance(op, str) else op if isinstance(op, Entry) else entry_of(op)
+        self._entry = (
+            None if isinstance(op, str) else op if isinstance(op, CatalogueEntry) else entry_of(op)
+        )
         self.formula_key = self._entry.name if self._entry else str(op)
         self._declare(ports)
         if not self._entry and not self._outputs:
@@ -88,7 +95,7 @@ class Operator(PrimitiveModel):
     """The base of layers that are made of others, by `create_model`."""
 
 
-def port_of(entry: Entry, name: str) -> str:
+def port_of(entry: CatalogueEntry, name: str) -> str:
     """Any op's first input is also "input" or "left", and its second is "right"."""
     if name in entry.inputs or name in entry.options:
         return name
@@ -98,7 +105,7 @@ def port_of(entry: Entry, name: str) -> str:
     return synonyms.get(name, name)
 
 
-def matched(entry: Entry, ports: Mapping[str, bool]) -> dict[str, str]:
+def matched(entry: CatalogueEntry, ports: Mapping[str, bool]) -> dict[str, str]:
     """The op's name for each port: its own or else, for an array, the next that is free."""
     found = {port: port_of(entry, port) for port in ports}
     known = {*entry.inputs, *entry.options}

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from opwright.blueprint.builder.layers import matched
 from opwright.blueprint.errors import BlueprintError
-from opwright.blueprint.format.entries import Entry, entries
-from opwright.blueprint.format.flow import Flow, Foreign, Step, in_order
+from opwright.blueprint.format.entries import CatalogueEntry, entries
+from opwright.blueprint.format.flow import Flow, FlowStep, Foreign, in_order
 from opwright.blueprint.format.steps import step_for
 from opwright.blueprint.run.backends import REGISTERED
 
@@ -18,7 +18,7 @@ def lowered(flow: Flow, backend: str | None, depth: int = 0) -> Flow:
     found = replace(flow.copy(), steps=[])
     made = flow.producers()
     for step in flow.steps:
-        if isinstance(step.op, Entry) or backend in REGISTERED.get(step.op.name, ()):
+        if isinstance(step.op, CatalogueEntry) or backend in REGISTERED.get(step.op.name, ()):
             found.steps.append(step)
         elif (model := step.op.layer.create_model()) is not None:
             if depth == _DEEPEST:
@@ -60,7 +60,7 @@ def check_computable(flow: Flow, backend: str | None) -> None:
             )
 
 
-def _inline(flow: Flow, step: Step, op: Foreign, inner: Flow) -> None:
+def _inline(flow: Flow, step: FlowStep, op: Foreign, inner: Flow) -> None:
     ports = op.layer._outputs
     outputs = _by_name_or_alone(ports, inner.outputs)
     edges = {port: x for port, x in step.inputs.items() if isinstance(x, str)}
@@ -86,7 +86,7 @@ def _by_name_or_alone(ours: list[str], theirs: Collection[str]) -> dict[str, str
     return {port: port for port in ours if port in theirs}
 
 
-def _catalogued(step: Step, op: Foreign, entry: Entry) -> Step:
+def _catalogued(step: FlowStep, op: Foreign, entry: CatalogueEntry) -> FlowStep:
     names = matched(entry, {port: port in op.layer._inputs for port in op.ports})
     if odd := [port for port in step.inputs if names[port] not in entry.inputs]:
         message = f"Node {step.id!r} has the port {odd[0]!r}, which {entry.name} does not take."

@@ -11,8 +11,16 @@ import numpy as np
 
 from opwright.blueprint.builder.layers import PrimitiveModel, matched, port_of
 from opwright.blueprint.errors import BlueprintError, shown, suggestion
-from opwright.blueprint.format.entries import Entry
-from opwright.blueprint.format.flow import Constraint, Declared, Flow, Foreign, Free, Number, Step
+from opwright.blueprint.format.entries import CatalogueEntry
+from opwright.blueprint.format.flow import (
+    Constraint,
+    Declared,
+    Flow,
+    FlowStep,
+    Foreign,
+    Free,
+    Number,
+)
 from opwright.blueprint.format.steps import checked_name, step_for
 from opwright.blueprint.shapes.ports import NO_VALUE, IOKey, Port
 from opwright.runtime.array_libraries import library_of
@@ -111,7 +119,9 @@ class _Joint:
         self.named: dict[str, bool] = {}
         self.anonymous: dict[IOKey, str] = {}
 
-    def catalogued(self, layer: PrimitiveModel, entry: Entry, ports: dict[str, Any]) -> None:
+    def catalogued(
+        self, layer: PrimitiveModel, entry: CatalogueEntry, ports: dict[str, Any]
+    ) -> None:
         outputs = layer._outputs or ["output"]
         given = {port: x for port, x in (layer._values | ports).items() if port not in outputs}
         names = matched(entry, {x: x in layer._inputs for x in (*layer._inputs, *given)})
@@ -171,7 +181,7 @@ class _Joint:
             layer,
         )
         results = dict(enumerate(self.results))
-        self.flow.add(Step(self.id, op, inputs, options, results, layer.formula_key))
+        self.flow.add(FlowStep(self.id, op, inputs, options, results, layer.formula_key))
         self._declare_ports(layer)
 
     def nest(self, inner: Flow, cout: str | None, ports: dict[str, Any]) -> None:
@@ -194,7 +204,7 @@ class _Joint:
         free = {x: y._replace(role=None) if x in data else y for x, y in inner.free.items()}
         self.flow.absorb(replace(inner, free=free), f"{self.id}.", renamed)
         for port, edge in passed:
-            self.flow.add(Step.copy_of(f"{self.id}.{port}.copy", edge, self.edges[port]))
+            self.flow.add(FlowStep.copy_of(f"{self.id}.{port}.copy", edge, self.edges[port]))
 
     def _check_ports(self, ports: Mapping[str, Any], known: list[str]) -> None:
         for port in ports.keys() - set(known):

@@ -9,14 +9,14 @@ import numpy as np
 from opwright.blueprint.errors import BlueprintError, shown
 from opwright.blueprint.format import options
 from opwright.blueprint.format.document import FORMAT
-from opwright.blueprint.format.entries import Entry, entries
-from opwright.blueprint.format.flow import Number, Step
+from opwright.blueprint.format.entries import CatalogueEntry, entries
+from opwright.blueprint.format.flow import FlowStep, Number
 from opwright.blueprint.shapes.solver import Solution
 from opwright.errors import DTypeError
 from opwright.frontend.tensor.trees import leaves
 
 
-def written(solution: Solution, steps: list[Step]) -> dict[str, Any]:
+def written(solution: Solution, steps: list[FlowStep]) -> dict[str, Any]:
     """`steps` are those of the solution, in the order in which to list them."""
     flow, references = solution.flow, {edge: edge for edge in solution.flow.free}
     for step in steps:
@@ -57,9 +57,9 @@ def _declaration(solution: Solution, edge: str, references: dict[str, str]) -> d
 
 
 def _node(
-    solution: Solution, step: Step, references: dict[str, str], implied: set[str]
+    solution: Solution, step: FlowStep, references: dict[str, str], implied: set[str]
 ) -> dict[str, Any]:
-    assert isinstance(step.op, Entry)
+    assert isinstance(step.op, CatalogueEntry)
     if step.spelling in entries() and not step.op.is_registered:
         message = f"The op of node {step.id!r} is not the catalogue's {step.spelling!r}."
         raise BlueprintError("unknown_op", step.id, f"{message} Register it under another name.")

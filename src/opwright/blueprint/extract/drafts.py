@@ -21,7 +21,7 @@ from opwright.ir.node import Shape
 _MOST_FACTORS = 3
 
 
-class Draft(NamedTuple):
+class BlueprintDraft(NamedTuple):
     """The blueprint for one set of lengths."""
 
     lengths: dict[str, int]
@@ -30,7 +30,7 @@ class Draft(NamedTuple):
     shapes: dict[str, Shape]
 
 
-def generalised(drafts: list[Draft]) -> dict[str, Any]:
+def generalised(drafts: list[BlueprintDraft]) -> dict[str, Any]:
     def merged(items: list[Any], where: str) -> Any:
         first = items[0]
         if isinstance(first, dict) and all(
@@ -57,7 +57,9 @@ def generalised(drafts: list[Draft]) -> dict[str, Any]:
     return general
 
 
-def check_holds(general: dict[str, Any], drafts: list[Draft], other: Draft) -> None:
+def check_holds(
+    general: dict[str, Any], drafts: list[BlueprintDraft], other: BlueprintDraft
+) -> None:
     """The other must need no new formula, since some formula fits any two values."""
     try:
         holds = generalised([*drafts, other]) == general
@@ -93,7 +95,9 @@ def _formula(values: list[int], points: list[dict[str, int]]) -> str | None:
     return None
 
 
-def merge_modes(general: dict[str, Any], training: Draft, evaluating: Draft) -> None:
+def merge_modes(
+    general: dict[str, Any], training: BlueprintDraft, evaluating: BlueprintDraft
+) -> None:
     """A blueprint's mode switches dropout and batch norm, so nothing else may differ."""
     # Dropout that stays on in evaluation is kept as it is, and must then match call by call.
     is_off = not any(x["options"]["training"] for x in _nodes(evaluating.document, "dropout"))
@@ -144,7 +148,7 @@ def _renamed(document: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
     return document | rest | {"nodes": nodes}
 
 
-def take_from_tables(general: dict[str, Any], drafts: list[Draft]) -> None:
+def take_from_tables(general: dict[str, Any], drafts: list[BlueprintDraft]) -> None:
     """`table[:time]` has `time` rows only while the table lasts. `take` has them, or else fails."""
     for node in [x for x in general["nodes"] if x["op"] == "getitem"]:
         index = node["options"]["index"]

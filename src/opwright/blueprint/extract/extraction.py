@@ -13,7 +13,7 @@ from opwright.blueprint.errors import BlueprintError, shown
 from opwright.blueprint.extract.branches import explore
 from opwright.blueprint.extract.conditions import Conditions
 from opwright.blueprint.extract.drafts import (
-    Draft,
+    BlueprintDraft,
     check_holds,
     generalised,
     merge_modes,
@@ -108,7 +108,7 @@ class _Drafter:
 
     def for_all_lengths(
         self, points: list[dict[str, int]], values: dict[str, list[int]]
-    ) -> tuple[dict[str, Any], list[Draft]]:
+    ) -> tuple[dict[str, Any], list[BlueprintDraft]]:
         """The blueprint that fits the drafts at `points`, if the module keeps to it elsewhere."""
         conditions = Conditions()
         with conditions.watching():
@@ -135,7 +135,7 @@ class _Drafter:
         explore(check, values, conditions)
         return general, drafts
 
-    def draft(self, lengths: dict[str, int]) -> Draft:
+    def draft(self, lengths: dict[str, int]) -> BlueprintDraft:
         shapes: list[Any] = [x.shape for x in self.inputs.values()]
         forms = [
             Form(tuple(lengths.get(n, n) for n in shape), as_dtype(x.dtype))
@@ -152,7 +152,7 @@ class _Drafter:
             ) from error
         return self._written(recording, lengths)
 
-    def _written(self, recording: Recording, lengths: dict[str, int]) -> Draft:
+    def _written(self, recording: Recording, lengths: dict[str, int]) -> BlueprintDraft:
         calls, outside = _needed(recording)
         names = dict(zip(recording.inputs, self.inputs, strict=True))
         taken = {*self.inputs, *self.own.values()}
@@ -181,7 +181,7 @@ class _Drafter:
         if len(set(found["outputs"])) < len(found["outputs"]):
             found["output_names"] = [f"output_{n}" for n in range(len(recording.outputs))]
         shapes = {name: x.form.shape for x, name in names.items()}
-        return Draft(lengths, found, {names[x]: x.array for x in outside}, shapes)
+        return BlueprintDraft(lengths, found, {names[x]: x.array for x in outside}, shapes)
 
 
 def _needed(recording: Recording) -> tuple[list[Call], list[Value]]:

@@ -9,7 +9,7 @@ import numpy as np
 
 import opwright as ow
 from opwright.blueprint.errors import BlueprintError, shown
-from opwright.blueprint.format.entries import Entry, entries
+from opwright.blueprint.format.entries import CatalogueEntry, entries
 from opwright.blueprint.shapes.outcomes import Form
 from opwright.frontend.tensor.methods import METHODS
 from opwright.frontend.tensor.tensor import Array, Live, Tensor, traced
@@ -35,7 +35,7 @@ class Value:
 
 @dataclass(eq=False)
 class Call:
-    entry: Entry
+    entry: CatalogueEntry
     arguments: dict[str, Any]
     """Inputs and options by name. An array is a `Value`."""
     results: list[Value] = field(default_factory=list)
@@ -160,7 +160,7 @@ class _Recorder:
         own = map_leaves(lambda x: self._tensor_of(self._value_of(x)) if library_of(x) else x, args)
         return op._body(*own, **kwargs)
 
-    def _note(self, entry: Entry, given: Mapping[str, Any], is_view: bool = False) -> Any:
+    def _note(self, entry: CatalogueEntry, given: Mapping[str, Any], is_view: bool = False) -> Any:
         call, stand_ins = Call(entry, {}), dict[int, Array]()
         for name, argument in given.items():
             if name in entry.inputs:
@@ -228,7 +228,9 @@ class _Recorder:
         holder.value = self._value_of(source)
 
 
-def _by_name(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _by_name(
+    entry: CatalogueEntry, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
     """Each argument that is not its default, and the mode, whose default in a blueprint differs."""
     if kwargs.get("key") is not None:
         raise unrecordable(f"It gives {entry.name} a key.")

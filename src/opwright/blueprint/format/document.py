@@ -12,7 +12,7 @@ import msgspec
 
 from opwright.blueprint import limits
 from opwright.blueprint.errors import BlueprintError, refusal, shown, suggestion
-from opwright.blueprint.format.entries import Entry, entries, entry_named
+from opwright.blueprint.format.entries import CatalogueEntry, entries, entry_named
 from opwright.blueprint.format.flow import Declared, Flow, Free, Number, Role, pattern_of
 from opwright.blueprint.format.steps import checked_name, step_for
 from opwright.ir import dtypes
@@ -174,7 +174,7 @@ class _Reader:
         hint = suggestion(reference, sorted(self._taken - {user}))
         raise BlueprintError("dangling", user or reference, message + hint)
 
-    def _wiring(self, node: Node) -> tuple[Entry, dict[str, Any]]:
+    def _wiring(self, node: Node) -> tuple[CatalogueEntry, dict[str, Any]]:
         """Inputs fill the op's ports in order, passing over those that an option fills."""
         entry = entry_named(node.op, node.id)
         given = [

@@ -52,7 +52,7 @@ class Option(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class CatalogueEntry:
     name: str
     function: Callable[..., Any]
     parameters: dict[str, inspect.Parameter]
@@ -120,7 +120,7 @@ def _is_users_input(parameter: inspect.Parameter) -> bool:
     return is_positional and (parameter.default is REQUIRED or parameter.default is None)
 
 
-def _entry(name: str, function: Callable[..., Any], *, is_users: bool = False) -> Entry:
+def _entry(name: str, function: Callable[..., Any], *, is_users: bool = False) -> CatalogueEntry:
     signature = _signature(function)
     parameters = {
         _RENAMED.get(x.name, x.name): x
@@ -155,7 +155,7 @@ def _entry(name: str, function: Callable[..., Any], *, is_users: bool = False) -
             inputs[port] = inputs[port]._replace(kind="state" if port in found.state else "weight")
         added = {**dict.fromkeys(found.sizes, int | None), **found.settings}
         options = {name: Option(kind, None) for name, kind in added.items()} | options
-    return Entry(name, function, parameters, inputs, options, found, results, is_users)
+    return CatalogueEntry(name, function, parameters, inputs, options, found, results, is_users)
 
 
 def _like(default: Any) -> Any:
@@ -182,7 +182,7 @@ def _metric(name: str, field: str) -> Array:
 
 
 @functools.cache
-def entries() -> dict[str, Entry]:
+def entries() -> dict[str, CatalogueEntry]:
     public = {name: getattr(ow, name) for name in ow.__all__}
     functions = {name: x for name, x in (METHODS | public).items() if _is_op(x)}
     functions |= {"getitem": _getitem, "telemetry_metric": _metric}
@@ -190,7 +190,7 @@ def entries() -> dict[str, Entry]:
     return dict(sorted((found | {x: found[name] for x, name in _ALIASES.items()}).items()))
 
 
-def entry_named(name: str, node: str | None) -> Entry:
+def entry_named(name: str, node: str | None) -> CatalogueEntry:
     if name not in entries():
         raise BlueprintError(
             "unknown_op",
@@ -201,7 +201,7 @@ def entry_named(name: str, node: str | None) -> Entry:
     return entries()[name]
 
 
-def entry_of(function: Callable[..., Any]) -> Entry:
+def entry_of(function: Callable[..., Any]) -> CatalogueEntry:
     """For one of the library's functions, or for any primitive, registered or not."""
     if known := next((x for x in entries().values() if x.function is function), None):
         return known
@@ -230,7 +230,7 @@ def catalogue() -> dict[str, dict[str, Any]]:
     return {name: _described(entry) for name, entry in entries().items()}
 
 
-def _described(entry: Entry) -> dict[str, Any]:
+def _described(entry: CatalogueEntry) -> dict[str, Any]:
     options = {}
     for name, option in entry.options.items():
         options[name] = {"schema": schema_of(option.type), "required": option.default is REQUIRED}

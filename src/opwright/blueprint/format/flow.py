@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from opwright.blueprint import limits
 from opwright.blueprint.errors import BlueprintError, refusal, shown
 from opwright.blueprint.format import options, sizes
-from opwright.blueprint.format.entries import Entry, entries
+from opwright.blueprint.format.entries import CatalogueEntry, entries
 from opwright.blueprint.format.weights import Start
 from opwright.ir.dtypes import DType, as_dtype
 
@@ -72,9 +72,9 @@ class Foreign:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class FlowStep:
     id: str
-    op: Entry | Foreign
+    op: CatalogueEntry | Foreign
     inputs: dict[str, Wired]
     options: dict[str, Any]
     outputs: dict[int, str]
@@ -87,8 +87,8 @@ class Step:
     """What the names of sizes in its options start with."""
 
     @staticmethod
-    def copy_of(node: str, source: str, edge: str) -> Step:
-        return Step(node, entries()["clone"], {"x": source}, {}, {0: edge}, "clone")
+    def copy_of(node: str, source: str, edge: str) -> FlowStep:
+        return FlowStep(node, entries()["clone"], {"x": source}, {}, {0: edge}, "clone")
 
     @cached_property
     def edges(self) -> list[str]:
@@ -98,7 +98,9 @@ class Step:
     @cached_property
     def names(self) -> list[str]:
         """The named sizes that its options use."""
-        used = options.names_used(self.op, self.options) if isinstance(self.op, Entry) else []
+        used = (
+            options.names_used(self.op, self.options) if isinstance(self.op, CatalogueEntry) else []
+        )
         return [self.scope + name for name in used]
 
     @cached_property
@@ -113,7 +115,7 @@ class Step:
     @property
     def updated(self) -> list[str]:
         """The edges that one of the library's ops writes to."""
-        rule = self.op.weights if isinstance(self.op, Entry) else None
+        rule = self.op.weights if isinstance(self.op, CatalogueEntry) else None
         ports = rule.state if rule and self.options.get("training", True) else ()
         return [self.weights[port] for port in ports if port in self.weights]
 
@@ -122,7 +124,7 @@ class Step:
     ) -> dict[str, Any]:
         """What its op is called with, by name."""
         found = dict(self.options)
-        if isinstance(self.op, Entry):
+        if isinstance(self.op, CatalogueEntry):
             for name, value in self.options.items() if self.names else ():
                 found[name] = options.with_lengths(
                     self.op, name, value, lambda x: self.length(x, length_of)
@@ -176,7 +178,7 @@ class Constraint:
 
 @dataclass
 class Flow:
-    steps: list[Step] = field(default_factory=list)
+    steps: list[FlowStep] = field(default_factory=list)
     free: dict[str, Free] = field(default_factory=dict)
     outputs: dict[str, str] = field(default_factory=dict)
     """For each public name, its edge."""
@@ -189,7 +191,7 @@ class Flow:
     def having(self, role: Role) -> list[str]:
         return [edge for edge, x in self.free.items() if x.role == role]
 
-    def producers(self) -> dict[str, Step]:
+    def producers(self) -> dict[str, FlowStep]:
         return {edge: step for step in self.steps for edge in step.outputs.values()}
 
     def edges_by_key(self) -> dict[str, str]:
@@ -235,10 +237,10 @@ class Flow:
         for edge, x in inner.free.items():
             self.meet(outer(edge), x._replace(next=outer(x.next)))
 
-    def add(self, step: Step) -> None:
+    def add(self, step: FlowStep) -> None:
         self.steps.append(step)
         for port, edge in step.weights.items():
-            if isinstance(step.op, Entry):
+            if isinstance(step.op, CatalogueEntry):
                 is_state = step.op.inputs[port].kind == "state"
                 self.meet(edge, Free("state" if is_state else "parameter"))
 
@@ -286,13 +288,13 @@ def _numbers(edge: str, given: Any) -> NDArray[Any]:
     return values
 
 
-def in_order(flow: Flow) -> list[Step]:
+def in_order(flow: Flow) -> list[FlowStep]:
     """Each step after those that it needs, and otherwise as they were given."""
     if len(flow.steps) > limits.NODES:
         raise BlueprintError("limit", None, f"A model can have at most {limits.NODES:,} nodes.")
     sources = needs(flow)
     position = {step: n for n, step in enumerate(flow.steps)}
-    users: dict[Step, list[Step]] = {step: [] for step in flow.steps}
+    users: dict[FlowStep, list[FlowStep]] = {step: [] for step in flow.steps}
     for step, needed in sources.items():
         for source in needed:
             users[source].append(step)
@@ -309,7 +311,7 @@ def in_order(flow: Flow) -> list[Step]:
     return order
 
 
-def needs(flow: Flow) -> dict[Step, list[Step]]:
+def needs(flow: Flow) -> dict[FlowStep, list[FlowStep]]:
     """For each step, those whose results it reads, or whose lengths its options name."""
     producers, places = flow.producers(), flow.places()
     return {
@@ -317,7 +319,7 @@ def needs(flow: Flow) -> dict[Step, list[Step]]:
     }
 
 
-def reads(step: Step, places: Mapping[str, tuple[str, int]]) -> list[str]:
+def reads(step: FlowStep, places: Mapping[str, tuple[str, int]]) -> list[str]:
     if missing := [name for name in step.names if name not in places]:
         raise BlueprintError(
             "option",
@@ -328,7 +330,9 @@ def reads(step: Step, places: Mapping[str, tuple[str, int]]) -> list[str]:
     return [*step.edges, *(places[name][0] for name in step.names)]
 
 
-def _cycle_error(sources: dict[Step, list[Step]], stuck: set[Step], flow: Flow) -> BlueprintError:
+def _cycle_error(
+    sources: dict[FlowStep, list[FlowStep]], stuck: set[FlowStep], flow: Flow
+) -> BlueprintError:
     step, path = next(x for x in flow.steps if x in stuck), {}
     while step not in path:
         path[step] = step.id
@@ -339,7 +343,7 @@ def _cycle_error(sources: dict[Step, list[Step]], stuck: set[Step], flow: Flow) 
     return BlueprintError("cycle", step.id, f"These nodes feed each other: {listed}.")
 
 
-def pruned(flow: Flow, effects: Iterable[Step]) -> Flow:
+def pruned(flow: Flow, effects: Iterable[FlowStep]) -> Flow:
     """Without the steps and weights that no output, state or probe depends on."""
     sources, producers = needs(flow), flow.producers()
     wanted = [*flow.outputs.values(), *(x.next for x in flow.free.values() if x.next)]

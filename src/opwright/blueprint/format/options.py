@@ -10,7 +10,7 @@ import numpy as np
 from opwright.blueprint import limits
 from opwright.blueprint.errors import BlueprintError, shown, suggestion
 from opwright.blueprint.format import sizes
-from opwright.blueprint.format.entries import REQUIRED, Entry, schema_of
+from opwright.blueprint.format.entries import REQUIRED, CatalogueEntry, schema_of
 from opwright.frontend.tensor.trees import leaves, map_leaves
 
 _LENGTHS = frozenset({"shape", "index", "start", "stop", "num", "size", "n", "k", "N", "M"})
@@ -18,7 +18,7 @@ _LENGTHS = frozenset({"shape", "index", "start", "stop", "num", "size", "n", "k"
 _INFINITIES = ("inf", "-inf")
 
 
-def checked(node: str, entry: Entry, given: Mapping[str, Any]) -> dict[str, Any]:
+def checked(node: str, entry: CatalogueEntry, given: Mapping[str, Any]) -> dict[str, Any]:
     """With tuples for lists, so that they can be hashed."""
     found = {}
     for name, value in given.items():
@@ -40,7 +40,7 @@ def checked(node: str, entry: Entry, given: Mapping[str, Any]) -> dict[str, Any]
 
 
 class _Checker:
-    def __init__(self, node: str, entry: Entry, name: str) -> None:
+    def __init__(self, node: str, entry: CatalogueEntry, name: str) -> None:
         self.node, self.entry, self.name = node, entry, name
         self.kind = entry.options[name].type if name in entry.options else bool | float | None
         self.items = self.total = 0
@@ -95,17 +95,17 @@ class _Checker:
         return BlueprintError("limit", self.node, message)
 
 
-def _is_formula(entry: Entry, name: str, value: Any) -> bool:
+def _is_formula(entry: CatalogueEntry, name: str, value: Any) -> bool:
     allowed = name in entry.inputs or (name in _LENGTHS and not entry.is_users)
     return isinstance(value, str) and allowed and bool(sizes.names_in(value))
 
 
-def with_lengths(entry: Entry, name: str, value: Any, length: Callable[[str], Any]) -> Any:
+def with_lengths(entry: CatalogueEntry, name: str, value: Any, length: Callable[[str], Any]) -> Any:
     """An option's value, with `length(formula)` for each formula."""
     return map_leaves(lambda x: length(x) if _is_formula(entry, name, x) else x, value)
 
 
-def names_used(entry: Entry, options: Mapping[str, Any]) -> list[str]:
+def names_used(entry: CatalogueEntry, options: Mapping[str, Any]) -> list[str]:
     formulas = (x for name, y in options.items() for x in leaves(y) if _is_formula(entry, name, x))
     return list(dict.fromkeys(name for x in formulas for name in sizes.names_in(x)))
 

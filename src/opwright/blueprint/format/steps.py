@@ -6,8 +6,8 @@ from typing import Any
 from opwright.blueprint import limits
 from opwright.blueprint.errors import BlueprintError, shown
 from opwright.blueprint.format import options
-from opwright.blueprint.format.entries import Entry
-from opwright.blueprint.format.flow import Number, Step, Wired
+from opwright.blueprint.format.entries import CatalogueEntry
+from opwright.blueprint.format.flow import FlowStep, Number, Wired
 
 
 def checked_name(name: Any) -> str:
@@ -25,13 +25,13 @@ def checked_name(name: Any) -> str:
 
 def step_for(
     node: str,
-    entry: Entry,
+    entry: CatalogueEntry,
     wiring: Mapping[str, Any],
     given: Mapping[str, Any],
     outputs: dict[int, str],
     spelling: str,
     is_single: bool = False,
-) -> Step:
+) -> FlowStep:
     """A weight that is not wired gets an edge of its own, unless an option switches it off."""
     numbers = {port: x.value for port, x in wiring.items() if isinstance(x, Number)}
     fixed = options.checked(node, entry, {**given, **numbers})
@@ -57,4 +57,4 @@ def step_for(
         elif kind != "optional":
             message = f"Node {node!r} lacks {port!r}. {entry.name} takes {', '.join(entry.inputs)}."
             raise BlueprintError("arity", node, message)
-    return Step(node, entry, inputs, fixed, outputs, spelling, is_single)
+    return FlowStep(node, entry, inputs, fixed, outputs, spelling, is_single)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from opwright.blueprint.errors import BlueprintError, shown, suggestion
-from opwright.blueprint.format.flow import Foreign, Step
+from opwright.blueprint.format.flow import FlowStep, Foreign
 from opwright.blueprint.run.backends import Arrays, Backend, JaxBackend, NumpyBackend
 from opwright.blueprint.run.foreign import Function
 from opwright.blueprint.run.parameters import first_values
@@ -43,7 +43,7 @@ class CompiledModel:
         self.shapes = {key: solution.pattern(edge) for key, edge in edges.items()}
         self.dtypes = {key: solution.facts.dtype(edge) for key, edge in edges.items()}
 
-    def _updated(self, step: Step) -> list[str]:
+    def _updated(self, step: FlowStep) -> list[str]:
         if not isinstance(step.op, Foreign):
             return step.updated
         found = self._solution.outcomes.get(step)

@@ -7,7 +7,7 @@ import numpy as np
 
 import opwright as ow
 from opwright.blueprint.errors import BlueprintError, refusal
-from opwright.blueprint.format.flow import Foreign, Step
+from opwright.blueprint.format.flow import FlowStep, Foreign
 from opwright.blueprint.run.backends import REGISTERED, Arrays, Backend
 from opwright.blueprint.run.tape import Pullback
 from opwright.blueprint.shapes.outcomes import Form, Outcome, text_of
@@ -19,7 +19,7 @@ from opwright.runtime.array_libraries import library_of
 
 
 class Function:
-    def __init__(self, step: Step, backend: Backend) -> None:
+    def __init__(self, step: FlowStep, backend: Backend) -> None:
         assert isinstance(step.op, Foreign)
         self.step, self.op, self.backend = step, step.op, backend
         self.function, self.gradient = REGISTERED[step.op.name][backend.name]

@@ -39,7 +39,7 @@ class Group(Module):
         return found
 
 
-class _Plan:
+class _Computation:
     """What does not change, and so is shared by a module's copies."""
 
     _followed = ()
@@ -57,7 +57,7 @@ class _Plan:
 
         self.op = Primitive(model)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Plan:
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Computation:
         return self
 
     def _computed(self, values: dict[str, Any], training: bool) -> Any:
@@ -78,24 +78,24 @@ class _Plan:
 class BuiltModel(Group):
     def __init__(self, solution: Solution) -> None:
         check_parameters(solution)
-        self._plan = _Plan(solution)
-        for edge, value in first_values(solution, self._plan.kept).items():
+        self._computation = _Computation(solution)
+        for edge, value in first_values(solution, self._computation.kept).items():
             is_trained = solution.flow.free[edge].role == "parameter"
             self.place(edge, Parameter(value) if is_trained else value)
 
     def forward(self, *inputs: Array) -> Any:
-        plan = self._plan
-        if len(inputs) != len(plan.inputs) or not all(
+        computation = self._computation
+        if len(inputs) != len(computation.inputs) or not all(
             library_of(x) or isinstance(x, float | Tensor) for x in inputs
         ):
             raise DTypeError(
-                f"The model takes {len(plan.inputs)} arrays, {plan.inputs}, but got "
-                f"{[type(x).__name__ for x in inputs]}."
+                f"The model takes {len(computation.inputs)} arrays, {computation.inputs}, but "
+                f"got {[type(x).__name__ for x in inputs]}."
             )
-        kept = {edge: self.tensor_at(edge) for edge in plan.kept}
+        kept = {edge: self.tensor_at(edge) for edge in computation.kept}
         # The backward pass needs the state as it was.
-        before = [x.clone() if edge in plan.following else x for edge, x in kept.items()]
-        outputs, updates = plan.op(*inputs, *before, training=self.training)
+        before = [x.clone() if edge in computation.following else x for edge, x in kept.items()]
+        outputs, updates = computation.op(*inputs, *before, training=self.training)
         with no_grad():
             for edge, value in updates.items():
                 kept[edge].copy_(value)

@@ -10,8 +10,8 @@ import numpy as np
 import opwright as ow
 from opwright.blueprint import limits
 from opwright.blueprint.errors import BlueprintError, refusal
-from opwright.blueprint.format.entries import Entry
-from opwright.blueprint.format.flow import Free, Step
+from opwright.blueprint.format.entries import CatalogueEntry
+from opwright.blueprint.format.flow import FlowStep, Free
 from opwright.blueprint.format.weights import Start
 from opwright.blueprint.shapes.outcomes import Form
 from opwright.blueprint.shapes.solver import Solution
@@ -56,14 +56,14 @@ def _check_start(solution: Solution, edge: str) -> None:
             raise refusal("dtype", edge, f"The start of {edge!r} does not fit {dtype}.")
 
 
-def starts(solution: Solution) -> dict[str, tuple[Start, Step | None]]:
+def starts(solution: Solution) -> dict[str, tuple[Start, FlowStep | None]]:
     """For each parameter and state, how it starts and the first step that has it as a weight."""
     flow, found = solution.live, {}
     users = {x: (step, port) for step in flow.steps[::-1] for port, x in step.weights.items()}
     for edge, free in flow.free.items():
         step, port = users.get(edge, (None, edge.rpartition(".")[2]))
         start = free.start
-        if start is None and step and isinstance(step.op, Entry) and step.op.weights:
+        if start is None and step and isinstance(step.op, CatalogueEntry) and step.op.weights:
             start = step.op.weights.starts[port]
         if start is None and free.role == "state":
             start = float(port == "running_var")

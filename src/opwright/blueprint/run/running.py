@@ -5,8 +5,8 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from opwright.blueprint.errors import refusal
-from opwright.blueprint.format.entries import Entry
-from opwright.blueprint.format.flow import Flow, Foreign, Step, needs, reads
+from opwright.blueprint.format.entries import CatalogueEntry
+from opwright.blueprint.format.flow import Flow, FlowStep, Foreign, needs, reads
 from opwright.blueprint.shapes.outcomes import code_of
 from opwright.blueprint.shapes.solver import Solution
 from opwright.errors import Error, ShapeError
@@ -26,15 +26,15 @@ class Run(NamedTuple):
     op: Primitive
 
 
-def stages(flow: Flow) -> list[Run | Step]:
+def stages(flow: Flow) -> list[Run | FlowStep]:
     """Each step runs as early as it can, so there is one run between two foreign functions."""
-    levels: dict[Step, int] = {}
+    levels: dict[FlowStep, int] = {}
     for step, sources in needs(flow).items():
         levels[step] = max((levels[x] + isinstance(x.op, Foreign) for x in sources), default=0)
-    groups: dict[tuple[int, bool], list[Step]] = {}
+    groups: dict[tuple[int, bool], list[FlowStep]] = {}
     for step in flow.steps:
         groups.setdefault((levels[step], isinstance(step.op, Foreign)), []).append(step)
-    places, found = flow.places(), list[Run | Step]()
+    places, found = flow.places(), list[Run | FlowStep]()
     wanted = {*flow.outputs.values(), *(x.next for x in flow.free.values() if x.next)}
     wanted |= {edge for step in flow.steps for edge in step.updated}
     for (level, is_foreign), steps in sorted(groups.items(), reverse=True):
@@ -52,7 +52,7 @@ def stages(flow: Flow) -> list[Run | Step]:
 
 
 def _fused(
-    steps: list[Step],
+    steps: list[FlowStep],
     inputs: list[str],
     outputs: list[str],
     places: Mapping[str, tuple[str, int]],
@@ -75,8 +75,8 @@ def _fused(
     return Run(inputs, outputs, Primitive(model))
 
 
-def _called(step: Step, arguments: Mapping[str, Any]) -> list[Array]:
-    assert isinstance(step.op, Entry)
+def _called(step: FlowStep, arguments: Mapping[str, Any]) -> list[Array]:
+    assert isinstance(step.op, CatalogueEntry)
     try:
         return [x for x in leaves(step.op.call(arguments)) if isinstance(x, Tensor)]
     except Error as error:

@@ -10,7 +10,7 @@ from typing import Any
 
 from opwright.blueprint import limits
 from opwright.blueprint.errors import BlueprintError
-from opwright.blueprint.format.flow import Flow, Foreign, Step
+from opwright.blueprint.format.flow import Flow, FlowStep, Foreign
 from opwright.blueprint.shapes.facts import Facts, Unknown
 from opwright.blueprint.shapes.trial import Assumed, Trial
 from opwright.ir import dtypes
@@ -30,7 +30,7 @@ class Guesser:
                 self.awaited.update(step.outputs.values())
         self.awaited |= flow.free.keys() - self.data
 
-    def guess(self, step: Step) -> None:
+    def guess(self, step: FlowStep) -> None:
         weights = step.weights.values()
         shapeless = {x for x in step.edges if self.facts.axes(x) is None and x not in weights}
         if shapeless and self.awaited.isdisjoint(shapeless):
@@ -38,7 +38,7 @@ class Guesser:
         elif all(self.facts.axes(edge) is not None for edge in step.edges):
             self._adopt(step, self._choice(step) or {})
 
-    def _guess_ranks(self, step: Step, edges: list[str]) -> None:
+    def _guess_ranks(self, step: FlowStep, edges: list[str]) -> None:
         """An input with no shape may have as many axes as a result, or as another input."""
         peers = [x for x in step.edges if x not in step.weights.values()]
         others = [*step.outputs.values(), *(peers if self.data.issuperset(edges) else ())]
@@ -56,14 +56,14 @@ class Guesser:
         for shape in shapes:
             shape.value = None
 
-    def _adopt(self, step: Step, assumed: Assumed) -> None:
+    def _adopt(self, step: FlowStep, assumed: Assumed) -> None:
         for unknown, value in assumed.items():
             if isinstance(value, Unknown):
                 self.facts.equate(unknown, value)
             else:
                 self.facts.fix(unknown, value, step.id)
 
-    def _choice(self, step: Step) -> Assumed | None:
+    def _choice(self, step: FlowStep) -> Assumed | None:
         """The least that makes the step fit. It is empty if nothing is needed."""
         plain = Trial(self.facts, step, self.default)
         try:
@@ -77,7 +77,7 @@ class Guesser:
         fitting = (x for x in islice(pairs, _MOST_TRIALS) if self._fits(step, x))
         return next((x for x in fitting if self._is_forced(step, x)), None)
 
-    def _is_forced(self, step: Step, assumed: Assumed) -> bool:
+    def _is_forced(self, step: FlowStep, assumed: Assumed) -> bool:
         """A length is a mere possibility if the next one fits too, as a kernel's would."""
         for axis, model in assumed.items():
             if isinstance(model, Unknown):
@@ -88,7 +88,7 @@ class Guesser:
                         return False
         return True
 
-    def _dtypes(self, step: Step) -> Iterator[dict[Unknown, Any]]:
+    def _dtypes(self, step: FlowStep) -> Iterator[dict[Unknown, Any]]:
         data = [edge for edge in step.edges if edge not in step.weights.values()]
         unknown = [self.facts.dtypes[edge] for edge in data if self.facts.dtype(edge) is None]
         wanted = [x for x in map(self.facts.dtype, step.outputs.values()) if x is not None]
@@ -97,7 +97,7 @@ class Guesser:
             yield from (dict.fromkeys(unknown, dtype) for dtype in wanted[:1])
             yield from ({x: dtype} for x in unknown for dtype in (dtypes.int64, dtypes.boolean))
 
-    def _equalities(self, step: Step, plain: Trial) -> Iterator[dict[Unknown, Any]]:
+    def _equalities(self, step: FlowStep, plain: Trial) -> Iterator[dict[Unknown, Any]]:
         """The op refused lengths that were all different. Which must be the same?"""
         shapes = [(self.facts.axes(edge) or [])[::-1] for edge in step.edges]
         aligned: dict[Unknown, Any] = {}
@@ -113,7 +113,7 @@ class Guesser:
         yield aligned
 
     def _inverses(
-        self, step: Step, plain: Trial, results: list[list[Unknown]]
+        self, step: FlowStep, plain: Trial, results: list[list[Unknown]]
     ) -> Iterator[dict[Unknown, Any]]:
         """A known length of a result may be linear in one that is unknown, as for a concat."""
         for known, found in self._paired(step, results):
@@ -129,13 +129,15 @@ class Guesser:
                         yield {axis: Unknown(size, known.source)}
         yield {}
 
-    def _paired(self, step: Step, results: list[list[Unknown]]) -> list[tuple[Unknown, Unknown]]:
+    def _paired(
+        self, step: FlowStep, results: list[list[Unknown]]
+    ) -> list[tuple[Unknown, Unknown]]:
         shapes = (
             (self.facts.axes(x), results[n]) for n, x in step.outputs.items() if n < len(results)
         )
         return [pair for known, found in shapes for pair in zip(known or (), found, strict=False)]
 
-    def _fits(self, step: Step, assumed: Assumed) -> bool:
+    def _fits(self, step: FlowStep, assumed: Assumed) -> bool:
         trial = Trial(self.facts, step, self.default, assumed)
         try:
             results = trial.results(None)

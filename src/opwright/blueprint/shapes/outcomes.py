@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from opwright.blueprint import limits
 from opwright.blueprint.errors import BlueprintError, Code, refusal
-from opwright.blueprint.format.entries import Entry
+from opwright.blueprint.format.entries import CatalogueEntry
 from opwright.errors import BoundsError, DTypeError, Error, ShapeError
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tracing.trace import Trace
@@ -52,7 +52,7 @@ class _BoundedTrace(Trace):
         return super().wrap(node, weak=weak)
 
 
-def outcome(entry: Entry, arguments: Mapping[str, Any]) -> Outcome:
+def outcome(entry: CatalogueEntry, arguments: Mapping[str, Any]) -> Outcome:
     """`arguments` has a `Form` for each array."""
     # As text, 1 differs from 1.0 and from True.
     kinds = repr([x for x in arguments.values() if type(x) is not Form])
@@ -75,7 +75,7 @@ def text_of(error: Exception) -> str:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _traced(entry: Entry, arguments: tuple[tuple[str, Any], ...], kinds: str) -> Outcome:
+def _traced(entry: CatalogueEntry, arguments: tuple[tuple[str, Any], ...], kinds: str) -> Outcome:
     trace = _BoundedTrace(entry.name)
 
     def stand_in(value: Any) -> Any:

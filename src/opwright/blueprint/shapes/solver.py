@@ -15,14 +15,14 @@ from typing import Any
 from opwright.blueprint import limits
 from opwright.blueprint.errors import BlueprintError, refusal
 from opwright.blueprint.format import sizes
-from opwright.blueprint.format.entries import Entry
+from opwright.blueprint.format.entries import CatalogueEntry
 from opwright.blueprint.format.flow import (
     Constraint,
     Declared,
     Flow,
+    FlowStep,
     Foreign,
     Pattern,
-    Step,
     pruned,
 )
 from opwright.blueprint.format.options import divisors, with_lengths
@@ -52,10 +52,10 @@ class Solution:
         )
         self.names = sizes.Names(sizes.SMALL_UNIT if runs_code else unit)
         self.facts = Facts(flow, self.names)
-        self.outcomes: dict[Step, Outcome] = {}
+        self.outcomes: dict[FlowStep, Outcome] = {}
         """For the steps that are solved."""
-        self.sizes: dict[Step, dict[str, Unknown]] = {}
-        self._stuck: OrderedDict[Step, None] = OrderedDict()
+        self.sizes: dict[FlowStep, dict[str, Unknown]] = {}
+        self._stuck: OrderedDict[FlowStep, None] = OrderedDict()
         self._guesser = Guesser(flow, self.facts, default)
         self._core_ops, self._given, self._left_open = 0, given, set[str]()
 
@@ -129,7 +129,7 @@ class Solution:
 
     # One step
 
-    def _visit(self, step: Step) -> None:
+    def _visit(self, step: FlowStep) -> None:
         facts, weights = self.facts, step.weights.values()
         data = [edge for edge in step.edges if edge not in weights]
         if all(facts.axes(edge) is not None for edge in data):
@@ -141,7 +141,7 @@ class Solution:
         is_known = all(x.value for x in named) and all(
             facts.shape(x) is not None and facts.dtype(x) is not None for x in step.edges
         )
-        if isinstance(step.op, Entry):
+        if isinstance(step.op, CatalogueEntry):
             if all(facts.axes(edge) is not None for edge in step.edges):
                 self._learn_results(step, is_known)
         elif is_known and self._probe:
@@ -150,11 +150,11 @@ class Solution:
             facts.watch(step, [*step.edges, *step.outputs.values()])
             for unknown in named:
                 unknown.watchers[step] = None
-            if isinstance(step.op, Entry):
+            if isinstance(step.op, CatalogueEntry):
                 self._stuck[step] = None
 
-    def _shape_weights(self, step: Step) -> None:
-        if not isinstance(step.op, Entry) or not step.weights:
+    def _shape_weights(self, step: FlowStep) -> None:
+        if not isinstance(step.op, CatalogueEntry) or not step.weights:
             return
         if step not in self.sizes:
             given = {name: step.options.get(name) for name in step.op.sizes}
@@ -172,7 +172,7 @@ class Solution:
                 self.facts.set_shape(edge, usual[port], step.id)
                 self._check_size(edge, step.id)
 
-    def _learn_results(self, step: Step, is_known: bool) -> None:
+    def _learn_results(self, step: FlowStep, is_known: bool) -> None:
         trial = Trial(self.facts, step, self._default)
         try:
             results = trial.results(self._probe)
@@ -201,7 +201,7 @@ class Solution:
         if is_known:
             self.outcomes[step] = found
 
-    def _check_arity(self, step: Step, count: int) -> None:
+    def _check_arity(self, step: FlowStep, count: int) -> None:
         has = f"Node {step.id!r} has {count} result" + "s" * (count != 1)
         if step.is_single and count != 1:
             raise BlueprintError("arity", step.id, f"{has}. Say which, as in '{step.id}.0'.")
@@ -218,7 +218,7 @@ class Solution:
                 f"{edge!r} would have over {limits.AXES} axes or {limits.ELEMENTS:,} elements.",
             )
 
-    def _blamed(self, step: Step, error: BlueprintError) -> BlueprintError:
+    def _blamed(self, step: FlowStep, error: BlueprintError) -> BlueprintError:
         """The op's own complaint, with the nodes behind its inputs, and names for stand-ins."""
         facts, inputs, sources = self.facts, [], []
         for edge in step.edges[: limits.AXES]:
@@ -235,7 +235,7 @@ class Solution:
         return refusal(error.code, step.id, message)
 
     @cached_property
-    def _producers(self) -> dict[str, Step]:
+    def _producers(self) -> dict[str, FlowStep]:
         return self.flow.producers()
 
     # Reading it
@@ -244,17 +244,17 @@ class Solution:
     def live(self) -> Flow:
         """Only what needs computing."""
 
-        def has_effects(step: Step) -> bool:
+        def has_effects(step: FlowStep) -> bool:
             found = self.outcomes.get(step)
             return bool(found and (found.has_effects or found.written))
 
         return pruned(self.flow, filter(has_effects, self.flow.steps))
 
-    def is_single(self, step: Step) -> bool:
+    def is_single(self, step: FlowStep) -> bool:
         found = self.outcomes.get(step)
         return len(found.results) == 1 if found and found.results else list(step.outputs) == [0]
 
-    def options(self, step: Step, names: sizes.Names | None = None) -> dict[str, Any]:
+    def options(self, step: FlowStep, names: sizes.Names | None = None) -> dict[str, Any]:
         """With its formulas in the model's own names, or in `names`."""
 
         def restated(formula: str) -> int | str:
@@ -268,7 +268,7 @@ class Solution:
                 found = describe((next(pair), next(pair)))
             return formula if found is None else found
 
-        if not step.names or not isinstance(op := step.op, Entry):
+        if not step.names or not isinstance(op := step.op, CatalogueEntry):
             return dict(step.options)
         return {name: with_lengths(op, name, x, restated) for name, x in step.options.items()}
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from opwright.blueprint.errors import BlueprintError, refusal
-from opwright.blueprint.format.entries import Entry
-from opwright.blueprint.format.flow import Step
+from opwright.blueprint.format.entries import CatalogueEntry
+from opwright.blueprint.format.flow import FlowStep
 from opwright.blueprint.format.sizes import Size
 from opwright.blueprint.shapes.facts import Facts, Unknown
 from opwright.blueprint.shapes.outcomes import Form, Outcome, code_of, outcome, text_of
@@ -13,7 +13,7 @@ from opwright.errors import Error
 from opwright.ir import dtypes
 from opwright.ir.dtypes import DType
 
-Probe: TypeAlias = Callable[[Step, Mapping[str, Any]], Outcome]
+Probe: TypeAlias = Callable[[FlowStep, Mapping[str, Any]], Outcome]
 """Runs a foreign function."""
 Assumed: TypeAlias = Mapping[Unknown, Any]
 """For some unknowns, another one to equal or a dtype."""
@@ -25,7 +25,7 @@ _RUNS = ((0, 0), (1, 1), (0, 1))
 
 class Trial:
     def __init__(
-        self, facts: Facts, step: Step, default: DType, assumed: Assumed | None = None
+        self, facts: Facts, step: FlowStep, default: DType, assumed: Assumed | None = None
     ) -> None:
         self.facts, self.step, self.default, self.assumed = facts, step, default, assumed or {}
         self.open: dict[Unknown, Size] = {}
@@ -39,7 +39,7 @@ class Trial:
     def weights(self, sizes: Mapping[str, Unknown]) -> dict[str, list[Unknown]]:
         """The usual shape of each weight's port."""
         step, entry = self.step, self.step.op
-        assert isinstance(entry, Entry) and entry.weights
+        assert isinstance(entry, CatalogueEntry) and entry.weights
         rule = entry.weights
 
         def run(pick: Callable[[Unknown], int]) -> Any:
@@ -63,7 +63,7 @@ class Trial:
                 return Form(tuple(map(pick, self.facts.axes(edge) or ())), self.dtype(edge))
 
             arguments = step.arguments(form, lambda name: pick(self.facts.named[name]), True)
-            if isinstance(step.op, Entry):
+            if isinstance(step.op, CatalogueEntry):
                 return outcome(step.op, arguments)
             assert probe
             return probe(step, arguments)
