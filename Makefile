@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+GRAPH_FUZZERS := tests/fuzz/test_fuzzed_graphs.py tests/fuzz/test_random_graphs.py
 
-.PHONY: demo test lint wheel-check fuzz bench gpu-check arm-check
+.PHONY: demo test lint wheel-check fuzz fuzz-targets bench gpu-check arm-check
 
 demo: .venv/base
 	$(BIN)/opwright demo
@@ -28,6 +29,14 @@ fuzz: .venv/test
 	OPWRIGHT_TEST_SEEDS=0:1000 $(BIN)/pytest -q -n auto tests/fuzz/test_random_graphs.py tests/fuzz/test_random_blueprints.py
 	OPWRIGHT_TEST_SEEDS=0:700 $(BIN)/pytest -q -n auto tests/fuzz/test_fuzzed_readers.py
 	$(BIN)/python tools/check_torch_ops.py
+	$(MAKE) fuzz-targets
+
+# PoCL's optimiser is on for the last seeds, as it is for users.
+fuzz-targets: .venv/test
+	OPWRIGHT_TEST_SEEDS=0:500 OPWRIGHT_TEST_TARGET=triton $(BIN)/pytest -q -n auto $(GRAPH_FUZZERS)
+	OPWRIGHT_TEST_SEEDS=500:1000 OPWRIGHT_TEST_TARGET=opencl $(BIN)/pytest -q -n auto $(GRAPH_FUZZERS)
+	OPWRIGHT_TEST_SEEDS=1000:1050 OPWRIGHT_TEST_TARGET=opencl POCL_EXTRA_BUILD_FLAGS= \
+		$(BIN)/pytest -q -n auto $(GRAPH_FUZZERS)
 
 bench: .venv/bench
 	$(BIN)/python -m bench $(or $(ARGS),--chart docs/speed.png)

@@ -10,6 +10,10 @@ if "OPWRIGHT_TEST_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="opwright-tests-")
     os.environ["OPWRIGHT_TEST_CACHE"] = _cache.name
 os.environ["OPWRIGHT_CACHE_DIR"] = os.environ["OPWRIGHT_TEST_CACHE"]
+os.environ["POCL_CACHE_DIR"] = os.path.join(os.environ["OPWRIGHT_TEST_CACHE"], "pocl")
+os.environ["PYOPENCL_NO_CACHE"] = "1"
+# Its optimiser would take four fifths of the time of these tests. `make fuzz` turns it on.
+os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
 # Idle threads of one worker would spin on the core that the other needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -48,11 +52,11 @@ def mnist():
 
 @pytest.fixture(autouse=True)
 def target(request, monkeypatch):
-    """With OPWRIGHT_TEST_TARGET=triton, any test at all runs on the GPU target."""
-    if os.environ.get("OPWRIGHT_TEST_TARGET") == "triton":
+    """With OPWRIGHT_TEST_TARGET as triton, opencl or interpreter, any test at all runs there."""
+    if name := os.environ.get("OPWRIGHT_TEST_TARGET"):
         from on_device import redirect
 
-        redirect(monkeypatch)
+        redirect(monkeypatch, name)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -8,8 +8,8 @@ from ops import test_ops
 
 import opwright as ow
 from examples import four_blocks
-from opwright.compiler.schedule.plan import make_plan
-from opwright.compiler.traits import Traits
+from opwright.compiler.schedule.planner import make_plan
+from opwright.targets.llvm.target import Llvm
 from tools import public_api
 
 ROOT = Path(__file__).parents[1]
@@ -45,7 +45,7 @@ def test_the_internals_show_the_real_graph_and_kernel():
     op = run_examples(page)["rms_norm"]
     call = op.sorted((ow.ones((4096, 768)), ow.ones(768)), {})
     operation = op.traced(call).operation
-    (launch,) = make_plan(operation.graph, [(768, 1), (1,)], Traits()).actions
+    (launch,) = make_plan(operation.graph, [(768, 1), (1,)], Llvm().traits).actions
     assert str(operation.graph) in PAGES[page] and launch.kernel.text in PAGES[page]
 
 

@@ -1,5 +1,8 @@
 """What `import opwright` gives, and what it leaves until it is needed."""
 
+import graphlib
+
+import grimp
 import numpy as np
 import pytest
 from helpers import run_python
@@ -47,3 +50,13 @@ def test_bfloat16_can_first_arrive_by_any_way(tmp_path, first_use):
 def test_a_misspelt_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="'opwright' has no attribute 'bfloat'"):
         _ = ow.bfloat
+
+
+def test_no_import_cycle_but_dynamos():
+    """Imports inside functions, and those for the type checker, count too."""
+    graph = grimp.build_graph("opwright", "bench", cache_dir=None)
+    graph.remove_import(
+        importer="opwright.frontend.tracing.dynamo", imported="opwright.bridges.torch.eager.dynamo"
+    )
+    imports = {x: graph.find_modules_directly_imported_by(x) for x in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 400

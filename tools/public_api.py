@@ -33,14 +33,14 @@ PACKAGES = [
     ),
 ]
 RETURNED = {
-    "frontend.primitive.Primitive": ["defvjp", "register"],
-    "frontend.explain.Report": None,
-    "frontend.explain.KernelReport": None,
-    "frontend.compare.Comparison": None,
-    "frontend.profile.Profile": None,
-    "frontend.profile.KernelTime": None,
+    "frontend.tracing.primitive.Primitive": ["defvjp", "register"],
+    "frontend.tools.explain.Report": None,
+    "frontend.tools.explain.KernelReport": None,
+    "frontend.tools.compare.Comparison": None,
+    "frontend.tools.profile.Profile": None,
+    "frontend.tools.profile.KernelTime": None,
     "ops.sparse.SparseTensor": None,
-    "targets.cpu.cache.Stats": None,
+    "targets.llvm.cache.Stats": None,
     "telemetry.Record": None,
 }
 """Classes that users get but never name. Their public members are these, or else all."""

@@ -5,7 +5,12 @@ from typing import Any
 
 from opwright.errors import MissingExtraError
 
-_LIBRARIES = {"gpu": ("torch", "triton"), "hub": ("huggingface_hub",), "plot": ("matplotlib",)}
+_LIBRARIES = {
+    "gpu": ("torch", "triton"),
+    "opencl": ("pyopencl",),
+    "hub": ("huggingface_hub",),
+    "plot": ("matplotlib",),
+}
 
 
 def extra(module: str, name: str, user: str = "This") -> Any:

@@ -7,7 +7,7 @@ from fuzz import test_random_graphs
 from helpers import assert_close, assert_equal, normal
 
 import opwright as ow
-from opwright.targets.llvm import allocator, machine, streaming
+from opwright.targets.llvm import allocator, machine
 
 
 def normalised(x, gain, axis):
@@ -88,7 +88,7 @@ def test_a_few_wide_rows():
 def tiny_caches(monkeypatch):
     if not machine.host().is_x86:
         pytest.skip("only x86 streams its stores")
-    monkeypatch.setattr(streaming, "caches", lambda: machine.Caches(shared=64))
+    monkeypatch.setattr(machine, "caches", lambda: machine.Caches(shared=64))
     monkeypatch.setattr(allocator, "POOLED_FROM", 1)  # The pool's blocks start on cache lines.
 
 

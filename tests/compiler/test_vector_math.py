@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import opwright as ow
-from opwright.targets.llvm import cache, steps
+from opwright.targets.llvm import cache
+from opwright.targets.llvm import target as llvm
 from tools.measure_ulps import FUNCTIONS, worst_error
 
 
@@ -17,11 +18,11 @@ def test_within_four_ulps_over_the_whole_range(name, dtype):
 def test_exp_is_the_same_with_and_without_ldexp(monkeypatch):
     x = np.concatenate([np.linspace(-105, 90, 400_001), [np.nan, np.inf, -np.inf]], dtype="f")
     results = []
-    for rules in (steps._EXPANSIONS, steps._AVX512_EXPANSIONS):
+    for rules in (llvm.EXPANSIONS, llvm.AVX512_EXPANSIONS):
         with monkeypatch.context() as patch:
             patch.setattr(cache, "_in_use", {})
-            for name in ("_EXPANSIONS", "_AVX512_EXPANSIONS"):
-                patch.setattr(steps, name, rules)
+            for name in ("EXPANSIONS", "AVX512_EXPANSIONS"):
+                patch.setattr(llvm, name, rules)
             op = ow.primitive(lambda x: ow.exp(x))
             results.append((op(x), "ldexp" in ow.explain(op, x).kernels[0].source))
     assert [uses_ldexp for _, uses_ldexp in results] == [False, True]

@@ -8,10 +8,11 @@ import mmap
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from opwright.compiler.schedule.plan import make_plan
-from opwright.compiler.traits import Traits
+from opwright.compiler.loops import status
+from opwright.compiler.schedule.planner import make_plan
 from opwright.runtime.operation import Operation
 from opwright.targets.llvm import abi, program, tables
+from opwright.targets.llvm.target import Llvm
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -49,7 +50,7 @@ def fence_everything(monkeypatch, rng):
 
     def reserve(workspace, size):
         workspace.words = fenced_bytes(max(size, 64), rng).view(np.int64)
-        workspace.words[: abi.FAILED_CHECK + 1] = 0
+        workspace.words[: status.REFUSED_VALUES] = 0
         workspace.size, workspace.address = size, workspace.words.ctypes.data
 
     usual_locate, usual_run = tables._locate, program.Program.run
@@ -71,7 +72,7 @@ def fence_everything(monkeypatch, rng):
     @functools.cache
     def program_of(operation, strides):
         """Not the operation's own, which other tests share."""
-        outermost.append(make_plan(operation.graph, strides, Traits()))
+        outermost.append(make_plan(operation.graph, strides, Llvm().traits))
         return program.Program(outermost[-1])
 
     def run(self, *arguments):

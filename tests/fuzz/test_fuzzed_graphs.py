@@ -16,9 +16,9 @@ from fuzz.random_graphs import MORE_MAKERS, WHOLE_MAKERS, RandomProgram, strided
 from fuzz.test_random_graphs import graph_of
 
 import opwright as ow
-from opwright.ir import ops
+from opwright.compiler.loops import passes
 from opwright.targets.llvm import team, tiling
-from opwright.targets.reference.evaluator import ELEMENTWISE, evaluate
+from opwright.targets.reference.evaluator import evaluate
 
 SEEDS = range(*map(int, os.environ.get("OPWRIGHT_TEST_SEEDS", "0:100").split(":")))
 TOLERANCES = {ow.float64: 1e-11, ow.float32: 2e-4, ow.float16: 2e-3, ow.bfloat16: 2e-2}
@@ -30,11 +30,11 @@ ALIKE_ON_NAN = tuple(x for x in MORE_MAKERS if x is not random_graphs.along_an_a
 @pytest.fixture
 def rng(seed, monkeypatch):
     rng = random.Random(f"conditions {seed}")
-    fence_everything(monkeypatch, rng)
+    if not os.environ.get("OPWRIGHT_TEST_TARGET"):
+        fence_everything(monkeypatch, rng)
     monkeypatch.setattr(team, "_chosen_threads", None)
     monkeypatch.setattr(team, "cores", lambda: 2)
-    # NumPy's own stays below 1 for too long, and only a slope of exactly 0 absorbs a NaN.
-    monkeypatch.setitem(ELEMENTWISE, ops.TANH, lambda x: np.tanh(x, dtype=float).astype(x.dtype))
+    monkeypatch.setattr(passes, "is_dumping", lambda: True)  # So each function is verified.
     # These programs are small, and would otherwise seldom be cut into tasks.
     monkeypatch.setattr(tiling, "_TASK_WORK", rng.choice((20, 300, tiling._TASK_WORK)))
     return rng

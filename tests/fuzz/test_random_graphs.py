@@ -11,11 +11,11 @@ import torch
 from fuzz.random_graphs import RandomProgram, strided_array
 
 import opwright as ow
-from opwright.compiler.schedule.plan import PROGRAM_PASSES, graph_passes
-from opwright.compiler.traits import Traits
+from opwright.compiler.graph.passes import PROGRAM_PASSES, graph_passes
 from opwright.frontend.tracing.arguments import Arguments
 from opwright.ir.graph import verify
 from opwright.ir.strides import contiguous
+from opwright.targets.llvm.target import Llvm
 from opwright.targets.reference.evaluator import evaluate
 
 SEEDS = range(*map(int, os.environ.get("OPWRIGHT_TEST_SEEDS", "0:300").split(":")))
@@ -52,9 +52,9 @@ def test_random_program(seed):
     expected = evaluate(graph, [*wide[0], *wide[1]])
     verify(graph)
     *passes, _leaves_the_core_ops = graph_passes(
-        [contiguous(x.shape) for x in graph.inputs], Traits()
-    )
-    for graph_pass in (*PROGRAM_PASSES, *passes):
+        [contiguous(x.shape) for x in graph.inputs], Llvm().traits
+    ).values()
+    for graph_pass in (*PROGRAM_PASSES.values(), *passes):
         verify(graph := graph_pass(graph))
 
     # The evaluator shares the derivative rules with the compiler, so PyTorch checks those.

@@ -18,7 +18,8 @@ from opwright import clifford, nn, optim
 from opwright.bridges.torch.eager import routes
 from opwright.gpt import GPT, GPTConfig
 from opwright.runtime import devices
-from opwright.targets.triton import rewrites, steps
+from opwright.targets import steps
+from opwright.targets.triton.target import Triton
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 NAME = devices.named(DEVICE)
@@ -118,9 +119,7 @@ def test_rows_too_long_to_hold():
 
 
 def test_tiled_attention_in_groups_of_heads(monkeypatch):
-    monkeypatch.setattr(
-        "opwright.targets.triton.planning.TRAITS", rewrites.TRAITS._replace(tile_elements=1)
-    )
+    monkeypatch.setattr(Triton, "traits", Triton.traits._replace(tile_elements=1))
     monkeypatch.setattr(steps, "_MOST_SIDE_BY_SIDE", 2)
     q, k, v = normal(4, 200, 8), normal(1, 70, 8, seed=1), normal(1, 70, 8, seed=2)
     attend = ow.primitive(lambda q, k, v: ow.attention(q, k, v, dropout=0.1))
@@ -137,7 +136,7 @@ def test_sorts_transforms_scans_and_sparse_products_never_come_to_the_host(monke
     arrays = normal(6, 10), normal(5), np.array([[0, 3, 3, 5, 1], [2, 2, 2, 0, 4]])
     on_both(mixed, *arrays)
     x, values = (there(x, requires_grad=True) for x in arrays[:2])
-    monkeypatch.delattr("opwright.targets.triton.memory.DeviceArray.to_numpy")
+    monkeypatch.delattr("opwright.targets.device.DeviceArray.to_numpy")
     monkeypatch.delattr("opwright.targets.llvm.team.run")
     mixed(x, values, arrays[2]).sum().backward()
 
@@ -164,7 +163,7 @@ def test_a_bad_index_raises_at_the_next_read_and_no_weight_changes(compiled):
 
 @pytest.fixture
 def replays(monkeypatch):
-    device, count = devices.gpu(NAME), []
+    device, count = devices.opened(NAME), []
     capture = device.capture
 
     def counted(launches):
@@ -209,7 +208,7 @@ def test_a_replayed_function_follows_state_that_moves(replays):
 
 
 def test_state_that_keeps_moving_is_not_captured_for_ever(monkeypatch):
-    captures, device = [], devices.gpu(NAME)
+    captures, device = [], devices.opened(NAME)
     monkeypatch.setattr(device, "capture", lambda run: captures.append(run) or run)
     update = ow.jit(lambda state: state.copy_(ow.sort(ow.sort(state).T)))
     for state in [there(normal(2, 2)) for _ in range(9)]:
@@ -295,7 +294,7 @@ def test_profile_debug_probes_and_transforms(tmp_path):
 
 
 def test_tf32_is_used_only_on_request(monkeypatch):
-    device, sources = devices.gpu(NAME), []
+    device, sources = devices.opened(NAME), []
     launcher = device.launcher
     monkeypatch.setattr(device, "launcher", lambda x: sources.append(x.text) or launcher(x))
     layer, x = ow.primitive(lambda x: ow.relu(x @ x)), there(normal(16, 16))
@@ -315,7 +314,7 @@ def torch_device(monkeypatch):
         monkeypatch.setattr(
             routes, "run", lambda op, tensors, plain=None: routes.on_device(NAME, op, tensors)
         )
-    return devices.gpu(NAME).memory
+    return devices.opened(NAME).memory
 
 
 def test_pytorchs_tensors_run_where_they_lie(torch_device):

@@ -27,7 +27,7 @@ test_promotion_and_casts_follow_pytorch = test_ops.test_promotion_and_casts_foll
 
 @pytest.fixture(autouse=True)
 def on_the_gpu_target(monkeypatch):
-    redirect(monkeypatch)
+    redirect(monkeypatch, "triton")
 
 
 @test_ops.each_case

@@ -11,6 +11,7 @@ from llvmlite import binding
 import opwright as ow
 from opwright.compiler.schedule.kernel import Launch
 from opwright.targets.llvm import machine, steps, team
+from opwright.targets.llvm.target import Llvm
 
 AVX512 = "+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512bw,+avx512dq"
 MACHINES = {
@@ -44,7 +45,9 @@ def test_kernels_compile_to_the_vectors_of_another_cpu(vector):
     def assembly(text):
         return machine._target(other).emit_assembly(machine._prepare(text, other))
 
-    kernels = [assembly(steps.source(launch, other)) for launch in launches() if not launch.product]
+    kernels = [
+        assembly(steps.source(launch, Llvm(other))) for launch in launches() if not launch.product
+    ]
     assert sum(vector in kernel for kernel in kernels) >= 2
     assert not any("ldexp" in kernel for kernel in kernels)
     assert vector in assembly(steps._matmul_source(other, np.dtype(np.float32)))

@@ -26,7 +26,7 @@ app = typer.Typer(
 )
 app.add_typer(registry.app, name="registry")
 Steps = Annotated[int, typer.Option(min=1, help="Optimizer steps.")]
-Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N or triton-cpu.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N, opencl, opencl:N or triton-cpu.")]
 Size = Annotated[int, typer.Option(min=1)]
 
 

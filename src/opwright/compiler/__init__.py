@@ -1,1 +1,1 @@
-"""From a graph to a plan of fused kernels, for no target in particular. Start at `plan.py`."""
+"""From a graph to loops, for no target in particular: `graph`, then `schedule`, then `loops`."""

@@ -1,9 +1,8 @@
-"""The little that planning needs to know about a target."""
+"""What the compiler needs to know about a target. It asks for nothing else."""
 
 import math
 from typing import NamedTuple
 
-from opwright.compiler.graph import narrow_rows
 from opwright.ir.rewrite import Rules
 
 _WIDE_ROWS = range(1 << 13, 1 << 18)
@@ -11,19 +10,42 @@ _SHORT_CHUNK = 16
 """A few wide rows would otherwise be one task, for one thread."""
 
 
-class Traits(NamedTuple):
-    """The defaults suit a CPU."""
+class Core(NamedTuple):
+    """One thread does a task, a vector at a time, with scratch memory in its own cache."""
 
+    vector_bytes: int
+    streams_from: float = math.inf
+    """The bytes that a kernel must move for its stores to bypass the caches."""
+
+
+class ThreadGroup(NamedTuple):
+    """A group of threads does a task, and holds a tile in their registers."""
+
+    threads: int = 128
+    """The usual number. A long row or a matmul takes twice as many."""
+    most_threads: int = 512
+    elements: int = 8
+    """For each thread, usually. Eight make two loads of 16 bytes."""
+    most_elements: int = 160
+    """For each thread, so that a whole row fits."""
+    multiplies_half_floats: bool = True
+
+
+class Traits(NamedTuple):
+    processor: Core | ThreadGroup
+    first_rules: Rules = Rules()
+    """More reasons to take an axis of the graph apart."""
+    last_rules: Rules = Rules()
+    """They rewrite the graph into what the target's kernels can do, or do better."""
+    kernel_rules: Rules = Rules()
+    """They spell a kernel in the ops that the target prints."""
     fewest_chunk_rows: int = 64
     chunk_elements: int = 0
     tile_elements: int = 1 << 16
     """The size of a block of attention's scores. A few fit a CPU's second-level cache together."""
     most_row_reductions: float = math.inf
     """In one kernel. On a GPU, each needs registers of its own."""
-    first_rules: Rules = narrow_rows.RULES
-    """More reasons to take an axis apart."""
-    last_rules: Rules = Rules()
-    """Rewrites into what its kernels can do, or do better."""
+    most_buffers: int | None = None
 
     def chunk_rows(self, rows: int, width: int) -> int:
         """How many rows one task adds up before it stores a partial sum of their columns."""

@@ -1,6 +1,6 @@
 """Keeping the processes' copies of a model equal."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -23,12 +23,18 @@ def _end_to_end(arrays: list[Array], factor: float | None, *, dtype: DType) -> A
     return flat if factor is None else flat * factor
 
 
+def _message(arrays: Sequence[Array], factor: float | None, dtype: DType) -> Tensor:
+    """PyTorch carries it, and cannot reach OpenCL's memory."""
+    flat: Tensor = _end_to_end(list(arrays), factor, dtype=dtype)
+    return flat.to("cpu") if flat.device.startswith("opencl") else flat
+
+
 @no_grad()
 def broadcast(tensors: Iterable[Tensor]) -> None:
     """Overwrites every process's tensors with those of the first."""
     received: list[tuple[Tensor, Tensor]] = []
     for dtype, bucket in _buckets(tensors) if get_world_size() > 1 else ():
-        link.copy_from_first(flat := _end_to_end(bucket, None, dtype=dtype))
+        link.copy_from_first(flat := _message(bucket, None, dtype))
         received += zip(bucket, _parts(flat, bucket), strict=True) if get_rank() else ()
     with uninterrupted():
         for x, part in received:
@@ -49,7 +55,7 @@ def average_gradients(parameters: Iterable[Tensor]) -> None:
         for dtype, bucket in buckets:
             grads = [zeros_like(x) if x.grad is None else x.grad for x in bucket]
             exist = np.array([x.grad is not None for x in bucket])
-            packed.append(_end_to_end([*grads, exist], 1 / processes, dtype=dtype))
+            packed.append(_message([*grads, exist], 1 / processes, dtype))
             yield packed[-1]
 
     link.sum_each(pack())
@@ -64,7 +70,7 @@ def _parts(flat: Tensor, bucket: list[Tensor]) -> Iterator[Tensor]:
     """Not as views, so that a compiled step takes each for a tensor of its own."""
     start = 0
     for x in bucket:
-        yield Tensor(held_by(flat[start : start + x.size].reshape(x.shape)))
+        yield Tensor(held_by(flat[start : start + x.size].reshape(x.shape).to(x.device)))
         start += x.size
 
 

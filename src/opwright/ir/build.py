@@ -98,6 +98,12 @@ def reshape(x: Node, shape: Shape) -> Node:
     return x if shape == x.shape else Node(ops.RESHAPE, (x,), shape, x.dtype)
 
 
+def without_reshapes(node: Node) -> Node:
+    while node.op is ops.RESHAPE:
+        node = node.inputs[0]
+    return node
+
+
 def permute(x: Node, order: Sequence[int]) -> Node:
     assert sorted(order) == list(range(x.ndim))
     if list(order) == sorted(order):

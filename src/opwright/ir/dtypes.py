@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -133,7 +134,9 @@ def as_scalar(value: Any, dtype: DType) -> Any:
     if isinstance(value, complex) and dtype.kind not in "cb":
         raise DTypeError(f"The number {value} does not fit in {dtype}.")
     if is_inexact(dtype):
-        with np.errstate(over="ignore"):
+        # Entering NumPy's error state takes longer than all the rest.
+        is_small = type(value) in (int, float) and abs(value) < 1e38
+        with nullcontext() if is_small else np.errstate(over="ignore"):
             return widened(dtype).type(value).item()
     if dtype.kind == "b":
         return bool(value)

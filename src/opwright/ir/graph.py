@@ -65,14 +65,17 @@ def ordered(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
     return sorted(seen, key=attrgetter("serial"))
 
 
+def short_name(dtype: dtypes.DType) -> str:
+    return f"{'bf' if dtype.kind == 'V' else dtype.kind}{dtype.itemsize * 8}"
+
+
 def describe(names: Mapping[Node, str]) -> list[str]:
     """One line of text for each named node."""
     lines = []
     for node, name in names.items():
         attr = "" if node.attr is None else f"[{node.attr!r}]"
         inputs = " ".join([names[source] for source in node.inputs])
-        family = "bf" if node.dtype.kind == "V" else node.dtype.kind
-        kind = f"{family}{node.dtype.itemsize * 8}{list(node.shape) or ''}"
+        kind = f"{short_name(node.dtype)}{list(node.shape) or ''}"
         lines.append(f"{name}: {kind} = {node.op.name}{attr} {inputs}".rstrip())
     return lines
 

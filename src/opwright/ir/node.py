@@ -37,7 +37,7 @@ class Node:
         self.op = op
         self.inputs = inputs
         self.shape = shape
-        self.size = math.prod(shape)
+        self.size = math.prod(shape) if shape else 1
         self.dtype = dtype
         self.attr = attr
         self.origin = origin

@@ -1,7 +1,7 @@
 """The one rewriting mechanism: small rules, applied until none fires, equal nodes merged."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Node
@@ -31,6 +31,9 @@ class Rules:
     def apply_to(self, graph: Graph) -> Graph:
         return graph.with_results(rewrite(graph.results, self))
 
+    def may_match(self, nodes: Iterable[Node]) -> bool:
+        return any(node.op in self._by_op for node in nodes)
+
     def first_match(self, node: Node) -> Node | None:
         for rule in self._by_op.get(node.op, ()):
             if (replacement := rule(node)) is not None:
@@ -46,6 +49,7 @@ def rewrite(
     Nodes in `exchanged` give way to others, which are rewritten in their turn.
     """
     done: dict[Node, Node] = {}
+    inputs: list[Any]
     by_key: dict[Hashable, Node] = {}
     waiting: dict[Node, tuple[Hashable, Node]] = {}
     stack = ordered(roots)[::-1]
@@ -59,12 +63,12 @@ def rewrite(
         elif exchanged and node in exchanged:
             waiting[node] = (node, exchanged[node])
             stack.append(exchanged[node])
-        elif unseen := [source for source in node.inputs if source not in done]:
-            for source in unseen:
-                source.origin = source.origin or node.origin
-            stack.extend(reversed(unseen))
+        elif not all(inputs := list(map(done.get, node.inputs))):
+            for source in reversed(node.inputs):
+                if source not in done:
+                    source.origin = source.origin or node.origin
+                    stack.append(source)
         else:
-            inputs = [done[source] for source in node.inputs]
             key = node.key(inputs)
             if key in by_key:
                 done[node] = by_key[key]

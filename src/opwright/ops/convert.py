@@ -4,27 +4,19 @@ from typing import Any
 
 from opwright.frontend.tensor.tape import moved
 from opwright.frontend.tensor.tensor import Array, Tensor
-from opwright.frontend.tracing.primitive import primitive
-from opwright.frontend.tracing.trace import as_stored, node_of, wrap
+from opwright.frontend.tracing.views import converted
 from opwright.ir import dtypes
-from opwright.ir.node import rounded
 from opwright.ops.checks import method
 from opwright.runtime.array_libraries import settled
 from opwright.runtime.context import current, recordable
 from opwright.runtime.devices import made_on, named
 
 
-@primitive
-def _cast(x: Array, dtype: dtypes.DType) -> Array:
-    node = node_of(x)
-    return wrap(rounded(node if node.dtype == dtype else as_stored(node), dtype))
-
-
 @method
 @recordable
 def astype(x: Array, dtype: Any) -> Array:
     """The same values in another dtype."""
-    return _cast(x, dtypes.as_dtype(dtype))
+    return converted(x, dtypes.as_dtype(dtype))
 
 
 @method

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from opwright.compiler.graph.passes import prepared
 from opwright.compiler.graph.records import collected
-from opwright.compiler.schedule.plan import prepared
 from opwright.errors import NonFiniteError
 from opwright.ir import ops
 from opwright.ir.graph import Graph, ordered

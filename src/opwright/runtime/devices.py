@@ -1,4 +1,4 @@
-"""Devices by name, and arrays between them. The GPU target is loaded when one is first named."""
+"""Devices by name, and arrays between them. A device's driver is loaded when one is first named."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import os
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +14,16 @@ from numpy.typing import NDArray
 from opwright.errors import ArgumentError
 from opwright.extras import extra
 from opwright.runtime.context import current, setting
-
-if TYPE_CHECKING:
-    from opwright.targets.triton.device import Device
-    from opwright.targets.triton.memory import DeviceArray
+from opwright.targets.device import Device, DeviceArray
+from opwright.targets.llvm.target import Llvm
+from opwright.targets.opencl.target import OpenCl
+from opwright.targets.target import Target
+from opwright.targets.triton.target import Triton
 
 Memory: TypeAlias = "NDArray[Any] | DeviceArray"
 _Result = TypeVar("_Result")
+
+_TARGETS: dict[str, Callable[[], Target]] = {"cpu": Llvm, "triton": Triton, "opencl": OpenCl}
 
 TRACED = "traced"
 """The device of a tensor in a trace, which serves whichever one its arguments are on."""
@@ -30,15 +33,15 @@ def named(device: object) -> str:
     """The full name of a device that exists."""
     if (name := str(device)) in ("cpu", TRACED):
         return name
-    if not (found := re.fullmatch(r"triton-cpu|cuda(?::(\d+))?", name)):
+    if not (found := re.fullmatch(r"triton-cpu|(cuda|opencl)(?::(\d+))?", name)):
         raise ArgumentError(
-            f"There is no device {name!r}. They are 'cpu', 'cuda' and 'triton-cpu'."
+            f"There is no device {name!r}. They are 'cpu', 'cuda', 'opencl' and 'triton-cpu'."
         )
-    torch = extra("torch", "gpu", f"The device {name!r}")
-    if name != "triton-cpu":
-        name = _present_gpu(torch, name, found[1])
-    gpu(name)
-    return name
+    if found[1] == "cuda":
+        name = _present_gpu(extra("torch", "gpu", f"The device {name!r}"), name, found[2])
+    elif found[1]:
+        name = f"opencl:{int(found[2] or 0)}"
+    return opened(name).name
 
 
 def _present_gpu(torch: Any, name: str, number: str | None) -> str:
@@ -60,11 +63,18 @@ def _present_gpu(torch: Any, name: str, number: str | None) -> str:
 
 
 @functools.cache
-def gpu(name: str) -> Device:
-    device: Device = extra("opwright.targets.triton.device", "gpu", f"The device {name!r}").named(
-        name
-    )
+def opened(name: str) -> Device:
+    """By its full name."""
+    package, needs = ("opencl", "opencl") if name.startswith("opencl") else ("triton", "gpu")
+    module = extra(f"opwright.targets.{package}.device", needs, f"The device {name!r}")
+    device: Device = module.named(name)
     return device
+
+
+def target_named(name: str) -> Target:
+    if name not in _TARGETS:
+        raise ArgumentError(f"There is no target {name!r}. They are 'cpu', 'triton' and 'opencl'.")
+    return _TARGETS[name]()
 
 
 def downloaded(memory: Memory) -> NDArray[Any]:
@@ -75,11 +85,10 @@ def downloaded(memory: Memory) -> NDArray[Any]:
 def copied_to(device: str, memory: Memory) -> Memory:
     if device == "cpu":
         return memory.copy("K") if isinstance(memory, np.ndarray) else memory.to_numpy()
-    from opwright.targets.triton.memory import DeviceArray
 
     if isinstance(memory, np.ndarray):
-        return DeviceArray.uploaded(gpu(device), memory)
-    return memory.copied_to(gpu(device))
+        return DeviceArray.uploaded(opened(device), memory)
+    return memory.copied_to(opened(device))
 
 
 def made_on(device: object, make: Callable[[], _Result]) -> _Result:

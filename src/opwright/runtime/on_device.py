@@ -1,19 +1,17 @@
-"""An operation on a GPU or in Triton's interpreter. Importing this loads Triton and PyTorch."""
+"""An operation on a device other than the CPU."""
 
 from collections.abc import Container, Sequence
 from functools import cached_property
 
 import numpy as np
-import torch
 
 from opwright.ir.graph import Graph
 from opwright.ir.strides import Strides, contiguous
 from opwright.runtime.context import current
 from opwright.runtime.debug import EvaluatedProgram
-from opwright.targets.triton.device import Device
-from opwright.targets.triton.memory import DeviceArray
-from opwright.targets.triton.program import Program
-from opwright.targets.triton.replay import Replayer
+from opwright.targets.device import Allocation, Device, DeviceArray
+from opwright.targets.program import Program
+from opwright.targets.replay import Replayer
 
 
 class DeviceProgram:
@@ -21,7 +19,7 @@ class DeviceProgram:
         self._graph, self._program = graph, Program(graph, strides, device)
         self.checks = self._program.checks
 
-    def run(self, arrays: Sequence[DeviceArray], status: torch.Tensor | None = None) -> None:
+    def run(self, arrays: Sequence[DeviceArray], status: Allocation | None = None) -> None:
         if current.debugging or current.portable:
             self._evaluate(arrays)
         else:
@@ -45,4 +43,4 @@ class DeviceProgram:
         program = EvaluatedProgram(graph, [contiguous(x.shape) for x in graph.inputs])
         program.run([x.ctypes.data for x in copies])
         for n in (*graph.updates, *range(count, len(arrays))):
-            arrays[n].overwrite(DeviceArray.uploaded(arrays[n].device, copies[n]))
+            arrays[n].device.overwrite(arrays[n], copies[n])

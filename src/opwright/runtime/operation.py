@@ -4,29 +4,27 @@ import typing
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from opwright.autodiff.reverse import varying, vjp
 from opwright.cache import Cache
 from opwright.compiler.graph.components import is_unrolled
 from opwright.compiler.graph.fma import place_fmas
 from opwright.compiler.graph.regions import find_regions
-from opwright.compiler.schedule.materialisation import without_reshapes
-from opwright.compiler.schedule.plan import make_plan
-from opwright.compiler.traits import Traits
+from opwright.compiler.schedule.planner import make_plan
 from opwright.ir import build, dtypes, ops
+from opwright.ir.build import without_reshapes
 from opwright.ir.graph import Graph, ordered, substitute
 from opwright.ir.loops import all_nodes
 from opwright.ir.node import Bundle, Node, cast, placeholder
 from opwright.ir.strides import Strides, contiguous
 from opwright.runtime.context import collector_paused, current, unwatched
 from opwright.runtime.debug import EvaluatedProgram
+from opwright.runtime.on_device import DeviceProgram
+from opwright.targets.device import Device
 from opwright.targets.llvm.program import Program
+from opwright.targets.llvm.target import Llvm
 from opwright.targets.reference.portable import Portable
-
-if TYPE_CHECKING:
-    from opwright.runtime.on_device import DeviceProgram
-    from opwright.targets.triton.device import Device
 
 Flags = tuple[bool, ...]
 
@@ -53,14 +51,12 @@ class Operation:
             return EvaluatedProgram(self.graph, strides)
         if (program := self._programs.get(strides)) is None:
             with collector_paused(), unwatched():
-                program = Program(make_plan(self.graph, strides, Traits()))
+                program = Program(make_plan(self.graph, strides, Llvm().traits))
             self._programs.add(strides, program)
         return program
 
-    def program_on(self, device: "Device", strides: tuple[Strides, ...]) -> "DeviceProgram":
+    def program_on(self, device: Device, strides: tuple[Strides, ...]) -> DeviceProgram:
         if (program := self._programs.get((device, strides))) is None:
-            from opwright.runtime.on_device import DeviceProgram
-
             program = DeviceProgram(self.graph, strides, device)
             self._programs.add((device, strides), program)
         return program

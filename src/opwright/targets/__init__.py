@@ -1,1 +1,1 @@
-"""Ways to run a graph: compiled for the CPU, or op by op in NumPy."""
+"""Ways to run a graph. `target.py` and `device.py` say what a target has to provide."""

@@ -13,9 +13,9 @@ from opwright.blueprint.run.running import Contract, Run, stages
 from opwright.blueprint.run.tape import Tape
 from opwright.blueprint.shapes.solver import Solution
 from opwright.errors import ArgumentError, DTypeError, ShapeError
-from opwright.frontend.tensor.methods import METHODS
 from opwright.frontend.tensor.tensor import Array
 from opwright.ir import dtypes
+from opwright.ops.convert import astype
 from opwright.runtime.generator import take_keys
 
 
@@ -149,7 +149,7 @@ class CompiledModel:
             if not dtypes.is_inexact(dtype):
                 raise DTypeError(f"{key!r} holds {dtype}, which has no gradient.")
             if self.backend._library.describe(g)[1] != dtype:
-                cotangents[key] = METHODS["astype"](g, dtype)
+                cotangents[key] = astype(g, dtype)
 
     def _by_own_tape(
         self, values: Arrays, point: Arrays, given: Mapping[str, Array], key: Any

@@ -1,7 +1,7 @@
 """Replaces each complex value by two real ones. In memory they are a last axis of length 2."""
 
-from opwright.compiler.schedule.materialisation import without_reshapes
 from opwright.ir import build, dtypes, ops
+from opwright.ir.build import without_reshapes
 from opwright.ir.graph import Graph, ordered, set_origin
 from opwright.ir.loops import all_nodes, with_body
 from opwright.ir.node import Node, parts, placeholder

@@ -1,27 +1,19 @@
 """float16 and bfloat16, which are storage types.
 
 `widen` moves a graph's arithmetic to float32, so that values are rounded only when they are stored
-or explicitly cast. `RULES` then spell those conversions in integer arithmetic, for any target.
+or explicitly cast.
 """
 
-import math
-
 from opwright.ir import dtypes, ops
-from opwright.ir.dtypes import HALF_FLOATS, float32, int16, int32
+from opwright.ir.dtypes import HALF_FLOATS, float32
 from opwright.ir.graph import Graph, ordered, set_origin
 from opwright.ir.loops import all_nodes, with_body
-from opwright.ir.node import Node, bitcast, cast, placeholder, rounded, where
+from opwright.ir.node import Node, cast, placeholder, rounded
 from opwright.ir.rewrite import Rules
 
 RULES = Rules()
-GRAPH_RULES = Rules()
 
 _MOVES = ops.VIEWS | {ops.GATHER}
-_SIGN, _MAGNITUDE = -(1 << 31), (1 << 31) - 1
-# float16 has 13 fewer fraction bits than float32, and an exponent bias that is 112 smaller.
-_LOST_BITS, _REBIAS = 13, 112 << 23
-_HALF_INFINITY, _HALF_NAN, _HALF_SMALLEST_NORMAL = 0x7C00, 0x7E00, 0x400
-_BFLOAT_NAN = 0x7FC0
 
 
 def widen(graph: Graph, *, inside_loop: bool = False) -> Graph:
@@ -32,10 +24,12 @@ def widen(graph: Graph, *, inside_loop: bool = False) -> Graph:
     narrow: dict[Node, Node] = {}  # What is merely moved stays narrow: a table is never converted.
     if inside_loop:
         wide = {x: placeholder(x.shape, dtypes.widened(x.dtype)) for x in graph.inputs}
-    for node in ordered(graph.results):
+    nodes = ordered(graph.results)
+    sees_bits = any(node.op is ops.BITCAST for node in nodes)
+    for node in nodes:
         if node in wide:
             continue
-        if stored := _narrow(node, wide, narrow):
+        if stored := (sees_bits and _copied(node, wide, narrow)) or _narrow(node, wide, narrow):
             narrow[node] = stored
         inputs = [wide[source] for source in node.inputs]
         if node.op is ops.BITCAST and (source := node.inputs[0]).dtype in HALF_FLOATS:
@@ -61,6 +55,19 @@ def _narrow(node: Node, wide: dict[Node, Node], narrow: dict[Node, Node]) -> Nod
     return None
 
 
+def _copied(node: Node, wide: dict[Node, Node], narrow: dict[Node, Node]) -> Node | None:
+    """A trip through float32 would change the bits of a NaN, which may be packed data."""
+    if node.op in ops.GRADIENT_MARKERS or (
+        node.op is ops.CAST and node.inputs[0].dtype == node.dtype
+    ):
+        return narrow.get(node.inputs[0])
+    if node.op in (ops.CONCAT, ops.WHERE) and narrow.keys() >= set(
+        node.inputs[node.op is ops.WHERE :]
+    ):
+        return node.with_inputs([narrow.get(x) or wide[x] for x in node.inputs])
+    return None
+
+
 def _wide(node: Node, inputs: list[Node]) -> Node:
     dtype = dtypes.widened(node.dtype)
     if node.op is ops.LOOP:
@@ -72,7 +79,7 @@ def _wide(node: Node, inputs: list[Node]) -> Node:
     return Node(node.op, tuple(inputs), node.shape, dtype, node.attr)
 
 
-@GRAPH_RULES.on(ops.MATMUL)
+@RULES.on(ops.MATMUL)
 def narrow_operands(node: Node) -> Node | None:
     """A matmul kernel reads them as they are stored, and adds up in float32."""
     stored = tuple(x.inputs[0] for x in node.inputs if x.op is ops.CAST)
@@ -84,42 +91,3 @@ def narrow_operands(node: Node) -> Node | None:
         if is_narrow and node.dtype == float32
         else None
     )
-
-
-@RULES.on(ops.CAST)
-def convert(node: Node) -> Node | None:
-    (x,) = node.inputs
-    if x.dtype in HALF_FLOATS:
-        bits = cast(bitcast(x, int16), int32)
-        return bitcast(bits << 16 if x.dtype == dtypes.bfloat16 else _from_float16(bits), float32)
-    if node.dtype in HALF_FLOATS:
-        bits = _to_bfloat16(x) if node.dtype == dtypes.bfloat16 else _to_float16(x)
-        return bitcast(cast(bits, int16), node.dtype)
-    return None
-
-
-def _rounded_off(bits: Node, count: int) -> Node:
-    """`bits` without its last `count`, where a half goes to the even neighbour."""
-    return (bits + ((bits >> count) & 1) + ((1 << count - 1) - 1)) >> count
-
-
-def _to_bfloat16(x: Node) -> Node:
-    return where(x.differs(x), _BFLOAT_NAN, _rounded_off(bitcast(x, int32), 16))
-
-
-def _to_float16(x: Node) -> Node:
-    bits, size = bitcast(x, int32), abs(x)
-    normal = _rounded_off((bits & _MAGNITUDE) - _REBIAS, _LOST_BITS)
-    # Beside one half, float32's last place is float16's smallest step, so adding it rounds.
-    subnormal = bitcast(size + 0.5, int32) & 0xFFFF
-    finite = where(size < 2.0**-14, subnormal, normal)
-    special = where(size <= math.inf, normal.like(_HALF_INFINITY), _HALF_NAN)
-    return where(size < 2.0**16, finite, special) | (bits & _SIGN) >> 16
-
-
-def _from_float16(bits: Node) -> Node:
-    size = bits & 0x7FFF
-    normal = (size << _LOST_BITS) + _REBIAS
-    subnormal = bitcast(cast(size, float32) * 2.0**-24, int32)
-    large = where(size < _HALF_INFINITY, normal, normal + _REBIAS)
-    return where(size < _HALF_SMALLEST_NORMAL, subnormal, large) | bits & _SIGN

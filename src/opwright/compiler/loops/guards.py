@@ -33,12 +33,12 @@ def guarded_product(node: Node) -> Node:
 
 
 def guarded(kernel: Kernel) -> Kernel:
-    return kernel.with_effects(rewrite(kernel.effects, _GUARDED))
+    return kernel.rewritten(_GUARDED)
 
 
 def optimistic(kernel: Kernel) -> Kernel:
     """Plain products, and a `WATCH` wherever a NaN of theirs could leave the kernel or vanish."""
-    if kernel.overwrites:
+    if kernel.overwrites or not _OPTIMISTIC.may_match(kernel.nodes):
         return guarded(kernel)
     suspect: set[Node] = set()
     original, effects = set(kernel.effects), []

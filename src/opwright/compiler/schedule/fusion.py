@@ -100,9 +100,16 @@ def obstacle(a: Group, b: Group) -> str | None:
         or a.row_reductions + b.row_reductions > a.traits.most_row_reductions
     ):
         return "the kernel would be too long"
+    if a.traits.most_buffers and len(_buffers(a) | _buffers(b)) > a.traits.most_buffers:
+        return "the kernel would take too many arrays"
     if _reaches_indirectly(a, b) or _reaches_indirectly(b, a):
         return "another kernel must run between them"
     return None
+
+
+def _buffers(group: Group) -> set[Buffer]:
+    statements = group.statements.values()
+    return {x.target for x in statements} | {read.buffer for x in statements for read in x.reads}
 
 
 def _widths(small: Group, large: Group) -> set[int]:

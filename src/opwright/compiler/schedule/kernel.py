@@ -1,4 +1,4 @@
-"""Kernel IR: what a target has to turn into code.
+"""Kernel IR: what one launch computes, with nothing said yet of its loops.
 
 A kernel is a loop over rows, and inside it over columns, whose last axis is vectorised. Its body
 is a graph of scalar nodes: the elementwise core ops, `CUMSUM` along the row, and the ops below.
@@ -13,13 +13,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from opwright.compiler.schedule.statements import Buffer, Product
+from opwright.compiler.schedule.statements import Buffer, Product, View
 from opwright.errors import Origin
 from opwright.ir import ops
 from opwright.ir.dtypes import DType, Scalar
 from opwright.ir.graph import describe, ordered
 from opwright.ir.node import Node
 from opwright.ir.ops import Op
+from opwright.ir.rewrite import Rules, rewrite
 
 PARAM = Op("param", cost=0)  # its number
 ROW = Op("row", cost=0)  # the position on that row axis
@@ -58,6 +59,13 @@ class Kernel:
     def with_effects(self, effects: list[Node]) -> "Kernel":
         return replace(self, effects=tuple(effects))
 
+    def rewritten(self, rules: Rules) -> "Kernel":
+        is_changed = rules.may_match(self.nodes)
+        return self.with_effects(rewrite(self.effects, rules)) if is_changed else self
+
+    def __str__(self) -> str:
+        return self.text
+
     @cached_property
     def nodes(self) -> list[Node]:
         return ordered([*self.row_lengths, *self.column_lengths, *self.effects])
@@ -78,6 +86,10 @@ class Kernel:
 class Pointer(NamedTuple):
     buffer: Buffer
     offset: int
+
+
+def start_of(view: View) -> Pointer:
+    return Pointer(view.buffer, view.layout.offset)
 
 
 @dataclass(kw_only=True)
@@ -115,5 +127,10 @@ class Launch(Action):
 
     @property
     def buffers(self) -> list[Buffer]:
-        operands = (self.product.left, self.product.right) if self.product else ()
-        return [place.buffer for place in (*self.pointers, *operands)]
+        return [pointer.buffer for pointer in self.named_pointers().values()]
+
+    def named_pointers(self, *, with_operands: bool = True) -> dict[str, Pointer]:
+        pointers = {f"s{slot}": pointer for slot, pointer in enumerate(self.pointers)}
+        if self.product and with_operands:
+            pointers |= {"left": start_of(self.product.left), "right": start_of(self.product.right)}
+        return pointers

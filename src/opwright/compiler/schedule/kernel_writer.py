@@ -23,7 +23,7 @@ _LARGEST_FIXED_STRIDE = 64
 _WANT_LITERAL = frozenset({ops.DIV, ops.REM, ops.SHL, ops.SHR})
 
 
-def schedule(
+def write_kernel(
     group: Group, needed: Container[Buffer], checks: list[Bounds], *, overwrites: bool
 ) -> Launch:
     """Only `needed` buffers are stored. The group's index checks are appended to `checks`."""
@@ -129,9 +129,9 @@ class _KernelWriter:
             op = k.ADD_TO if statement.combine is ops.ADD else k.MAX_TO
             offset = offset + self._translate(statement.data_offset, steps)
         elif statement.reduction and statement.kind is Kind.COLUMN_REDUCTION:
-            offset = self._outer_offset(index, rows=False) + _leaf(k.CHUNK) * self._param(
-                self.width
-            )
+            chunk = _leaf(k.CHUNK) * self._shared_param("chunk", self.width)
+            offset = self._outer_offset(index, rows=False)
+            offset = chunk if offset.is_const(0) else offset + chunk
             op, attr = k.REDUCE_COLUMN, (slot, statement.reduction.combine)
             self._touched[statement.target, True] = {index: statement.target.size}
         self.effects.append(Node(op, (offset, stride, value), (), value.dtype, attr))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from opwright.compiler.graph.reductions import COLUMN_REDUCTION, ROW_REDUCTION, Reduction
 from opwright.compiler.schedule import indexing
 from opwright.compiler.schedule.indexing import Index, Term
-from opwright.compiler.schedule.materialisation import CALLS, choose_materialised, without_reshapes
+from opwright.compiler.schedule.materialisation import CALLS, choose_materialised
 from opwright.compiler.schedule.statements import (
     POSITION,
     READ,
@@ -20,6 +20,7 @@ from opwright.compiler.schedule.statements import (
     View,
 )
 from opwright.ir import build, dtypes, ops
+from opwright.ir.build import without_reshapes
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Bundle, Node, const, where
 from opwright.ir.ops import GIVEN

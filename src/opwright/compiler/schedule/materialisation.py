@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from opwright.compiler.graph.reductions import COLUMN_REDUCTION, ROW_REDUCTION
 from opwright.ir import ops
+from opwright.ir.build import without_reshapes
 from opwright.ir.node import Node
 from opwright.ir.ops import GIVEN
 from opwright.ir.strides import Layout, contiguous, through_view
@@ -70,12 +71,6 @@ def choose_materialised(nodes: Sequence[Node], results: Sequence[Node]) -> set[N
             materialised.add(node)
         inlined[node] = _Inlined(0, frozenset({node}), 0)
     return materialised
-
-
-def without_reshapes(node: Node) -> Node:
-    while node.op is ops.RESHAPE:
-        node = node.inputs[0]
-    return node
 
 
 def _is_cheap(node: Node, inlined: _Inlined) -> bool:

@@ -9,6 +9,7 @@ from opwright.frontend.tensor.tensor import Tensor, held_by, memory_of
 from opwright.runtime import devices
 from opwright.runtime.context import current
 from opwright.runtime.operation import Operation
+from opwright.targets.device import DeviceArray, uploaded_together
 
 
 def device_for(tensors: Sequence[Tensor], written: Container[int]) -> str | None:
@@ -33,9 +34,8 @@ def run_on(
     name: str, operation: Operation, tensors: Sequence[Tensor], arguments: int | None
 ) -> list[Tensor]:
     """With the number of `arguments` of a `jit` function, its launches may be replayed."""
-    from opwright.targets.triton.memory import DeviceArray, uploaded_together
 
-    device = devices.gpu(name)
+    device = devices.opened(name)
     visitors = [n for n, x in enumerate(tensors) if x.device == "cpu"]
     uploads = iter(uploaded_together(device, [memory_of(tensors[n]) for n in visitors]))
     inputs = [

@@ -18,6 +18,7 @@ from opwright.ir.strides import Strides
 from opwright.runtime.array_libraries import register, strides_of
 from opwright.runtime.context import current, setting
 from opwright.runtime.devices import TRACED, Memory, copied_to, downloaded
+from opwright.targets.device import DeviceArray
 
 Array: TypeAlias = Annotated[Any, "array"]
 """A `Tensor`, or an array of a library that has a bridge. The catalogue of ops looks for it."""
@@ -93,7 +94,7 @@ class Tensor(Methods):
     def __init__(self, array: Memory) -> None:
         if type(array) is np.ndarray and array.dtype in SUPPORTED and array.flags.aligned:
             self.device, self._address, self._strides = "cpu", array.ctypes.data, strides_of(array)
-        elif not isinstance(array, np.ndarray) and hasattr(array, "owner"):
+        elif isinstance(array, DeviceArray):
             self.device, self._address, self._strides = (
                 array.device.name,
                 array.address,
@@ -242,10 +243,7 @@ class Tensor(Methods):
         if is_reversed and options.get("copy") is False:
             raise BufferError("A reversed view passes through DLPack only as a copy.")
         if self.device != "cpu" and not isinstance(x := held_by(self), np.ndarray):
-            with x.device.selected():
-                return (
-                    (x.copied_to(x.device) if is_reversed else x).as_torch().__dlpack__(**options)
-                )
+            return x.device.to_dlpack(x, **options)
         array = self.numpy()
         if array.dtype.name == "bfloat16":
             raise DTypeError("NumPy cannot pass bfloat16 by DLPack. Use .astype(ow.float32) first.")
@@ -253,7 +251,7 @@ class Tensor(Methods):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         x = held_by(self)
-        return (x if isinstance(x, np.ndarray) else x.owner).__dlpack_device__()
+        return x.__dlpack_device__() if isinstance(x, np.ndarray) else x.device.dlpack_device(x)
 
     def __str__(self) -> str:
         if current.watch:

@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from opwright.compiler.schedule import kernel as k
 from opwright.compiler.schedule.kernel import Action, Launch
-from opwright.compiler.schedule.plan import Plan, Repeat, Routine, make_plan
-from opwright.compiler.traits import Traits
+from opwright.compiler.schedule.plan import Plan, Repeat, Routine
 from opwright.errors import ArgumentError, Origin
 from opwright.extras import extra
 from opwright.frontend.tensor.tape import TENSORS
@@ -22,12 +21,13 @@ from opwright.frontend.tracing.traced import converted
 from opwright.ir.dtypes import is_inexact
 from opwright.ir.graph import Graph
 from opwright.ir.strides import Strides, contiguous
+from opwright.runtime.devices import target_named
 from opwright.runtime.operation import Flags, Operation
 from opwright.runtime.stages import Handover
-from opwright.targets.llvm import machine, steps
-
-if TYPE_CHECKING:
-    from opwright.targets.triton.text import Source
+from opwright.targets.llvm import steps
+from opwright.targets.llvm.target import Llvm
+from opwright.targets.steps import KernelStep, Planned, Steps, flattened
+from opwright.targets.target import Source, Target
 
 _LINES_SHOWN = 3
 
@@ -47,27 +47,26 @@ class KernelReport:
     repeats: int
     """How often the loops around it run it. `bytes` and `flops` count every run."""
     _action: Action = field(repr=False)
+    _source: Source | None = field(repr=False, default=None)
     _target: str = field(repr=False, default="cpu")
-    _triton: "Source | None" = field(repr=False, default=None)
 
     @cached_property
     def source(self) -> str:
-        """Its LLVM IR or its Triton. What a library does, such as a sort, has none."""
-        if self._triton:
-            return self._triton.text
-        is_ours = isinstance(self._action, Launch) and self._target == "cpu"
-        return steps.source(cast(Launch, self._action), machine.host()) if is_ours else ""
+        """Its LLVM IR, Triton or OpenCL C. What a library does, such as a sort, has none."""
+        if isinstance(self._action, Launch) and self._target == "cpu":
+            return steps.source(self._action, Llvm())
+        return self._source.text if self._source else ""
 
     def assembly(self, arch: str = "sm_90") -> str:
         """A Triton kernel as PTX, or as AMD's assembly for a name like "gfx942". Needs no GPU."""
-        return str(self._toolchain().assembly(self._triton, arch))
+        return str(self._toolchain().assembly(self._source, arch))
 
     def resources(self, arch: str = "sm_90") -> Any:
         """A Triton kernel's `.registers` for each thread, its `.spills` and its `.shared_bytes`."""
-        return self._toolchain().resources(self._triton, arch)
+        return self._toolchain().resources(self._source, arch)
 
     def _toolchain(self) -> Any:
-        if not self._triton:
+        if not self._source or self._target != "triton":
             raise ArgumentError(f"The kernel '{self.kind}' is not written in Triton.")
         return extra("opwright.targets.triton.toolchain", "gpu", "Compiling for a GPU")
 
@@ -114,8 +113,7 @@ def explain(
     With `backward`, the gradient's kernels follow: for the arrays that require a gradient or, if
     none does, for every float array.
     """
-    if target not in ("cpu", "triton"):
-        raise ArgumentError(f"There is no target {target!r}. They are 'cpu' and 'triton'.")
+    chosen = target_named(target)
     if isinstance(method := getattr(fn, "__func__", None), Primitive | Jitted):
         fn, args = method, (cast(MethodType, fn).__self__, *args)
     # A module from `from_torch` is explained by the primitive that is its forward.
@@ -152,7 +150,7 @@ def explain(
             report.left_to_pytorch.append(LeftOp(work.name, work.reason, str(work.origin)))
         else:
             assert work
-            _add_operation(report, work, reads, known, backward, target)
+            _add_operation(report, work, reads, known, backward, chosen)
     return report
 
 
@@ -162,7 +160,7 @@ def _add_operation(
     reads: list[int] | None,
     known: dict[int, tuple[Strides, bool]],
     backward: bool,
-    target: str,
+    target: Target,
 ) -> None:
     """`known` has the strides of the call's own inputs, and whether they want gradients."""
     inputs = operation.graph.inputs
@@ -173,33 +171,27 @@ def _add_operation(
     for phase, (graph, layouts) in (
         _both_ways(operation, wanted, strides) if backward else graphs
     ).items():
-        (_add_cpu_kernels if target == "cpu" else _add_triton_kernels)(
-            report, phase, graph, layouts
-        )
+        _add_kernels(report, phase, graph, layouts, target)
 
 
-def _add_cpu_kernels(report: Report, phase: str, graph: Graph, strides: list[Strides]) -> None:
-    plan = make_plan(graph, strides, Traits())
-    report.arena_bytes = max(report.arena_bytes, plan.arena_bytes)
-    _report(phase, plan, 1, report.kernels)
-
-
-def _add_triton_kernels(report: Report, phase: str, graph: Graph, strides: list[Strides]) -> None:
-    from opwright.targets.triton.planning import Planned
-    from opwright.targets.triton.steps import KernelStep, flattened
-
-    planned, first = Planned(graph, strides), len(report.kernels)
-    found = planned.steps()
-    report.arena_bytes = max(report.arena_bytes, found.arena_bytes)
+def _add_kernels(
+    report: Report, phase: str, graph: Graph, strides: list[Strides], target: Target
+) -> None:
+    planned, first = Planned(graph, strides, target), len(report.kernels)
+    report.arena_bytes = max(report.arena_bytes, planned.plan.arena_bytes)
     _report(phase, planned.plan, 1, report.kernels)
+    if isinstance(target, Llvm):
+        return
+    found = Steps(planned)
+    report.arena_bytes = max(report.arena_bytes, found.arena_bytes)
     for kernel, (step, launches) in zip(
         report.kernels[first:], flattened(found.steps), strict=True
     ):
-        kernel._target, kernel.repeats = "triton", launches
+        kernel._target, kernel.repeats = target.name, launches
         if isinstance(step, KernelStep):
-            kernel._triton = step.invocation.source
+            kernel._source = step.source
         else:
-            kernel.kind += " in PyTorch"
+            kernel.kind += f" {target.library}"
 
 
 def _both_ways(

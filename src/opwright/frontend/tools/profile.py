@@ -164,7 +164,7 @@ def profile() -> Iterator[Profile]:
 def _limits(device: str, threads: int) -> Limits:
     """The best of a few runs of `x += y` and of a large matmul."""
     # The interpreter would take minutes, and its speed means nothing.
-    device = device if device.startswith("cuda") else "cpu"
+    device = "cpu" if device == "triton-cpu" else device
     x, y = (placeholder(_STREAMED_SHAPE, float32) for _ in range(2))
     a, b = (placeholder((_MULTIPLIED_SIDE,) * 2, float32) for _ in range(2))
     return Limits(

@@ -10,7 +10,6 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from opwright.errors import ArgumentError, DTypeError, TraceError, UnfusableError
-from opwright.frontend.tensor.methods import METHODS
 from opwright.frontend.tensor.tape import TENSORS
 from opwright.frontend.tensor.tensor import Tensor, traced
 from opwright.frontend.tensor.trees import Copies, leaves, map_leaves
@@ -22,7 +21,7 @@ from opwright.frontend.tracing.outside.guard import Found
 from opwright.frontend.tracing.outside.varying import computed, fixed
 from opwright.frontend.tracing.results import Result
 from opwright.frontend.tracing.shapes import Shapes
-from opwright.frontend.tracing.trace import Stream, Trace, active, node_of
+from opwright.frontend.tracing.trace import Stream, Trace, active, node_of, without_gradient
 from opwright.frontend.tracing.traced import Traced
 from opwright.frontend.tracing.watched import Watched
 from opwright.ir import build, dtypes
@@ -216,9 +215,7 @@ class Primitive(Compiled):
         # Its values, with the gradient that `defvjp` gave.
         if self._attaching is None:
             self._attaching = Primitive(functools.partial(_with_gradient, self))
-        constant = map_leaves(
-            lambda x: METHODS["stop_gradient"](x) if library_of(x) else x, (args, kwargs)
-        )
+        constant = map_leaves(lambda x: _detached(x) if library_of(x) else x, (args, kwargs))
         return self._attaching(replacement(*constant[0], **constant[1]), *args, **kwargs)
 
     def _inline(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -333,3 +330,6 @@ def stand_ins(trace: Trace, call: Arguments) -> list[Tensor]:
         return trace.input(np.shape(value), np.asarray(value).dtype, weak=isinstance(value, float))
 
     return list(map(stand_in, call.values, call.libraries))
+
+
+_detached = Primitive(without_gradient)

@@ -497,3 +497,7 @@ def as_stored(node: Node) -> Node:
     if node.dtype not in dtypes.HALF_FLOATS or is_rounded or active().open_ops > 1:
         return node
     return rounded(node, node.dtype)
+
+
+def without_gradient(x: Array) -> Array:
+    return wrap(apply(ops.STOP_GRADIENT, node_of(x)), weak=getattr(x, "_weak", False))

@@ -20,7 +20,7 @@ from opwright.frontend.tracing.trace import as_stored, node_of, source_line, wra
 from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType
 from opwright.ir.graph import Graph, ordered
-from opwright.ir.node import Node, Shape, apply, cast, const, placeholder, where
+from opwright.ir.node import Node, Shape, apply, cast, const, placeholder, rounded, where
 from opwright.ir.strides import Layout, contiguous, through_view
 from opwright.runtime.array_libraries import blank, library_of, settled
 from opwright.runtime.context import current, recordable
@@ -254,6 +254,12 @@ def _written(base: Tensor, value: Array, *, steps: tuple[Any, ...]) -> Tensor:
     if not covers_all:
         return wrap(where(touched, new, chain[0]))
     return wrap(apply(ops.REPLACE, new, chain[0]) if new.is_inexact else new)
+
+
+@primitive
+def converted(x: Array, dtype: DType) -> Array:
+    node = node_of(x)
+    return wrap(rounded(node if node.dtype == dtype else as_stored(node), dtype))
 
 
 METHODS.update(clone=clone, detach=detach, assign=assign, update=update)

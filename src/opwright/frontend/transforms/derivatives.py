@@ -11,7 +11,7 @@ from opwright.frontend.tensor.methods import METHODS
 from opwright.frontend.tensor.tape import Leaf
 from opwright.frontend.tensor.tensor import Array, Tensor
 from opwright.frontend.tracing.primitive import primitive
-from opwright.frontend.tracing.trace import Trace, node_of, wrap
+from opwright.frontend.tracing.trace import Trace, node_of, without_gradient
 from opwright.ir import ops
 from opwright.ir.graph import ordered
 from opwright.ir.node import apply, cast, rounded
@@ -22,7 +22,7 @@ from opwright.signals import uninterrupted
 @primitive
 def stop_gradient(x: Array) -> Array:
     """`x`, as a constant to every derivative."""
-    return wrap(apply(ops.STOP_GRADIENT, node_of(x)), weak=getattr(x, "_weak", False))
+    return without_gradient(x)
 
 
 def backward(output: Tensor, gradient: Array, keep: bool | None, record: bool) -> None:
@@ -86,7 +86,7 @@ def _backward_in_trace(
         leaf.grad = trace.wrap(total if record else apply(ops.STOP_GRADIENT, total))
 
 
-METHODS.update(backward=backward, stop_gradient=stop_gradient)
+METHODS.update(backward=backward)
 
 
 def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:

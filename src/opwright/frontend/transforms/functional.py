@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import ArgumentError, DTypeError, GradientError, ShapeError
-from opwright.frontend.tensor.methods import METHODS
 from opwright.frontend.tensor.tape import TENSORS, moved
 from opwright.frontend.tensor.tensor import Array, Tensor
 from opwright.frontend.tensor.trees import arranged_as, filled, leaves, map_leaves, outline
 from opwright.frontend.tracing.trace import node_of, wrap
+from opwright.frontend.tracing.views import converted
 from opwright.frontend.transforms.linearised import Linearised, as_tensor, linearise
 from opwright.frontend.transforms.staging import StagedCall, run_staged
 from opwright.ir import dtypes
@@ -150,7 +150,7 @@ def _matched(name: str, what: str, given: Any, models: Any) -> list[Tensor | Non
             )
         if not current.trace and library_of(value := settled(value)) is not library:
             value = library.from_numpy(np.array(value))
-        found.append(METHODS["astype"](value, dtype))
+        found.append(converted(value, dtype))
     return found
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from opwright.autodiff.reverse import vjp
 from opwright.errors import DTypeError, TraceError
 from opwright.frontend.tensor import tape
-from opwright.frontend.tensor.methods import METHODS
 from opwright.frontend.tensor.tape import TENSORS, Edge, Leaf, moved
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tensor.trees import filled, leaves, map_leaves
 from opwright.frontend.tracing.bodies import Body
+from opwright.frontend.tracing.primitive import primitive
 from opwright.frontend.tracing.trace import Trace, node_of, wrap
 from opwright.frontend.tracing.views import clone, detach
 from opwright.ir import build, dtypes, ops
@@ -175,5 +175,10 @@ def _stacked(rows: list[Tensor], like: Tensor) -> Tensor:
     # Pair by pair, so that a few small kernels serve any number of rows.
     blocks = [row[None] for row in rows]
     for _ in range(math.ceil(math.log2(len(rows)))):
-        blocks = [METHODS["concat"](blocks[n : n + 2]) for n in range(0, len(blocks), 2)]
+        blocks = [_joined(blocks[n : n + 2]) for n in range(0, len(blocks), 2)]
     return blocks[0]
+
+
+@primitive
+def _joined(blocks: list[Tensor]) -> Tensor:
+    return wrap(build.concat(list(map(node_of, blocks)), 0))

@@ -1,1 +1,1 @@
-"""Runs plans on the CPU, as explicitly vectorised LLVM IR on a team of threads."""
+"""The CPU: the loop IR as explicitly vectorised LLVM IR, on a team of threads."""

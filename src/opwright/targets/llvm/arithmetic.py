@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opwright.compiler.graph import half_precision
+from opwright.compiler.loops import half_casts, ir
 from opwright.compiler.schedule.kernel import LDEXP
 from opwright.ir import ops
 from opwright.ir.dtypes import DType, float32
@@ -15,8 +15,8 @@ from opwright.targets.llvm.assembler import (
     PTR,
     VOID,
     Function,
+    Register,
     Type,
-    Value,
     element_of,
     literal,
 )
@@ -29,6 +29,8 @@ _INSTRUCTIONS = {
     ops.MUL: ("fmul", "mul", "mul", "and"),
     ops.DIV: ("fdiv", "sdiv", "udiv", "udiv"),
     ops.REM: ("frem", "srem", "urem", "urem"),
+    ir.QUOTIENT: ("udiv",) * 4,
+    ir.MODULO: ("urem",) * 4,
     ops.AND: ("and",) * 4,
     ops.OR: ("or",) * 4,
     ops.XOR: ("xor",) * 4,
@@ -46,7 +48,7 @@ _TESTS = {
 _INTRINSICS = {ops.FMA: "fma", ops.SQRT: "sqrt", ops.FLOOR: "floor", ops.ROUND: "roundeven"}
 
 
-def elementwise(f: Function, node: Node, inputs: Sequence[Value]) -> Value:
+def elementwise(f: Function, node: Node | ir.Value, inputs: Sequence[Register]) -> Register:
     op, x = node.op, inputs[0]
     kind = node.inputs[0].dtype.kind
     if op in _INTRINSICS:
@@ -68,7 +70,7 @@ def elementwise(f: Function, node: Node, inputs: Sequence[Value]) -> Value:
     return binary(f, op, node.inputs[0].dtype, x, inputs[1])
 
 
-def binary(f: Function, op: Op, dtype: DType, a: Value, b: Value) -> Value:
+def binary(f: Function, op: Op, dtype: DType, a: Register, b: Register) -> Register:
     column = _KINDS.index(dtype.kind)
     if op in ops.COMPARISONS:
         return f.compare(_TESTS[op][column], a, b)
@@ -81,10 +83,10 @@ def binary(f: Function, op: Op, dtype: DType, a: Value, b: Value) -> Value:
     return f.binary(_INSTRUCTIONS[op][column], a, b)
 
 
-def from_sixteen_bits(f: Function, bits: Value, dtype: DType) -> Value:
+def from_sixteen_bits(f: Function, bits: Register, dtype: DType) -> Register:
     """By the rule that row kernels use."""
     source = placeholder((), dtype)
-    nodes = ordered(rewrite([Node(ops.CAST, (source,), (), float32)], half_precision.RULES))
+    nodes = ordered(rewrite([Node(ops.CAST, (source,), (), float32)], half_casts.RULES))
     values = {source: bits}
     for node in nodes:
         if node.op is ops.CONST:
@@ -94,16 +96,9 @@ def from_sixteen_bits(f: Function, bits: Value, dtype: DType) -> Value:
     return values[nodes[-1]]
 
 
-def fold_lanes(f: Function, combine: Op, dtype: DType, x: Value) -> Value:
-    """Combines a vector's lanes pairwise."""
-    while x.type.lanes > 1:
-        half = x.type.lanes // 2
-        low, high = (f.shuffle(x, x, range(start, start + half)) for start in (0, half))
-        x = binary(f, combine, dtype, low, high)
-    return f.lane(x, 0)
-
-
-def library_call(f: Function, name: str, wanted: Value, usual: Value, *arguments: Value) -> Value:
+def library_call(
+    f: Function, name: str, wanted: Register, usual: Register, *arguments: Register
+) -> Register:
     """`usual`, except in the `wanted` lanes, where the C library's function is called."""
     kind = usual.type
     result = f.variable(usual)
@@ -118,7 +113,7 @@ def _lane_by_lane(f: Function, name: str, kind: Type, arity: int) -> str:
     """A helper that applies a C function in place. Out of line, it leaves the hot loop small."""
     helper_name = f"{name}.{kind.suffix}"
     if helper_name not in f.module.functions:
-        cells = [Value(PTR, f"%cell{n}") for n in range(arity)]
+        cells = [Register(PTR, f"%cell{n}") for n in range(arity)]
         helper = f.module.function(helper_name, *cells)
         scalar = Type(kind.element)
         with helper.loop(0, kind.lanes or 1) as lane:
@@ -129,7 +124,7 @@ def _lane_by_lane(f: Function, name: str, kind: Type, arity: int) -> str:
     return helper_name
 
 
-def _divide_integers(f: Function, op: Op, dtype: DType, a: Value, b: Value) -> Value:
+def _divide_integers(f: Function, op: Op, dtype: DType, a: Register, b: Register) -> Register:
     """The hardware traps on a zero divisor, and on the least integer over -1."""
     zero = literal(0, a.type)
     by_zero = f.compare("eq", b, zero)
@@ -143,7 +138,7 @@ def _divide_integers(f: Function, op: Op, dtype: DType, a: Value, b: Value) -> V
     return f.select(by_zero, zero, f.select(by_minus_one, f.sub(zero, a), result))
 
 
-def cast(f: Function, x: Value, source: DType, target: DType) -> Value:
+def cast(f: Function, x: Register, source: DType, target: DType) -> Register:
     element = element_of(target)
     if source == target:
         return x

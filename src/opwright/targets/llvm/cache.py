@@ -52,7 +52,7 @@ def stats() -> Stats:
     return replace(_stats)
 
 
-def library(
+def machine_code(
     key: Hashable,
     write: Callable[[], str | tuple[str, Any]],
     symbols: tuple[str, ...] = (abi.ENTRY,),

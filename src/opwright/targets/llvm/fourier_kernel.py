@@ -19,8 +19,8 @@ from opwright.targets.llvm.assembler import (
     PTR,
     Function,
     Module,
+    Register,
     Type,
-    Value,
     Word,
     literal,
 )
@@ -30,7 +30,7 @@ _RADICES = (4, 2, 3, 5)
 _MOST_POINTS = 8192
 """Beyond this the buffers outgrow a core's cache, which a single row still fits."""
 
-_Complex = tuple[Value, Value]
+_Complex = tuple[Register, Register]
 
 
 class Arguments(NamedTuple):
@@ -111,7 +111,7 @@ class _Writer:
                 self._clear_real_frequencies()
             transpose_back(f, self.current.get(), scale, target, widths[1], rows)
 
-    def _write_pass(self, radix: int, done: Value, groups: Value) -> None:
+    def _write_pass(self, radix: int, done: Register, groups: Register) -> None:
         """Splits each of the `done` interleaved transforms into `radix` shorter ones."""
         f = self.f
         # The inverse butterfly gives the same values in the opposite order.
@@ -164,7 +164,7 @@ class _Writer:
     def _sum(self, terms: list[tuple[float, _Complex]]) -> _Complex:
         rounded = np.float32 if self.vector.element == "float" else np.float64
 
-        def part(side: int) -> Value:
+        def part(side: int) -> Register:
             (weight, total), *rest = (
                 (literal(float(rounded(w)), self.vector), x[side])
                 for w, x in terms
@@ -182,13 +182,13 @@ class _Writer:
         minus_bd = f.value(self.vector, f"fneg {f.binary('fmul', b, d)}")
         return f.intrinsic("fma", a, c, minus_bd), f.intrinsic("fma", a, d, f.binary("fmul", b, c))
 
-    def _entry(self, table: str, index: Value) -> _Complex:
+    def _entry(self, table: str, index: Register) -> _Complex:
         f, (element, lanes) = self.f, self.vector
         places = (f.at(self.given[table], element, f.add(f.mul(index, 2), n)) for n in (0, 1))
         real, imag = (f.splat(f.load(Type(element), place), lanes) for place in places)
         return real, imag
 
-    def _parts(self, buffer: Value, point: Word) -> _Complex:
+    def _parts(self, buffer: Register, point: Word) -> _Complex:
         element, lanes = self.vector
         real = self.f.at(buffer, element, self.f.mul(point, 2 * lanes))
         return real, self.f.at(real, element, lanes)
@@ -197,7 +197,7 @@ class _Writer:
         real, imag = self._parts(self.current.get(), point)
         return self.f.load(self.vector, real), self.f.load(self.vector, imag)
 
-    def _store(self, buffer: Value, point: Word, value: _Complex) -> None:
+    def _store(self, buffer: Register, point: Word, value: _Complex) -> None:
         for part, address in zip(value, self._parts(buffer, point), strict=True):
             self.f.store(part, address)
 

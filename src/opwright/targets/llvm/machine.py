@@ -7,7 +7,6 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-LINE_BYTES = 64
 _ANY_DISTANCE = {"reloc": "static", "codemodel": "jitdefault", "jit": True}
 """For Windows, which lacks JITLink. The older linker may put code far from its constants."""
 RECIPE = 2

@@ -9,6 +9,7 @@ band goes to the epilogue, an ordinary row kernel, while it is still in cache.
 
 from typing import NamedTuple
 
+from opwright.compiler.loops.vectors import LINE_BYTES
 from opwright.ir.dtypes import HALF_FLOATS, DType, widened
 from opwright.targets.llvm import abi, arithmetic
 from opwright.targets.llvm.assembler import (
@@ -18,13 +19,13 @@ from opwright.targets.llvm.assembler import (
     VOID,
     Function,
     Module,
+    Register,
     Type,
-    Value,
     element_of,
     literal,
     vector_literal,
 )
-from opwright.targets.llvm.machine import LINE_BYTES, Machine
+from opwright.targets.llvm.machine import Machine
 
 SLOTS = 3
 """The left operand, the right one, and the result when there is no epilogue."""
@@ -90,12 +91,12 @@ def write_matmul_kernel(tile: Tile, stored: DType) -> str:
     return str(module)
 
 
-def _words(*names: str) -> list[Value]:
-    return [Value(I64, f"%{name}") for name in names]
+def _words(*names: str) -> list[Register]:
+    return [Register(I64, f"%{name}") for name in names]
 
 
-def _pointers(*names: str) -> list[Value]:
-    return [Value(PTR, f"%{name}") for name in names]
+def _pointers(*names: str) -> list[Register]:
+    return [Register(PTR, f"%{name}") for name in names]
 
 
 def _per_line(element: str) -> int:
@@ -113,7 +114,12 @@ def _write_task(module: Module, tile: Tile, element: str, stored: str) -> None:
 
 
 def _write_block(
-    f: Function, given: dict[str, Value], first_row: Value, tile: Tile, element: str, stored: str
+    f: Function,
+    given: dict[str, Register],
+    first_row: Register,
+    tile: Tile,
+    element: str,
+    stored: str,
 ) -> None:
     depth, slab, stride = given["depth"], given["slab"], given["result_stride"]
     left_strides = given["left_row_stride"], given["left_depth_stride"]
@@ -121,7 +127,7 @@ def _write_block(
     rows = f.least(f.sub(abi.END_ROW, first_row), given["rows"])
     columns = f.sub(abi.END_COLUMN, abi.FIRST_COLUMN)
     left, right, result = _block_addresses(f, given, first_row, (stored, stored, element))
-    fused = f.compare("ne", given["epilogue"], Value(PTR, "null"))
+    fused = f.compare("ne", given["epilogue"], Register(PTR, "null"))
     result = f.select(fused, f.at(abi.SCRATCH, element, given["result_start"]), result)
     # With one slab, bands are finished at once, so all of them can pass through the same memory.
     recycles = f.binary("and", fused, f.compare("sge", slab, depth))
@@ -153,14 +159,18 @@ def _write_block(
 
 
 def _element_at(
-    f: Function, base: Value, element: str, place: tuple[Value, Value], strides: tuple[Value, Value]
-) -> Value:
+    f: Function,
+    base: Register,
+    element: str,
+    place: tuple[Register, Register],
+    strides: tuple[Register, Register],
+) -> Register:
     return f.at(base, element, f.add(f.mul(place[0], strides[0]), f.mul(place[1], strides[1])))
 
 
 def _block_addresses(
-    f: Function, given: dict[str, Value], first_row: Value, elements: tuple[str, ...]
-) -> list[Value]:
+    f: Function, given: dict[str, Register], first_row: Register, elements: tuple[str, ...]
+) -> list[Register]:
     """Where this task's part of each operand and of the result begins."""
     batch = f.binary("udiv", first_row, given["rows"])
     row = f.sub(first_row, f.mul(batch, given["rows"]))
@@ -181,7 +191,7 @@ def _write_band(module: Module, tile: Tile, element: str) -> None:
     left, panels, result, source = _pointers("left", "panels", "result", "source")
     left_stride, slab, result_stride = _words("left_stride", "slab", "result_stride")
     depth, rows, columns, down, along = _words("depth", "rows", "columns", "down", "along")
-    adds = Value(I1, "%adds")
+    adds = Register(I1, "%adds")
     operands = (left, left_stride, panels, slab, result, result_stride)
     f = module.function("band", *operands, depth, rows, columns, adds, source, down, along)
     in_place = f.compare("eq", along, 1)
@@ -219,13 +229,13 @@ def _write_copy(module: Module, vector: Type, stored: DType) -> None:
     f = module.function("copy", target, target_stride, source, down, across, rows, columns)
     element, lanes = vector
 
-    def to(row: Value, column: Value) -> Value:
+    def to(row: Register, column: Register) -> Register:
         return f.at(target, element, f.add(f.mul(row, target_stride), column))
 
-    def at(row: Value, column: Value) -> Value:
+    def at(row: Register, column: Register) -> Register:
         return _element_at(f, source, element_of(stored), (row, column), (down, across))
 
-    def load(address: Value, mask: Value) -> Value:
+    def load(address: Register, mask: Register) -> Register:
         x = f.load(vector.of(element_of(stored)), address, mask)
         return arithmetic.from_sixteen_bits(f, x, stored) if stored in HALF_FLOATS else x
 
@@ -253,7 +263,7 @@ def _write_micro_kernel(module: Module, tile: Tile, vector: Type, vectors: int) 
     left, panel, result, upcoming = _pointers("left", "panel", "result", "upcoming")
     left_stride, result_stride, upcoming_stride = _words("left_stride", "result_stride", "onward")
     depth, rows, columns = _words("depth", "rows", "columns")
-    adds = Value(I1, "%adds")
+    adds = Register(I1, "%adds")
     tiles = (left, left_stride, panel, result, result_stride)
     sizes = (depth, rows, columns)
     f = module.function(f"micro{vectors}", *tiles, *sizes, adds, upcoming, upcoming_stride)
@@ -269,7 +279,7 @@ def _write_micro_kernel(module: Module, tile: Tile, vector: Type, vectors: int) 
             f.prefetch(f.at(row, element, column), level=2)
     sums = [f.variable(literal(0, vector)) for _ in targets]
 
-    def multiply(inner: Value) -> None:
+    def multiply(inner: Register) -> None:
         first = f.at(panel, element, f.mul(inner, tile.columns))
         right = [f.load(vector, f.at(first, element, n * lanes)) for n in range(vectors)]
         for column in range(0, vectors * lanes, per_line):
@@ -288,7 +298,7 @@ def _write_micro_kernel(module: Module, tile: Tile, vector: Type, vectors: int) 
     with f.loop(unrolled, depth) as inner:
         multiply(inner)
 
-    def finish(edge: Value | None) -> None:
+    def finish(edge: Register | None) -> None:
         masks = [*[None] * (vectors - 1), edge] * tile.rows
         with f.when(adds):
             for total, target, mask in zip(sums, targets, masks, strict=True):

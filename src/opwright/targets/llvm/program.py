@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from opwright.compiler.graph.records import collected
+from opwright.compiler.loops import status
+from opwright.compiler.loops.vectors import LINE_BYTES
 from opwright.compiler.schedule.memory import aligned
 from opwright.compiler.schedule.plan import Plan
 from opwright.ir.strides import check_size
 from opwright.targets.llvm import abi, interrupts, routines, team
 from opwright.targets.llvm.allocator import aligned_bytes
-from opwright.targets.llvm.machine import LINE_BYTES
 from opwright.targets.llvm.tables import Table, can_run_twice, make_step, table_of, with_stamps
 from opwright.targets.recording import observer
 from opwright.targets.reference.evaluator import out_of_bounds
@@ -32,7 +33,7 @@ class _Workspace:
         # unevenly on the cache's sets, and a matmul can lose a third of its speed.
         size = -(-size // _HUGE_PAGE) * _HUGE_PAGE + _HUGE_PAGE
         self.words = aligned_bytes(size, _HUGE_PAGE).view(np.int64)
-        self.words[: abi.FAILED_CHECK + 1] = 0
+        self.words[: status.REFUSED_VALUES] = 0
         self.size, self.address = size, self.words.ctypes.data
 
     def grow(self, size: int, *, keep_arena: bool) -> None:
@@ -50,7 +51,9 @@ class Program:
     def __init__(self, plan: Plan) -> None:
         check_size(plan.arena_bytes)
         self.plan = plan
-        self._arena_start = aligned(8 * (abi.FAILED_CHECK + 1 + len(plan.checks)))
+        self._arena_start = aligned(
+            8 * min(status.REFUSED_VALUES + 1 + len(plan.checks), status.WORDS)
+        )
         self._scratch_start = self._arena_start + plan.arena_bytes
         self._make_table(streams=True)
         bases = abi.FIRST_ARGUMENT_BASE + len(set(plan.arguments.values()))
@@ -134,12 +137,14 @@ class Program:
     def _recover(self, space: _Workspace, stopped: int) -> None:
         """Raises for a bad index. After a NaN, switches that step to its guarded kernel."""
         words = space.words
-        saw_nan, check = int(words[abi.SAW_NAN]), int(words[abi.FAILED_CHECK])
-        words[: abi.FAILED_CHECK + 1] = 0
+        saw_nan, check = int(words[status.SAW_NAN]), int(words[status.FAILED_CHECK])
+        words[: status.REFUSED_VALUES] = 0
         if check == abi.FAILED_ROUTINE:
             raise routines.failures.pop() if routines.failures else KeyboardInterrupt
         if not saw_nan:
-            raise out_of_bounds(self.plan.checks[check - 1], int(words[abi.FAILED_CHECK + check]))
+            raise out_of_bounds(
+                self.plan.checks[check - 1], int(words[status.word_of_check(check)])
+            )
         steps = list(self._table.steps)
         steps[stopped] = make_step(self.plan, self.plan.actions[stopped], True, team.cores())
         self._table = table_of(steps)

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.compiler.schedule.kernel import Pointer
 from opwright.compiler.schedule.memory import aligned
-from opwright.compiler.schedule.statements import Call
+from opwright.compiler.schedule.plan import Routine
 from opwright.ir import dtypes, ops
 from opwright.ir.build import Transform
 from opwright.ir.node import Node
@@ -19,7 +18,7 @@ from opwright.targets.llvm import abi, cache, fourier_kernel, team, tiling
 from opwright.targets.llvm.allocator import array_at
 from opwright.targets.llvm.assembler import Type, element_of
 from opwright.targets.llvm.machine import host
-from opwright.targets.llvm.steps import Locate, Step
+from opwright.targets.llvm.steps import DriverStep, Locate
 from opwright.targets.reference.evaluator import fourier_transform
 
 _WORD = ctypes.c_int64
@@ -56,15 +55,14 @@ def _fft(node: Node, rows: NDArray[Any], out: NDArray[Any]) -> None:
     fourier_transform(transform._replace(axis=1), rows, out)
 
 
-def routine_step(call: Call, locate: Locate, cores: int) -> Step:
-    node, (operand,), (target,) = call
+def routine_step(action: Routine, locate: Locate, cores: int) -> DriverStep:
+    node, pointers = action.call.node, action.pointers
     routine: Callable[..., None] = _fft if node.op is ops.FFT else _argsort
     axis = node.attr[0] if node.op is ops.FFT else node.attr
     shapes = [
         (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
         for x in (*node.inputs, node)
     ]
-    pointers = (Pointer(operand.buffer, operand.layout.offset), Pointer(target, 0))
     places = [
         (*locate(x), shape, x.buffer.dtype) for x, shape in zip(pointers, shapes, strict=True)
     ]
@@ -94,15 +92,15 @@ def routine_step(call: Call, locate: Locate, cores: int) -> Step:
     # Signals are then handled before each call, where ctypes cannot swallow what they raise.
     tiles = tiles._replace(task_work=tiling.LONGEST_TASK)
     words = (team.call_back_kernel(), args.ctypes.data, *tiles)
-    return Step(words, 0, tiles.shared, (args, function))
+    return DriverStep(words, 0, tiles.shared, (args, function))
 
 
-def _fourier_step(node: Node, points: int, rows: int, slots: list[int], cores: int) -> Step:
+def _fourier_step(node: Node, points: int, rows: int, slots: list[int], cores: int) -> DriverStep:
     transform: Transform = node.attr
     lanes = host().vector_bytes // node.dtype.itemsize
     vector = Type(element_of(node.dtype), lanes)
     write = partial(fourier_kernel.write_fourier_kernel, vector)
-    kernel = cache.library(("fourier", vector), write)
+    kernel = cache.machine_code(("fourier", vector), write)
     tables = fourier_kernel.tables(transform, points, node.dtype)
     # Turning reads and writes whole squares, so there is room for one past the last point.
     buffer_bytes = aligned((2 * points + 2 + lanes) * host().vector_bytes)
@@ -118,4 +116,4 @@ def _fourier_step(node: Node, points: int, rows: int, slots: list[int], cores: i
     args = np.array([*slots, *arguments], np.int64)
     tiles = tiling.tile_whole_rows(rows, node.size * points.bit_length() / lanes, cores, lanes)
     words = (kernel[abi.ENTRY], args.ctypes.data, *tiles)
-    return Step(words, 2 * buffer_bytes, tiles.shared, (kernel, args, tables))
+    return DriverStep(words, 2 * buffer_bytes, tiles.shared, (kernel, args, tables))

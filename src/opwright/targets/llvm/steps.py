@@ -8,28 +8,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.compiler.graph import half_precision
-from opwright.compiler.loops import guards, vector_math
-from opwright.compiler.schedule.kernel import Kernel, Launch, Pointer
+from opwright.compiler.loops.passes import lower
+from opwright.compiler.loops.schedule import Binding
+from opwright.compiler.loops.staging import BAND_ROWS
+from opwright.compiler.loops.vectors import streamed_slots
+from opwright.compiler.schedule.kernel import Launch, Pointer, start_of
 from opwright.compiler.schedule.memory import aligned
 from opwright.compiler.schedule.statements import Product, View
 from opwright.ir import ops
 from opwright.ir.dtypes import DType, Scalar, widened
-from opwright.ir.rewrite import Rules, rewrite
 from opwright.targets.llvm import abi, cache, matmul_kernel, tiling
 from opwright.targets.llvm.machine import Machine, host
-from opwright.targets.llvm.row_kernel import write_row_kernel
-from opwright.targets.llvm.streaming import streamed_slots
-from opwright.targets.llvm.sweeps import Outline, Schedule
+from opwright.targets.llvm.target import Llvm
+from opwright.targets.llvm.tiling import Outline
 
 Locate = Callable[[Pointer], tuple[int, int]]
 """Gives a pointer's base number and offset in bytes."""
 
-_EXPANSIONS = Rules(vector_math.RULES, half_precision.RULES)
-_AVX512_EXPANSIONS = Rules(vector_math.WITH_LDEXP, _EXPANSIONS)
 
-
-class Step(NamedTuple):
+class DriverStep(NamedTuple):
     words: tuple[int, ...]
     """A `%Step` of `driver.ll`."""
     scratch_bytes: int
@@ -40,56 +37,49 @@ class Step(NamedTuple):
     """Those that must start on a cache line."""
 
 
-def schedule_for(
-    kernel: Kernel,
-    machine: Machine,
-    *,
-    guarded: bool = False,
-    streamed: frozenset[int] = frozenset(),
-) -> Schedule:
-    kernel = guards.guarded(kernel) if guarded else guards.optimistic(kernel)
-    expansions = _AVX512_EXPANSIONS if machine.vector_bytes == 64 else _EXPANSIONS
-    return Schedule(kernel.with_effects(rewrite(kernel.effects, expansions)), machine, streamed)
-
-
-def source(launch: Launch, machine: Machine) -> str:
+def source(launch: Launch, target: Llvm) -> str:
     """The LLVM IR that a launch runs."""
+    binding = Binding(retries=True, streamed=streamed_slots(launch, target.core))
+    text = target.source(lower(launch, target.traits, binding).function).text
     if launch.product is None:
-        return write_row_kernel(
-            schedule_for(launch.kernel, machine, streamed=streamed_slots(launch, machine))
-        )
-    text = _matmul_source(machine, launch.product.left.buffer.dtype)
-    if launch.stores_product_only:
         return text
-    return f"{text}\n; The epilogue\n{write_row_kernel(schedule_for(launch.kernel, machine))}"
+    routine = _matmul_source(target.machine, launch.product.left.buffer.dtype)
+    return routine if launch.stores_product_only else f"{routine}\n; The epilogue\n{text}"
 
 
-def kernel_step(launch: Launch, locate: Locate, guarded: bool, cores: int, streams: bool) -> Step:
+def kernel_step(
+    launch: Launch, locate: Locate, guarded: bool, cores: int, streams: bool
+) -> DriverStep:
     if launch.product:
         return _product_step(launch, launch.product, locate, guarded, cores)
-    streamed = streamed_slots(launch, host()) if streams else frozenset()
-    library = _compile(launch.kernel, guarded, streamed)
-    code: Outline = library.note
+    target = Llvm()
+    streamed = streamed_slots(launch, target.core) if streams else frozenset()
+    code = _compile(launch, target, Binding(retries=not guarded, streamed=streamed))
+    outline: Outline = code.note
     args = _row_arguments(launch, locate)
-    tiles = tiling.tile_rows(launch, code, cores)
+    tiles = tiling.tile_rows(launch, outline, target.traits, cores)
     *segments, last = launch.kernel.column_lengths
-    vectors = math.ceil(tiles.block_columns / code.lanes)
+    vectors = math.ceil(tiles.block_columns / outline.lanes)
     if segments:
         assert last.op is ops.CONST
-        vectors = launch.width // last.attr * math.ceil(last.attr / code.lanes)
-    words = (library[abi.ENTRY], args.ctypes.data, *tiles)
+        vectors = launch.width // last.attr * math.ceil(last.attr / outline.lanes)
+    words = (code[abi.ENTRY], args.ctypes.data, *tiles)
     bases = frozenset(locate(launch.pointers[slot])[0] for slot in streamed)
-    return Step(words, aligned(vectors * code.cell_bytes), tiles.shared, (library, args), bases)
+    return DriverStep(
+        words, aligned(vectors * outline.cell_bytes), tiles.shared, (code, args), bases
+    )
 
 
-def _compile(
-    kernel: Kernel, guarded: bool, streamed: frozenset[int] = frozenset()
-) -> cache.MachineCode:
+def _compile(launch: Launch, target: Llvm, binding: Binding) -> cache.MachineCode:
     def write() -> tuple[str, Outline]:
-        schedule = schedule_for(kernel, host(), guarded=guarded, streamed=streamed)
-        return write_row_kernel(schedule), schedule.outline()
+        function, schedule, sweeps, cell_bytes, *_ = lower(launch, target.traits, binding)
+        instructions = sum(sweeps.cost(node) for sweep in sweeps.rounds for node in sweep.nodes)
+        together = BAND_ROWS if sweeps.staged else 1
+        return target.source(function).text, Outline(
+            schedule.columns, instructions, cell_bytes, together
+        )
 
-    return cache.library((kernel.text, guarded, streamed), write)
+    return cache.machine_code((launch.kernel.text, binding.retries, binding.streamed), write)
 
 
 def _row_arguments(launch: Launch, locate: Locate) -> NDArray[np.int64]:
@@ -108,10 +98,10 @@ def _matmul_source(machine: Machine, dtype: DType) -> str:
 
 def _product_step(
     launch: Launch, product: Product, locate: Locate, guarded: bool, cores: int
-) -> Step:
+) -> DriverStep:
     dtype = product.left.buffer.dtype
     itemsize = widened(dtype).itemsize
-    routine = cache.library(("matmul", dtype), lambda: _matmul_source(host(), dtype))
+    routine = cache.machine_code(("matmul", dtype), lambda: _matmul_source(host(), dtype))
     tiles = tiling.tile_product(
         launch, product, matmul_kernel.register_tile(host(), dtype), itemsize, cores
     )
@@ -123,9 +113,9 @@ def _product_step(
     if launch.stores_product_only:
         epilogue, stride, result_rows = None, product.columns, 0
     else:
-        epilogue = _compile(launch.kernel, guarded)
+        epilogue = _compile(launch, Llvm(), Binding(retries=not guarded))
         stride, result_rows = tiles.block_columns + matmul_kernel.ROW_PADDING, tiles.chunk_rows
-    pointers = [Pointer(x.buffer, x.layout.offset) for x in (product.left, product.right)]
+    pointers = map(start_of, (product.left, product.right))
     left, right = product.left.layout.strides, product.right.layout.strides
     arguments = matmul_kernel.Arguments(
         rows=product.rows,
@@ -146,7 +136,7 @@ def _product_step(
     args = np.array([*slots, *arguments], np.int64)
     scratch_bytes = aligned((result_start + result_rows * stride) * itemsize)
     words = (routine[abi.ENTRY], args.ctypes.data, *tiles)
-    return Step(
+    return DriverStep(
         words, scratch_bytes, tiles.shared, (routine, epilogue, args, offsets, epilogue_args)
     )
 

@@ -10,26 +10,24 @@ from numpy.typing import NDArray
 from opwright.compiler.schedule.kernel import Action, Launch, Pointer
 from opwright.compiler.schedule.memory import aligned
 from opwright.compiler.schedule.plan import Plan, Repeat, Routine
-from opwright.compiler.schedule.statements import View
 from opwright.ir.loops import Loop
-from opwright.ir.strides import Layout, contiguous
 from opwright.targets.llvm import abi, team, tiling
 from opwright.targets.llvm.routines import routine_step
-from opwright.targets.llvm.steps import Locate, Step, kernel_step
+from opwright.targets.llvm.steps import DriverStep, Locate, kernel_step
 
 _LARGEST_PRIVATE_ARENA = 1 << 23
 _FLOPS_PER_INSTRUCTION = 16
 
 
 class Table(NamedTuple):
-    steps: Sequence[Step]
+    steps: Sequence[DriverStep]
     words: NDArray[np.int64]
     address: int
     scratch_bytes: int
     shared: bool
 
 
-def table_of(steps: Sequence[Step]) -> Table:
+def table_of(steps: Sequence[DriverStep]) -> Table:
     words = np.array([step.words for step in steps], np.int64)
     scratch_bytes = max((step.scratch_bytes for step in steps), default=0)
     return Table(steps, words, words.ctypes.data, scratch_bytes, any(x.shared for x in steps))
@@ -46,12 +44,14 @@ def with_stamps(table: Table) -> tuple[Table, NDArray[np.int64]]:
     return table._replace(words=words, address=words.ctypes.data), stamps
 
 
-def make_step(plan: Plan, action: Action, guarded: bool, cores: int, streams: bool = False) -> Step:
+def make_step(
+    plan: Plan, action: Action, guarded: bool, cores: int, streams: bool = False
+) -> DriverStep:
     locate = partial(_locate, plan)
     if isinstance(action, Launch):
         return kernel_step(action, locate, guarded, cores, streams)
     if isinstance(action, Routine):
-        return routine_step(action.call, locate, cores)
+        return routine_step(action, locate, cores)
     assert isinstance(action, Repeat)
     return _loop_step(action, locate, guarded, cores)
 
@@ -71,7 +71,7 @@ def _locate(plan: Plan, pointer: Pointer) -> tuple[int, int]:
     return abi.ARENA_BASE, plan.temporaries[buffer] + offset
 
 
-def _loop_step(repeat: Repeat, locate: Locate, guarded: bool, cores: int) -> Step:
+def _loop_step(repeat: Repeat, locate: Locate, guarded: bool, cores: int) -> DriverStep:
     """Threads take whole iterations if those are independent and small, or else share steps."""
     spec: Loop = repeat.call.node.attr
     apart = not spec.carried and repeat.frame.bytes <= _LARGEST_PRIVATE_ARENA
@@ -100,32 +100,19 @@ def _loop_step(repeat: Repeat, locate: Locate, guarded: bool, cores: int) -> Ste
     loop = np.array([*fields, arena_offset], np.int64)
     scratch_bytes = body.scratch_bytes + aligned(repeat.frame.bytes) * tiles.shared
     shared = tiles.shared or body.shared
-    return Step((0, loop.ctypes.data, *tiles), scratch_bytes, shared, (body, origins, axes, loop))
+    return DriverStep(
+        (0, loop.ctypes.data, *tiles), scratch_bytes, shared, (body, origins, axes, loop)
+    )
 
 
 def _body_bases(repeat: Repeat, locate: Locate) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Where each base of the body starts, and how many bytes it moves along each axis."""
-    node, operands, targets = repeat.call
-    spec: Loop = node.attr
-    stacked = [
-        View(buffer, Layout(0, contiguous(spec.counts + y.shape)))
-        for buffer, y in list(zip(targets, spec.body.outputs, strict=True))[spec.carried :]
-    ]
-    views = [*operands, *stacked]
-    origins = np.array(
-        [
-            (abi.STATUS_BASE, 0),
-            (abi.ABSOLUTE_BASE, 0),
-            locate(Pointer(repeat.frame, 0)),
-            *(locate(Pointer(buffer, layout.offset)) for buffer, layout in views),
-        ],
-        np.int64,
-    )
-    moves = np.zeros((len(spec.counts), len(origins)), np.int64)
-    for n, (buffer, layout) in enumerate(views):
-        if spec.is_sliced(n) or n >= len(operands):
-            strides = np.array(layout.strides[: len(spec.counts)], np.int64)
-            moves[:, abi.FIRST_ARGUMENT_BASE + n] = strides * buffer.dtype.itemsize
+    spec: Loop = repeat.call.node.attr
+    arguments = list(repeat.arguments())
+    fixed = [(abi.STATUS_BASE, 0), (abi.ABSOLUTE_BASE, 0), locate(Pointer(repeat.frame, 0))]
+    origins = np.array([*fixed, *(locate(pointer) for pointer, _ in arguments)], np.int64)
+    still = [[0] * len(spec.counts)] * len(fixed)
+    moves = np.array([*still, *(strides for _, strides in arguments)], np.int64).T
     if spec.reverse:
         origins[:, 1] += (np.array(spec.counts, np.int64) - 1) @ moves
         moves = -moves

@@ -87,7 +87,7 @@ def runtime_source(is_x86: bool) -> str:
 @cache
 def _runtime() -> _Runtime:
     names = ("run", "help", "call_back", "stamp")
-    symbols = code_cache.library("runtime", lambda: runtime_source(host().is_x86), names)
+    symbols = code_cache.machine_code("runtime", lambda: runtime_source(host().is_x86), names)
     pointer, word = ctypes.c_void_p, ctypes.c_int64
     return _Runtime(
         ctypes.PYFUNCTYPE(word, pointer, ctypes.c_char_p, pointer, pointer)(symbols["run"]),

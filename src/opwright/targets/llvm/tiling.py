@@ -8,7 +8,6 @@ from opwright.compiler.schedule.statements import Product
 from opwright.compiler.traits import Traits
 from opwright.targets.llvm.machine import caches
 from opwright.targets.llvm.matmul_kernel import Tile
-from opwright.targets.llvm.sweeps import Outline
 
 # Work is counted in vector instructions. Handing a step to other threads costs about a thousand.
 _TASK_WORK = 8_000
@@ -26,6 +25,16 @@ _PANEL_SHARE = 3 / 8
 _LEAST_PANEL_BYTES = 384 << 10
 """With less, reading the left operand again for each block costs more than a small cache saves."""
 _MOST_BLOCK_ROWS = 1536
+
+
+class Outline(NamedTuple):
+    """What it takes to cut a kernel into tasks."""
+
+    lanes: int
+    instructions: int
+    """For each vector of columns."""
+    cell_bytes: int
+    rows_together: int
 
 
 class Tiling(NamedTuple):
@@ -75,14 +84,14 @@ def tile_whole_rows(rows: int, work: float, cores: int, together: int = 1) -> Ti
     return Tiling(chunks, rows, chunk_rows, chunks, 1, 1, 1, chunks > 1, _task_work(work, chunks))
 
 
-def tile_rows(launch: Launch, outline: Outline, cores: int) -> Tiling:
+def tile_rows(launch: Launch, outline: Outline, traits: Traits, cores: int) -> Tiling:
     lanes, instructions, cell_bytes, rows_together = outline
     work = launch.rows * math.ceil(launch.width / lanes) * instructions + launch.bytes / 16
     wanted = _tasks_wanted(work, cores)
     if launch.group_rows:
         group_rows, chunk_rows = (
             launch.group_rows,
-            Traits().chunk_rows(launch.group_rows, launch.width),
+            traits.chunk_rows(launch.group_rows, launch.width),
         )
     else:
         group_rows = launch.rows

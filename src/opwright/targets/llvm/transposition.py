@@ -1,29 +1,34 @@
-"""Turns an operand that lies in memory by columns into rows, a square of vectors at a time."""
+"""Transposes the Fourier kernel's rows into its lanes and back, a square of vectors at a time."""
 
-from opwright.targets.llvm.assembler import I64, PTR, VOID, Function, Type, Value
+from opwright.targets.llvm.assembler import I64, PTR, VOID, Function, Register, Type
 
 
 def transpose_columns(
     f: Function,
     kind: Type,
-    source: Value,
-    stride: Value,
-    rows: Value,
-    columns: Value,
-    target: Value,
+    source: Register,
+    stride: Register,
+    rows: Register,
+    columns: Register,
+    target: Register,
 ) -> None:
     """Writes one vector for each row, of the first columns from `source`, which are `stride` apart.
 
     Lanes past the last of the `columns` repeat it. The rows are rounded up to a whole square.
     """
-    name = f"turn.{kind.suffix}"
+    name = f"transpose.{kind.suffix}"
     if name not in f.module.functions:
         _write(f, name, kind)
     f.call(VOID, name, source, stride, rows, columns, target)
 
 
 def transpose_back(
-    f: Function, source: Value, scale: Value, target: Value, width: Value, rows: Value
+    f: Function,
+    source: Register,
+    scale: Register,
+    target: Register,
+    width: Register,
+    rows: Register,
 ) -> None:
     """Writes each lane of `width` vectors, times `scale`, as one of the first `rows` rows."""
     element, lanes = scale.type
@@ -37,8 +42,8 @@ def transpose_back(
 
 
 def _write(caller: Function, name: str, kind: Type) -> None:
-    source, target = Value(PTR, "%source"), Value(PTR, "%target")
-    stride, rows, columns = (Value(I64, f"%{word}") for word in ("stride", "rows", "columns"))
+    source, target = Register(PTR, "%source"), Register(PTR, "%target")
+    stride, rows, columns = (Register(I64, f"%{word}") for word in ("stride", "rows", "columns"))
     f = caller.module.function(name, source, stride, rows, columns, target)
     element, lanes = kind
     with f.loop(0, rows, lanes) as row:

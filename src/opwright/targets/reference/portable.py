@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from opwright.compiler.graph.passes import prepared
 from opwright.compiler.graph.records import Record, deliver
-from opwright.compiler.schedule.plan import prepared
 from opwright.ir import build, dtypes, ops
 from opwright.ir.build import Bounds, Transform
 from opwright.ir.dtypes import DType

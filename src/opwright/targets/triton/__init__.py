@@ -1,1 +1,1 @@
-"""The GPU target: plans as Triton kernels, on memory and streams from PyTorch."""
+"""NVIDIA and AMD GPUs: the loop IR as Triton, on memory and streams from PyTorch."""

@@ -1,98 +1,132 @@
-"""A device: where memory comes from, and how a kernel is launched there.
+"""Triton's devices, on PyTorch's memory. `Cuda` is all that differs from the interpreter."""
 
-`Device` and `Cuda` are all that differs between Triton's interpreter and a GPU.
-"""
-
-import functools
-import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from opwright.compiler.schedule.kernel import Launch
+from opwright.compiler.schedule.plan import Routine
+from opwright.ir import dtypes
+from opwright.ir.dtypes import DType, Scalar
 from opwright.ir.strides import check_size
-from opwright.targets.reference.evaluator import out_of_bounds
-from opwright.targets.triton import toolchain
-from opwright.targets.triton.printer import STATUS_WORDS
-from opwright.targets.triton.steps import CHECKS
-from opwright.targets.triton.text import Source
-from opwright.targets.triton.toolchain import Launcher
+from opwright.targets.device import Allocation, Device, DeviceArray, Launcher
+from opwright.targets.steps import KernelStep
+from opwright.targets.target import Source
+from opwright.targets.triton import library, toolchain
+from opwright.targets.triton.target import Triton
+
+_TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.SUPPORTED}
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
 class _OutOfMemoryError(MemoryError, torch.OutOfMemoryError):
     """Code that is written for either library catches it."""
 
 
-class Device:
-    """The interpreter, on the CPU's memory."""
+def _passed(value: Scalar, dtype: DType) -> Scalar:
+    if dtype in (dtypes.float32, dtypes.float64):
+        return float(dtype.type(value))
+    return int.from_bytes(dtype.type(value).tobytes(), "little", signed=True)
+
+
+def _flipped(x: torch.Tensor, array: DeviceArray) -> torch.Tensor:
+    backwards = [axis for axis, step in enumerate(array.strides) if step < 0]
+    return x.flip(backwards) if backwards else x
+
+
+class TorchDevice(Device):
+    """As it is, it runs Triton's interpreter on the CPU's memory."""
 
     def __init__(self, name: str, memory: torch.device) -> None:
-        self.name, self.memory = name, memory
-        self.runs_checks = False
+        super().__init__(name, Triton())
+        self.memory = memory
 
-    def empty(self, size: int) -> torch.Tensor:
+    def allocate(self, size: int) -> Allocation:
         """PyTorch's allocator reuses a block only on the stream that it was taken on."""
         check_size(size)
         try:
-            return torch.empty(size, dtype=torch.uint8, device=self.memory)
+            owner = torch.empty(size, dtype=torch.uint8, device=self.memory)
         except torch.OutOfMemoryError as error:
             raise _OutOfMemoryError(*error.args) from None
+        return Allocation(owner, owner.data_ptr())
 
-    def upload(self, array: NDArray[Any], *, wait: bool = False) -> torch.Tensor:
-        """The bytes of a contiguous array, which may be reused as soon as this returns."""
-        data = array.reshape(-1).view(np.uint8)
+    def _bytes(self, memory: Allocation, size: int) -> torch.Tensor:
+        return self.as_torch(DeviceArray(self, *memory, (size,), dtypes.uint8, (1,)))
+
+    def write(self, memory: Allocation, data: NDArray[np.uint8], *, wait: bool) -> None:
         source = torch.from_numpy(data if data.flags.writeable else data.copy())
-        return self.empty(data.size).copy_(source, non_blocking=not wait)
+        self._bytes(memory, data.size).copy_(source, non_blocking=not wait)
 
-    def new_status(self) -> torch.Tensor:
-        return torch.zeros(STATUS_WORDS, dtype=torch.int64, device=self.memory)
+    def read(self, memory: Allocation, size: int) -> NDArray[np.uint8]:
+        return self._bytes(memory, size).to("cpu", copy=True).numpy()
 
-    @functools.cached_property
-    def status(self) -> torch.Tensor:
-        """While its first word is set, no kernel on this device writes any state."""
-        with torch.inference_mode(False):  # It has to be cleared later, in any mode.
-            return self.upload(np.zeros(STATUS_WORDS, np.int64), wait=True).view(torch.int64)
+    def compile(self, steps: Sequence[KernelStep]) -> list[Launcher]:
+        def bound(step: KernelStep) -> Launcher:
+            launch, programs = self.launcher(step.source), step.programs
+            words = [
+                _passed(x, y.dtype) for x, y in zip(step.values, step.source.arguments, strict=True)
+            ]
+            return lambda owners, addresses: launch(programs, addresses + words)
 
-    def raise_failures(self) -> None:
-        """Raises for an index that was out of range since the host last read from the device."""
-        # It is asked for good, since a check on another stream may fail after this read.
-        if self.runs_checks and (number := int(self.status[0])):
-            index = int(self.status[1 + number % (STATUS_WORDS - 1)])
-            self.status.zero_()
-            raise out_of_bounds(list(CHECKS)[number - 1], index)
+        return list(map(bound, steps))
 
-    def selected(self) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def launcher(self, source: Source) -> Launcher:
+    def launcher(self, source: Source) -> toolchain.Launcher:
         return toolchain.interpreted(source)
 
+    def as_torch(self, array: DeviceArray, kind: torch.dtype | None = None) -> torch.Tensor:
+        """The same memory, with the axes of negative stride reversed."""
+        kind, storage = kind or _TO_TORCH[array.dtype], array.owner.untyped_storage()
+        if 0 in array.shape:
+            return torch.empty(array.shape, dtype=kind, device=self.memory)
+        start = (array.span[0] - storage.data_ptr()) // array.dtype.itemsize
+        view = torch.empty(0, dtype=kind, device=self.memory)
+        return view.set_(storage, start, array.shape, tuple(map(abs, array.strides)))
+
+    def _bits(self, array: DeviceArray) -> torch.Tensor:
+        return self.as_torch(array, _BITS[array.dtype.itemsize])
+
+    def download(self, array: DeviceArray) -> NDArray[Any]:
+        bits = _flipped(self._bits(array).to("cpu", copy=True), array)
+        return bits.contiguous().numpy().view(array.dtype)
+
+    def copy(self, source: DeviceArray, target: DeviceArray) -> None:
+        if not isinstance(source.device, TorchDevice):
+            super().copy(source, target)
+            return
+        self._bits(target).copy_(_flipped(_flipped(source.device._bits(source), source), target))
+
+    def call_library(self, action: Launch | Routine, arrays: Sequence[DeviceArray]) -> None:
+        with torch.no_grad(), torch.autocast(self.memory.type, enabled=False):
+            library.run(action, *map(self.as_torch, arrays))
+
+    def matmul_precision(self) -> str:
+        """TF32 is used where PyTorch has been asked to use it."""
+        return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
     def stream(self) -> int | None:
-        """The current one, or None if someone is capturing it."""
         return 0
 
-    def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
-        """A function that repeats these launches, on the same addresses. It does not run them."""
-        return launches
+    def to_dlpack(self, array: DeviceArray, **options: Any) -> Any:
+        """PyTorch aborts the process on a negative stride."""
+        with self.selected():
+            is_reversed = min(array.strides, default=0) < 0
+            return self.as_torch(array.copied_to(self) if is_reversed else array).__dlpack__(
+                **options
+            )
 
-    def mark(self) -> Any:
-        return time.perf_counter()
-
-    def seconds_between(self, first: Any, second: Any) -> float:
-        return float(second - first)
-
-    def named_range(self, name: str) -> AbstractContextManager[Any]:
-        return nullcontext()
+    def dlpack_device(self, array: DeviceArray) -> tuple[int, int]:
+        return self.as_torch(array).__dlpack_device__()
 
 
-class Cuda(Device):
+class Cuda(TorchDevice):
     def selected(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.memory)
 
-    def launcher(self, source: Source) -> Launcher:
+    def launcher(self, source: Source) -> toolchain.Launcher:
         return toolchain.on_gpu(source, self.memory.index)
 
     def stream(self) -> int | None:
@@ -124,10 +158,10 @@ class Cuda(Device):
         return torch.cuda.nvtx.range(name)
 
 
-def named(name: str) -> Device:
+def named(name: str) -> TorchDevice:
     """`name` is "triton-cpu", or "cuda:" and a number."""
     return (
-        Device(name, torch.device("cpu"))
+        TorchDevice(name, torch.device("cpu"))
         if name == "triton-cpu"
         else Cuda(name, torch.device(name))
     )

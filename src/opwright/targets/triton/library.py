@@ -1,40 +1,23 @@
 """The steps that PyTorch's libraries take: plain matmuls, sorts and Fourier transforms."""
 
 import math
-from collections.abc import Callable, Sequence
 
 import torch
 
 from opwright.compiler.schedule.kernel import Launch
 from opwright.compiler.schedule.plan import Routine
-from opwright.compiler.schedule.statements import Product
 from opwright.ir import ops
 from opwright.ir.build import Transform
-from opwright.ir.dtypes import DType
-from opwright.ir.node import Shape
-from opwright.ir.strides import Strides, contiguous
-
-View = Callable[[Shape, DType, Strides], torch.Tensor]
-"""Gives the memory at one of a step's places, in this form."""
 
 
-def run(action: Launch | Routine, views: Sequence[View]) -> None:
+def run(action: Launch | Routine, *tensors: torch.Tensor) -> None:
+    *operands, result = tensors
     if isinstance(action, Launch):
-        assert action.product
-        _multiply(action.product, *views)
-        return
-    node = action.call.node
-    forms = zip(views, (node.inputs[0], node), strict=True)
-    x, out = (view(y.shape, y.dtype, contiguous(y.shape)) for view, y in forms)
-    out.copy_(_transformed(x, node.attr) if node.op is ops.FFT else _order(x, node.attr))
-
-
-def _multiply(product: Product, left: View, right: View, result: View) -> None:
-    batch, dtype = product.batch, product.left.buffer.dtype
-    a = left((*batch, product.rows, product.depth), dtype, product.left.layout.strides)
-    b = right((*batch, product.depth, product.columns), dtype, product.right.layout.strides)
-    shape = (*batch, product.rows, product.columns)
-    torch.matmul(a, b, out=result(shape, dtype, contiguous(shape)))
+        torch.matmul(*operands, out=result)
+    elif (node := action.call.node).op is ops.FFT:
+        result.copy_(_transformed(operands[0], node.attr))
+    else:
+        result.copy_(_order(operands[0], node.attr))
 
 
 def _order(x: torch.Tensor, axis: int) -> torch.Tensor:

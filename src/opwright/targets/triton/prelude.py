@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
 _BFLOAT16 = """
@@ -69,23 +68,6 @@ def _in_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _fma(*operands: Any) -> Any:
-    """Older interpreters round the product, which would spoil the reduction of a sine's angle."""
-    found = tl.fma(*operands)
-    if hasattr(interpreter._interpreter, "fma_fp32"):
-        return found
-    a, b, c = (
-        np.longdouble(x.handle.data if isinstance(x, tl.tensor) else np.float32(x))
-        for x in operands
-    )
-    return _like(found, (a * b + c).astype(found.handle.data.dtype))
-
-
-def _range(*bounds: Any) -> range:
-    """Older interpreters make an int of a tensor in a way that NumPy 2.4 refuses."""
-    return range(*(x.handle.data.item() if isinstance(x, tl.tensor) else x for x in bounds))
-
-
 def _guarded(usual: Any, a: Any, b: Any, absorbed: Any) -> Any:
     is_zero = (a.handle.data == 0) | (b.handle.data == 0)
     return _like(usual, np.where(is_zero, absorbed, usual.handle.data))
@@ -97,8 +79,6 @@ FOR_INTERPRETER = {
         **{x: _in_numpy(getattr(np, x)) for x in ("sin", "cos", "pow", "fmod")}
     ),
     "bfloat16": lambda bits: (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True),
-    "fma": _fma,
-    "range": _range,
     "mul0": lambda a, b: _guarded(a * b, a, b, 0),
-    "fma0": lambda a, b, c: _guarded(_fma(a, b, c), a, b, c.handle.data),
+    "fma0": lambda a, b, c: _guarded(tl.fma(a, b, c), a, b, c.handle.data),
 }

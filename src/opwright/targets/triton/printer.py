@@ -1,211 +1,202 @@
-"""Prints a kernel's values and effects for one block. It serves row kernels and epilogues alike."""
+"""Prints the loop IR as Triton. A tile is a tensor of two axes."""
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from opwright.compiler.loops.variation import BY_COLUMN, BY_ROW, classify
-from opwright.compiler.schedule import kernel as k
-from opwright.compiler.schedule.kernel import Kernel
-from opwright.ir import build, dtypes, ops
-from opwright.ir.dtypes import DType
-from opwright.ir.node import Node
+from opwright.compiler.loops import ir
+from opwright.compiler.loops.ir import SCALAR, AxisKind, For, Instruction, Monoid, Value
+from opwright.ir import dtypes, ops
+from opwright.targets.target import KERNEL
 from opwright.targets.triton import text
-from opwright.targets.triton.blocks import Block, in_order_of_need
 from opwright.targets.triton.text import Writer, literal
 
-STATUS_WORDS = 1024
-"""Word 0 has the number of a failed index check, and word 1 + number % 1023 the index."""
 _MOST_ROWS_IN_FLOAT32 = 64
-"""Triton does not promise to add a block's rows pairwise, and its interpreter does not."""
+"""Triton does not promise to add a tile's rows pairwise, and its interpreter does not."""
 
 
-class Positions(NamedTuple):
-    """The rows (n, 1) or the columns (1, n) of a block, and which of them exist."""
+def print_function(function: ir.Function) -> str:
+    printer = _Printer()
+    printer.body(function.body)
+    names = [x.name for x in function.memories] + [x.name for x in function.arguments]
+    return "\n".join([printer.w.function(KERNEL, names), *printer.monoids.values()])
 
-    numbers: str
-    inside: str
+
+def _shape(value: Value) -> str:
+    return "()" if value.axes == SCALAR else str(value.shape)
 
 
-class Printer:
-    """Slot n is the pointer `sn`, and parameter n is `pn`. `state` has the slots of state."""
+class _Printer:
+    def __init__(self) -> None:
+        self.w = Writer()
+        self.monoids: dict[Monoid, str] = {}
+        self._names: dict[Value, str] = {}
+        self._texts = ChainMap[str, str]()
+        """The name of each expression that is in scope."""
 
-    rows: Positions
-    columns: Positions
+    def body(self, body: Sequence[Instruction]) -> None:
+        for instruction in body:
+            if not isinstance(instruction, Value):
+                self._block(instruction)
+            elif instruction.op is ir.STORE:
+                self._store(instruction)
+            elif instruction.op is ir.BARRIER:
+                self.w.do("tl.debug_barrier()")
+            elif instruction.op is ir.LOAD:
+                self._names[instruction] = self.w.let(self._load(instruction))
+            elif instruction.op is not ir.PREFETCH:
+                assert instruction.op is not ir.ALLOCATE, "Triton's only local memory is its tiles"
+                self._names[instruction] = self._named(self._expression(instruction))
 
-    def __init__(self, w: Writer, kernel: Kernel, block: Block, offsets: DType, state: set[int]):
-        self.w, self.kernel, self.block, self._offsets = w, kernel, block, offsets
-        self.varies, self.rounds = classify(kernel)
-        self.values = ChainMap[Node, str]()
-        self.running: dict[Node, str] = {}
-        """For each cumulative sum, its total over the earlier blocks of the row."""
-        self._texts, self._state = ChainMap[str, str](), state
-        self.shape = self._shape(BY_ROW | BY_COLUMN)
-        if state:
-            w.do(f"healthy = {text.flag('tl.load(status) == 0')}")
+    def _block(self, block: For | ir.If) -> None:
+        w = self.w
+        if isinstance(block, For) and block.axis.kind is AxisKind.GRID:
+            program = f"tl.program_id(0).to({text.type_of(block.position.dtype)})"
+            self._names[block.position] = w.let(program, "program")
+            self.body(block.body)
+            return
+        names = [w.let(self._get(carry.initial), "carry") for carry in block.carries]
+        for carry, name in zip(block.carries, names, strict=True):
+            self._names[carry.inside] = self._names[carry.final] = name
+        outer, self._texts = self._texts, self._texts.new_child()
+        if isinstance(block, For):
+            bounds = (self._get(x, is_plain=True) for x in (block.start, block.axis.extent))
+            counts = "tl.static_range" if block.axis.kind is AxisKind.UNROLLED else "range"
+            head = f"for {block.axis.name} in {counts}({', '.join(bounds)}, {block.step})"
+        else:
+            head = f"if {self._get(block.condition)}"
+        with w.block(head):
+            if isinstance(block, For):  # In the interpreter, the counter is a Python int.
+                self._names[block.position] = w.let(
+                    f"{literal(0, block.position.dtype)} + {block.axis.name}"
+                )
+            self.body(block.body)
+            if names:
+                following = (self._get(carry.following) for carry in block.carries)
+                w.do(f"{', '.join(names)} = {', '.join(following)}")
+        self._texts = outer
 
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        """What is computed in the body of a loop is not known after it."""
-        self.values, self._texts = self.values.new_child(), self._texts.new_child()
-        yield
-        self.values, self._texts = self.values.parents, self._texts.parents
-
-    def value(self, node: Node) -> str:
-        for needed in in_order_of_need([node], self.values):
-            expression = self._expression(needed)
-            if needed.op is not ops.CONST:
-                is_flag = needed.dtype == dtypes.boolean and not self.varies[needed]
-                expression = self._named(text.flag(expression) if is_flag else expression)
-            self.values[needed] = expression
-        return self.values[node]
+    def _get(self, value: Value, *, is_plain: bool = False) -> str:
+        if value.op is not ops.CONST:
+            return self._names[value]
+        return str(value.attr) if is_plain else literal(value.attr, value.dtype, _shape(value))
 
     def _named(self, expression: str, stem: str = "v") -> str:
-        if expression.isidentifier() or expression == "None":
+        if expression.isidentifier():
             return expression
         if expression not in self._texts:
             self._texts[expression] = self.w.let(expression, stem)
         return self._texts[expression]
 
-    def counting(self, count: int) -> str:
-        return f"tl.arange(0, {count})" + ".to(tl.int64)" * (self._offsets == dtypes.int64)
+    def _expression(self, value: Value) -> str:
+        inputs = [self._get(x) for x in value.inputs]
+        match value.op:
+            case ir.ARGUMENT:
+                return text.parameter(value.attr.name, value.dtype)
+            case ir.POSITION:
+                return self._positions(value.attr, value.axes.index(value.attr))
+            case ir.SPLAT:
+                return f"tl.broadcast_to({inputs[0]}, {value.shape})"
+            case ir.TRANSPOSE:
+                return f"tl.trans({inputs[0]})"
+            case ir.REDUCE | ir.SCAN:
+                return self._along(value, inputs)
+            case ir.RESULT:
+                is_tuple = len(value.inputs[0].inputs) > 1
+                return self._shaped(inputs[0] + f"[{value.attr}]" * is_tuple, value)
+            case ir.LAST:
+                return self._shaped(self._last(value, inputs[0]), value)
+            case ir.DOT:
+                is_bfloat16 = value.inputs[0].dtype == dtypes.bfloat16
+                a, b = (f"bfloat16({x})" if is_bfloat16 else x for x in inputs[:2])
+                options = f'"{value.attr}", out_dtype={text.type_of(value.dtype)}'
+                return f"tl.dot({a}, {b}, {inputs[2]}, {options})"
+        expression = text.elementwise(self.w, value, inputs)
+        return (
+            text.flag(expression)
+            if value.dtype == dtypes.boolean and value.axes == SCALAR
+            else expression
+        )
 
-    def _expression(self, node: Node) -> str:
-        match node.op:
-            case ops.CONST:
-                return literal(node.attr, node.dtype)
-            case k.PARAM:
-                return text.parameter(f"p{node.attr}", node.dtype)
-            case k.CHUNK:
-                return "chunk"
-            case k.ROW:
-                return self._digit(self.rows.numbers, self.kernel.row_lengths, node.attr)
-            case k.COLUMN:
-                return self._digit(self.columns.numbers, self.kernel.column_lengths, node.attr)
-            case k.LANE:
-                return self._lane()
-            case k.PRODUCT:
-                return "product"
-            case k.LOAD:
-                return self._load(node)
-            case k.REDUCE_ROW:
-                return self.fold(node, self.filled(node, node.attr), node.attr, 1)
-            case ops.CUMSUM:
-                return self._cumulative_sum(node)
-        return text.elementwise(self.w, node, [self.values[source] for source in node.inputs])
-
-    def _digit(self, flat: str, lengths: Sequence[Node], axis: int) -> str:
-        def size(length: Node) -> str:
-            is_literal = length.op is ops.CONST
-            return (
-                str(length.attr)
-                if is_literal
-                else f"p{length.attr}.to({text.type_of(self._offsets)})"
-            )
-
-        quotient = "".join([flat, *(f" // {size(inner)}" for inner in lengths[axis + 1 :])])
-        return f"{quotient} % {size(lengths[axis])}" if axis else quotient
-
-    def _lane(self) -> str:
-        lengths = self.kernel.column_lengths
-        return self._named(self._digit(self.columns.numbers, lengths, len(lengths) - 1))
+    def _positions(self, axis: ir.Axis, side: int) -> str:
+        is_wide = axis.extent.dtype == dtypes.int64
+        numbers = f"tl.arange(0, {ir.length_of(axis)})" + ".to(tl.int64)" * is_wide
+        return numbers + ("[:, None]", "[None, :]")[side]
 
     # Reductions
 
-    def filled(self, node: Node, combine: ops.Op) -> str:
-        """The operand of a reduction over the whole block, and the identity past its edges."""
-        neutral = literal(build.identity(combine, node.dtype), node.dtype)
-        inside = self._inside(BY_ROW | BY_COLUMN)
-        return self.w.let(f"tl.where({inside}, {self.value(node.inputs[-1])}, {neutral})")
+    def _shaped(self, tile: str, value: Value) -> str:
+        """A reduction keeps its axis, but a scalar has none."""
+        return tile if value.axes != SCALAR else f"tl.reduce(tl.reshape({tile}, (1,)), 0, add)"
 
-    def fold(self, node: Node, values: str, combine: ops.Op, axis: int) -> str:
-        if self.block[axis] == 1:
-            return values
-        if axis == 0 and self.block.rows > _MOST_ROWS_IN_FLOAT32 and node.dtype == dtypes.float32:
-            wide = text.reduced(
-                self.w, combine, dtypes.float64, self.w.let(f"{values}.to(tl.float64)"), 0
-            )
-            return f"{wide}.to(tl.float32)"
-        return text.reduced(self.w, combine, node.dtype, values, axis)
+    def _last(self, value: Value, tile: str) -> str:
+        axis, side = value.attr, value.inputs[0].axes.index(value.attr)
+        is_last = f"{self._named(self._positions(axis, side))} == {ir.length_of(axis) - 1}"
+        chosen = self.w.let(f"tl.where({is_last}, {tile}, {literal(0, value.dtype)})")
+        return text.reduced(self.w, ops.ADD, value.dtype, chosen, side)
 
-    def _cumulative_sum(self, node: Node) -> str:
-        values = self.filled(node, ops.ADD)
-        sums = f"tl.associative_scan({values}, 1, add)"
-        if (before := self.running.get(node)) is None:
-            return sums
-        sums = self.w.let(f"{sums} + {before}")
-        self.w.do(f"{before} = {before} + {self.fold(node, values, ops.ADD, 1)}")
-        return sums
+    def _along(self, value: Value, tiles: list[str]) -> str:
+        (axis, monoid), dtype = value.attr, value.dtype
+        side, operand = value.inputs[0].axes.index(axis), f"({', '.join(tiles)})"
+        if ir.length_of(axis) == 1:
+            return operand if tiles[1:] else tiles[0]
+        if value.op is ir.SCAN:
+            return f"tl.associative_scan({operand}, {side}, {self._combiner(monoid)})"
+        if monoid.op not in text.COMBINERS:
+            return f"tl.reduce({operand}, {side}, {self._combiner(monoid)}, keep_dims=True)"
+        if side == 0 and ir.length_of(axis) > _MOST_ROWS_IN_FLOAT32 and dtype == dtypes.float32:
+            wide = self.w.let(f"{tiles[0]}.to(tl.float64)")
+            return f"{text.reduced(self.w, monoid.op, dtypes.float64, wide, 0)}.to(tl.float32)"
+        return text.reduced(self.w, monoid.op, dtype, tiles[0], side)
+
+    def _combiner(self, monoid: Monoid) -> str:
+        if monoid.op is ops.ADD:
+            return text.COMBINERS[ops.ADD]
+        w, operands = Writer(), [f"x{n}" for n in range(len(monoid.operands))]
+
+        def run(value: Value, inputs: list[str]) -> str:
+            return w.let(text.elementwise(w, value, inputs)) if inputs else self._get(value)
+
+        w.do(f"return {', '.join(monoid.applied(operands, run))}")
+        name = f"combine{list(dict.fromkeys([*self.monoids, monoid])).index(monoid)}"
+        self.monoids[monoid] = w.function(name, operands)
+        return name
 
     # Memory
 
-    def _shape(self, varies: int) -> str:
-        rows = self.block.rows if varies & BY_ROW else 1
-        return f"({rows}, {self.block.columns if varies & BY_COLUMN else 1})"
+    def _address(self, access: Value) -> str:
+        """It has all the axes of the access."""
+        offset, *strides = access.inputs[:3]
+        terms = [] if offset.is_const(0) else [self._get(offset)]
+        covered = list(offset.axes)
+        for side, (axis, stride) in enumerate(zip(access.axes, strides, strict=True)):
+            if axis and not stride.is_const(0):
+                scale = "" if stride.is_const(1) else f" * {self._get(stride, is_plain=True)}"
+                terms.append(self._named(self._named(self._positions(axis, side)) + scale))
+                covered[side] = axis
+        if tuple(covered) != access.axes:
+            terms.append(literal(0, offset.dtype, _shape(access)))
+        address = [
+            access.attr.memory.name,
+            *([self._named(" + ".join(terms), "at")] if terms else []),
+        ]
+        return " + ".join(address) + f" + {access.attr.displacement}" * bool(
+            access.attr.displacement
+        )
 
-    def _inside(self, varies: int, *conditions: str) -> str:
-        rows = [self.rows.inside] if varies & BY_ROW else []
-        columns = [self.columns.inside] if varies & BY_COLUMN else []
-        return self._named(" & ".join([*rows, *columns, *conditions]) or "None", "mask")
+    def _mask(self, access: Value) -> str:
+        return "" if access.inputs[3].is_const(True) else f", mask={self._get(access.inputs[3])}"
 
-    def _address(self, node: Node, slot: int, varies: int) -> str:
-        offset, stride = node.inputs[:2]
-        terms, covered = [] if offset.is_const(0) else [self.value(offset)], self.varies[offset]
-        if not stride.is_const(0):
-            terms.append(self._lane() + ("" if stride.is_const(1) else f" * {self.value(stride)}"))
-            covered |= BY_COLUMN
-        if self._shape(covered) != self._shape(varies) or (varies and not covered):
-            terms.append(literal(0, self._offsets, self._shape(varies)))
-        return f"s{slot} + {self._named(' + '.join(terms), 'at')}" if terms else f"s{slot}"
+    def _load(self, access: Value) -> str:
+        options = mask + ", other=0" if (mask := self._mask(access)) else ""
+        loaded = f"tl.load({self._address(access)}{options})"
+        if access.dtype != dtypes.boolean:
+            return loaded
+        return text.flag(f"{loaded} != 0") if access.axes == SCALAR else f"{loaded} != 0"
 
-    def _load(self, node: Node) -> str:
-        varies, wanted = self.varies[node], node.inputs[2]
-        mask = self._inside(varies, *([] if wanted.is_const(True) else [self.values[wanted]]))
-        return self._read(node, self._address(node, node.attr, varies), mask)
-
-    def _read(self, node: Node, address: str, mask: str) -> str:
-        options = "" if mask == "None" else f", mask={mask}, other=0"
-        return f"tl.load({address}{options})" + " != 0" * (node.dtype == dtypes.boolean)
-
-    def _write(self, node: Node, slot: int, value: str, varies: int) -> None:
-        """State is left alone once an index check has failed."""
-        mask = self._inside(varies, *(["healthy"] if slot in self._state else []))
-        address = self._address(node, slot, varies)
-        value += ".to(tl.int8)" * (node.dtype == dtypes.boolean)
-        if node.op in k.UPDATES:
-            value = f"{value} + {literal(0, node.dtype, self.shape)}"
-            self.w.do(
-                f'tl.atomic_{k.UPDATES[node.op]}({address}, {value}, mask={mask}, sem="relaxed")'
-            )
+    def _store(self, access: Value) -> None:
+        address, value = self._address(access), self._get(access.inputs[4])
+        value += ".to(tl.int8)" * (access.dtype == dtypes.boolean)
+        if combine := access.attr.combine:
+            self.w.do(f'tl.atomic_{combine}({address}, {value}{self._mask(access)}, sem="relaxed")')
         else:
-            self.w.do(f"tl.store({address}, {value}, mask={mask})")
-
-    def store_columns(self, fold: Node, totals: str) -> None:
-        self._write(fold, fold.attr[0], totals, BY_COLUMN)
-
-    def load_columns(self, fold: Node) -> str:
-        address = self._address(fold, fold.attr[0], BY_COLUMN)
-        return self.w.let(self._read(fold, address, self._inside(BY_COLUMN)))
-
-    def effects(self, effects: Sequence[Node], fold_column: Callable[[Node], None]) -> None:
-        """Every load comes before every store, which lets them all be under way together."""
-        for effect in effects:
-            for source in effect.inputs:
-                self.value(source)
-        if self.kernel.overwrites and any(x.op is k.STORE for x in effects):
-            self.w.do("tl.debug_barrier()")  # Several threads may each load an element.
-        for effect in effects:
-            if effect.op is k.REDUCE_COLUMN:
-                fold_column(effect)
-            elif effect.op is k.FAULT:
-                self._fault(effect)
-            else:
-                value = self.values[effect.inputs[-1]]
-                self._write(effect, effect.attr, value, self.varies[effect])
-
-    def _fault(self, node: Node) -> None:
-        failed, number, index = (self.values[source] for source in node.inputs)
-        mask, words = self._inside(self.varies[node], failed), f"status + 0 * {index}"
-        self.w.do(f"tl.store({words} + 1 + {number} % {STATUS_WORDS - 1}, {index}, mask={mask})")
-        self.w.do(f"tl.store({words}, {number}, mask={mask})")
+            self.w.do(f"tl.store({address}, {value}{self._mask(access)})")

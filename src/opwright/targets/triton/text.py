@@ -1,28 +1,31 @@
 """A small writer of Triton source, and the spelling of each elementwise op."""
 
-import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import numpy as np
 
+from opwright.compiler.loops import ir
+from opwright.compiler.loops.ir import SCALAR, Value
 from opwright.compiler.schedule import kernel as k
 from opwright.ir import dtypes, ops
 from opwright.ir.dtypes import DType
-from opwright.ir.node import Node
 from opwright.ir.ops import Op
 
-ALIGNMENT = 16
-"""Triton loads whole vectors where it knows that addresses are multiples of this."""
-
-PASSED_AS = {dtypes.int64: "i64", dtypes.float32: "fp32", dtypes.float64: "fp64"}
+PASSED_AS = {
+    dtypes.int32: "i32",
+    dtypes.int64: "i64",
+    dtypes.float32: "fp32",
+    dtypes.float64: "fp64",
+}
 
 _OPERATORS = {
     ops.ADD: "+",
     ops.SUB: "-",
     ops.MUL: "*",
+    ir.QUOTIENT: "//",
+    ir.MODULO: "%",
     ops.SHL: "<<",
     ops.SHR: ">>",
     ops.AND: "&",
@@ -33,25 +36,15 @@ _OPERATORS = {
     ops.EQ: "==",
     ops.NE: "!=",
 }
-_FUNCTIONS = {ops.FMA: "fma", ops.FLOOR: "tl.floor", ops.WHERE: "tl.where"}
-_COMBINERS = {ops.ADD: "add", ops.MAX: "greater", ops.MIN: "lesser"}
-
-
-class Parameter(NamedTuple):
-    name: str
-    type: str
-    """As in a Triton signature, such as "*fp32"."""
-    divisor: int
-    """What its value is known to be a multiple of."""
-
-
-class Source(NamedTuple):
-    """Everything that a kernel's machine code depends on."""
-
-    name: str
-    text: str
-    parameters: tuple[Parameter, ...]
-    warps: int
+_ON_BOOLEANS = {
+    **dict.fromkeys((ops.ADD, ops.MAX), "{} | {}"),
+    **dict.fromkeys((ops.MUL, ops.MIN), "{} & {}"),
+    ops.SUB: "{} ^ {}",
+    ops.LT: "{}.to(tl.int32) < {}.to(tl.int32)",
+    ops.LE: "{}.to(tl.int32) <= {}.to(tl.int32)",
+}
+_FUNCTIONS = {ops.FMA: "tl.fma", ops.FLOOR: "tl.floor", ops.WHERE: "tl.where"}
+COMBINERS = {ops.ADD: "add", ops.MAX: "greater", ops.MIN: "lesser"}
 
 
 class Writer:
@@ -68,17 +61,14 @@ class Writer:
         return f"{stem}{self._count}"
 
     @contextmanager
-    def loop(self, stem: str, start: object, stop: object, step: int) -> Iterator[str]:
-        self._count += 1
-        self.do(f"for {stem}{self._count} in range({start}, {stop}, {step}):")
+    def block(self, head: str) -> Iterator[None]:
+        self.do(f"{head}:")
         self._depth += 1
-        yield f"{stem}{self._count}"
+        yield
         self._depth -= 1
 
-    def source(self, kind: str, parameters: Sequence[Parameter], warps: int) -> Source:
-        rest = "\n".join([f"({', '.join(x.name for x in parameters)}):", *self._lines, ""])
-        name = f"opwright_{kind}_{hashlib.sha256(rest.encode()).hexdigest()[:8]}"
-        return Source(name, f"def {name}{rest}", tuple(parameters), warps)
+    def function(self, name: str, parameters: Sequence[str]) -> str:
+        return "\n".join([f"def {name}({', '.join(parameters)}):", *self._lines, ""])
 
 
 def type_of(dtype: DType) -> str:
@@ -129,12 +119,19 @@ def cast(x: str, source: DType, target: DType) -> str:
     return f"{x}.to({type_of(target)})"
 
 
-def elementwise(w: Writer, node: Node, inputs: Sequence[str]) -> str:
+def elementwise(w: Writer, node: Value, inputs: Sequence[str]) -> str:
     op, dtype, x = node.op, node.inputs[0].dtype, inputs[0]
+    if dtype == dtypes.boolean and op in _ON_BOOLEANS:
+        return _ON_BOOLEANS[op].format(*inputs)
     if op in _OPERATORS:
         return f" {_OPERATORS[op]} ".join(_with_plain_numbers(node, inputs))
     if op in _FUNCTIONS:
         return f"{_FUNCTIONS[op]}({', '.join(_with_plain_numbers(node, inputs))})"
+    if op in (ops.MAX, ops.MIN):  # Triton's own drop NaN.
+        takes_first = f"{x} {'>' if op is ops.MAX else '<'} {inputs[1]}"
+        is_nan = flag(f"{x} != {x}") if node.inputs[0].axes == SCALAR else f"({x} != {x})"
+        keeps_nan = f"({takes_first}) | {is_nan}" if node.is_float else takes_first
+        return f"tl.where({keeps_nan}, {x}, {inputs[1]})"
     if op in (ops.MUL0, ops.FMA0):
         # Always guarded: the host would have to wait to learn that a kernel must run again.
         return f"{op.name}({', '.join(inputs)})"
@@ -162,11 +159,12 @@ def elementwise(w: Writer, node: Node, inputs: Sequence[str]) -> str:
     return _integer_division(w, node, x, inputs[1])
 
 
-def _with_plain_numbers(node: Node, inputs: Sequence[str]) -> list[str]:
+def _with_plain_numbers(node: Value, inputs: Sequence[str]) -> list[str]:
     """Triton takes a bare number for an int32 or a float32, and needs a tensor beside it."""
 
-    def is_plain(x: Node) -> bool:
-        if x.op is not ops.CONST or x.dtype not in (dtypes.int32, dtypes.int64, dtypes.float32):
+    def is_plain(x: Value) -> bool:
+        is_number = x.op is ops.CONST and x.axes == SCALAR
+        if not is_number or x.dtype not in (dtypes.int32, dtypes.int64, dtypes.float32):
             return False
         return bool(1e-30 < abs(x.attr) < 2**31 or repr(x.attr) in ("0", "0.0"))
 
@@ -178,7 +176,7 @@ def _with_plain_numbers(node: Node, inputs: Sequence[str]) -> list[str]:
     ]
 
 
-def _integer_division(w: Writer, node: Node, a: str, b: str) -> str:
+def _integer_division(w: Writer, node: Value, a: str, b: str) -> str:
     """A zero divisor gives 0, and the least integer over -1 wraps."""
     sign, divisor = "//" if node.op is ops.DIV else "%", node.inputs[1]
     if divisor.op is ops.CONST and divisor.attr > 0:
@@ -189,20 +187,11 @@ def _integer_division(w: Writer, node: Node, a: str, b: str) -> str:
     return f"tl.where({is_odd}, {f'{a} * {b}' if node.op is ops.DIV else zero}, {usual})"
 
 
-def combined(combine: Op, dtype: DType, a: str, b: str) -> str:
-    if dtype == dtypes.boolean:
-        return f"{a} {'&' if combine is ops.MIN else '|'} {b}"
-    if combine is ops.ADD:
-        return f"{a} + {b}"
-    takes_a = f"{a} {'>' if combine is ops.MAX else '<'} {b}"
-    return f"tl.where({f'({takes_a}) | ({a} != {a})' if dtype.kind == 'f' else takes_a}, {a}, {b})"
-
-
 def reduced(w: Writer, combine: Op, dtype: DType, x: str, axis: int) -> str:
     """The axis stays, with length 1."""
 
     def reduce(values: str) -> str:
-        return w.let(f"tl.reduce({values}, {axis}, {_COMBINERS[combine]}, keep_dims=True)")
+        return w.let(f"tl.reduce({values}, {axis}, {COMBINERS[combine]}, keep_dims=True)")
 
     if dtype.itemsize < 4:
         return w.let(cast(reduce(f"{x}.to(tl.int32)"), dtypes.int32, dtype))

@@ -5,6 +5,7 @@ Both take the same text, beside the names that `prelude.py` defines for each.
 
 import functools
 import linecache
+import math
 import re
 import subprocess
 import tempfile
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton
 import triton.language as tl
+from packaging.version import Version
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
@@ -25,9 +27,10 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from opwright.errors import ArgumentError
+from opwright.errors import ArgumentError, MissingExtraError
+from opwright.targets.target import Source
 from opwright.targets.triton import prelude
-from opwright.targets.triton.text import Source
+from opwright.targets.triton.text import PASSED_AS, pointer_to
 
 Launcher = Callable[[int, Sequence[Any]], None]
 """Takes the number of programs, and the arguments."""
@@ -44,6 +47,24 @@ class Resources(NamedTuple):
     spills: int
     """Bytes on NVIDIA's GPUs, and registers on AMD's."""
     shared_bytes: int
+
+
+class _Parameter(NamedTuple):
+    name: str
+    type: str
+    """As in a Triton signature, such as "*fp32"."""
+    divisor: int
+
+
+def _parameters(source: Source) -> list[_Parameter]:
+    pointers = [_Parameter(x.name, pointer_to(x.dtype), x.alignment) for x in source.memories]
+    return pointers + [
+        _Parameter(x.name, PASSED_AS.get(x.dtype, "i64"), x.divisor) for x in source.arguments
+    ]
+
+
+def _warps(source: Source) -> int:
+    return math.ceil(math.prod(source.threads) / 32)
 
 
 def _defined(name: str, text: str, **names: Any) -> dict[str, Any]:
@@ -79,16 +100,16 @@ def present_target() -> GPUTarget:
 def compiled(source: Source, target: GPUTarget, device: int | None = None) -> Any:
     """Triton keeps the result on disk. Loaded code belongs to one `device`."""
     text = source.text + prelude.FOR_COMPILER[target.backend]
-    names = _defined(source.name, text, libdevice=libdevice, fma=tl.fma)
+    names = _defined(source.name, text, libdevice=libdevice)
     names |= {x: triton.JITFunction(names[x]) for x in re.findall(r"def (\w+)", text)}
-    signature = {x.name: x.type for x in source.parameters}
+    signature = {x.name: x.type for x in _parameters(source)}
     hints = {
         (n,): [["tt.divisibility", x.divisor]]
-        for n, x in enumerate(source.parameters)
+        for n, x in enumerate(_parameters(source))
         if x.divisor > 1
     }
     options: dict[str, Any] = {
-        "num_warps": max(1, source.warps * 32 // target.warp_size),
+        "num_warps": max(1, _warps(source) * 32 // target.warp_size),
         "enable_fp_fusion": False,
     }
     if target.backend == "cuda":
@@ -98,7 +119,7 @@ def compiled(source: Source, target: GPUTarget, device: int | None = None) -> An
         kernel = triton.compile(tree, target=target, options=options)
         if target.backend == "cuda" and _resources(kernel, target).spills:
             # Left to itself, the assembler may spill to fit one more block on a multiprocessor.
-            options["maxnreg"] = min(255, 2048 // source.warps)
+            options["maxnreg"] = min(255, 2048 // _warps(source))
             kernel = triton.compile(tree, target=target, options=options)
         return kernel
 
@@ -152,11 +173,16 @@ _HELD_AS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.flo
 
 @functools.lru_cache(_MOST_KERNELS)
 def interpreted(source: Source) -> Launcher:
+    if Version(triton.__version__).release < (3, 9):  # Older interpreters round inside `fma`.
+        raise MissingExtraError(
+            f"The device 'triton-cpu' needs Triton 3.9, not {triton.__version__}. Upgrade it."
+        )
     names = _defined(source.name, source.text, **prelude.FOR_INTERPRETER)
-    function, signature = names[source.name], [x.name for x in source.parameters]
-    types = [tl.str_to_ty(x.type, None) for x in source.parameters]
-    held_as = [_HELD_AS.get(x.type, np.uint64) for x in source.parameters]
-    promises = [(n, x.divisor) for n, x in enumerate(source.parameters) if x.divisor > 1]
+    names |= {x: triton.JITFunction(names[x]) for x in re.findall(r"def (combine\w+)", source.text)}
+    function, signature = names[source.name], [x.name for x in _parameters(source)]
+    types = [tl.str_to_ty(x.type, None) for x in _parameters(source)]
+    held_as = [_HELD_AS.get(x.type, np.uint64) for x in _parameters(source)]
+    promises = [(n, x.divisor) for n, x in enumerate(_parameters(source)) if x.divisor > 1]
 
     def launch(programs: int, arguments: Sequence[Any]) -> None:
         # A GPU would fault on a broken promise, so the interpreter must not let one pass.

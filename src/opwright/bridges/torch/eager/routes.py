@@ -4,15 +4,18 @@ import functools
 import importlib.util
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from opwright.bridges.torch.eager import memory, portable
+from opwright.compiler.loops import status
 from opwright.errors import TraceError
 from opwright.ir.dtypes import uint64
 from opwright.runtime import devices
 from opwright.runtime.context import current
 from opwright.runtime.operation import Operation
+from opwright.targets.device import Allocation, DeviceArray
 
 Tensors = Sequence[torch.Tensor]
 
@@ -47,9 +50,8 @@ def _brought(x: torch.Tensor, place: torch.device) -> torch.Tensor:
 
 def on_device(name: str, operation: Operation, tensors: Tensors) -> tuple[torch.Tensor, ...]:
     """In the tensors' own memory and on the current stream, with no wait for the device."""
-    from opwright.targets.triton.memory import DeviceArray
 
-    device = devices.gpu(name)
+    device: Any = devices.opened(name)
     if device.stream() is None and any(
         x.is_cpu and x.dtype == torch.int64 and y.dtype == uint64
         for x, y in zip(tensors, operation.graph.inputs, strict=True)
@@ -68,6 +70,8 @@ def on_device(name: str, operation: Operation, tensors: Tensors) -> tuple[torch.
         program.run(arrays)
         return tuple(outputs)
     # We never see the host read these results, so a bad index ends as in PyTorch's own kernels.
-    program.run(arrays, status := device.new_status())
-    torch._assert_async(status[0] == 0, "An index given to an Opwright op is out of range.")
+    words = torch.zeros(status.WORDS, dtype=torch.int64, device=device.memory)
+    program.run(arrays, Allocation(words, words.data_ptr()))
+    has_passed = words[status.FAILED_CHECK] == 0
+    torch._assert_async(has_passed, "An index given to an Opwright op is out of range.")
     return tuple(outputs)

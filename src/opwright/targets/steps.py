@@ -1,4 +1,4 @@
-"""A plan as steps that know where their memory lies. Nothing here needs a device.
+"""A plan as steps on a grid, which know where their memory lies. Nothing here needs a device.
 
 A loop's independent iterations run side by side, as more programs of each kernel in its body. The
 host repeats the steps for the iterations that are left.
@@ -12,17 +12,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from opwright.compiler.loops.passes import lower
+from opwright.compiler.loops.schedule import ALIGNMENT, Binding
+from opwright.compiler.schedule import kernel as k
 from opwright.compiler.schedule.kernel import Action, Launch, Pointer
 from opwright.compiler.schedule.memory import aligned
-from opwright.compiler.schedule.plan import Plan, Repeat, Routine
+from opwright.compiler.schedule.plan import Plan, Repeat, Routine, all_actions
+from opwright.compiler.schedule.planner import make_plan
 from opwright.compiler.schedule.statements import Buffer
 from opwright.ir import dtypes
 from opwright.ir.build import Bounds
+from opwright.ir.dtypes import Scalar
+from opwright.ir.graph import Graph
 from opwright.ir.loops import Loop
-from opwright.ir.strides import contiguous
-from opwright.targets.triton import kernels
-from opwright.targets.triton.kernels import Invocation, Setting
-from opwright.targets.triton.text import ALIGNMENT
+from opwright.ir.strides import Strides
+from opwright.targets.target import Source, Target
 
 CONSTANTS, LIVE, ARENA, FIRST_ARGUMENT = range(4)
 """The bases: what is uploaded once, what for each run, temporaries, then the caller's arrays."""
@@ -36,7 +40,7 @@ CHECKS: dict[Bounds, int] = {}
 """Every index check of the process, numbered from 1. A GPU reports them long after their run."""
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A base, and bytes from it."""
 
     base: int
@@ -45,7 +49,7 @@ class Place(NamedTuple):
     moves: tuple[int, ...]
     """For each axis that the host counts along."""
 
-    def shifted(self, distance: int) -> "Place":
+    def shifted(self, distance: int) -> "Location":
         return self._replace(starts=self.starts + distance)
 
     def offset(self, counters: Sequence[int]) -> int:
@@ -58,16 +62,19 @@ class Place(NamedTuple):
 
 class KernelStep(NamedTuple):
     action: Launch
-    invocation: Invocation
-    places: list[Place]
+    source: Source
+    locations: list[Location]
+    """Of its memories, but for the status words."""
+    values: list[Scalar]
+    """Of its arguments."""
     programs: int
 
 
 class LibraryStep(NamedTuple):
-    """A plain matmul, a sort or an FFT. The last place is the result's."""
+    """A plain matmul, a sort or an FFT. The last location is the result's."""
 
     action: Launch | Routine
-    places: list[Place]
+    locations: list[Location]
 
 
 class LoopStep(NamedTuple):
@@ -102,36 +109,42 @@ class _Frame(NamedTuple):
     """Where a plan's buffers are."""
 
     plan: Plan
-    arguments: Mapping[int, Place]
-    arena: Place
+    arguments: Mapping[int, Location]
+    arena: Location
     free: int
     """The first byte of the program's arena that no enclosing loop uses."""
+
+
+class Planned:
+    """A graph's plan for a target."""
+
+    def __init__(self, graph: Graph, strides: Sequence[Strides], target: Target) -> None:
+        self.target, self.plan = target, make_plan(graph, strides, target.traits)
+        self.state = {FIRST_ARGUMENT + n for n in graph.updates}
+        # Each part of a complex number counts.
+        reaches = (
+            sum(n * abs(step) for n, step in zip(x.shape, steps, strict=True)) * (1 + x.is_complex)
+            for x, steps in zip(graph.inputs, strides, strict=True)
+        )
+        is_narrow = max([*reaches, *_sizes(self.plan)], default=0) < _NARROW_OFFSETS_BELOW
+        self.offsets = dtypes.int32 if is_narrow else dtypes.int64
 
 
 class Steps:
     """`misaligned` has the caller's arrays whose addresses are not multiples of `ALIGNMENT`."""
 
     def __init__(
-        self,
-        plan: Plan,
-        reach: int,
-        state: Sequence[int],
-        precision: str,
-        misaligned: frozenset[int],
+        self, planned: Planned, precision: str = "ieee", misaligned: frozenset[int] = frozenset()
     ) -> None:
+        self._planned, plan = planned, planned.plan
         self.constants, self.live, self.arena_bytes = Pool(), Pool(), plan.arena_bytes
-        self._index = (
-            dtypes.int32 if max(reach, *_sizes(plan)) < _NARROW_OFFSETS_BELOW else dtypes.int64
-        )
-        self._state = {FIRST_ARGUMENT + n for n in state}
         self._misaligned = {FIRST_ARGUMENT + n for n in misaligned}
         self._precision, self._pooled = precision, dict[Buffer, tuple[int, int]]()
-        self._checks = {
-            n: CHECKS.setdefault(x, len(CHECKS) + 1) for n, x in enumerate(plan.checks, 1)
-        }
         start = np.zeros(1, np.int64)
-        arguments = {n: Place(FIRST_ARGUMENT + n, start, ()) for n in plan.arguments.values()}
-        self.steps = self._steps(_Frame(plan, arguments, Place(ARENA, start, ()), plan.arena_bytes))
+        arguments = {n: Location(FIRST_ARGUMENT + n, start, ()) for n in plan.arguments.values()}
+        self.steps = self._steps(
+            _Frame(plan, arguments, Location(ARENA, start, ()), plan.arena_bytes)
+        )
 
     def _steps(self, frame: _Frame) -> list[Step]:
         return [self._step(action, frame) for action in frame.plan.actions]
@@ -140,27 +153,44 @@ class Steps:
         if isinstance(action, Repeat):
             return self._loop(action, frame)
         if isinstance(action, Routine):
-            (operand,), (target,) = action.call.operands, action.call.targets
-            pointers = (Pointer(operand.buffer, operand.layout.offset), Pointer(target, 0))
-            return LibraryStep(action, [self._place(x, frame) for x in pointers])
+            return LibraryStep(action, [self._locate(x, frame) for x in action.pointers])
         assert isinstance(action, Launch)
-        places = {name: self._place(x, frame) for name, x in kernels.pointers_of(action).items()}
-        state = {n for n in range(len(action.pointers)) if places[f"s{n}"].base in self._state}
+        located = {name: self._locate(x, frame) for name, x in action.named_pointers().items()}
+        bases = [x.base for x in located.values()]
+        state = [f"s{n}" for n in range(len(action.pointers)) if bases[n] in self._planned.state]
         side_by_side = len(frame.arena.starts)
-        if _suits_library(action) and side_by_side == 1 and not state:
-            return LibraryStep(action, [places["left"], places["right"], places["s0"]])
-        setting = Setting(self._index, self._precision, state, self._checks, side_by_side > 1)
-        flags = {
-            name: x.is_aligned and x.base not in self._misaligned for name, x in places.items()
+        if self._planned.target.leaves_to_library(action) and side_by_side == 1 and not state:
+            return LibraryStep(action, [located["left"], located["right"], located["s0"]])
+        is_aligned = {
+            x: y.is_aligned and y.base not in self._misaligned for x, y in located.items()
         }
-        invocation, listed = kernels.invocation(action, setting, flags), list(places.values())
-        if setting.is_spread:
-            sizes = [x.buffer.dtype.itemsize for x in kernels.pointers_of(action).values()]
-            table = np.stack([x.starts - x.starts[0] for x in listed], 1) // sizes
-            listed.append(Place(CONSTANTS, np.array([self.constants.add(table)]), ()))
-        return KernelStep(action, invocation, listed, invocation.programs * side_by_side)
+        binding = Binding(
+            self._planned.offsets,
+            self._precision,
+            state=frozenset(state),
+            aligned=frozenset(x for x in located if is_aligned[x]),
+            allocations={x: bases.index(y.base) for x, y in located.items()},
+            is_spread=side_by_side > 1,
+        )
+        return self._kernel(action, binding, list(located.values()))
 
-    def _place(self, pointer: Pointer, frame: _Frame) -> Place:
+    def _kernel(self, launch: Launch, binding: Binding, locations: list[Location]) -> KernelStep:
+        target, checks = self._planned.target, self._planned.plan.checks
+        lowered = lower(launch, target.traits, binding)
+        source, values = target.source(lowered.function), lowered.values
+        values["programs"] = programs = lowered.programs * len(locations[0].starts)
+        for n in {x.inputs[1].attr for x in launch.kernel.effects if x.op is k.FAULT}:
+            bounds = checks[int(launch.params[n][0].real) - 1]
+            values[f"p{n}"] = CHECKS.setdefault(bounds, len(CHECKS) + 1)
+        if binding.is_spread:
+            units = [max(x.alignment, x.dtype.itemsize) for x in source.memories[1:-1]]
+            table = np.stack([x.starts - x.starts[0] for x in locations], 1) // units
+            locations.append(Location(CONSTANTS, np.array([self.constants.add(table)]), ()))
+        return KernelStep(
+            launch, source, locations, [values[x.name] for x in source.arguments], programs
+        )
+
+    def _locate(self, pointer: Pointer, frame: _Frame) -> Location:
         buffer, plan = pointer.buffer, frame.plan
         offset = pointer.offset * buffer.dtype.itemsize
         if buffer in plan.arguments:
@@ -172,7 +202,7 @@ class Steps:
             self._pooled[buffer] = base, pool.add(array)
         base, start = self._pooled[buffer]
         still = (0,) * len(frame.arena.moves)
-        return Place(base, np.full_like(frame.arena.starts, start + offset), still)
+        return Location(base, np.full_like(frame.arena.starts, start + offset), still)
 
     def _loop(self, repeat: Repeat, outer: _Frame) -> LoopStep:
         spec: Loop = repeat.call.node.attr
@@ -180,22 +210,22 @@ class Steps:
         counts = tuple(length // part for length, part in zip(spec.counts, together, strict=True))
         digits = np.indices(together).reshape(len(together), math.prod(together)).T
 
-        def inside(place: Place, strides: Sequence[int]) -> Place:
+        def inside(location: Location, strides: Sequence[int]) -> Location:
             moves = np.array(strides, np.int64) * together
-            starts = (place.starts[:, None] + digits @ np.array(strides, np.int64)).ravel()
+            starts = (location.starts[:, None] + digits @ np.array(strides, np.int64)).ravel()
             if spec.reverse:
                 starts, moves = starts + (np.array(counts) - 1) @ moves, -moves
-            return Place(place.base, starts, (*place.moves, *moves.tolist()))
+            return Location(location.base, starts, (*location.moves, *moves.tolist()))
 
         still = [0] * len(counts)
         arguments = {
-            n: inside(self._place(pointer, outer), strides or still)
-            for n, (pointer, strides) in enumerate(_operands(repeat))
+            n: inside(self._locate(pointer, outer), strides)
+            for n, (pointer, strides) in enumerate(repeat.arguments())
         }
-        arena, free = inside(self._place(Pointer(repeat.frame, 0), outer), still), outer.free
+        arena, free = inside(self._locate(Pointer(repeat.frame, 0), outer), still), outer.free
         if len(digits) > 1:
             size = aligned(repeat.frame.bytes)
-            arena = Place(
+            arena = Location(
                 ARENA, free + size * np.arange(len(arena.starts)), (0,) * len(arena.moves)
             )
             free += size * len(arena.starts)
@@ -203,23 +233,11 @@ class Steps:
         return LoopStep(repeat, counts, self._steps(_Frame(repeat.body, arguments, arena, free)))
 
 
-def _operands(repeat: Repeat) -> Iterator[tuple[Pointer, list[int]]]:
-    """Each argument of the body, and the bytes that it moves along the loop's axes, if it does."""
-    node, operands, targets = repeat.call
-    spec: Loop = node.attr
-    for n, (buffer, layout) in enumerate(operands):
-        strides = layout.strides[: len(spec.counts) * spec.is_sliced(n)]
-        yield Pointer(buffer, layout.offset), [x * buffer.dtype.itemsize for x in strides]
-    for buffer, y in list(zip(targets, spec.body.outputs, strict=True))[spec.carried :]:
-        strides = contiguous(spec.counts + y.shape)[: len(spec.counts)]
-        yield Pointer(buffer, 0), [x * buffer.dtype.itemsize for x in strides]
-
-
 def _side_by_side(repeat: Repeat, already: int) -> tuple[int, ...]:
     """For each axis of a loop, how many of its iterations run together."""
     spec: Loop = repeat.call.node.attr
     room = min(_SIDE_BY_SIDE_BYTES // max(repeat.frame.bytes, 1), _MOST_SIDE_BY_SIDE) // already
-    if spec.carried or any(isinstance(x, Routine) for x in _all_actions(repeat.body)):
+    if spec.carried or any(isinstance(x, Routine) for x in all_actions(repeat.body)):
         room = 1
     parts = []
     for length in reversed(spec.counts):
@@ -228,28 +246,12 @@ def _side_by_side(repeat: Repeat, already: int) -> tuple[int, ...]:
     return tuple(parts[::-1])
 
 
-def _all_actions(plan: Plan) -> Iterator[Action]:
-    for action in plan.actions:
-        yield action
-        if isinstance(action, Repeat):
-            yield from _all_actions(action.body)
-
-
 def _sizes(plan: Plan) -> Iterator[int]:
     """Whatever a kernel may have to count up to."""
-    yield 0
-    for action in _all_actions(plan):
+    for action in all_actions(plan):
         yield from (buffer.size for buffer in action.buffers)
         if isinstance(action, Launch):
             yield action.rows * action.width
-
-
-def _suits_library(launch: Launch) -> bool:
-    """PyTorch has no negative strides, and on CPUs no float32 result of 16-bit operands."""
-    if not (product := launch.product) or not launch.stores_product_only:
-        return False
-    strides = (*product.left.layout.strides, *product.right.layout.strides)
-    return min(strides) >= 0 and product.left.buffer.dtype not in dtypes.HALF_FLOATS
 
 
 def flattened(

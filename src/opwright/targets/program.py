@@ -1,30 +1,22 @@
 """A graph, ready to run on a device. The host only queues work, and never waits for it."""
 
-import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from opwright.compiler.graph.records import deliver
+from opwright.compiler.loops.schedule import ALIGNMENT
+from opwright.compiler.schedule.kernel import Launch
+from opwright.compiler.schedule.plan import Routine
 from opwright.ir.dtypes import DType
 from opwright.ir.graph import Graph
 from opwright.ir.node import Shape
-from opwright.ir.strides import Strides
+from opwright.ir.strides import Strides, contiguous
+from opwright.targets.device import Allocation, Device, DeviceArray
 from opwright.targets.recording import Recording, now, observer
-from opwright.targets.triton import library
-from opwright.targets.triton.device import Device
-from opwright.targets.triton.memory import DeviceArray
-from opwright.targets.triton.planning import Planned
-from opwright.targets.triton.steps import KernelStep, LibraryStep, Step, Steps, flattened
-from opwright.targets.triton.text import ALIGNMENT
-
-
-class _Base(NamedTuple):
-    owner: torch.Tensor
-    address: int
+from opwright.targets.steps import KernelStep, LibraryStep, Planned, Step, Steps, flattened
 
 
 class _Loaded:
@@ -34,42 +26,34 @@ class _Loaded:
         self.steps = steps
         # Another stream may be the next to read them.
         self.constants = device.upload(steps.constants.packed(), wait=True)
-        kernels = (step for step, _ in flattened(steps.steps) if isinstance(step, KernelStep))
-        self.launchers = {id(step): device.launcher(step.invocation.source) for step in kernels}
-
-
-def matmul_precision() -> str:
-    """TF32 is used where PyTorch has been asked to use it."""
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+        kernels = [step for step, _ in flattened(steps.steps) if isinstance(step, KernelStep)]
+        self.launchers = dict(zip(map(id, kernels), device.compile(kernels), strict=True))
 
 
 class Program:
     def __init__(self, graph: Graph, strides: Sequence[Strides], device: Device) -> None:
-        self.planned, self.device = Planned(graph, strides), device
+        self.planned, self.device = Planned(graph, strides, device.target), device
         self.plan, self.checks = self.planned.plan, self.planned.plan.checks
         self._loaded: dict[tuple[str, frozenset[int]], _Loaded] = {}
 
     def loaded(self, arrays: Sequence[DeviceArray]) -> _Loaded:
         misaligned = frozenset([n for n, x in enumerate(arrays) if x.address % ALIGNMENT])
-        if (key := (matmul_precision(), misaligned)) not in self._loaded:
-            self._loaded[key] = _Loaded(self.planned.steps(*key), self.device)
+        if (key := (self.device.matmul_precision(), misaligned)) not in self._loaded:
+            self._loaded[key] = _Loaded(Steps(self.planned, *key), self.device)
         return self._loaded[key]
 
-    def run(self, arrays: Sequence[DeviceArray], status: torch.Tensor | None = None) -> None:
+    def run(self, arrays: Sequence[DeviceArray], status: Allocation | None = None) -> None:
         """`arrays` are the inputs and then the outputs. `status` replaces the device's own."""
         device, records = self.device, self.plan.records
         extra = [DeviceArray.empty(device, *form) for _, forms in records for form in forms]
         with device.selected():
             loaded = self.loaded(arrays)
             # Taken anew for each run, so that no two streams ever share it.
-            arena, live = device.empty(loaded.steps.arena_bytes), loaded.constants
+            arena, live = device.allocate(loaded.steps.arena_bytes), loaded.constants
             if loaded.steps.live.size:
                 live = device.upload(loaded.steps.live.packed())
-            bases = [_Base(x, x.data_ptr()) for x in (loaded.constants, live, arena)]
-            bases += [_Base(x.owner, x.address) for x in (*arrays, *extra)]
-            run = _Run(
-                loaded, device, bases, (device.status if status is None else status).data_ptr()
-            )
+            bases = [loaded.constants, live, arena, *(x.memory for x in (*arrays, *extra))]
+            run = _Run(loaded, device, bases, status or device.status)
             if observer.recording:
                 run.timed(observer.recording)
             else:
@@ -82,28 +66,31 @@ class Program:
 class _Run(NamedTuple):
     loaded: _Loaded
     device: Device
-    bases: list[_Base]
-    status: int
+    bases: list[Allocation]
+    status: Allocation
 
     def steps(self, steps: Sequence[Step], counters: tuple[int, ...]) -> None:
         for step in steps:
             if isinstance(step, KernelStep):
-                pointers = [self.bases[x.base].address + x.offset(counters) for x in step.places]
-                arguments = [self.status, *pointers, *step.invocation.words]
-                self.loaded.launchers[id(step)](step.programs, arguments)
+                bases, owners, addresses = self.bases, [self.status.owner], [self.status.address]
+                for location in step.locations:
+                    owners.append(bases[location.base].owner)
+                    addresses.append(bases[location.base].address + location.offset(counters))
+                self.loaded.launchers[id(step)](owners, addresses)
             elif isinstance(step, LibraryStep):
-                views = [
-                    functools.partial(self._view, x.base, x.offset(counters)) for x in step.places
+                arrays = [
+                    DeviceArray(
+                        self.device,
+                        self.bases[x.base].owner,
+                        self.bases[x.base].address + x.offset(counters),
+                        *form,
+                    )
+                    for x, form in zip(step.locations, _forms(step.action), strict=True)
                 ]
-                with torch.no_grad(), torch.autocast(self.device.memory.type, enabled=False):
-                    library.run(step.action, views)
+                self.device.call_library(step.action, arrays)
             else:
                 for index in itertools.product(*map(range, step.counts)):
                     self.steps(step.steps, (*counters, *index))
-
-    def _view(self, base: int, offset: int, shape: Shape, dtype: DType, strides: Strides) -> Any:
-        owner, address = self.bases[base]
-        return DeviceArray(self.device, owner, address + offset, shape, dtype, strides).as_torch()
 
     def timed(self, recording: Recording) -> None:
         """Waits for the device, to read its events."""
@@ -119,3 +106,20 @@ class _Run(NamedTuple):
         seconds = np.array([device.seconds_between(marks[0], mark) for mark in marks])
         times = started + np.round(seconds * 1e9).astype(np.int64)
         recording.ran([step.action for step in steps.steps], times, steps.arena_bytes, device.name)
+
+
+def _forms(action: Launch | Routine) -> list[tuple[Shape, DType, Strides]]:
+    """Of a library's operands and its result."""
+    if isinstance(action, Routine):
+        return [
+            (x.shape, x.dtype, contiguous(x.shape))
+            for x in (*action.call.node.inputs, action.call.node)
+        ]
+    assert action.product
+    left, right, batch, rows, depth, columns = action.product
+    dtype, shape = left.buffer.dtype, (*batch, rows, columns)
+    return [
+        ((*batch, rows, depth), dtype, left.layout.strides),
+        ((*batch, depth, columns), dtype, right.layout.strides),
+        (shape, dtype, contiguous(shape)),
+    ]

@@ -8,14 +8,12 @@ import threading
 from collections.abc import Callable, Container, Hashable, Sequence
 from typing import NamedTuple
 
-import torch
-
 from opwright.cache import Cache
 from opwright.ir.graph import Graph
+from opwright.targets.device import DeviceArray
+from opwright.targets.program import Program
 from opwright.targets.recording import observer
-from opwright.targets.triton.memory import DeviceArray
-from opwright.targets.triton.program import Program, matmul_precision
-from opwright.targets.triton.steps import flattened
+from opwright.targets.steps import flattened
 
 _FEWEST_LAUNCHES = 4
 _BYTES_PER_LAUNCH = 1 << 22
@@ -27,7 +25,7 @@ _REPLAYS_PER_CAPTURE = 10
 
 class _Captured(NamedTuple):
     start: Callable[[], None]
-    stand_ins: dict[int, torch.Tensor]
+    stand_ins: dict[int, DeviceArray]
     """The graph's own memory for some of the caller's arrays, by position."""
 
 
@@ -50,10 +48,10 @@ class Replayer:
                 return
             for n, stretch in graph.stand_ins.items():
                 if n < self._inputs:
-                    stretch.copy_(arrays[n].stretch())
+                    device.copy(arrays[n].stretch, stretch)
             graph.start()
             for n in range(self._inputs, len(arrays)):
-                arrays[n].stretch().copy_(graph.stand_ins[n])
+                device.copy(graph.stand_ins[n], arrays[n].stretch)
             self._credit += 1
 
     def _graph_for(self, arrays: Sequence[DeviceArray], fresh: Container[int]) -> _Captured | None:
@@ -72,7 +70,7 @@ class Replayer:
             } - self._written
             self._last = addresses
         fixed = tuple([0 if n in self._moving else x for n, x in enumerate(addresses)])
-        key, earlier = (stream, matmul_precision(), fixed), self._last_key
+        key, earlier = (stream, program.device.matmul_precision(), fixed), self._last_key
         self._last_key = key
         own = [*sorted(self._moving), *range(self._inputs, len(arrays))]
         if key not in self._graphs and key == earlier and self._is_worthwhile(arrays, own):
@@ -84,7 +82,7 @@ class Replayer:
             return False
         steps = self._program.loaded(arrays).steps
         launches = sum(repeats for _, repeats in flattened(steps.steps))
-        copied = sum(len(arrays[n].stretch()) for n in own)
+        copied = sum(arrays[n].stretch.shape[0] for n in own)
         return not steps.live.size and launches >= max(_FEWEST_LAUNCHES, copied / _BYTES_PER_LAUNCH)
 
     def _captured(self, given: Sequence[DeviceArray], own: list[int]) -> _Captured:
@@ -94,4 +92,4 @@ class Replayer:
         program.loaded(arrays)  # Loading waits for the device, which a capture forbids.
         self._credit -= _REPLAYS_PER_CAPTURE
         start = program.device.capture(lambda: program.run(arrays))
-        return _Captured(start, {n: arrays[n].stretch() for n in own})
+        return _Captured(start, {n: arrays[n].stretch for n in own})

@@ -1,0 +1,51 @@
+"""The passes over a graph, in order."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from opwright.compiler.dump import dumped, run_passes
+from opwright.compiler.graph import (
+    complex_parts,
+    components,
+    half_precision,
+    records,
+    reductions,
+    simplify,
+    thin_products,
+)
+from opwright.compiler.graph.pruning import prune_loops
+from opwright.compiler.graph.records import Record
+from opwright.compiler.graph.tiles import tile_wide_products
+from opwright.compiler.traits import Traits
+from opwright.ir.graph import Graph
+from opwright.ir.rewrite import Rules
+from opwright.ir.strides import Strides
+
+Passes = dict[str, Callable[[Graph], Graph]]
+
+PROGRAM_PASSES: Passes = {
+    "prune loops": prune_loops,
+    "split complex values": complex_parts.as_real,
+    "widen half floats": half_precision.widen,
+}
+"""These change what goes in and out of a loop, and so deal with its body too."""
+
+
+def graph_passes(strides: Sequence[Strides], traits: Traits) -> Passes:
+    """These run for the program, and again for the body of each loop."""
+    first = Rules(simplify.RULES, components.RULES, traits.first_rules)
+    last = Rules(simplify.RULES, reductions.rules(traits), half_precision.RULES, traits.last_rules)
+    return {
+        "tile wide products": partial(tile_wide_products, tile_elements=traits.tile_elements),
+        "thin products as sums": partial(thin_products.as_sums, strides=strides),
+        "split reductions": components.split_reductions,
+        "take short axes apart": partial(components.take_apart, rules=first),
+        "reduce rows and columns": last.apply_to,
+    }
+
+
+def prepared(graph: Graph, strides: Sequence[Strides]) -> tuple[Graph, list[Strides], list[Record]]:
+    """The same program over the same memory, with only real arithmetic in 32 or 64 bits."""
+    strides = list(map(complex_parts.real_strides, graph.inputs, strides))
+    graph, recorded = records.as_outputs(dumped("trace", graph))
+    return run_passes(PROGRAM_PASSES.items(), graph), strides, recorded

@@ -1,0 +1,75 @@
+"""The schedule for a core: how many lanes, and which stores bypass the caches."""
+
+import math
+
+from opwright.compiler.loops.schedule import Schedule
+from opwright.compiler.loops.variation import BY_LANE, Variation
+from opwright.compiler.schedule import kernel as k
+from opwright.compiler.schedule.kernel import Kernel, Launch
+from opwright.compiler.traits import Core
+from opwright.ir import ops
+from opwright.ir.node import Node
+
+LINE_BYTES = 64
+_VECTORS_PER_SUM = 64
+_MOST_PARTIAL_LINES = 4
+"""A core gathers only a few lines at once. One that it has to send half full is very slow."""
+
+
+def vector_schedule(
+    kernel: Kernel, variation: Variation, core: Core, streamed: frozenset[int]
+) -> Schedule:
+    return Schedule(
+        rows=0,
+        columns=_lanes(kernel, variation, core.vector_bytes),
+        hoists_rows=True,
+        peels_tail=True,
+        sum_block=_VECTORS_PER_SUM,
+        widens_sums=True,
+        # An epilogue's scratch memory is the matmul's.
+        uses_scratch=all(node.op is not k.PRODUCT for node in kernel.nodes),
+        prefetches=True,
+        streamed=streamed,
+    )
+
+
+def _lanes(kernel: Kernel, variation: Variation, vector_bytes: int) -> int:
+    if any(x.op in k.UPDATES and x.inputs[1].is_const(0) for x in kernel.effects):
+        return 1  # Two lanes might update one element.
+    sizes = {x.dtype.itemsize for x in kernel.nodes if x.is_float and variation.flags[x] & BY_LANE}
+    lanes, last = vector_bytes // (8 if sizes == {8} else 4), kernel.column_lengths[-1]
+    if last.op is not ops.CONST:
+        return lanes
+    # Half-empty vectors would take longer to reduce and to divide than narrower ones.
+    return min(lanes, max(4, 1 << int(last.attr - 1).bit_length()))
+
+
+def streamed_slots(launch: Launch, core: Core) -> frozenset[int]:
+    """Their vectors are aligned if their buffers are.
+
+    An ordinary store first reads the line that it overwrites. If a kernel moves more than the
+    caches hold, its result will be gone from them before anything uses it, and that read is wasted.
+    """
+    kernel = launch.kernel
+    if launch.bytes < core.streams_from or kernel.overwrites or launch.product:
+        return frozenset()
+    stores = [node for node in kernel.effects if node.op is k.STORE and node.inputs[1].is_const(1)]
+    fills_lines = all(x.dtype.itemsize * core.vector_bytes >= 4 * LINE_BYTES for x in stores)
+    if not fills_lines and len(stores) > _MOST_PARTIAL_LINES:
+        return frozenset()
+    return frozenset(x.attr for x in stores if x.dtype.itemsize > 2 and _starts_lines(x, launch))
+
+
+def _starts_lines(store: Node, launch: Launch) -> bool:
+    """Whether every row starts on a cache line."""
+    strides = [launch.pointers[store.attr].offset]
+    for term in _terms(store.inputs[0]):
+        scaled = term.op is ops.MUL and term.inputs[1].op is k.PARAM
+        strides.append(int(launch.params[term.inputs[1].attr][0].real) if scaled else 1)
+    return math.gcd(*strides) * store.dtype.itemsize % LINE_BYTES == 0
+
+
+def _terms(total: Node) -> list[Node]:
+    if total.op is ops.ADD:
+        return [term for part in total.inputs for term in _terms(part)]
+    return [] if total.is_const(0) else [total]

@@ -1,0 +1,92 @@
+"""From a graph to a plan: rewrite it, write its statements, fuse those, and place the buffers."""
+
+from collections.abc import Sequence
+
+from opwright.compiler.dump import run_passes
+from opwright.compiler.graph.passes import graph_passes, prepared
+from opwright.compiler.schedule.fusion import Group, fuse, obstacle
+from opwright.compiler.schedule.kernel import Action
+from opwright.compiler.schedule.kernel_writer import write_kernel
+from opwright.compiler.schedule.lowering import lower
+from opwright.compiler.schedule.memory import place_temporaries
+from opwright.compiler.schedule.plan import Plan, Repeat, Routine
+from opwright.compiler.schedule.statements import Buffer, Call
+from opwright.compiler.schedule.updates import copies_onto_itself, route_updates
+from opwright.compiler.traits import Traits
+from opwright.ir import dtypes, ops
+from opwright.ir.build import Bounds
+from opwright.ir.graph import Graph
+from opwright.ir.loops import Loop
+from opwright.ir.strides import Strides
+
+
+def make_plan(graph: Graph, strides: Sequence[Strides], traits: Traits) -> Plan:
+    """Plans `graph` for inputs with these strides. Outputs are contiguous."""
+    graph, strides, recorded = prepared(graph, strides)
+    plan = _plan(graph, strides, traits, [])
+    plan.records = recorded
+    return plan
+
+
+def _plan(
+    graph: Graph,
+    strides: Sequence[Strides],
+    traits: Traits,
+    checks: list[Bounds],
+    *,
+    is_body: bool = False,
+) -> Plan:
+    graph = run_passes(graph_passes(strides, traits).items(), graph)
+    lowered = lower(graph, strides)
+    groups = fuse(lowered.statements, traits)
+
+    outputs = lowered.results[: len(graph.outputs)]
+    arguments = {buffer: n for n, buffer in enumerate([*lowered.inputs, *outputs])}
+    in_place, copies = route_updates(graph, strides, lowered, groups, is_body)
+    arguments |= in_place
+    groups += [Group(statement, 0, traits) for statement in copies]
+    groups = [x for x in groups if not copies_onto_itself(x, arguments)]
+
+    needed = {*lowered.results, *lowered.inputs}
+    for group in groups:
+        made_here = {statement.target for statement in group.statements.values()}
+        read = {buffer for x in group.statements.values() for buffer, _ in x.reads}
+        needed |= read if group.scatters or group.call else read - made_here
+    positions = {group: n for n, group in enumerate(groups)}
+    actions = []
+    for group in groups:
+        overwrites = any(x.target in in_place for x in group.statements.values())
+        if group.call:
+            action = _call(group.call, traits, checks)
+        else:
+            action = write_kernel(group, needed, checks, overwrites=overwrites)
+        action.obstacles = {
+            positions[x]: obstacle(x, group) or "" for x in group.writers if x in positions
+        }
+        actions.append(action)
+
+    constants = {x for action in actions for x in action.buffers if x.constant is not None}
+    temporaries, arena_bytes = place_temporaries(actions, {*arguments, *constants})
+    state = {*in_place, *lowered.inputs}
+    written = [{y for x in group.statements.values() for y in x.targets} for group in groups]
+    first_update = next((n for n, x in enumerate(written) if x & state), len(actions))
+    return Plan(actions, arguments, temporaries, arena_bytes, checks, first_update)
+
+
+def _call(call: Call, traits: Traits, checks: list[Bounds]) -> Action:
+    origins = [call.node.origin] if call.node.origin else []
+    if call.node.op is not ops.LOOP:
+        moved = call.node.size * (call.node.dtype.itemsize + call.node.inputs[0].dtype.itemsize)
+        return Routine(call, bytes=moved, origins=origins)
+    spec: Loop = call.node.attr
+    following, stacked = spec.body.outputs[: spec.carried], spec.body.outputs[spec.carried :]
+    strides = [
+        operand.layout.strides[len(spec.counts) * spec.is_sliced(n) :]
+        for n, operand in enumerate(call.operands)
+    ]
+    graph = Graph(spec.body.inputs, stacked, dict(enumerate(following)))
+    body = _plan(graph, strides, traits, checks, is_body=True)
+    moved = spec.iterations * sum(action.bytes for action in body.actions)
+    flops = spec.iterations * sum(action.flops for action in body.actions)
+    frame = Buffer(body.arena_bytes, dtypes.uint8)
+    return Repeat(call, body, frame, bytes=moved, flops=flops, origins=origins)

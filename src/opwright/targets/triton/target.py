@@ -1,0 +1,56 @@
+"""Triton as a target. `explain` uses this too, with no GPU and no Triton."""
+
+import numpy as np
+
+from opwright.compiler.graph import atomics, simplify
+from opwright.compiler.loops import half_casts, vector_math
+from opwright.compiler.loops.ir import Function
+from opwright.compiler.schedule.kernel import Launch
+from opwright.compiler.traits import ThreadGroup, Traits
+from opwright.ir import dtypes, ops
+from opwright.ir.node import Node, where
+from opwright.ir.rewrite import Rules
+from opwright.targets.target import Target
+from opwright.targets.triton.printer import print_function
+
+_KERNEL_RULES = Rules(vector_math.RULES)
+_KERNEL_RULES.on(ops.MUL)(simplify.trivial_factor)
+
+
+@_KERNEL_RULES.on(ops.CAST)
+def bfloat16_cast(node: Node) -> Node | None:
+    """Triton's interpreter would cut the digits off, and not round them."""
+    is_bfloat16 = dtypes.bfloat16 in (node.dtype, node.inputs[0].dtype)
+    return half_casts.convert(node) if is_bfloat16 else None
+
+
+@_KERNEL_RULES.on(ops.ROUND)
+def round_to_even(node: Node) -> Node:
+    (x,) = node.inputs
+    whole_from = 2.0 ** np.finfo(x.dtype).nmant
+    size = where(abs(x) < whole_from, abs(x) + whole_from - whole_from, abs(x))
+    return vector_math.with_sign_of(size, x)
+
+
+class Triton(Target):
+    name, library = "triton", "in PyTorch"
+    # Short chunks give thousands of rows enough programs, and large tiles need few launches.
+    traits = Traits(
+        ThreadGroup(),
+        last_rules=atomics.RULES,
+        kernel_rules=_KERNEL_RULES,
+        fewest_chunk_rows=16,
+        chunk_elements=4096,
+        tile_elements=1 << 20,
+        most_row_reductions=24,
+    )
+
+    def render(self, function: Function) -> str:
+        return print_function(function)
+
+    def leaves_to_library(self, launch: Launch) -> bool:
+        """PyTorch has no negative strides, and on CPUs no float32 result of 16-bit operands."""
+        if not (product := launch.product) or not launch.stores_product_only:
+            return False
+        strides = (*product.left.layout.strides, *product.right.layout.strides)
+        return min(strides) >= 0 and product.left.buffer.dtype not in dtypes.HALF_FLOATS
