@@ -1,6 +1,7 @@
 """Holds a PyTorch model under the `opwright` backend against eager, for results and for time."""
 
 import copy
+import math
 import os
 import statistics
 import sys
@@ -49,12 +50,21 @@ def _timed(step: Step, model: Any) -> tuple[float, list[torch.Tensor]]:
 
 
 def _error(found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
-    pairs = list(zip(found, expected, strict=True))
-    if any(x.shape != y.shape or not torch.equal(x.isfinite(), y.isfinite()) for x, y in pairs):
-        return float("inf")
-    finite = [[z.float().nan_to_num(0, 0, 0) for z in pair] for pair in pairs if pair[0].numel()]
-    size = max(float(y.abs().max()) for _, y in finite)
-    return max(float((x - y).abs().max()) for x, y in finite) / max(size, _SMALLEST_SIZE)
+    """Taken in pieces, since a result may fill much of the memory."""
+    if [x.shape for x in found] != [y.shape for y in expected]:
+        return math.inf
+    error = size = 0.0
+    for whole in zip(found, expected, strict=True):
+        for x, y in zip(*(z.reshape(-1).split(1 << 24) for z in whole), strict=True):
+            if not torch.equal(x.isfinite(), y.isfinite()):
+                return math.inf
+            if x.numel():
+                x, y = (z.float().nan_to_num(0, 0, 0) for z in (x, y))
+                error, size = (
+                    max(error, float((x - y).abs().max())),
+                    max(size, float(y.abs().max())),
+                )
+    return error / max(size, _SMALLEST_SIZE)
 
 
 def _share_in_pytorch(step: Step, model: Any) -> float:

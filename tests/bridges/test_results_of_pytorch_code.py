@@ -1,5 +1,7 @@
 """What a caller can see of compiled PyTorch code, beyond the values that it returns."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -142,6 +144,7 @@ def test_batchnorm_in_checkpoint(door):
     [
         lambda x: x.roll((1, -3), (1, 2)),
         lambda x: x.roll(5),
+        lambda x: nn.functional.adaptive_avg_pool2d(x, (4, 3)),
         lambda x: nn.functional.channel_shuffle(x, 2),
         lambda x: nn.functional.max_unpool2d(*nn.functional.max_pool2d_with_indices(x, 2), 2),
     ],
@@ -152,3 +155,58 @@ def test_channels_last_survives_where_it_does_in_eager(door, code):
         return y, y.stride()
 
     same(case, door)
+
+
+def test_an_observer_that_resizes_its_state_keeps_it():
+    def case(wrap):
+        observer = wrap(torch.ao.quantization.get_default_qat_qconfig("x86").weight())
+        return [observer(torch.randn(3, 2) * n) for n in range(1, 4)], observer.state_dict()
+
+    with warnings.catch_warnings(action="ignore"):
+        same(case, "from_torch")
+
+
+def _gradients(code, x, order):
+    found = [code(x := x.clone().requires_grad_())]
+    for _ in range(order):
+        found += torch.autograd.grad(found[-1].sum(), x, create_graph=True)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("code", "x", "order"),
+    [
+        (lambda x: torch.cdist(x, x), torch.eye(26), 1),
+        (
+            lambda x: (x * x).to(torch.float8_e4m3fn).float() ** 2 * 0.65,
+            torch.tensor([1.3, 0.7]),
+            2,
+        ),
+        (
+            lambda x: torch.zeros(1).scatter_reduce(
+                0, torch.tensor([0]), x, "amax", include_self=False
+            ),
+            torch.tensor([-torch.inf]),
+            1,
+        ),
+        (lambda x: torch.copysign(torch.ones(2), x), torch.tensor([-1.0, 2]), 1),
+        (
+            lambda x: torch.cdist(x, x[:, :1].T * 0, 0).nan_to_num(7),
+            torch.tensor([[1, torch.nan], [1, 2]]),
+            0,
+        ),
+        (lambda x: torch.cdist(x, torch.zeros(1, 2), torch.inf), torch.tensor([[torch.nan, 1]]), 0),
+    ],
+)
+def test_kinks_and_ends_of_translated_ops(code, x, order):
+    same(lambda wrap: _gradients(wrap(code), x, order), "from_torch")
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_packed_bits_survive_being_moved_as_16_bit_floats(half):
+    def code(x):
+        y = x.view(half).clone()
+        return torch.cat([y, torch.where(x > 0, y, y.flip(0))]).view(torch.int32) + 0
+
+    x = torch.tensor([32767, -1, 32257, 5], dtype=torch.int16)
+    assert torch.equal(ow.from_torch(code, fullgraph=True)(x), code(x))

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -77,8 +78,11 @@ _OF_ANY_SIZE = """
 _NEED_TRUE_VALUES = ("_assert_async", "repeat_interleave")
 
 
-def rehearse(func: Any, args: Any, kwargs: Any, result: Any) -> None:
-    """Runs the real op on harmless values, for its errors about dtypes, shapes and numbers."""
+def rehearse(func: Any, args: Any, kwargs: Any, result: Any) -> tuple[int, ...] | None:
+    """Runs the real op on harmless values, for its errors about dtypes, shapes and numbers.
+
+    Gives the result's strides if they are not the fake's, as happens with `channels_last`.
+    """
     name, tags = func.overloadpacket.__name__.removesuffix("_"), func.tags
     tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)]
     if (
@@ -89,19 +93,28 @@ def rehearse(func: Any, args: Any, kwargs: Any, result: Any) -> None:
         or any(x.is_out for x in func._schema.arguments)
         or any(x.device.type != "cpu" for x in tensors)
     ):
-        return
+        return None
     is_elementwise = torch.Tag.pointwise in tags or name == "floor_divide"
-    is_large = sum(x.numel() for x in tensors) > _MOST_REHEARSED_ELEMENTS
+    compares_strides = (
+        not (is_elementwise or func._schema.is_mutable)
+        and isinstance(result, torch.Tensor)
+        and any(suggest_memory_format(x) != torch.contiguous_format for x in tensors)
+    )
+    is_large = sum(x.numel() for x in tensors) > _MOST_REHEARSED_ELEMENTS and not compares_strides
     if is_large and not (is_elementwise or name in _OF_ANY_SIZE.split()):
-        return
+        return None
     if torch.Tag.nondeterministic_seeded in tags:
         if all(x.name != "generator" for x in func._schema.arguments):
-            return
+            return None
         kwargs = kwargs | {"generator": torch.Generator()}
 
     def harmless(x: torch.Tensor) -> torch.Tensor:
         """An integer may be an index, or in arithmetic a divisor."""
         value = is_elementwise or x.is_floating_point()
+        if compares_strides:
+            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu").fill_(
+                value
+            )
         lengths = [min(n, 2) for n in x.shape] if is_large else x.shape
         return torch.full(lengths, value, dtype=x.dtype, device="cpu")
 
@@ -113,7 +126,7 @@ def rehearse(func: Any, args: Any, kwargs: Any, result: Any) -> None:
             # The program may be meant for a GPU, which has more kernels for 16-bit floats.
             if not any(f"not implemented for '{x}'" in str(error) for x in ("Half", "BFloat16")):
                 raise
-            return
+            return None
     # Later results are by-products, whose form varies with the device.
     for x, fake in zip(tree_leaves(real)[:1], tree_leaves(result), strict=False):
         is_compared = isinstance(x, torch.Tensor) and isinstance(fake, torch.Tensor)
@@ -122,6 +135,10 @@ def rehearse(func: Any, args: Any, kwargs: Any, result: Any) -> None:
                 f"from_torch cannot translate {func} of these arguments, for which PyTorch's fake "
                 "tensors give the wrong shape or dtype."
             )
+    if not compares_strides:
+        return None
+    axes = zip(real.shape, real.stride(), result.stride(), strict=True)
+    return real.stride() if any(n > 1 and a != b for n, a, b in axes) else None
 
 
 def check_positions(index: torch.Tensor, size: int) -> None:

@@ -25,23 +25,7 @@ def _bicubic(x: torch.Tensor, lengths: Sequence[int], *rest: Any, **options: Any
 
 def _unpooled(op: Any, x: torch.Tensor, places: torch.Tensor, lengths: Any, *rest: Any) -> Any:
     check_positions(places, math.prod(lengths))
-    return _in_format_of(x, decomposition_table[op](x, places, lengths, *rest))
-
-
-def _in_format_of(model: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    """PyTorch's kernel keeps `channels_last`, and its decomposition does not."""
-    return y.contiguous(memory_format=torch._prims_common.suggest_memory_format(model))
-
-
-def _roll(x: torch.Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
-    """As the kernel does it, which gives the kernel's strides."""
-    if not dims:
-        return _roll(x.contiguous().view(-1), shifts, [0]).view(x.shape)
-    if not x.numel():
-        return x.clone()
-    for shift, dim in zip(shifts, dims, strict=True):
-        x = torch.cat(x.tensor_split([-shift % x.shape[dim]], dim)[::-1], dim)
-    return x
+    return decomposition_table[op](x, places, lengths, *rest)
 
 
 def _batch_norm_with_update(x: torch.Tensor, *args: Any) -> Any:
@@ -64,10 +48,6 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     ),
     aten._batch_norm_with_update.default: _batch_norm_with_update,
     aten.upsample_bicubic2d.default: _bicubic,
-    aten.roll.default: _roll,
-    aten.channel_shuffle.default: lambda x, groups: _in_format_of(
-        x, decomposition_table[aten.channel_shuffle.default](x, groups)
-    ),
     aten.diagonal_scatter.default: _with_diagonal,
     # The pooled tensor gets a gradient of zero, and not none.
     _POOL_BACKWARD: lambda grad, x, *rest: x.clone().copy_(

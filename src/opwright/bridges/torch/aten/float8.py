@@ -36,7 +36,10 @@ def _rounded(dtype: torch.dtype, x: Node) -> Node:
 
 @functools.cache
 def _rounded_gradient(dtype: torch.dtype) -> build.NamedRule:
-    return build.NamedRule(str(dtype), lambda g, y: _rounded(dtype, g))
+    def rule(g: Node, y: Node) -> Node:
+        return build.custom([_rounded(dtype, g)], [g], _rounded_gradient(dtype))[0]
+
+    return build.NamedRule(str(dtype), rule)
 
 
 def converted(x: Tensor, source: torch.dtype, target: torch.dtype) -> Any:

@@ -10,6 +10,7 @@ from opwright.bridges.torch.aten import layouts
 from opwright.bridges.torch.aten.fakes import Fakes
 from opwright.bridges.torch.aten.float8 import FORMATS, HELD_AS
 from opwright.bridges.torch.eager import modes
+from opwright.errors import TraceError
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tensor.trees import leaves, map_leaves
 from opwright.frontend.tracing.trace import node_of, source_line, wrap
@@ -92,6 +93,11 @@ class _Call:
             returned = self._function(*args, **kwargs)
             found = [returned] if isinstance(returned, torch.Tensor) else tree_leaves(returned)
             results = [*(found[n] for n in self._returned), *written]
+            if [x.shape for x in written] != [x for x, _ in self._layouts[len(self._returned) :]]:
+                raise TraceError(
+                    f"{self._function} has resized a tensor that it writes to. Call it from code "
+                    "that is decorated with torch.compiler.disable."
+                )
             laid_out = map(_laid_out, results, self._layouts)
             return [y.float() if y.dtype in FORMATS else y for y in laid_out]
 

@@ -1,6 +1,5 @@
 """Entries that read or write by position. Only some of PyTorch's ops count from the end."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -102,8 +101,7 @@ def _reduce_into(
         return y
     # A value of `x` that is left out still takes a share of the gradient from those that it ties.
     is_replaced = scatter.scatter_add(create.zeros(x.shape, dtypes.int32), index, 1, dim) > 0
-    left_out = each.where(x == y, x.detach(), math.inf if how == "min" else -math.inf)
-    return graded(y, into(each.where(is_replaced, left_out, x), how, True))
+    return each.where(is_replaced & (x == y), into(x.detach(), how, True), y)
 
 
 def _scatter_reduce(

@@ -77,7 +77,9 @@ class Mirror(TorchDispatchMode):
         effects = len(trace.effects)
         try:
             result = self._dispatch(func, args, kwargs)
-            rehearse(func, args, kwargs, result)
+            if strides := rehearse(func, args, kwargs, result):
+                with self:
+                    result = result.new_empty_strided(result.shape, strides).copy_(result)
         except NoTranslationError as error:
             if not can_leave:
                 raise
@@ -95,7 +97,8 @@ class Mirror(TorchDispatchMode):
         written = [x for x in tree_leaves([named.get(name) for name in writes]) if x is not None]
         shapes = [x.shape for x in written]
         result = func(*args, **kwargs)
-        if shapes != [x.shape for x in written]:
+        # An op may resize an empty operand, though its fake does not.
+        if shapes != [x.shape for x in written] or any(x.shape == (0,) for x in written):
             raise self._refusal(" into a tensor of another shape")
         # Autocast has done its work before an op is dispatched to us.
         switches = modes.present()._replace(grad=self.records(), autocast=None)

@@ -51,7 +51,8 @@ def _fmod(a: Any, b: Any) -> Any:
 def _copy_sign(x: Tensor, model: Any) -> Any:
     if not isinstance(model, Tensor):
         return abs(x) * math.copysign(1, model)
-    return each.where(_sign_bit(model), -abs(x), abs(x))
+    y = each.where(_sign_bit(model), -abs(x), abs(x))
+    return graded(y, y + each.floor(model))  # The model gets a gradient of zero, and not none.
 
 
 def _sign_bit(x: Tensor) -> Any:

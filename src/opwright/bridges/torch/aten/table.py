@@ -79,9 +79,12 @@ def _variance(
 
 
 def _deviation(*args: Any, **options: Any) -> Any:
-    """Over equal elements, all its derivatives are 0."""
-    variance = _variance(*args, **options)
-    return each.where(variance == 0, 0, each.sqrt(each.where(variance == 0, 1, variance)))
+    return _root(_variance(*args, **options))
+
+
+def _root(x: Tensor) -> Any:
+    """At 0, its derivatives are 0."""
+    return each.where(x == 0, 0, each.sqrt(each.where(x == 0, 1, x)))
 
 
 def _with_mean(spread: Entry) -> Entry:
@@ -167,14 +170,22 @@ def _log_cumsum_exp(x: Tensor, dim: int) -> Any:
 
 
 def _distances(a: Tensor, b: Tensor, order: float, mode: Any) -> Any:
-    return _lengths(a[..., :, None, :] - b[..., None, :, :], order)
+    gaps = a[..., :, None, :] - b[..., None, :, :]
+    return _lengths(each.where(each.isnan(gaps), 0, gaps) if math.isinf(order) else gaps, order)
+
+
+def _distances_by_product(a: Tensor, b: Tensor) -> Any:
+    squares = (a * a).sum(-1)[..., None] + (b * b).sum(-1)[..., None, :]
+    return _root(each.maximum(squares - 2 * a @ b.swapaxes(-1, -2), 0))
 
 
 def _lengths(gaps: Tensor, order: float) -> Any:
     """A gap of 0 passes no gradient, and every tie for the greatest passes all of it."""
     if not gaps.size:
         return gaps.sum(-1)
-    if order in (0, 1, 2):
+    if order == 0:
+        return each.minimum(each.ceil(abs(gaps)), 1).sum(-1)
+    if order in (1, 2):
         return _vector_norm(gaps, order, -1, False)
     sizes = abs(gaps)
     if math.isinf(order):
@@ -296,6 +307,7 @@ TABLE: dict[str, Entry] = {
     "diagonal": matrices.on_diagonal,
     "unfold": copied_view(unfold),
     "flip": lambda x, dims: x.flip(dims).clone(),
+    "roll": lambda x, shifts, dims: shape.roll(x, shifts, dims or None),
     "cat": lambda xs, dim: shape.concat([x for x in xs if x.shape != (0,)] or xs, dim),
     "repeat": _repeat,
     "stack": shape.stack,
@@ -314,6 +326,7 @@ TABLE: dict[str, Entry] = {
         **scales,
     ),
     "_cdist_forward": _distances,
+    "_euclidean_dist": _distances_by_product,
     "_pdist_forward": _pair_distances,
     "linalg_solve_triangular": _solve_triangular,
     # Complex numbers
