@@ -1,5 +1,6 @@
 import importlib
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,11 @@ from ops import test_ops
 
 import opwright as ow
 from examples import four_blocks
+from opwright.compiler.loops.passes import lower
+from opwright.compiler.loops.printer import text_of
+from opwright.compiler.loops.schedule import Binding
 from opwright.compiler.schedule.planner import make_plan
+from opwright.compiler.traits import Core
 from opwright.targets.llvm.target import Llvm
 from tools import public_api
 
@@ -43,10 +48,13 @@ def test_the_row_in_the_guide_passes_every_check():
 def test_the_internals_show_the_real_graph_and_kernel():
     page = ROOT / "docs" / "internals.md"
     op = run_examples(page)["rms_norm"]
-    call = op.sorted((ow.ones((4096, 768)), ow.ones(768)), {})
+    call = op.sorted((ow.ones((4096, 512)), ow.ones(512)), {})
     operation = op.traced(call).operation
-    (launch,) = make_plan(operation.graph, [(768, 1), (1,)], Llvm().traits).actions
+    (launch,) = make_plan(operation.graph, [(512, 1), (1,)], Llvm().traits).actions
     assert str(operation.graph) in PAGES[page] and launch.kernel.text in PAGES[page]
+    lowered = lower(launch, Llvm().traits._replace(processor=Core(32)), Binding())
+    loops = textwrap.dedent(text_of(lowered.function).partition("\n")[2])
+    assert str(lowered.sweeps) in PAGES[page] and loops in PAGES[page]
 
 
 @pytest.mark.parametrize("block", four_blocks.BLOCKS)

@@ -128,7 +128,8 @@ def derivatives(seed, rng):
         return [x.numpy() for x in results]
 
     def in_numpy(dtype):
-        wide = [[x if x.itemsize == 8 else x.astype(dtype) for x in group] for group in groups]
+        # One array given twice would be traced as one input, so each gets a view of its own.
+        wide = [[x.view() if x.itemsize == 8 else x.astype(dtype) for x in xs] for xs in groups]
         return evaluate(graph_of(together, *wide), [x for group in wide for x in group]), wide
 
     groups = (inputs, weights, directions)

@@ -1,6 +1,6 @@
 """Scaled dot-product attention, and rotary positions.
 
-Attention is written as if it held all its scores. `compiler/tiles.py` sees to it that it does not.
+Attention is written as if it held all its scores. The compiler's `tiles.py` keeps it from that.
 """
 
 import math

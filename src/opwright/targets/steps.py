@@ -170,7 +170,7 @@ class Steps:
             state=frozenset(state),
             aligned=frozenset(x for x in located if is_aligned[x]),
             allocations={x: bases.index(y.base) for x, y in located.items()},
-            is_spread=side_by_side > 1,
+            is_spread=side_by_side > 1 and bool(located),
         )
         return self._kernel(action, binding, list(located.values()))
 
@@ -178,7 +178,8 @@ class Steps:
         target, checks = self._planned.target, self._planned.plan.checks
         lowered = lower(launch, target.traits, binding)
         source, values = target.source(lowered.function), lowered.values
-        values["programs"] = programs = lowered.programs * len(locations[0].starts)
+        iterations = len(locations[0].starts) if binding.is_spread else 1
+        values["programs"] = programs = lowered.programs * iterations
         for n in {x.inputs[1].attr for x in launch.kernel.effects if x.op is k.FAULT}:
             bounds = checks[int(launch.params[n][0].real) - 1]
             values[f"p{n}"] = CHECKS.setdefault(bounds, len(CHECKS) + 1)

@@ -1,6 +1,6 @@
 """PyTorch tensors. An operation reaches its kernels by one of three routes.
 
-`eager.py` has the two autograd functions: a quick one, and one for `torch.func`. `compiling.py` has
+`autograd.py` has two autograd functions: a quick one, and one for `torch.func`. `compiling.py` has
 the library op that PyTorch's own tracers record. `memory.py` runs the kernels in the end.
 """
 
