@@ -178,3 +178,21 @@ def test_with_no_driver_or_no_pyopencl_the_error_says_so():
     """
     missing, driverless = run_python(code).splitlines()
     assert "pip install 'opwright[opencl]'" in missing and "no OpenCL driver" in driverless
+
+
+def test_threads_that_open_the_device_together_share_its_queue():
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        import opwright as ow
+
+        for x in ThreadPoolExecutor(2).map(lambda _: ow.ones((100, 100)).to("opencl"), range(2)):
+            x += x @ x
+            print(x.numpy()[-1, -1])
+    """
+    assert run_python(code).split() == ["101.0"] * 2
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u4", "u8"])
+def test_a_negative_float_wraps_around_as_on_the_cpu(dtype):
+    top = int(np.iinfo(dtype).max)
+    assert there([-1.0, -200.0, 7.5]).astype(dtype).tolist() == [top, top - 199, 7]

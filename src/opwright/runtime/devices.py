@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -24,6 +25,7 @@ Memory: TypeAlias = "NDArray[Any] | DeviceArray"
 _Result = TypeVar("_Result")
 
 _TARGETS: dict[str, Callable[[], Target]] = {"cpu": Llvm, "triton": Triton, "opencl": OpenCl}
+_OPENING = threading.RLock()
 
 TRACED = "traced"
 """The device of a tensor in a trace, which serves whichever one its arguments are on."""
@@ -62,9 +64,14 @@ def _present_gpu(torch: Any, name: str, number: str | None) -> str:
     return f"cuda:{index}"
 
 
-@functools.cache
 def opened(name: str) -> Device:
-    """By its full name."""
+    """By its full name. Threads share one, since two queues would not wait for each other."""
+    with _OPENING:
+        return _opened(name)
+
+
+@functools.cache
+def _opened(name: str) -> Device:
     package, needs = ("opencl", "opencl") if name.startswith("opencl") else ("triton", "gpu")
     module = extra(f"opwright.targets.{package}.device", needs, f"The device {name!r}")
     device: Device = module.named(name)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -41,6 +41,8 @@ class Device(ABC):
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
         self.runs_checks = False
+        self._status: Allocation | None = None
+        self._lock = threading.RLock()
 
     @abstractmethod
     def allocate(self, size: int) -> Allocation: ...
@@ -112,10 +114,13 @@ class Device(ABC):
 
     # Index checks
 
-    @functools.cached_property
+    @property
     def status(self) -> Allocation:
         """While it has a failed check, no kernel on this device writes any state."""
-        return self.upload(np.zeros(status.WORDS, np.int64), wait=True)
+        with self._lock:
+            if self._status is None:
+                self._status = self.upload(np.zeros(status.WORDS, np.int64), wait=True)
+            return self._status
 
     def raise_failures(self) -> None:
         """Raises for an index that was out of range since the host last read from the device."""

@@ -100,6 +100,8 @@ def _problem_of_access(value: Value, known: set[object]) -> str | None:
         x.axes != SCALAR or x.dtype != offset.dtype for x in rest[:2]
     ):
         return "needs an integer offset, and scalar strides of its dtype"
+    if value.attr.combine not in (None, ops.ADD) and value.is_float:
+        return "can only add to a float"
     wanted = (dtypes.boolean, value.attr.memory.dtype)
     is_typed = all(x.dtype == dtype for x, dtype in zip(rest[2:], wanted, strict=False))
     return None if is_typed else "has a mask or a value of the wrong dtype"

@@ -31,7 +31,8 @@ from opwright.targets.recording import Recording, now, observed_by, observer
 _ROWS_SHOWN = 20
 _STREAMED_SHAPE = (8192, 4096)
 """Larger than any cache."""
-_MULTIPLIED_SIDE = 1536
+_MULTIPLIED_SIDES = (384, 1536)
+_LONG_ENOUGH = 0.02
 
 
 class Limits(NamedTuple):
@@ -166,10 +167,13 @@ def _limits(device: str, threads: int) -> Limits:
     # The interpreter would take minutes, and its speed means nothing.
     device = "cpu" if device == "triton-cpu" else device
     x, y = (placeholder(_STREAMED_SHAPE, float32) for _ in range(2))
-    a, b = (placeholder((_MULTIPLIED_SIDE,) * 2, float32) for _ in range(2))
+    for side in _MULTIPLIED_SIDES:  # On a slow device, the larger would take minutes.
+        a, b = (placeholder((side, side), float32) for _ in range(2))
+        if (seconds := _best_time(device, Graph((a, b), (build.matmul(a, b),)))) > _LONG_ENOUGH:
+            break
     return Limits(
         3 * x.size * x.dtype.itemsize / _best_time(device, Graph((x, y), (), {0: x + y})),
-        2 * _MULTIPLIED_SIDE**3 / _best_time(device, Graph((a, b), (build.matmul(a, b),))),
+        2 * side**3 / seconds,
     )
 
 

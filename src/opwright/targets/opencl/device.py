@@ -1,7 +1,6 @@
 """An OpenCL device. It has one queue, which runs its commands in order."""
 
 import atexit
-import threading
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -56,7 +55,7 @@ class OpenClDevice(Device):
         self._context = cl.Context([device])
         self._queue = cl.CommandQueue(self._context)
         self._pool = MemoryPool(ImmediateAllocator(self._queue))
-        self._next_address, self._lock = _FIRST_ADDRESS, threading.RLock()
+        self._next_address = _FIRST_ADDRESS
         self._kernels = Cache[str, Any](_MOST_KERNELS)
         is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(is_exact)]
@@ -78,8 +77,17 @@ class OpenClDevice(Device):
 
     def write(self, memory: Allocation, data: NDArray[np.uint8], *, wait: bool) -> None:
         buffer, address = memory
-        if data.size:
-            cl.enqueue_copy(self._queue, buffer.handle, data, dst_offset=address - buffer.address)
+        if (
+            data.size
+        ):  # A copy from the host would wait for the queue, and one from a buffer does not.
+            source, offset = self._holding(np.ascontiguousarray(data)), address - buffer.address
+            cl.enqueue_copy(
+                self._queue, buffer.handle, source, byte_count=data.size, dst_offset=offset
+            )
+
+    def _holding(self, data: Any) -> Any:
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        return cl.Buffer(self._context, flags, hostbuf=data)
 
     def read(self, memory: Allocation, size: int) -> NDArray[np.uint8]:
         (buffer, address), data = memory, np.empty(size, np.uint8)
@@ -123,14 +131,13 @@ class OpenClDevice(Device):
             offsets = tuple([x - y.address for x, y in zip(addresses, owners, strict=True)])
             with self._lock:
                 if offsets not in tables:
-                    words = np.array(offsets, np.int64).tobytes() + bits
-                    flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-                    tables.add(offsets, cl.Buffer(self._context, flags, hostbuf=words))
+                    tables.add(offsets, self._holding(np.array(offsets, np.int64).tobytes() + bits))
                 for n, buffer in enumerate([tables[offsets], *(owners[n].handle for n in buffers)]):
                     kernel.set_arg(n, buffer)
                 threads = rows * columns
                 cl.enqueue_nd_range_kernel(
                     self._queue, kernel, (step.programs * threads,), (threads,)
                 )
+                self._queue.flush()
 
         return launch

@@ -24,7 +24,7 @@ class OpenCl(Target):
         most = 1 << min(largest_group, _LARGEST_GROUP).bit_length() - 1
         # Each of a thread's elements is another copy of the text, so it takes few.
         group = ThreadGroup(
-            most // 2, most, elements=1, most_elements=4, multiplies_half_floats=False
+            max(most // 2, 1), most, elements=1, most_elements=4, multiplies_half_floats=False
         )
         self.traits = Traits(
             group,

@@ -98,9 +98,13 @@ def elementwise(value: Value, inputs: Sequence[str]) -> str:
         return spelling.format(*inputs, u="ulong" if source.itemsize == 8 else "uint")
     if target.kind == "b":
         return f"{inputs[0]} != 0"
-    if source.kind == "f" and target.kind != "f":  # Out of range, a plain cast is undefined.
-        return f"convert_{type_of(target) if target.itemsize >= 4 else 'int'}_sat({inputs[0]})"
-    return inputs[0]
+    (x,) = inputs
+    if source.kind != "f" or target.kind == "f":
+        return x
+    # Out of range, a plain cast is undefined. A negative number wraps around, as on a CPU.
+    if target == dtypes.uint64:
+        return f"{x} < 0 ? (ulong)convert_long_sat({x}) : convert_ulong_sat({x})"
+    return f"convert_{'long' if target in (dtypes.int64, dtypes.uint32) else 'int'}_sat({x})"
 
 
 def atomic(combine: Op, dtype: DType, address: str, value: str) -> str:
