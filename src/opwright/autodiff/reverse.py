@@ -7,6 +7,7 @@ from operator import add
 
 from opwright.autodiff.rules import NO_GRADIENT, RULES, Cotangents
 from opwright.ir import build, dtypes, loops, ops
+from opwright.ir.formulas import better_formula
 from opwright.ir.graph import ordered, set_origin
 from opwright.ir.loops import Carry, Loop
 from opwright.ir.node import Bundle, Node, cast, placeholder
@@ -42,7 +43,7 @@ def vjp(
     outputs: Sequence[Node], cotangents: Sequence[Node], sources: Sequence[Node]
 ) -> list[Node | None]:
     """The cotangent of each source, or None for one that no output depends on."""
-    nodes = ordered(outputs)
+    nodes, formulas = _with_better_formulas(ordered(outputs), set(sources))
     active = varying(nodes, sources)
     first_equal = _equal_views(nodes, set(sources))
     terms: dict[Node, list[Node]] = defaultdict(list)
@@ -65,6 +66,9 @@ def vjp(
             set_origin(total, node.origin)
             if node.op in NO_GRADIENT or node.op is ops.RESULT or active.isdisjoint(node.inputs):
                 continue
+            if node in formulas:
+                terms[formulas[node]].append(total)
+                continue
             found = RULES[node.op](node, total, *node.inputs)
             flat.update(x for x, term in zip(node.inputs, found, strict=True) if term is None)
         else:
@@ -76,6 +80,21 @@ def vjp(
                 set_origin(term, node.origin)
                 terms[first_equal.get(source, source)].append(term)
     return [totals.get(x) or (x.like(0) if x in flat else None) for x in sources]
+
+
+def _with_better_formulas(
+    nodes: list[Node], sources: set[Node]
+) -> tuple[list[Node], dict[Node, Node]]:
+    """The nodes, some of them preceded by an equal value whose derivative costs less."""
+    formulas = {x: y for x in nodes if (y := better_formula(x, sources))}
+    if not formulas:
+        return nodes, formulas
+    known, listed = set(nodes), []
+    for node in nodes:
+        if node in formulas:
+            listed += [x for x in ordered([formulas[node]], stop=known) if x not in known]
+        listed.append(node)
+    return listed, formulas
 
 
 def _custom(node: Bundle, given: Cotangents, active: Container[Node]) -> Cotangents:

@@ -31,8 +31,39 @@ class ThreadGroup(NamedTuple):
     multiplies_half_floats: bool = True
 
 
+class Costs(NamedTuple):
+    """Times, in the operations that a matmul does meanwhile. Sizes count elements.
+
+    They are the same for all machines of a kind, since they decide the order of sums.
+    """
+
+    move: float = 20
+    """To read or write one element in main memory."""
+    pack: float = 8
+    """To copy one into a matmul's panels."""
+    step: float = 30_000
+    """To start a kernel."""
+    tile: int = 1 << 16
+    """What the nearest cache holds, beside the operands."""
+    cache: int = 1 << 22
+    """What no cache holds."""
+    budget: int = 1 << 23
+    """No wide value of more than this is stored, if it can be tiled at all."""
+    skips: bool = True
+    """Whether a loop can leave iterations out. A host that never waits for its device cannot."""
+
+    def traffic(self, size: float) -> float:
+        """To move one element of a working set of this size."""
+        beyond = math.log(max(size / self.tile, 1)) / math.log(self.cache / self.tile)
+        return self.move * min(beyond, 1)
+
+
+GRID_COSTS = Costs(step=1e8, tile=1 << 20, skips=False)
+
+
 class Traits(NamedTuple):
     processor: Core | ThreadGroup
+    costs: Costs
     first_rules: Rules = Rules()
     """More reasons to take an axis of the graph apart."""
     last_rules: Rules = Rules()
@@ -41,8 +72,6 @@ class Traits(NamedTuple):
     """They spell a kernel in the ops that the target prints."""
     fewest_chunk_rows: int = 64
     chunk_elements: int = 0
-    tile_elements: int = 1 << 16
-    """The size of a block of attention's scores. A few fit a CPU's second-level cache together."""
     most_row_reductions: float = math.inf
     """In one kernel. On a GPU, each needs registers of its own."""
     most_buffers: int | None = None

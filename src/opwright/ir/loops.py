@@ -1,4 +1,4 @@
-"""The one op with a graph inside. Scans, checkpoints and tiled attention are all made of it."""
+"""The one op with a graph inside. Scans, checkpoints and loops over tiles are all made of it."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,19 +36,39 @@ class Loop:
     def is_sliced(self, operand: int) -> bool:
         return self.carried <= operand < self.carried + self.sliced
 
+    def leading(self, operand: int) -> Shape:
+        """The axes that an operand has before those of the body's input."""
+        return self.counts * self.is_sliced(operand)
+
     @property
     def operand_forms(self) -> list[tuple[Shape, DType]]:
-        numbered = enumerate(self.body.inputs)
-        return [(self.counts * self.is_sliced(n) + x.shape, x.dtype) for n, x in numbered]
+        return [(self.leading(n) + x.shape, x.dtype) for n, x in enumerate(self.body.inputs)]
 
     def over(self, operands: Sequence[Node], origin: Origin | None = None) -> Bundle:
-        numbered = enumerate(self.body.outputs)
-        forms = [(self.counts * (n >= self.carried) + y.shape, y.dtype) for n, y in numbered]
+        stacked = [(self.counts + y.shape, y.dtype) for y in self.body.outputs[self.carried :]]
+        forms = self.operand_forms[: self.carried] + stacked
         return Bundle(ops.LOOP, operands, forms, self, origin)
 
     def __repr__(self) -> str:
         head = f"{self.counts} carried={self.carried} sliced={self.sliced} reverse={self.reverse}"
         return f"{head} {self.body}".replace("\n", "\n  ")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TileLoop(Loop):
+    """A loop that the compiler makes, after differentiation, over the tiles of a wide value."""
+
+    spans: tuple[Shape, ...] = ()
+    """The leading axes of each operand: `counts`, but for a 1 where iterations share a slice. A
+    carried value has them too, and an iteration updates its own slice."""
+    skips: bool = False
+    """Whether its last operand, which is sliced, is false for iterations that change nothing."""
+
+    def leading(self, operand: int) -> Shape:
+        return self.spans[operand]
+
+    def __repr__(self) -> str:
+        return f"spans={self.spans} skips={self.skips} {super().__repr__()}"
 
 
 class Carry(NamedTuple):

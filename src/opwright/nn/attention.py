@@ -14,7 +14,7 @@ from opwright.nn.checks import check_axes, probability, size, unsupported
 from opwright.nn.layers import Linear
 from opwright.nn.module import Module, Parameter
 from opwright.ops import activate
-from opwright.ops.attention import attention, hide_later, softmax_parts
+from opwright.ops.attention import attention, attention_weights, hide_later
 from opwright.ops.contract import linear
 from opwright.ops.create import zeros
 from opwright.ops.elementwise import where
@@ -168,5 +168,4 @@ def _added_mask(padding: Array, mask: Array, q: Array) -> Array:
 def _weights(q: Array, k: Array, mask: Array, causal: bool) -> Array:
     scores = q @ k.swapaxes(-1, -2) / math.sqrt(q.shape[-1])
     scores = scores if mask is None else scores + mask
-    weights, factor = softmax_parts(hide_later(scores) if causal else scores)
-    return weights * factor
+    return attention_weights(hide_later(scores) if causal else scores)

@@ -1,10 +1,9 @@
 """Scaled dot-product attention, and rotary positions.
 
-Attention is written as if it held all its scores. The compiler's `tiles.py` keeps it from that.
+Attention is written as if it held all its scores. The compiler keeps it from that.
 """
 
 import math
-from itertools import pairwise
 
 from opwright.errors import DTypeError, ShapeError
 from opwright.frontend.tensor.tensor import Array, Tensor
@@ -12,17 +11,12 @@ from opwright.frontend.tracing.primitive import primitive
 from opwright.frontend.tracing.trace import active
 from opwright.ir import dtypes
 from opwright.ops import activate
-from opwright.ops.checks import common_shape, floats, unrounded
-from opwright.ops.create import arange
+from opwright.ops.checks import common_shape, floats, is_number, unrounded
+from opwright.ops.create import arange, ones_like
 from opwright.ops.elementwise import cos, exp, sin, where
 from opwright.ops.precision import narrows
 from opwright.ops.reduce import safe_shift, sum
 from opwright.ops.shape import concat, split, stack, unstack
-
-# Causal queries go in bands, and each band meets only the keys up to its end. More bands would
-# skip a little more, but each one has kernels of its own to compile.
-_MOST_BANDS = 4
-_SMALLEST_BAND = 128
 
 
 @primitive
@@ -48,42 +42,32 @@ def attention(
             "attention needs q (..., T, d), k (..., S, d) and v (..., S, e), but got "
             f"{q.shape}, {k.shape} and {v.shape}."
         )
-    (queries, width), keys = q.shape[-2:], k.shape[-2]
+    queries, width = q.shape[-2:]
     batch, shared = _batch_shape(q, k, v, mask)
     q, k, v = (_grouped(floats("attention", x), batch, shared) for x in (q, k, v))
     if mask is not None:
         mask = _grouped(mask.reshape((1,) * (2 - mask.ndim) + mask.shape), batch, shared)
     scale = 1 / math.sqrt(max(width, 1)) if scale is None else scale
-
-    def attend(start: int, end: int) -> Array:
-        seen = min(end, keys) if causal else keys
-        scores = q[..., start:end, :] @ k[..., :seen, :].swapaxes(-1, -2) * scale
-        if mask is not None:
-            part = mask[..., start:end, :seen] if mask.shape[-2] > 1 else mask[..., :seen]
-            is_added = dtypes.is_inexact(part.dtype)
-            scores = scores + part if is_added else where(part, scores, -math.inf)
-        weights, factor = softmax_parts(hide_later(scores, start) if causal else scores)
-        # Dividing last spares the backward pass a sum over each row of scores.
-        return activate.dropout(weights, dropout) @ v[..., :seen, :] * factor
-
-    bands = max(1, min(_MOST_BANDS, queries // _SMALLEST_BAND)) if causal else 1
-    edges = [queries * n // bands for n in range(bands + 1)]
-    return concat([attend(*band) for band in pairwise(edges)], -2).reshape(
-        *batch, queries, v.shape[-1]
-    )
+    scores = q @ k.swapaxes(-1, -2) * scale
+    if mask is not None:
+        scores = scores + mask if dtypes.is_inexact(mask.dtype) else where(mask, scores, -math.inf)
+    weights = attention_weights(hide_later(scores) if causal else scores)
+    if not is_number(dropout) or dropout:
+        weights = weights * activate.dropout(ones_like(weights), dropout)
+    return (weights @ v).reshape(*batch, queries, v.shape[-1])
 
 
-def hide_later(scores: Array, first: int = 0) -> Array:
-    """Keeps each query from the keys after it. The first row is that of query `first`."""
+def hide_later(scores: Array) -> Array:
+    """Keeps each query from the keys after it."""
     queries, keys = scores.shape[-2:]
-    return where(arange(keys) <= arange(first, first + queries)[:, None], scores, -math.inf)
+    return where(arange(keys) <= arange(queries)[:, None], scores, -math.inf)
 
 
-def softmax_parts(scores: Array) -> tuple[Array, Array]:
-    """Their product is the softmax of each row, or zeros for a query that sees no key."""
+def attention_weights(scores: Array) -> Array:
+    """The softmax of each row, or zeros for a query that sees no key."""
     weights = exp(scores - safe_shift("attention", scores, -1))
     total = sum(weights, -1, keepdims=True)
-    return weights, 1 / where(total == 0, 1, total)
+    return weights * (1 / where(total == 0, 1, total))
 
 
 def _batch_shape(

@@ -119,10 +119,11 @@ def _label_losses(
     counted = labels != ignore_index
     used = node_of(where(counted, labels, 0))
     labels = wrap(checked_index("The label", used, classes, from_end=False))
-    shifted = logits - safe_shift(op, logits, -1)
+    shift = safe_shift(op, logits, -1)
     # Picking by comparison, not by gather, keeps the gradient in the same sweep as the softmax.
     chosen = arange(classes) == labels[..., None]
-    return log(sum(exp(shifted), -1)) - sum(where(chosen, shifted, 0), -1), counted, chosen
+    picked = sum(where(chosen, logits, 0), -1) - shift[..., 0]
+    return log(sum(exp(logits - shift), -1)) - picked, counted, chosen
 
 
 @primitive

@@ -10,10 +10,11 @@ from opwright.autodiff.reverse import varying, vjp
 from opwright.cache import Cache
 from opwright.compiler.graph.components import is_unrolled
 from opwright.compiler.graph.fma import place_fmas
-from opwright.compiler.graph.regions import find_regions
+from opwright.compiler.graph.wide.chains import recomputed
 from opwright.compiler.schedule.planner import make_plan
 from opwright.ir import build, dtypes, ops
 from opwright.ir.build import without_reshapes
+from opwright.ir.formulas import with_better_formulas
 from opwright.ir.graph import Graph, ordered, substitute
 from opwright.ir.loops import all_nodes
 from opwright.ir.node import Bundle, Node, cast, placeholder
@@ -39,7 +40,7 @@ class Operation:
 
     @collector_paused()
     def __init__(self, graph: Graph) -> None:
-        self.graph = place_fmas(graph)
+        self.graph = place_fmas(with_better_formulas(graph))
         self.outputs = [(node.shape, node.dtype) for node in graph.outputs]
         self.layouts = [(shape, dtype, contiguous(shape)) for shape, dtype in self.outputs]
         # By device and strides. A window on a growing array has new strides on every call.
@@ -96,8 +97,8 @@ class Differentiable:
         active = varying(nodes, (graph.inputs[n] for n in self._wanted))
         # A loop's history is among its results, though nothing but its gradient uses that.
         nodes = ordered([*nodes, *(y for x in nodes if isinstance(x, Bundle) for y in x.results)])
-        too_wide = {x for region in find_regions(nodes, graph.outputs) for x in region.cut}
-        costly = {node for node in nodes if _is_costly(node)} - too_wide
+        costly = {node for node in nodes if _is_costly(node)}
+        costly -= recomputed(graph.outputs, costly)
         _, gradients = self._gradients([node for node in graph.outputs if node in active])
         needed = set(ordered(gradients.values(), stop=costly))
 

@@ -15,7 +15,7 @@ from opwright.compiler.graph import (
 )
 from opwright.compiler.graph.pruning import prune_loops
 from opwright.compiler.graph.records import Record
-from opwright.compiler.graph.tiles import tile_wide_products
+from opwright.compiler.graph.wide.tiling import tile_wide_values
 from opwright.compiler.traits import Traits
 from opwright.ir.graph import Graph
 from opwright.ir.rewrite import Rules
@@ -31,12 +31,16 @@ PROGRAM_PASSES: Passes = {
 """These change what goes in and out of a loop, and so deal with its body too."""
 
 
+def tiling_passes(traits: Traits, notes: list[str]) -> Passes:
+    """These run for the program, and again for the body of each loop that the user wrote."""
+    return {"tile wide values": partial(tile_wide_values, costs=traits.costs, notes=notes)}
+
+
 def graph_passes(strides: Sequence[Strides], traits: Traits) -> Passes:
     """These run for the program, and again for the body of each loop."""
     first = Rules(simplify.RULES, components.RULES, traits.first_rules)
     last = Rules(simplify.RULES, reductions.rules(traits), half_precision.RULES, traits.last_rules)
     return {
-        "tile wide products": partial(tile_wide_products, tile_elements=traits.tile_elements),
         "thin products as sums": partial(thin_products.as_sums, strides=strides),
         "split reductions": components.split_reductions,
         "take short axes apart": partial(components.take_apart, rules=first),

@@ -7,7 +7,7 @@ from opwright.compiler.graph.records import Record
 from opwright.compiler.schedule.kernel import Action, Pointer, start_of
 from opwright.compiler.schedule.statements import Buffer, Call
 from opwright.ir.build import Bounds
-from opwright.ir.loops import Loop
+from opwright.ir.loops import Loop, TileLoop
 from opwright.ir.strides import contiguous
 
 
@@ -24,6 +24,8 @@ class Plan:
     first_update: int
     """The actions before this one change no state, so a run may be abandoned among them."""
     records: list[Record] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """Why wide values are stored, and which loops skip tiles."""
 
 
 @dataclass
@@ -55,16 +57,21 @@ class Repeat(Action):
     def buffers(self) -> list[Buffer]:
         return [*(operand.buffer for operand in self.call.operands), *self.call.targets, self.frame]
 
+    @property
+    def skips(self) -> bool:
+        return isinstance(spec := self.call.node.attr, TileLoop) and spec.skips
+
     def arguments(self) -> Iterator[tuple[Pointer, list[int]]]:
         """Each argument of the body, and the bytes that it moves along each axis of the loop."""
         node, operands, targets = self.call
         spec: Loop = node.attr
         axes = len(spec.counts)
         for n, (buffer, (offset, strides)) in enumerate(operands):
-            moves = strides[:axes] if spec.is_sliced(n) else [0] * axes
+            lengths = spec.leading(n) or (1,) * axes
+            moves = [strides[axis] if length > 1 else 0 for axis, length in enumerate(lengths)]
             yield Pointer(buffer, offset), [x * buffer.dtype.itemsize for x in moves]
         for buffer, y in list(zip(targets, spec.body.outputs, strict=True))[spec.carried :]:
-            moves = contiguous(spec.counts + y.shape)[:axes]
+            moves = list(contiguous(spec.counts + y.shape)[:axes])
             yield Pointer(buffer, 0), [x * buffer.dtype.itemsize for x in moves]
 
 

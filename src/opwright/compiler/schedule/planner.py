@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from opwright.compiler.dump import run_passes
-from opwright.compiler.graph.passes import graph_passes, prepared
+from opwright.compiler.graph.passes import graph_passes, prepared, tiling_passes
 from opwright.compiler.schedule.fusion import Group, fuse, obstacle
 from opwright.compiler.schedule.kernel import Action
 from opwright.compiler.schedule.kernel_writer import write_kernel
@@ -16,7 +16,7 @@ from opwright.compiler.traits import Traits
 from opwright.ir import dtypes, ops
 from opwright.ir.build import Bounds
 from opwright.ir.graph import Graph
-from opwright.ir.loops import Loop
+from opwright.ir.loops import Loop, TileLoop
 from opwright.ir.strides import Strides
 
 
@@ -34,15 +34,17 @@ def _plan(
     traits: Traits,
     checks: list[Bounds],
     *,
-    is_body: bool = False,
+    loop: Loop | None = None,
 ) -> Plan:
-    graph = run_passes(graph_passes(strides, traits).items(), graph)
+    notes: list[str] = []
+    passes = {} if isinstance(loop, TileLoop) else tiling_passes(traits, notes)
+    graph = run_passes((passes | graph_passes(strides, traits)).items(), graph)
     lowered = lower(graph, strides)
     groups = fuse(lowered.statements, traits)
 
     outputs = lowered.results[: len(graph.outputs)]
     arguments = {buffer: n for n, buffer in enumerate([*lowered.inputs, *outputs])}
-    in_place, copies = route_updates(graph, strides, lowered, groups, is_body)
+    in_place, copies = route_updates(graph, strides, lowered, groups, loop is not None)
     arguments |= in_place
     groups += [Group(statement, 0, traits) for statement in copies]
     groups = [x for x in groups if not copies_onto_itself(x, arguments)]
@@ -70,7 +72,8 @@ def _plan(
     state = {*in_place, *lowered.inputs}
     written = [{y for x in group.statements.values() for y in x.targets} for group in groups]
     first_update = next((n for n, x in enumerate(written) if x & state), len(actions))
-    return Plan(actions, arguments, temporaries, arena_bytes, checks, first_update)
+    notes += [note for x in actions if isinstance(x, Repeat) for note in x.body.notes]
+    return Plan(actions, arguments, temporaries, arena_bytes, checks, first_update, notes=notes)
 
 
 def _call(call: Call, traits: Traits, checks: list[Bounds]) -> Action:
@@ -81,11 +84,10 @@ def _call(call: Call, traits: Traits, checks: list[Bounds]) -> Action:
     spec: Loop = call.node.attr
     following, stacked = spec.body.outputs[: spec.carried], spec.body.outputs[spec.carried :]
     strides = [
-        operand.layout.strides[len(spec.counts) * spec.is_sliced(n) :]
-        for n, operand in enumerate(call.operands)
+        operand.layout.strides[len(spec.leading(n)) :] for n, operand in enumerate(call.operands)
     ]
     graph = Graph(spec.body.inputs, stacked, dict(enumerate(following)))
-    body = _plan(graph, strides, traits, checks, is_body=True)
+    body = _plan(graph, strides, traits, checks, loop=spec)
     moved = spec.iterations * sum(action.bytes for action in body.actions)
     flops = spec.iterations * sum(action.flops for action in body.actions)
     frame = Buffer(body.arena_bytes, dtypes.uint8)

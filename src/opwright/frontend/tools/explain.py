@@ -86,6 +86,8 @@ class Report:
     arena_bytes: int
     """Memory for the values that pass between kernels."""
     left_to_pytorch: list[LeftOp] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """Why wide values are stored, and which loops skip tiles."""
 
     def __str__(self) -> str:
         rows = [("#", "phase", "kernel", "bytes", "flops", "lines")]
@@ -100,7 +102,7 @@ class Report:
             notes.append(f"{name} is left to PyTorch{often}, because {reason}: {line}")
         count = f"{len(self.kernels)} kernel" + "s" * (len(self.kernels) != 1)
         title = f"{self.name}: {count}, {rounded(self.arena_bytes, 'B')} of temporaries"
-        return "\n".join([title, *table(rows), *notes])
+        return "\n".join([title, *table(rows), *notes, *dict.fromkeys(self.notes)])
 
     __repr__ = __str__
 
@@ -179,6 +181,7 @@ def _add_kernels(
 ) -> None:
     planned, first = Planned(graph, strides, target), len(report.kernels)
     report.arena_bytes = max(report.arena_bytes, planned.plan.arena_bytes)
+    report.notes += planned.plan.notes
     _report(phase, planned.plan, 1, report.kernels)
     if isinstance(target, Llvm):
         return

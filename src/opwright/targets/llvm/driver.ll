@@ -25,7 +25,8 @@
   ptr,  ; 3 for each, the number of an outer base and an offset from it
   i64,  ; 4 axes
   ptr,  ; 5 for each, last first: its length, then how far each base moves along it
-  i64   ; 6 where the body's arena lies in scratch memory, or -1 if its base is given
+  i64,  ; 6 where the body's arena lies in scratch memory, or -1 if its base is given
+  i64   ; 7 the base of a byte that says whether to run an iteration, or 0 to run all
 }
 
 %Job = type {
@@ -245,24 +246,35 @@ entry:
   %count = extractvalue %Loop %l, 1
   %base_count = extractvalue %Loop %l, 2
   %arena_offset = extractvalue %Loop %l, 6
+  %flag_base = extractvalue %Loop %l, 7
+  %runs_all = icmp eq i64 %flag_base, 0
   %bases = alloca ptr, i64 %base_count
   %arena.at = getelementptr ptr, ptr %bases, i64 2
   %own_arena = getelementptr i8, ptr %scratch, i64 %arena_offset
   %is_given = icmp slt i64 %arena_offset, 0
   br label %iterate
 iterate:
-  %index = phi i64 [%first, %entry], [%index.next, %iterate]
+  %index = phi i64 [%first, %entry], [%index.next, %advance]
   call void @locate(ptr %loop, ptr %outer, ptr %bases, i64 %index)
+  br i1 %runs_all, label %body, label %ask
+ask:
+  %flag_base.at = getelementptr ptr, ptr %bases, i64 %flag_base
+  %flag.at = load ptr, ptr %flag_base.at
+  %flag = load i8, ptr %flag.at
+  %skips = icmp eq i8 %flag, 0
+  br i1 %skips, label %advance, label %body
+body:
   %given_arena = load ptr, ptr %arena.at
   %arena = select i1 %is_given, ptr %given_arena, ptr %own_arena
   store ptr %arena, ptr %arena.at
   %stopped = call i64 @run_steps(ptr %team, ptr %watch, ptr %bases, ptr %scratch, ptr %steps,
                                  i64 0, i64 %count)
+  %healthy = icmp eq i64 %stopped, %count
+  br i1 %healthy, label %advance, label %done
+advance:
   %index.next = add i64 %index, 1
   %more = icmp ult i64 %index.next, %end
-  %healthy = icmp eq i64 %stopped, %count
-  %onward = and i1 %more, %healthy
-  br i1 %onward, label %iterate, label %done
+  br i1 %more, label %iterate, label %done
 done:
   ret void
 }

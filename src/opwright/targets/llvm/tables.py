@@ -17,6 +17,8 @@ from opwright.targets.llvm.steps import DriverStep, Locate, kernel_step
 
 _LARGEST_PRIVATE_ARENA = 1 << 23
 _FLOPS_PER_INSTRUCTION = 16
+_SHARED_STEP_SPEEDUP = 4
+"""About the most that threads gain by sharing the short steps of such an iteration."""
 
 
 class Table(NamedTuple):
@@ -77,7 +79,9 @@ def _loop_step(repeat: Repeat, locate: Locate, guarded: bool, cores: int) -> Dri
     apart = not spec.carried and repeat.frame.bytes <= _LARGEST_PRIVATE_ARENA
     work = repeat.flops / _FLOPS_PER_INSTRUCTION + repeat.bytes / 16
     tiles = tiling.tile_whole_rows(
-        spec.iterations, work * (apart and spec.iterations >= cores), cores
+        spec.iterations,
+        work * (apart and spec.iterations >= min(cores, _SHARED_STEP_SPEEDUP)),
+        cores,
     )
     actions = repeat.body.actions
     body = table_of(
@@ -97,7 +101,8 @@ def _loop_step(repeat: Repeat, locate: Locate, guarded: bool, cores: int) -> Dri
         len(axes),
         axes.ctypes.data,
     )
-    loop = np.array([*fields, arena_offset], np.int64)
+    flag_base = (abi.FIRST_ARGUMENT_BASE + len(repeat.call.operands) - 1) * repeat.skips
+    loop = np.array([*fields, arena_offset, flag_base], np.int64)
     scratch_bytes = body.scratch_bytes + aligned(repeat.frame.bytes) * tiles.shared
     shared = tiles.shared or body.shared
     return DriverStep(

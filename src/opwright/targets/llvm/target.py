@@ -5,7 +5,7 @@ import math
 from opwright.compiler.graph import narrow_rows
 from opwright.compiler.loops import half_casts, vector_math
 from opwright.compiler.loops.ir import Function
-from opwright.compiler.traits import Core, Traits
+from opwright.compiler.traits import Core, Costs, Traits
 from opwright.ir.rewrite import Rules
 from opwright.targets.llvm import machine
 from opwright.targets.llvm.machine import Machine
@@ -26,7 +26,9 @@ class Llvm(Target):
         streams_from = _CACHE_SHARE * machine.caches().shared if cpu.is_x86 else math.inf
         self.core = Core(cpu.vector_bytes, streams_from)
         expansions = AVX512_EXPANSIONS if cpu.vector_bytes == 64 else EXPANSIONS
-        self.traits = Traits(self.core, first_rules=narrow_rows.RULES, kernel_rules=expansions)
+        self.traits = Traits(
+            self.core, Costs(), first_rules=narrow_rows.RULES, kernel_rules=expansions
+        )
 
     def render(self, function: Function) -> str:
         return print_function(function)

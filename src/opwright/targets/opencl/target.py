@@ -3,7 +3,7 @@
 from opwright.compiler.graph import atomics, simplify
 from opwright.compiler.loops import half_casts, vector_math
 from opwright.compiler.loops.ir import Function
-from opwright.compiler.traits import ThreadGroup, Traits
+from opwright.compiler.traits import GRID_COSTS, ThreadGroup, Traits
 from opwright.ir import ops
 from opwright.ir.rewrite import Rules
 from opwright.targets.opencl.printer import print_function
@@ -32,7 +32,7 @@ class OpenCl(Target):
             kernel_rules=_KERNEL_RULES,
             fewest_chunk_rows=16,
             chunk_elements=4096,
-            tile_elements=1 << 20,
+            costs=GRID_COSTS,
             most_row_reductions=24,
             most_buffers=_MOST_BUFFERS,
         )

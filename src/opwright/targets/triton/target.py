@@ -6,7 +6,7 @@ from opwright.compiler.graph import atomics, simplify
 from opwright.compiler.loops import half_casts, vector_math
 from opwright.compiler.loops.ir import Function
 from opwright.compiler.schedule.kernel import Launch
-from opwright.compiler.traits import ThreadGroup, Traits
+from opwright.compiler.traits import GRID_COSTS, ThreadGroup, Traits
 from opwright.ir import dtypes, ops
 from opwright.ir.node import Node, where
 from opwright.ir.rewrite import Rules
@@ -41,7 +41,7 @@ class Triton(Target):
         kernel_rules=_KERNEL_RULES,
         fewest_chunk_rows=16,
         chunk_elements=4096,
-        tile_elements=1 << 20,
+        costs=GRID_COSTS,
         most_row_reductions=24,
     )
 
