@@ -10,7 +10,7 @@ import opwright as ow
 from opwright import clifford
 from opwright.clifford.table import product_table
 
-_COMMON = ("sin", "cos", "tanh", "exp", "log", "sqrt", "arange", "zeros", "concat")
+_COMMON = ("sin", "cos", "tanh", "exp", "log", "sqrt", "arange", "zeros", "concat", "where")
 
 
 def _named(module: Any, *names: str) -> dict[str, Any]:

@@ -61,17 +61,25 @@ def target(request, monkeypatch):
 
 @pytest.fixture(autouse=bool(os.environ.get("OPWRIGHT_TEST_TILES")))
 def small_tiles(monkeypatch):
-    """Makes tiles of a few elements worth it, so that small arrays take the paths of large ones."""
+    """Makes tiles of a few elements worth it, so that small arrays take the paths of large ones.
+
+    With OPWRIGHT_TEST_TILES set, every test has this.
+    """
     from opwright.compiler.traits import Costs
     from opwright.ir import exponentials, formulas
     from opwright.runtime import operation
-    from opwright.targets.opencl import target as opencl
     from opwright.targets.triton.target import Triton
 
     small = Costs(move=1000, pack=0.1, step=0, tile=64, cache=256, budget=256)
     monkeypatch.setattr(Costs.__new__, "__defaults__", tuple(small))
-    monkeypatch.setattr(Triton, "traits", Triton.traits._replace(costs=small._replace(skips=False)))
-    monkeypatch.setattr(opencl, "GRID_COSTS", Triton.traits.costs)
+    monkeypatch.setattr(
+        Triton, "traits", Triton.traits._replace(costs=small._replace(kernel_side=16))
+    )
+    if os.environ.get("OPWRIGHT_TEST_TARGET") == "opencl":
+        from on_device import device_of
+
+        opencl = device_of("opencl").target
+        monkeypatch.setattr(opencl, "traits", opencl.traits._replace(costs=Triton.traits.costs))
     monkeypatch.setattr(exponentials, "SMALLEST_HOISTED", 0)
     monkeypatch.setattr(formulas, "SHORTEST_SIDE", 2)
     operation._made.cache_clear()

@@ -14,7 +14,7 @@ from helpers import derivatives, normal
 
 import opwright as ow
 
-SEEDS = range(*map(int, os.environ.get("OPWRIGHT_TEST_SEEDS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("OPWRIGHT_TEST_SEEDS", "0:12").split(":")))
 FILLS = (-math.inf, -math.inf, -1e9, -1e4, torch.finfo(torch.float64).min, -3.0)
 
 

@@ -19,7 +19,6 @@ from opwright.bridges.torch.eager import routes
 from opwright.gpt import GPT, GPTConfig
 from opwright.runtime import devices
 from opwright.targets import steps
-from opwright.targets.triton.target import Triton
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 NAME = devices.named(DEVICE)
@@ -118,13 +117,22 @@ def test_rows_too_long_to_hold():
     on_both(running, x)
 
 
-def test_tiled_attention_in_groups_of_heads(monkeypatch):
-    monkeypatch.setattr(Triton, "traits", Triton.traits._replace(tile_elements=1))
+def test_attention_is_one_kernel_forward_and_two_backward(small_tiles):
+    q, k, v = normal(2, 32, 5), normal(1, 32, 5, seed=1), normal(1, 32, 3, seed=2)
+    attend = ow.primitive(lambda q, k, v: ow.attention(q, k, v, causal=True, dropout=0.1))
+    on_both(attend, q, k, v)
+    kernels = ow.explain(attend, q, k, v, backward=True, target="triton")
+    products = [x for x in kernels.kernels if "matmul" in x.kind]
+    assert [(x.phase, x.repeats) for x in products] == [("forward", 1), *[("backward", 1)] * 2]
+    assert all("tl.dot" in x.source and "if " in x.source for x in products)
+
+
+def test_tiles_that_fit_no_kernel_go_in_groups_of_heads(monkeypatch, small_tiles):
     monkeypatch.setattr(steps, "_MOST_SIDE_BY_SIDE", 2)
-    q, k, v = normal(4, 200, 8), normal(1, 70, 8, seed=1), normal(1, 70, 8, seed=2)
-    attend = ow.primitive(lambda q, k, v: ow.attention(q, k, v, dropout=0.1))
+    q, k, v = normal(4, 16, 2), normal(1, 16, 2, seed=1), normal(1, 16, 2, seed=2)
+    attend = ow.primitive(lambda q, k, v: ow.cumsum(q @ k.swapaxes(-1, -2), -1) @ v)
     kernels = ow.explain(attend, q, k, v, target="triton").kernels
-    assert any("table" in x.source and "tl.dot" in x.source and x.repeats == 2 * 2 for x in kernels)
+    assert any("table" in x.source and "tl.dot" in x.source and x.repeats > 1 for x in kernels)
     on_both(attend, q, k, v)
 
 

@@ -196,3 +196,17 @@ def test_threads_that_open_the_device_together_share_its_queue():
 def test_a_negative_float_wraps_around_as_on_the_cpu(dtype):
     top = int(np.iinfo(dtype).max)
     assert there([-1.0, -200.0, 7.5]).astype(dtype).tolist() == [top, top - 199, 7]
+
+
+def test_attention_in_one_kernel_at_lengths_that_no_tile_divides():
+    arrays = [normal(2, n, 20, seed=n) for n in (263, 160, 160)]
+    ours, theirs = ([make(x, requires_grad=True) for x in arrays] for make in (there, torch.tensor))
+    found = ow.attention(*ours, causal=True)
+    expected = torch.nn.functional.scaled_dot_product_attention(*theirs, is_causal=True)
+    assert "tiles" in str(ow.explain(ow.attention, *arrays, causal=True, target="opencl"))
+    for result in (found, expected):
+        (result * result).sum().backward()
+    for a, b in zip(
+        [found, *(x.grad for x in ours)], [expected, *(x.grad for x in theirs)], strict=True
+    ):
+        assert_close(a.detach().numpy(), b.detach().numpy())

@@ -49,8 +49,13 @@ class Costs(NamedTuple):
     """What no cache holds."""
     budget: int = 1 << 23
     """No wide value of more than this is stored, if it can be tiled at all."""
-    skips: bool = True
-    """Whether a loop can leave iterations out. A host that never waits for its device cannot."""
+    kernel_side: int = 0
+    """Of the tiles that one kernel can hold in registers. With 0, a loop runs several kernels."""
+
+    @property
+    def is_native(self) -> bool:
+        """Whether loops run on threads of ours, which can skip a tile and need work dealt out."""
+        return not self.kernel_side
 
     def traffic(self, size: float) -> float:
         """To move one element of a working set of this size."""
@@ -58,7 +63,7 @@ class Costs(NamedTuple):
         return self.move * min(beyond, 1)
 
 
-GRID_COSTS = Costs(step=1e8, tile=1 << 20, skips=False)
+GRID_COSTS = Costs(step=1e8, kernel_side=32)
 
 
 class Traits(NamedTuple):

@@ -104,6 +104,16 @@ def without_reshapes(node: Node) -> Node:
     return node
 
 
+def constant_behind(node: Node) -> Any:
+    """The value of a constant that was at most moved, and rounded to 16 bits. Otherwise None."""
+    while node.op in ops.VIEWS:
+        node = node.inputs[0]
+    if node.op is ops.CAST and node.attr and node.inputs[0].op is ops.CONST:
+        with np.errstate(over="ignore"):
+            return float(np.float32(node.inputs[0].attr).astype(node.dtype))
+    return node.attr if node.op is ops.CONST else None
+
+
 def permute(x: Node, order: Sequence[int]) -> Node:
     assert sorted(order) == list(range(x.ndim))
     if list(order) == sorted(order):

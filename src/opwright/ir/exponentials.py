@@ -95,7 +95,7 @@ def _peak_behind(shift: Node, scores: Node, depth: int = _LONGEST_PATH) -> Node 
 
 
 def _tests_finite(condition: Node, x: Node) -> bool:
-    if condition.op is not ops.LT or not condition.inputs[1].is_const(math.inf):
+    if condition.op is not ops.LT or build.constant_behind(condition.inputs[1]) != math.inf:
         return False
     return condition.inputs[0].op is ops.ABS and condition.inputs[0].inputs[0] is x
 

@@ -63,12 +63,20 @@ class TileLoop(Loop):
     carried value has them too, and an iteration updates its own slice."""
     skips: bool = False
     """Whether its last operand, which is sliced, is false for iterations that change nothing."""
+    programs: int | None = None
+    """If it is one kernel: how many of its axes are the grid. What it carries spans just those."""
 
     def leading(self, operand: int) -> Shape:
         return self.spans[operand]
 
     def __repr__(self) -> str:
-        return f"spans={self.spans} skips={self.skips} {super().__repr__()}"
+        return (
+            f"spans={self.spans} skips={self.skips} programs={self.programs} {super().__repr__()}"
+        )
+
+
+def is_one_kernel(spec: Loop) -> bool:
+    return isinstance(spec, TileLoop) and spec.programs is not None
 
 
 class Carry(NamedTuple):

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.compiler.loops.passes import lower
+from opwright.compiler.loops.passes import lower, lower_tiles
 from opwright.compiler.loops.schedule import ALIGNMENT, Binding
 from opwright.compiler.schedule import kernel as k
 from opwright.compiler.schedule.kernel import Action, Launch, Pointer
 from opwright.compiler.schedule.memory import aligned
-from opwright.compiler.schedule.plan import Plan, Repeat, Routine, all_actions
+from opwright.compiler.schedule.plan import Plan, Repeat, Routine, TileLaunch, all_actions
 from opwright.compiler.schedule.planner import make_plan
 from opwright.compiler.schedule.statements import Buffer
 from opwright.ir import dtypes
@@ -61,7 +61,7 @@ class Location(NamedTuple):
 
 
 class KernelStep(NamedTuple):
-    action: Launch
+    action: Launch | TileLaunch
     source: Source
     locations: list[Location]
     """Of its memories, but for the status words."""
@@ -154,12 +154,18 @@ class Steps:
             return self._loop(action, frame)
         if isinstance(action, Routine):
             return LibraryStep(action, [self._locate(x, frame) for x in action.pointers])
-        assert isinstance(action, Launch)
+        assert isinstance(action, Launch | TileLaunch)
         located = {name: self._locate(x, frame) for name, x in action.named_pointers().items()}
         bases = [x.base for x in located.values()]
-        state = [f"s{n}" for n in range(len(action.pointers)) if bases[n] in self._planned.state]
+        slots = (name for name in located if name.startswith("s"))
+        state = [name for name in slots if located[name].base in self._planned.state]
         side_by_side = len(frame.arena.starts)
-        if self._planned.target.leaves_to_library(action) and side_by_side == 1 and not state:
+        is_plain = side_by_side == 1 and not state
+        if (
+            isinstance(action, Launch)
+            and is_plain
+            and self._planned.target.leaves_to_library(action)
+        ):
             return LibraryStep(action, [located["left"], located["right"], located["s0"]])
         is_aligned = {
             x: y.is_aligned and y.base not in self._misaligned for x, y in located.items()
@@ -174,15 +180,21 @@ class Steps:
         )
         return self._kernel(action, binding, list(located.values()))
 
-    def _kernel(self, launch: Launch, binding: Binding, locations: list[Location]) -> KernelStep:
+    def _kernel(
+        self, launch: Launch | TileLaunch, binding: Binding, locations: list[Location]
+    ) -> KernelStep:
         target, checks = self._planned.target, self._planned.plan.checks
-        lowered = lower(launch, target.traits, binding)
-        source, values = target.source(lowered.function), lowered.values
+        if isinstance(launch, TileLaunch):
+            function, interface = lower_tiles(launch, target.traits, binding)
+            programs, values = interface.programs, interface.values
+        else:
+            function, *_, programs, values = lower(launch, target.traits, binding)
+            for n in {x.inputs[1].attr for x in launch.kernel.effects if x.op is k.FAULT}:
+                bounds = checks[int(launch.params[n][0].real) - 1]
+                values[f"p{n}"] = CHECKS.setdefault(bounds, len(CHECKS) + 1)
+        source = target.source(function)
         iterations = len(locations[0].starts) if binding.is_spread else 1
-        values["programs"] = programs = lowered.programs * iterations
-        for n in {x.inputs[1].attr for x in launch.kernel.effects if x.op is k.FAULT}:
-            bounds = checks[int(launch.params[n][0].real) - 1]
-            values[f"p{n}"] = CHECKS.setdefault(bounds, len(CHECKS) + 1)
+        values["programs"] = programs = programs * iterations
         if binding.is_spread:
             units = [max(x.alignment, x.dtype.itemsize) for x in source.memories[1:-1]]
             table = np.stack([x.starts - x.starts[0] for x in locations], 1) // units

@@ -102,7 +102,8 @@ def negate(node: Node) -> Node | None:
 def cast_constant(node: Node) -> Node | None:
     (x,) = node.inputs
     exact = node.is_float and node.dtype not in dtypes.HALF_FLOATS
-    return node.like(x.attr) if x.op is ops.CONST and exact else None
+    value = build.constant_behind(x) if exact else None
+    return None if value is None else node.like(value)
 
 
 @RULES.on(ops.WHERE)

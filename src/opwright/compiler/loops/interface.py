@@ -1,7 +1,7 @@
 """What a kernel's function takes, and which rows and columns one of its tasks does."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from opwright.compiler.loops.ir import TRUE, AxisKind, Memory, Value
 from opwright.compiler.loops.schedule import ALIGNMENT, Binding, Schedule
 from opwright.compiler.loops.status import FAILED_CHECK
 from opwright.compiler.schedule import kernel as k
-from opwright.compiler.schedule.kernel import Launch
+from opwright.compiler.schedule.kernel import Launch, Pointer
 from opwright.ir import dtypes, ops
 from opwright.ir.dtypes import Scalar
 
@@ -34,7 +34,7 @@ class Array(NamedTuple):
 class Interface:
     """Declares the status words, an array for each pointer, and the kernel's parameters."""
 
-    def __init__(self, b: Builder, launch: Launch, binding: Binding, *, on_grid: bool) -> None:
+    def __init__(self, b: Builder, pointers: Mapping[str, Pointer], binding: Binding) -> None:
         self._b, self.binding = b, binding
         self.values: dict[str, Scalar] = {}
         """Of the arguments, for this launch. A driver gives those of a task."""
@@ -42,10 +42,13 @@ class Interface:
         self._product: tuple[Memory, Value] | None = None
         self.status = b.memory("status", dtypes.int64, ALIGNMENT, -1)
         self.arrays: dict[str, Array] = {}
-        for name, (buffer, _) in launch.named_pointers(with_operands=on_grid).items():
+        for name, (buffer, _) in pointers.items():
             alignment = ALIGNMENT if name in binding.aligned else 1
             memory = b.memory(name, buffer.dtype, alignment, binding.allocations.get(name))
             self.arrays[name] = Array(memory, self.number(0), TRUE)
+        self.params: list[Value] = []
+
+    def take_params(self, launch: Launch, *, on_grid: bool) -> None:
         strides = _strides(launch) if on_grid else set()
         self.params = [
             self._argument(f"p{n}", value, dtype, _divisor(value) if n in strides else 1)

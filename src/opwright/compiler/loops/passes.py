@@ -15,9 +15,11 @@ from opwright.compiler.loops.products import ProductWriter
 from opwright.compiler.loops.rows import RowWriter
 from opwright.compiler.loops.schedule import Binding, Schedule
 from opwright.compiler.loops.sweeps import Sweeps
+from opwright.compiler.loops.tiles import TileWriter
 from opwright.compiler.loops.variation import Variation, classify
 from opwright.compiler.loops.verifier import verify
 from opwright.compiler.schedule.kernel import Kernel, Launch
+from opwright.compiler.schedule.plan import TileLaunch
 from opwright.compiler.traits import Core, Traits
 from opwright.ir.dtypes import Scalar
 
@@ -53,7 +55,9 @@ def lower(launch: Launch, traits: Traits, binding: Binding) -> Lowered:
     sweeps = dumped("sweeps", Sweeps(kernel, variation, schedule))
 
     b, processor, cell_bytes = Builder(), traits.processor, 0
-    interface = Interface(b, launch, binding, on_grid=not isinstance(processor, Core))
+    on_grid = not isinstance(processor, Core)
+    interface = Interface(b, launch.named_pointers(with_operands=on_grid), binding)
+    interface.take_params(launch, on_grid=on_grid)
     if isinstance(processor, Core):
         writer = RowWriter(b, interface, kernel, schedule, sweeps)
         writer.write(interface.task_from_driver())
@@ -74,6 +78,16 @@ def lower(launch: Launch, traits: Traits, binding: Binding) -> Lowered:
     if is_dumping():
         verify(function)
     return Lowered(function, schedule, sweeps, cell_bytes, interface.programs, interface.values)
+
+
+def lower_tiles(launch: TileLaunch, traits: Traits, binding: Binding) -> tuple[Function, Interface]:
+    b = Builder()
+    interface = Interface(b, launch.named_pointers(), binding)
+    threads = TileWriter(b, interface, launch.call, traits).write()
+    function = dumped("loops", b.function("tiles", threads), text_of)
+    if is_dumping():
+        verify(function)
+    return function, interface
 
 
 def _schedule(

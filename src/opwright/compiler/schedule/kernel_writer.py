@@ -1,7 +1,7 @@
 """Writes a group of statements as one kernel."""
 
 import math
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Iterable
 from functools import reduce
 from operator import add
 from typing import Any
@@ -59,16 +59,16 @@ def write_kernel(
         stores_product_only=len(statements) == 1 and statements[0].kind is Kind.MATMUL,
     )
     launch.bytes = writer.bytes_moved()
-    launch.flops = _flops(statements)
+    launch.flops = flops_of({node for statement in statements for node in statement.covered})
     origins = (node.origin for statement in statements for node in statement.covered)
     launch.origins = sorted({origin for origin in origins if origin})
     return launch
 
 
-def _flops(statements: list[Statement]) -> int:
+def flops_of(nodes: Iterable[Node]) -> int:
     """Floating-point operations in the source: a transcendental counts once, an FMA twice."""
     total = 0
-    for node in {node for statement in statements for node in statement.covered}:
+    for node in nodes:
         if node.op is ops.MATMUL:
             total += 2 * node.size * node.inputs[0].shape[-1]
         elif node.is_float and node.op.cost and node.inputs:

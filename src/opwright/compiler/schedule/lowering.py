@@ -22,6 +22,7 @@ from opwright.compiler.schedule.statements import (
 from opwright.ir import build, dtypes, ops
 from opwright.ir.build import without_reshapes
 from opwright.ir.graph import Graph, ordered
+from opwright.ir.loops import is_one_kernel
 from opwright.ir.node import Bundle, Node, const, where
 from opwright.ir.ops import GIVEN
 from opwright.ir.strides import (
@@ -234,9 +235,10 @@ class _Lowering:
         """The carried values start in their results' buffers, and are updated there."""
         results = [self.stored.get(result) or self.store(result) for result in value.results]
         carried = results[: value.attr.carried]
-        starts = [
-            s for x, to in zip(value.inputs, carried, strict=False) for s in self.write(x, to)
-        ]
+        firsts = list(zip(value.inputs, carried, strict=False))
+        if is_one_kernel(value.attr):  # It starts from a constant in its registers.
+            firsts = [(x, to) for x, to in firsts if x.op is not ops.CONST]
+        starts = [statement for x, to in firsts for statement in self.write(x, to)]
         operands = [*carried, *map(self.in_memory, value.inputs[len(carried) :])]
         return [*starts, _call(Call(value, operands, [view.buffer for view in results]))]
 

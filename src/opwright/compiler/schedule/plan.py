@@ -45,6 +45,20 @@ class Routine(Action):
 
 
 @dataclass
+class TileLaunch(Action):
+    """A loop over tiles as one kernel, which has an array for each operand."""
+
+    call: Call
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [operand.buffer for operand in self.call.operands]
+
+    def named_pointers(self) -> dict[str, Pointer]:
+        return {f"s{n}": start_of(operand) for n, operand in enumerate(self.call.operands)}
+
+
+@dataclass
 class Repeat(Action):
     """A loop. Its body's inputs are the operands, and its outputs are the stacked results."""
 

@@ -6,17 +6,17 @@ from opwright.compiler.dump import run_passes
 from opwright.compiler.graph.passes import graph_passes, prepared, tiling_passes
 from opwright.compiler.schedule.fusion import Group, fuse, obstacle
 from opwright.compiler.schedule.kernel import Action
-from opwright.compiler.schedule.kernel_writer import write_kernel
+from opwright.compiler.schedule.kernel_writer import flops_of, write_kernel
 from opwright.compiler.schedule.lowering import lower
 from opwright.compiler.schedule.memory import place_temporaries
-from opwright.compiler.schedule.plan import Plan, Repeat, Routine
+from opwright.compiler.schedule.plan import Plan, Repeat, Routine, TileLaunch
 from opwright.compiler.schedule.statements import Buffer, Call
 from opwright.compiler.schedule.updates import copies_onto_itself, route_updates
 from opwright.compiler.traits import Traits
 from opwright.ir import dtypes, ops
 from opwright.ir.build import Bounds
-from opwright.ir.graph import Graph
-from opwright.ir.loops import Loop, TileLoop
+from opwright.ir.graph import Graph, ordered
+from opwright.ir.loops import Loop, TileLoop, is_one_kernel
 from opwright.ir.strides import Strides
 
 
@@ -82,6 +82,13 @@ def _call(call: Call, traits: Traits, checks: list[Bounds]) -> Action:
         moved = call.node.size * (call.node.dtype.itemsize + call.node.inputs[0].dtype.itemsize)
         return Routine(call, bytes=moved, origins=origins)
     spec: Loop = call.node.attr
+    if is_one_kernel(spec):
+        nodes = ordered(spec.body.outputs)
+        moved = sum(x.size * x.dtype.itemsize for x in call.node.inputs)
+        origins = sorted({x.origin for x in nodes if x.origin})
+        return TileLaunch(
+            call, bytes=moved, flops=spec.iterations * flops_of(nodes), origins=origins
+        )
     following, stacked = spec.body.outputs[: spec.carried], spec.body.outputs[spec.carried :]
     strides = [
         operand.layout.strides[len(spec.leading(n)) :] for n, operand in enumerate(call.operands)

@@ -33,7 +33,7 @@ class SplitError(Exception):
         self.inner = inner
 
 
-def _labels(node: Node) -> list[list[int | None]]:
+def labels_of(node: Node) -> list[list[int | None]]:
     """As in an einsum: the axis of `node` that each axis of each input becomes, if it is kept."""
     same: list[int | None] = list(range(node.ndim))
 
@@ -84,7 +84,7 @@ def before(node: Node, place: Place, extent: int) -> list[Place | None] | None:
         return []
     places = [
         Place(labels.index(place.axis), place.inner) if place.axis in labels else None
-        for labels in _labels(node)
+        for labels in labels_of(node)
     ]
     return places if any(places) or node.op is ops.BROADCAST else None
 
@@ -92,7 +92,7 @@ def before(node: Node, place: Place, extent: int) -> list[Place | None] | None:
 def _after(node: Node, n: int, place: Place, extent: int) -> Place | None:
     if node.op is ops.RESHAPE:
         return _reshaped(node.inputs[0], node, place, extent)
-    label = _labels(node)[n][place.axis]
+    label = labels_of(node)[n][place.axis]
     return None if label is None else Place(label, place.inner)
 
 

@@ -10,8 +10,10 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from opwright.compiler.graph import simplify
+from opwright.compiler.graph.wide import masks
 from opwright.compiler.traits import Costs
 from opwright.ir import ops
 from opwright.ir.graph import ordered
@@ -24,7 +26,7 @@ _GROWTH = 2
 _HIDDEN_LAYER = 4
 """A value of up to this many times its neighbours is kept for the backward pass at any size."""
 _TRIPS_IF_KEPT = 10
-"""How often each element of a stored one passes through memory, forward and backward."""
+"""How often each element of a stored one passes through memory, but for its reductions."""
 _FLOPS_PER_INSTRUCTION = 2
 
 
@@ -47,6 +49,10 @@ class Chain:
     exits: list[Node] = field(default_factory=list)
     between: list[Node] = field(default_factory=list)
     """Narrow values made from its exits, such as a row's mean, that it may use in turn."""
+
+    @cached_property
+    def is_masked(self) -> bool:
+        return masks.is_masked(self.exits, self.wide, self.free, self.anchor)
 
 
 def work(op: ops.Op, size: int, first: Shape) -> float:
@@ -190,12 +196,16 @@ def _obstacle(region: Region, costs: Costs) -> str:
 
 
 def _is_worth_recomputing(region: Region, costs: Costs) -> bool:
-    anchor, neighbours = region.anchor, list(region.chains[0].exits)
+    anchor, first = region.anchor, region.chains[0]
+    neighbours = list(first.exits)
     neighbours += [min(anchor.inputs, key=_size)] if anchor.op is ops.MATMUL else []
-    if anchor.size > max(costs.budget, _HIDDEN_LAYER * max(map(_size, neighbours))):
+    if first.is_masked or anchor.size > max(
+        costs.budget, _HIDDEN_LAYER * max(map(_size, neighbours))
+    ):
         return True
     again = work(anchor.op, anchor.size, anchor.inputs[0].shape)
-    return again < _TRIPS_IF_KEPT * costs.move * anchor.size
+    reductions = sum(x.op is ops.REDUCE for x in first.exits)
+    return again < (_TRIPS_IF_KEPT + 2 * reductions) * costs.move * anchor.size
 
 
 def recomputed(outputs: Sequence[Node], candidates: Collection[Node]) -> set[Node]:

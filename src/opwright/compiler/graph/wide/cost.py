@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from opwright.compiler.graph.wide.axes import Digit, Place, digits_of
 from opwright.compiler.graph.wide.chains import Chain, work
-from opwright.compiler.graph.wide.skipping import is_masked
 from opwright.compiler.graph.wide.sweeps import Part, Sweep, UncuttableError, sweeps_of
 from opwright.compiler.traits import Costs
 from opwright.ir import ops
@@ -15,6 +14,8 @@ _SIDES = (1 / 8, 1 / 2, 1, 2, 4, 8)
 """Those to try, beside that of a square that fills the nearest cache."""
 _ALL = 1 << 62
 _FEWEST_TASKS = 4
+_BOUNDS_PER_TILE = 32
+"""As elements, what it is worth to keep the tables of `skipping.py` small."""
 
 
 class Tiling(NamedTuple):
@@ -38,7 +39,7 @@ class Tiling(NamedTuple):
 
 def best_tiling(chain: Chain, costs: Costs) -> Tiling:
     """The fastest that keeps within the budget or, if none does, the smallest."""
-    may_skip = costs.skips and is_masked(chain)
+    may_skip = costs.is_native and chain.is_masked
     known: dict[tuple[int, ...], list[Sweep] | None] = {}
     scored = []
     for digits, blocks, is_square in _candidates(chain, costs):
@@ -55,17 +56,35 @@ def best_tiling(chain: Chain, costs: Costs) -> Tiling:
     return _with_enough_tasks(chain, min(scored, key=lambda x: x[:2])[2], costs)
 
 
-def _candidates(chain: Chain, costs: Costs) -> Iterator[tuple[list[Digit], list[int], bool]]:
-    yield [], [], False
+def kernel_tiling(chain: Chain, costs: Costs) -> Tiling | None:
+    """Square tiles of one matrix each, for a target that keeps them in registers."""
+    (rows, columns, batch), side = _plane(chain), costs.kernel_side
+    digits = [*columns, *rows, *batch]
+    if not side or not rows or not columns or not all(x.places for x in digits):
+        return None
+    blocks = [1] * len(digits)
+    for n in (0, len(columns)):
+        dividing = (x for x in range(side, side * 3 // 4 - 1, -1) if digits[n].extent % x == 0)
+        blocks[n] = min(next(dividing, side), digits[n].extent)
+    try:
+        return Tiling(digits[::-1], blocks[::-1], sweeps_of(chain, digits[::-1]), chain.is_masked)
+    except UncuttableError:
+        return None
+
+
+def _plane(chain: Chain) -> tuple[list[Digit], list[Digit], list[Digit]]:
+    """The digits of the anchor's rows, of its columns and of its batch, innermost first."""
     anchor, digits = chain.anchor, digits_of(chain)
     axes = range(anchor.ndim)
-    plane = (
-        axes[-2:] if anchor.op is ops.MATMUL else sorted(axes, key=anchor.shape.__getitem__)[-2:]
-    )
-    if len(plane) < 2:
-        return
-    rows, columns = (digits[axis] for axis in sorted(plane))
+    by_length = axes if anchor.op is ops.MATMUL else sorted(axes, key=anchor.shape.__getitem__)
+    plane = sorted(by_length[-2:])
     batch = [x for axis in reversed(axes) if axis not in plane for x in digits[axis]]
+    return digits[plane[0]] if plane[1:] else [], digits[plane[-1]], batch
+
+
+def _candidates(chain: Chain, costs: Costs) -> Iterator[tuple[list[Digit], list[int], bool]]:
+    yield [], [], False
+    rows, columns, batch = _plane(chain)
     sides = [max(2, round(math.sqrt(costs.tile) * x)) for x in _SIDES]
     shapes = [(x, _ALL) for x in sides] + [(_ALL, x) for x in sides] + [(x, x) for x in sides[1:]]
     seen = set()
@@ -121,7 +140,10 @@ def _copied(tiling: Tiling, sweep: Sweep) -> int:
 
 def _held(chain: Chain, tiling: Tiling, sweep: Sweep) -> int:
     masks = (x.node.size for x in sweep.read if x.node in chain.free)
-    return max(*map(tiling.size, _stored(chain, sweep)), *masks, _copied(tiling, sweep) // 2, 0)
+    bounds = _BOUNDS_PER_TILE * math.prod(tiling.counts) * tiling.skips
+    return max(
+        *map(tiling.size, _stored(chain, sweep)), *masks, _copied(tiling, sweep) // 2, bounds
+    )
 
 
 def _time(chain: Chain, tiling: Tiling, sweep: Sweep, costs: Costs) -> float:
@@ -145,7 +167,7 @@ def _time(chain: Chain, tiling: Tiling, sweep: Sweep, costs: Costs) -> float:
 
 def _with_enough_tasks(chain: Chain, tiling: Tiling, costs: Costs) -> Tiling:
     """If sums leave too few independent iterations, deals a digit's blocks out to several."""
-    if not tiling.digits or not costs.skips:
+    if not tiling.digits or not costs.is_native:
         return tiling
     tasks = min(
         math.prod(tiling.counts[n] for n in independent(tiling, x, costs)) for x in tiling.sweeps

@@ -86,8 +86,6 @@ def _derived(node: Node, inputs: list[Interval], grid: Shape) -> Interval:
     kinds = {dtypes.kind(x.dtype) for x in (node, *node.inputs)}
     if node.op is ops.CONST:
         return _constant(node.attr, node.attr, node.dtype, grid, node.attr == node.attr)
-    if node.op is ops.IOTA:
-        return _constant(0, node.size - 1, node.dtype, grid)
     if node.op in ops.VIEWS or node.op is ops.GATHER:
         return inputs[0]
     if node.op is ops.WHERE:

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opwright.compiler.graph.wide.sweeps import Part
-from opwright.ir import build
-from opwright.ir.node import Node, Shape
+from opwright.ir import build, ops
+from opwright.ir.node import Node, Shape, const
 
 
 class Span(NamedTuple):
@@ -95,4 +95,6 @@ def permuted(x: Node, order: Sequence[int]) -> Node:
     """A reshape, if that does the same. A result can then be written where it belongs."""
     moved = [axis for axis in order if x.shape[axis] > 1]
     shape = tuple(x.shape[axis] for axis in order)
+    if x.op is ops.CONST:
+        return const(x.attr, x.dtype, shape)
     return build.reshape(x, shape) if moved == sorted(moved) else build.permute(x, order)

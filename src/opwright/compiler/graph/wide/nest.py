@@ -1,13 +1,17 @@
 """Writes a sweep as two loops: one over independent blocks, around one that carries the sums."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 
+from opwright.compiler.graph import simplify
 from opwright.compiler.graph.wide import online
 from opwright.compiler.graph.wide.cost import Tiling
 from opwright.compiler.graph.wide.layout import Layout, Span, inverse, permuted, spans_of
+from opwright.compiler.graph.wide.registers import tile_axes
 from opwright.compiler.graph.wide.skipping import Share, needed_tiles
 from opwright.compiler.graph.wide.sweeps import Part, Sweep
+from opwright.errors import Origin
 from opwright.ir import build, ops
 from opwright.ir.exponentials import viewed
 from opwright.ir.graph import Graph, set_origin, substitute
@@ -15,15 +19,17 @@ from opwright.ir.loops import TileLoop
 from opwright.ir.node import Node, Shape, apply, cast, const, placeholder
 
 
-def swept(tiling: Tiling, sweep: Sweep, independent: Sequence[int]) -> dict[Node, Node]:
-    """The value of each exit."""
+def swept(
+    tiling: Tiling, sweep: Sweep, independent: Sequence[int], *, in_kernels: bool = False
+) -> dict[Node, Node]:
+    """The value of each exit. Raises `UnfitError` if it cannot be had `in_kernels`."""
     layouts = {x: Layout(x, tiling.extents) for x in (*sweep.exits, *sweep.read)}
     pieces: dict[Part, dict[tuple[Span, ...], Node]] = {x: {} for x in sweep.exits}
     for spans in product(*map(spans_of, tiling.extents, tiling.blocks)):
         keys = {x: layouts[x].key(spans) for x in sweep.exits}
         earlier = {x: pieces[x][key] for x, key in keys.items() if key in pieces[x]}
         nest = _Nest(tiling, sweep, layouts, spans, independent)
-        for part, value in nest.results(earlier).items():
+        for part, value in nest.results(earlier, in_kernels).items():
             pieces[part][keys[part]] = value
     found = {}
     for part in sweep.exits:
@@ -102,17 +108,15 @@ class _Nest:
         total, inner = const(0, part.node.dtype, shape), part.node.size
         for axis, length in enumerate(layout.shape):
             inner //= length
-            along = build.iota(shape[axis]) * inner
-            if (n := digits.get(axis)) is not None:
-                start, count, block = self._spans[n]
-                starts = (build.iota(count) * block + start) * inner
-                self._arrays[first := placeholder((1,), total.dtype)] = build.reshape(
-                    starts, (*build.resized((1,) * len(self._grid), n, count), 1)
-                )
-                along += build.broadcast(first, along.shape)
             if length > 1:
-                place = build.resized((1,) * len(shape), axis, shape[axis])
-                total += build.broadcast(build.reshape(along, place), shape)
+                start, count, block = (
+                    self._spans[digits[axis]] if axis in digits else (0, 1, length)
+                )
+                grid = tuple(count if n == digits.get(axis) else 1 for n in range(len(self._grid)))
+                along = placeholder(build.resized((1,) * len(shape), axis, block), total.dtype)
+                positions = (build.iota(count * block) + start) * inner
+                self._arrays[along] = build.reshape(positions, grid + along.shape)
+                total += build.broadcast(along, shape)
         return build.reshape(total, self._shape(part))
 
     def _following(self, part: Part) -> Node:
@@ -142,7 +146,7 @@ class _Nest:
             )
         return build.broadcast(cast(factor, part.node.dtype), self._shape(part))
 
-    def results(self, earlier: Mapping[Part, Node]) -> dict[Part, Node]:
+    def results(self, earlier: Mapping[Part, Node], in_kernel: bool) -> dict[Part, Node]:
         """Each exit over the grid. `earlier` has the sums of the pieces that came before."""
         firsts, partial = {}, {}
         for part, total in self._carried.items():
@@ -150,7 +154,7 @@ class _Nest:
             nothing = const(build.identity(_combine(part), total.dtype), total.dtype, shape)
             partial[part] = [n for n in self._outer if part.summed[n]]
             firsts[part] = nothing if partial[part] else earlier.get(part, nothing)
-        found = dict(zip(self._ordered_exits, self._loops(firsts), strict=True))
+        found = dict(zip(self._ordered_exits, self._loops(firsts, in_kernel), strict=True))
         for part, axes in partial.items():
             found[part] = build.reduce(found[part], _combine(part), axes)
             if axes and part in earlier:
@@ -181,9 +185,9 @@ class _Nest:
         ]
         return needed_tiles(shares, self._arrays, self._grid)
 
-    def _loops(self, firsts: Mapping[Part, Node]) -> list[Node]:
+    def _loops(self, firsts: Mapping[Part, Node], in_kernel: bool) -> list[Node]:
         order, split = [*self._outer, *self._inner], len(self._outer)
-        grid, origin = tuple(self._grid[n] for n in order), self._sweep.exits[0].node.origin
+        grid = tuple(self._grid[n] for n in order)
         arrays = dict(self._arrays)
         if needed := self._needed():
             arrays[placeholder((), needed.dtype)] = needed
@@ -194,24 +198,39 @@ class _Nest:
         stacked = [self._tiles[x] for x in self._ordered_exits[len(firsts) :]]
         body = Graph((*self._carried.values(), *arrays), (*map(self._following, firsts), *stacked))
 
-        slices = [placeholder(x.shape[split:], x.dtype) for x in operands]
-        for n, first in enumerate(firsts.values()):
-            slices[n] = slices[n].like(first.attr) if first.op is ops.CONST else slices[n]
-        inputs = slices if split else operands
-        if self._inner:
-            spans = tuple(x.shape[split : len(order)] for x in operands)
-            spec = TileLoop(
-                body, len(firsts), len(arrays), grid[split:], False, spans, bool(needed)
-            )
-            results = list(spec.over(inputs, origin).results)
-        else:
-            results = substitute(body.outputs, dict(zip(body.inputs, inputs, strict=True)))
-        if split:
-            sliced = {x: y for x, y in zip(slices, operands, strict=True) if x.op is ops.INPUT}
-            body, spans = (
-                Graph((*sliced,), (*results,)),
-                tuple(x.shape[:split] for x in sliced.values()),
-            )
-            spec = TileLoop(body, 0, len(sliced), grid[:split], False, spans)
-            results = list(spec.over([*sliced.values()], origin).results)
+        spans = tuple(x.shape[: len(order)] for x in operands)
+        flat = TileLoop(body, len(firsts), len(arrays), grid, False, spans, bool(needed))
+        if in_kernel:
+            flat = replace(flat, body=simplify.RULES.apply_to(body), programs=split)
+            tile_axes(flat)
+        origin = self._sweep.exits[0].node.origin
+        results = (
+            flat.over(operands, origin).results
+            if in_kernel
+            else _nested(flat, operands, split, origin)
+        )
         return [permuted(x, [*inverse(order), *range(len(order), x.ndim)]) for x in results]
+
+
+def _nested(
+    flat: TileLoop, operands: list[Node], split: int, origin: Origin | None
+) -> Sequence[Node]:
+    """As a loop over its first `split` axes that carries nothing, around one over the others."""
+    slices = [placeholder(x.shape[split:], x.dtype) for x in operands]
+    for n, first in enumerate(operands[: flat.carried]):
+        slices[n] = slices[n].like(first.attr) if first.op is ops.CONST else slices[n]
+    inputs, body = slices if split else operands, flat.body
+    results: Sequence[Node]
+    if counts := flat.counts[split:]:
+        inner = replace(flat, counts=counts, spans=tuple(x[split:] for x in flat.spans))
+        results = inner.over(inputs, origin).results
+    else:
+        results = substitute(body.outputs, dict(zip(body.inputs, inputs, strict=True)))
+    if not split:
+        return results
+    sliced = {x: y for x, y in zip(slices, operands, strict=True) if x.op is ops.INPUT}
+    spans = tuple(x.shape[:split] for x in sliced.values())
+    outer = TileLoop(
+        Graph((*sliced,), (*results,)), 0, len(sliced), flat.counts[:split], False, spans
+    )
+    return outer.over([*sliced.values()], origin).results

@@ -11,13 +11,9 @@ from operator import and_
 from typing import NamedTuple
 
 from opwright.compiler.graph.wide import intervals
-from opwright.compiler.graph.wide.chains import Chain
 from opwright.compiler.graph.wide.intervals import Interval
 from opwright.ir import build, ops
 from opwright.ir.node import Node, Shape, where
-
-_PRODUCTS = (ops.MUL, ops.MUL0, ops.FMA, ops.FMA0)
-_FILL = -1000
 
 
 class Share(NamedTuple):
@@ -29,40 +25,6 @@ class Share(NamedTuple):
     """The grid, with 1 where tiles give to the same elements."""
     running: Node | None
     """For a maximum that sums follow, its value so far."""
-
-
-def is_masked(chain: Chain) -> bool:
-    """Whether a mask lies before every exit. Otherwise looking for hidden tiles would be waste."""
-    masked: set[Node] = set()
-    for node in sorted(chain.wide, key=lambda x: x.serial):
-        wide = [x for x in node.inputs if x in chain.wide]
-        factors = node.inputs[:2] if node.op in _PRODUCTS else ()
-        selectors = node.inputs[:1] if node.op is ops.WHERE else factors
-        offsets = node.inputs[len(factors) :] if node.op in (ops.ADD, ops.SUB, *_PRODUCTS) else ()
-        if any(_is_mask(x, chain, x in selectors) for x in {*selectors, *offsets} - chain.wide):
-            masked.add(node)
-        addends = [x for x in wide if x not in selectors]
-        has_product = not masked.isdisjoint(factors) or not set(wide).intersection(factors)
-        if wide and has_product and masked.issuperset(addends):
-            masked.add(node)
-    return all(not masked.isdisjoint(x.inputs) for x in chain.exits)
-
-
-def _is_mask(x: Node, chain: Chain, selects: bool) -> bool:
-    """It is no random draw, and comes from booleans, a fill value or a whole stored matrix."""
-    sources = [x]
-    for y in sources:
-        sources += [z for z in y.inputs if y in chain.free and z not in sources]
-    plane = math.prod(sorted(chain.anchor.shape)[-2:])
-    return not any(y.op is ops.SHR for y in sources) and any(
-        (y.dtype.kind == "b" if selects else _fills(y)) or (y not in chain.free and y.size >= plane)
-        for y in sources
-    )
-
-
-def _fills(x: Node) -> bool:
-    constants = (y.attr for y in x.inputs if y.op is ops.CONST and y.is_float)
-    return x.op in (ops.WHERE, *_PRODUCTS) and any(value <= _FILL for value in constants)
 
 
 def needed_tiles(shares: Sequence[Share], tiles: Mapping[Node, Node], grid: Shape) -> Node:

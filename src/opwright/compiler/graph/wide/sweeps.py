@@ -4,6 +4,7 @@ An exit that sums over a cut digit is known only when its sweep ends, so whateve
 the next. The exception is a sum of exponentials, which can run beside its maximum (`online.py`).
 """
 
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from opwright.compiler.graph.wide import online
 from opwright.compiler.graph.wide.axes import Digit, Place, SplitError, before
 from opwright.compiler.graph.wide.chains import Chain
 from opwright.ir import ops
+from opwright.ir.dtypes import HALF_FLOATS
 from opwright.ir.node import Node, Shape
 
 
@@ -44,6 +46,25 @@ class Sweep:
     read: list[Part] = field(default_factory=list)
     running: dict[Part, Part] = field(default_factory=dict)
     """For each sum that follows a growing maximum, the exit that is that maximum."""
+
+    def by_programs(self) -> list["Sweep"]:
+        """In parts whose sums can each stay in one program's registers. They repeat some work.
+
+        Keys' gradients sum over the queries, and queries' over the keys, so those two part.
+        """
+        groups: dict[tuple[bool, ...], list[Part]] = {}
+        for part in sorted(self.exits, key=lambda x: sum(x.summed)):
+            covered = (x for x in groups if all(map(operator.le, x, part.summed)))
+            groups.setdefault(next(covered, part.summed), []).append(part)
+        return list(map(self._only, groups.values()))
+
+    def _only(self, exits: list[Part]) -> "Sweep":
+        needed = set(exits)
+        for part, sources in reversed(self.computed.items()):
+            needed.update(sources if part in needed else ())
+        computed = {x: y for x, y in self.computed.items() if x in needed}
+        running = {x: y for x, y in self.running.items() if x in exits}
+        return Sweep(exits, computed, [x for x in self.read if x in needed], running)
 
 
 class UncuttableError(Exception):
@@ -107,8 +128,11 @@ class _Sweeper:
         return all(a.axis != b.axis or b.inner % (a.inner * n) == 0 for (a, n), (b, _) in pairs)
 
     def _is_never_read(self, node: Node) -> bool:
+        if node.op is ops.CAST and node.inputs[0].dtype in HALF_FLOATS:
+            return True
         if node in self._chain.free:
-            return node.op in ops.VIEWS or node.op is ops.CONST or node.size > self._narrow
+            is_cheap = node.op in ops.VIEWS or node.op is ops.CONST or node.dtype.kind == "b"
+            return is_cheap or node.size > self._narrow
         return node in self._chain.wide or node in self._compared or node.op is ops.CONST
 
     def _expanded(self, part: Part) -> list[Part] | None:

@@ -1,10 +1,13 @@
 """The pass: finds the chains, chooses their tiles, and puts loops in the place of their exits."""
 
+from contextlib import suppress
+
 from opwright.compiler.graph import simplify
 from opwright.compiler.graph.wide import online
-from opwright.compiler.graph.wide.chains import Region, find_regions, may_be_wide
-from opwright.compiler.graph.wide.cost import best_tiling, independent
+from opwright.compiler.graph.wide.chains import Chain, Region, find_regions, may_be_wide
+from opwright.compiler.graph.wide.cost import Tiling, best_tiling, independent, kernel_tiling
 from opwright.compiler.graph.wide.nest import swept
+from opwright.compiler.graph.wide.registers import UnfitError
 from opwright.compiler.traits import Costs
 from opwright.ir import build, ops
 from opwright.ir.graph import Graph, ordered
@@ -41,18 +44,30 @@ def tile_wide_values(graph: Graph, costs: Costs, notes: list[str]) -> Graph:
     for region in regions:
         anchor = region.anchor
         name = f"The value of shape {anchor.shape}" + f" from {anchor.origin}" * bool(anchor.origin)
-        tilings = [] if region.obstacle else [best_tiling(x, costs) for x in region.chains]
-        if not tilings or not all(x.digits for x in tilings):
-            if anchor.size > costs.budget and anchor.op in (ops.MATMUL, ops.REDUCE):
-                why = region.obstacle or "each of its axes is needed whole"
-                notes.append(f"{name} is stored, because {why}.")
-            continue
-        for tiling in tilings:
-            for sweep in tiling.sweeps:
-                exchanged |= swept(tiling, sweep, independent(tiling, sweep, costs))
-        if any(x.skips for x in tilings):
-            notes.append(f"{name} has a mask, and the tiles that it hides are skipped.")
+        tiled = [] if region.obstacle else [_tiled(x, costs) for x in region.chains]
+        if tiled and all(values for _, values in tiled):
+            exchanged |= {x: y for _, values in tiled for x, y in values.items()}
+            if any(tiling.skips for tiling, _ in tiled):
+                notes.append(f"{name} has a mask, and the tiles that it hides are skipped.")
+        elif anchor.size > costs.budget and anchor.op in (ops.MATMUL, ops.REDUCE):
+            why = region.obstacle or "each of its axes is needed whole"
+            notes.append(f"{name} is stored, because {why}.")
     return graph.with_results(rewrite(graph.results, Rules(), exchanged)) if exchanged else graph
+
+
+def _tiled(chain: Chain, costs: Costs) -> tuple[Tiling, dict[Node, Node]]:
+    """With the new value of each exit, unless the chain is best left as it is."""
+    found: dict[Node, Node] = {}
+    if tiling := kernel_tiling(chain, costs):
+        with suppress(UnfitError):
+            for part in (x for sweep in tiling.sweeps for x in sweep.by_programs()):
+                grid = [n for n, is_summed in enumerate(part.exits[0].summed) if not is_summed]
+                found |= swept(tiling, part, grid, in_kernels=True)
+            return tiling, found
+    tiling, found = best_tiling(chain, costs), {}
+    for sweep in tiling.sweeps if tiling.digits else ():
+        found |= swept(tiling, sweep, independent(tiling, sweep, costs))
+    return tiling, found
 
 
 def _regions(graph: Graph, costs: Costs) -> list[Region]:
