@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_close, assert_equal, derivatives, normal, peak_growth
+from on_device import redirect
 from torch.nn import functional
 
 import opwright as ow
@@ -218,6 +219,20 @@ def test_a_row_that_a_finite_fill_hides_takes_the_mean():
         q, k, v, seen
     )
     assert_close(found[:300], np.broadcast_to(v.mean(0), (300, 16)))
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpreter"])
+def test_a_softmax_over_both_axes_beside_a_sum_over_one(monkeypatch, small_tiles, target):
+    def both(xp, q, k):
+        scores = q @ k.T * 5
+        return xp.logsumexp(scores, (0, 1)), scores.sum(-1)
+
+    if target != "cpu":
+        redirect(monkeypatch, target)
+    q, k = normal(48, 3), normal(32, 3, seed=1)
+    found = ow.primitive(lambda q, k: both(ow, q, k))(q, k)
+    for ours, theirs in zip(found, both(torch, torch.tensor(q), torch.tensor(k)), strict=True):
+        assert_close(ours, theirs)
 
 
 def test_explain_says_why_a_matrix_is_stored():

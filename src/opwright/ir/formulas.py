@@ -8,7 +8,8 @@ from collections.abc import Container
 
 from opwright.ir import build, ops
 from opwright.ir.exponentials import hoisted
-from opwright.ir.graph import Graph, ordered, set_origin
+from opwright.ir.graph import Graph, set_origin
+from opwright.ir.loops import all_nodes, with_body
 from opwright.ir.node import Node
 
 SHORTEST_SIDE = 16
@@ -21,9 +22,12 @@ def better_formula(node: Node, opaque: Container[Node] = ()) -> Node | None:
 
 
 def with_better_formulas(graph: Graph) -> Graph:
-    if not any(map(better_formula, ordered(graph.results))):
-        return graph
-    return graph.rebuilt(lambda _, copy: better_formula(copy) or copy)
+    def replaced(node: Node, copy: Node) -> Node:
+        if node.op is ops.LOOP:
+            return with_body(node, with_better_formulas, copy.inputs)
+        return better_formula(copy) or copy
+
+    return graph.rebuilt(replaced) if any(map(better_formula, all_nodes(graph))) else graph
 
 
 def _as_matmul(total: Node, opaque: Container[Node]) -> Node | None:

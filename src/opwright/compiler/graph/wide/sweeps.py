@@ -55,7 +55,10 @@ class Sweep:
         groups: dict[tuple[bool, ...], list[Part]] = {}
         for part in sorted(self.exits, key=lambda x: sum(x.summed)):
             covered = (x for x in groups if all(map(operator.le, x, part.summed)))
-            groups.setdefault(next(covered, part.summed), []).append(part)
+            # Partial sums that followed different maxima could not be added up afterwards.
+            is_online = part in self.running or part in self.running.values()
+            key = part.summed if is_online else next(covered, part.summed)
+            groups.setdefault(key, []).append(part)
         return list(map(self._only, groups.values()))
 
     def _only(self, exits: list[Part]) -> "Sweep":
