@@ -428,3 +428,31 @@ def test_special_functions_of_pytorch(name, dtype, tolerance):
     function, x = getattr(torch.special, name), torch.linspace(-9, 40, 491, dtype=dtype)
     found = ow.from_torch(function, fullgraph=True)(x)
     torch.testing.assert_close(found, function(x.double()).to(dtype), rtol=tolerance, atol=0)
+
+
+@pytest.mark.parametrize("inner", ["plain", "checkpoint", "primitive"])
+@pytest.mark.parametrize("backend", ["opwright", "eager"])
+def test_a_whole_training_step_may_be_compiled(backend, inner):
+    def layer(x, weight):
+        return (x @ weight).tanh()
+
+    ours = {
+        "plain": layer,
+        "checkpoint": lambda *x: checkpoint(layer, *x, use_reentrant=False),
+        "primitive": ow.primitive(lambda x, weight: ow.tanh(x @ weight)),
+    }[inner]
+
+    def step(layer, x, weight):
+        weight.grad = None
+        layer(x, weight).square().sum().backward()
+        with torch.no_grad():
+            weight -= 0.01 * weight.grad
+
+    torch.compiler.reset()
+    weights = [torch.tensor(normal(13, 11), requires_grad=True) for _ in range(2)]
+    for run, function, weight in zip(
+        (torch.compile(step, backend=backend), step), (ours, layer), weights, strict=True
+    ):
+        for n in range(3):
+            run(function, torch.tensor(normal(7, 13, seed=n)), weight)
+    torch.testing.assert_close(*weights)

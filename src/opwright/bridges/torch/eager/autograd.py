@@ -10,6 +10,7 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from opwright.bridges.torch.eager import compiling, memory, portable, routes
+from opwright.bridges.torch.eager.frames import unread
 from opwright.errors import GradientError, Origin, TraceError, caller
 from opwright.ir import ops
 from opwright.ir.dtypes import uint64
@@ -126,6 +127,7 @@ def _restored(ctx: Any, graph: Graph) -> list[torch.Tensor]:
     return tensors
 
 
+@unread
 def _backward(ctx: Any, *given: torch.Tensor | None) -> Any:
     gradients: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
     operation, reaches = ctx.how.split.backward(tuple([x is not None for x in given]))

@@ -12,6 +12,7 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from opwright.bridges.torch.eager import memory, portable, routes, sizes
+from opwright.bridges.torch.eager.frames import unread
 from opwright.errors import TraceError
 from opwright.ir import ops
 from opwright.ir.dtypes import DType
@@ -87,6 +88,7 @@ def _keep(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.save_for_backward(*tensors)
 
 
+@unread
 def _backward(ctx: Any, given: list[torch.Tensor | None]) -> Any:
     """It starts again from the inputs, since what is worth saving changes with the shapes."""
     name, wanted, present = ctx.name, ctx.wanted, tuple(g is not None for g in given)
