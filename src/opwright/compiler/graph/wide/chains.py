@@ -80,15 +80,10 @@ def find_regions(nodes: Sequence[Node], results: Sequence[Node], costs: Costs) -
     owners = {x: region for region in regions for x in region.wide}
     for node in nodes:
         for region in {owners[x] for x in (node, *node.inputs) if x in owners}:
-            is_inside = owners.get(node) is region
-            if (node in kept or not is_inside) and node.size >= region.anchor.size:
-                is_kept = node in kept
-                use = (
-                    "it is a result, or goes to a loop"
-                    if is_kept
-                    else "it is used at its full size"
-                )
-                region.obstacle = region.obstacle or use
+            if node.size >= region.anchor.size and node in kept:
+                region.obstacle = "it is a result, or goes to a loop"
+            elif node.size >= region.anchor.size and owners.get(node) is not region:
+                region.obstacle = region.obstacle or "it is used at its full size"
     _find_chains(nodes, [x for x in regions if not x.obstacle], free)
     for region in regions:
         region.obstacle = region.obstacle or _obstacle(region, costs)
@@ -199,9 +194,8 @@ def _is_worth_recomputing(region: Region, costs: Costs) -> bool:
     anchor, first = region.anchor, region.chains[0]
     neighbours = list(first.exits)
     neighbours += [min(anchor.inputs, key=_size)] if anchor.op is ops.MATMUL else []
-    if first.is_masked or anchor.size > max(
-        costs.budget, _HIDDEN_LAYER * max(map(_size, neighbours))
-    ):
+    is_too_large = anchor.size > max(costs.budget, _HIDDEN_LAYER * max(map(_size, neighbours)))
+    if first.is_masked or is_too_large:
         return True
     again = work(anchor.op, anchor.size, anchor.inputs[0].shape)
     reductions = sum(x.op is ops.REDUCE for x in first.exits)

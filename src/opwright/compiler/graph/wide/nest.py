@@ -109,9 +109,8 @@ class _Nest:
         for axis, length in enumerate(layout.shape):
             inner //= length
             if length > 1:
-                start, count, block = (
-                    self._spans[digits[axis]] if axis in digits else (0, 1, length)
-                )
+                span = self._spans[digits[axis]] if axis in digits else Span(0, 1, length)
+                start, count, block = span
                 grid = tuple(count if n == digits.get(axis) else 1 for n in range(len(self._grid)))
                 along = placeholder(build.resized((1,) * len(shape), axis, block), total.dtype)
                 positions = (build.iota(count * block) + start) * inner
@@ -177,11 +176,10 @@ class _Nest:
             return None
         if ops.MIN in combines:
             return None
+        spans = (self._layouts[x].grid(self._spans) for x in self._sums)
         shares = [
-            Share(
-                self._tiles[x], combine, self._layouts[x].grid(self._spans), self._peaks.get(x.node)
-            )
-            for x, combine in zip(self._sums, combines, strict=True)
+            Share(self._tiles[x], combine, span, self._peaks.get(x.node))
+            for x, combine, span in zip(self._sums, combines, spans, strict=True)
         ]
         return needed_tiles(shares, self._arrays, self._grid)
 
@@ -199,16 +197,15 @@ class _Nest:
         body = Graph((*self._carried.values(), *arrays), (*map(self._following, firsts), *stacked))
 
         spans = tuple(x.shape[: len(order)] for x in operands)
-        flat = TileLoop(body, len(firsts), len(arrays), grid, False, spans, bool(needed))
-        if in_kernel:
-            flat = replace(flat, body=simplify.RULES.apply_to(body), programs=split)
-            tile_axes(flat)
+        flat = TileLoop(body, len(firsts), len(arrays), grid, spans=spans, skips=bool(needed))
         origin = self._sweep.exits[0].node.origin
-        results = (
-            flat.over(operands, origin).results
-            if in_kernel
-            else _nested(flat, operands, split, origin)
-        )
+        results: Sequence[Node]
+        if in_kernel:
+            kernel = replace(flat, body=simplify.RULES.apply_to(body), programs=split)
+            tile_axes(kernel)  # It raises unless the body fits.
+            results = kernel.over(operands, origin).results
+        else:
+            results = _nested(flat, operands, split, origin)
         return [permuted(x, [*inverse(order), *range(len(order), x.ndim)]) for x in results]
 
 
@@ -230,7 +227,6 @@ def _nested(
         return results
     sliced = {x: y for x, y in zip(slices, operands, strict=True) if x.op is ops.INPUT}
     spans = tuple(x.shape[:split] for x in sliced.values())
-    outer = TileLoop(
-        Graph((*sliced,), (*results,)), 0, len(sliced), flat.counts[:split], False, spans
-    )
+    around = Graph(tuple(sliced), tuple(results))
+    outer = TileLoop(around, 0, len(sliced), flat.counts[:split], spans=spans)
     return outer.over([*sliced.values()], origin).results
