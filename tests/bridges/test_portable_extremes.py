@@ -13,7 +13,7 @@ import opwright as ow
 from opwright.ir import build, ops
 from opwright.ir.graph import Graph
 from opwright.ir.node import apply, placeholder
-from opwright.runtime.array_libraries import host_of
+from opwright.runtime.array_libraries import library_of
 from opwright.runtime.operation import Operation
 
 LIBRARIES = {"jax": jnp.ones, "mlx": mx.ones, "torch": torch.ones}
@@ -31,16 +31,16 @@ ON_FLOATS = {ops.DIV: np.divide, ops.POW: np.power, ops.ATAN2: np.arctan2}
 
 
 def run(library, nodes_of, *arrays):
-    host = host_of(LIBRARIES[library](1))
+    bridge = library_of(LIBRARIES[library](1))
     inputs = [placeholder(x.shape, x.dtype) for x in arrays]
     operation = Operation(Graph(tuple(inputs), tuple(nodes_of(*inputs))))
 
     def call(*given):
-        return host.call(operation, given)
+        return bridge.call(operation, given)
 
     with ow.portable(), jax.enable_x64(True):
-        results = (jax.jit(call) if library == "jax" else call)(*map(host.from_numpy, arrays))
-    return [np.array(host.to_numpy(y)) for y in results]
+        results = (jax.jit(call) if library == "jax" else call)(*map(bridge.from_numpy, arrays))
+    return [np.array(bridge.to_numpy(y)) for y in results]
 
 
 def pairs(values):

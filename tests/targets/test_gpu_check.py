@@ -18,7 +18,7 @@ WRONG = OpWorkload(
 
 @pytest.fixture
 def check(monkeypatch, capsys, tmp_path):
-    redirect(monkeypatch)
+    redirect(monkeypatch, "triton")
     monkeypatch.setattr(gpu_check, "WORKLOADS", {"good": GOOD, "wrong": WRONG})
     monkeypatch.setattr(gpu_check, "copy_bandwidth", lambda device: 1e6)
     monkeypatch.setattr(gpu_check.team, "cores", lambda: 2)

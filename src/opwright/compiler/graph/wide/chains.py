@@ -183,8 +183,11 @@ def _find_chains(nodes: Sequence[Node], regions: Sequence[Region], free: set[Nod
 
 
 def _obstacle(region: Region, costs: Costs) -> str:
+    grown = _GROWTH * max(map(_size, region.anchor.inputs))
     if sum(x.size for x in region.chains[0].exits) >= region.anchor.size:
         return "what is made from it is as large"
+    if region.anchor.op is ops.MATMUL and region.anchor.size <= min(costs.budget, grown):
+        return "it is little larger than its operands"
     if len(region.chains) > 1 and not _is_worth_recomputing(region, costs):
         return "computing it again would take longer"
     return ""
