@@ -235,6 +235,13 @@ def test_a_softmax_over_both_axes_beside_a_sum_over_one(monkeypatch, small_tiles
         assert_close(ours, theirs)
 
 
+def test_a_hidden_layer_is_stored_and_never_tiled():
+    mlp = ow.primitive(lambda x, up, down: ow.gelu(x @ up) @ down)
+    arrays = (np.empty(x, np.float32) for x in [(1024, 256), (256, 1024), (1024, 256)])
+    kernels = ow.explain(mlp, *arrays, backward=True).kernels
+    assert [x.repeats for x in kernels if "matmul" in x.kind] == [1] * 6
+
+
 def test_explain_says_why_a_matrix_is_stored():
     q = np.empty((4096, 64), np.float32)
     returned = ow.primitive(lambda q: ow.softmax(q @ q.T))

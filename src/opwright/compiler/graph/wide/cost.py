@@ -13,6 +13,8 @@ from opwright.ir import ops
 _SIDES = (1 / 8, 1 / 2, 1, 2, 4, 8)
 """Those to try, beside that of a square that fills the nearest cache."""
 _ALL = 1 << 62
+_MARGIN = 1.05
+"""Tiles must promise this much. A layer's hidden values promise less, and gain nothing."""
 _FEWEST_TASKS = 4
 _BOUNDS_PER_TILE = 32
 """As elements, what it is worth to keep the tables of `skipping.py` small."""
@@ -52,7 +54,7 @@ def best_tiling(chain: Chain, costs: Costs) -> Tiling:
             tiling = Tiling(digits, blocks, sweeps, may_skip and is_square)
             held = max(_held(chain, tiling, sweep) for sweep in sweeps)
             time = sum(_time(chain, tiling, sweep, costs) for sweep in sweeps)
-            scored.append((max(held, costs.budget), time, tiling))
+            scored.append((max(held, costs.budget), time * (_MARGIN if digits else 1), tiling))
     return _with_enough_tasks(chain, min(scored, key=lambda x: x[:2])[2], costs)
 
 
@@ -124,7 +126,10 @@ def _stored(chain: Chain, sweep: Sweep) -> set[Part]:
     products = [(x, y) for x, y in sweep.computed.items() if x.node.op is ops.MATMUL]
     parts = {part for x, sources in products for part in (x, *sources)}
     parts.update(x for x in sweep.computed if x.node is chain.anchor)
-    return {x for x in parts if x.node in chain.wide}
+    for part, sources in reversed(sweep.computed.items()):
+        if part in parts and part.node.op in ops.VIEWS:
+            parts.update(sources)
+    return {x for x in parts if x.node in chain.wide and x.node.op not in ops.VIEWS}
 
 
 def _copied(tiling: Tiling, sweep: Sweep) -> int:

@@ -13,13 +13,13 @@ _FILL = -1000
 def is_masked(exits: Sequence[Node], wide: set[Node], free: set[Node], anchor: Node) -> bool:
     """Whether a mask lies before every exit. Otherwise looking for hidden tiles would be waste."""
     masked: set[Node] = set()
-    plane = math.prod(sorted(anchor.shape)[-2:])
+    shared = range(math.prod(sorted(anchor.shape)[-2:]), anchor.size)
     for node in sorted(wide, key=lambda x: x.serial):
         sources = [x for x in node.inputs if x in wide]
         factors = node.inputs[:2] if node.op in _PRODUCTS else ()
         selectors = node.inputs[:1] if node.op is ops.WHERE else factors
         offsets = node.inputs[len(factors) :] if node.op in (ops.ADD, ops.SUB, *_PRODUCTS) else ()
-        if any(_is_mask(x, free, plane, x in selectors) for x in {*selectors, *offsets} - wide):
+        if any(_is_mask(x, free, shared, x in selectors) for x in {*selectors, *offsets} - wide):
             masked.add(node)
         addends = [x for x in sources if x not in selectors]
         has_product = not masked.isdisjoint(factors) or not set(sources).intersection(factors)
@@ -28,13 +28,13 @@ def is_masked(exits: Sequence[Node], wide: set[Node], free: set[Node], anchor: N
     return all(not masked.isdisjoint(x.inputs) for x in exits)
 
 
-def _is_mask(x: Node, free: set[Node], plane: int, selects: bool) -> bool:
-    """It is no random draw, and comes from booleans, a fill value or a whole stored matrix."""
+def _is_mask(x: Node, free: set[Node], shared: range, selects: bool) -> bool:
+    """It is no random draw, and comes from booleans, a fill value or a matrix that heads share."""
     sources = [x]
     for y in sources:
         sources += [z for z in y.inputs if y in free and z not in sources]
     return not any(y.op is ops.SHR for y in sources) and any(
-        (y.dtype.kind == "b" if selects else _fills(y)) or (y not in free and y.size >= plane)
+        (y.dtype.kind == "b" if selects else _fills(y)) or (y not in free and y.size in shared)
         for y in sources
     )
 
