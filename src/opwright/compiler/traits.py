@@ -63,9 +63,6 @@ class Costs(NamedTuple):
         return self.move * min(beyond, 1)
 
 
-GRID_COSTS = Costs(step=1e8, kernel_side=32)
-
-
 class Traits(NamedTuple):
     processor: Core | ThreadGroup
     costs: Costs
@@ -86,3 +83,13 @@ class Traits(NamedTuple):
         if rows <= 2 * self.fewest_chunk_rows and width in _WIDE_ROWS:
             return _SHORT_CHUNK
         return max(self.fewest_chunk_rows, self.chunk_elements >> (width - 1).bit_length())
+
+
+GRID = Traits(
+    ThreadGroup(),
+    Costs(step=1e8, kernel_side=32),
+    fewest_chunk_rows=16,
+    chunk_elements=4096,
+    most_row_reductions=24,
+)
+"""What GPUs have in common. Short chunks give thousands of rows enough programs."""

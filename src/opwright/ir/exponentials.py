@@ -10,6 +10,8 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple
 
+import numpy as np
+
 from opwright.ir import build, dtypes, ops
 from opwright.ir.graph import set_origin
 from opwright.ir.node import Node, apply, cast
@@ -101,7 +103,7 @@ def _tests_finite(condition: Node, x: Node) -> bool:
 
 
 def largest(x: Node) -> float:
-    return float.fromhex("0x1.fffffep127" if x.dtype.itemsize < 8 else "0x1.fffffffffffffp1023")
+    return float(np.finfo(dtypes.widened(x.dtype)).max)
 
 
 def viewed(small: Node, view: Node) -> Node | None:

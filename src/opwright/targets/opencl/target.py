@@ -3,7 +3,7 @@
 from opwright.compiler.graph import atomics, simplify
 from opwright.compiler.loops import half_casts, vector_math
 from opwright.compiler.loops.ir import Function
-from opwright.compiler.traits import GRID_COSTS, ThreadGroup, Traits
+from opwright.compiler.traits import GRID, ThreadGroup
 from opwright.ir import ops
 from opwright.ir.rewrite import Rules
 from opwright.targets.opencl.printer import print_function
@@ -26,14 +26,10 @@ class OpenCl(Target):
         group = ThreadGroup(
             max(most // 2, 1), most, elements=1, most_elements=4, multiplies_half_floats=False
         )
-        self.traits = Traits(
-            group,
+        self.traits = GRID._replace(
+            processor=group,
             last_rules=atomics.RULES,
             kernel_rules=_KERNEL_RULES,
-            fewest_chunk_rows=16,
-            chunk_elements=4096,
-            costs=GRID_COSTS,
-            most_row_reductions=24,
             most_buffers=_MOST_BUFFERS,
         )
 

@@ -6,7 +6,7 @@ from opwright.compiler.graph import atomics, simplify
 from opwright.compiler.loops import half_casts, vector_math
 from opwright.compiler.loops.ir import Function
 from opwright.compiler.schedule.kernel import Launch
-from opwright.compiler.traits import GRID_COSTS, ThreadGroup, Traits
+from opwright.compiler.traits import GRID
 from opwright.ir import dtypes, ops
 from opwright.ir.node import Node, where
 from opwright.ir.rewrite import Rules
@@ -34,16 +34,7 @@ def round_to_even(node: Node) -> Node:
 
 class Triton(Target):
     name, library = "triton", "in PyTorch"
-    # Short chunks give thousands of rows enough programs, and large tiles need few launches.
-    traits = Traits(
-        ThreadGroup(),
-        last_rules=atomics.RULES,
-        kernel_rules=_KERNEL_RULES,
-        fewest_chunk_rows=16,
-        chunk_elements=4096,
-        costs=GRID_COSTS,
-        most_row_reductions=24,
-    )
+    traits = GRID._replace(last_rules=atomics.RULES, kernel_rules=_KERNEL_RULES)
 
     def render(self, function: Function) -> str:
         return print_function(function)

@@ -60,9 +60,11 @@ def best_tiling(chain: Chain, costs: Costs) -> Tiling:
 
 def kernel_tiling(chain: Chain, costs: Costs) -> Tiling | None:
     """Square tiles of one matrix each, for a target that keeps them in registers."""
-    (rows, columns, batch), side = _plane(chain), costs.kernel_side
+    if not (side := costs.kernel_side):
+        return None
+    rows, columns, batch = _plane(chain)
     digits = [*columns, *rows, *batch]
-    if not side or not rows or not columns or not all(x.places for x in digits):
+    if not rows or not columns or not all(x.places for x in digits):
         return None
     blocks = [1] * len(digits)
     for n in (0, len(columns)):
