@@ -363,3 +363,19 @@ def test_random_regions_match_pytorch(seed):
     leaves = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
     slope = ow.jit(ow.grad(lambda *x: total(ow, *x)))(*(x.astype(float) for x in arrays))
     assert_close(slope, torch.autograd.grad(total(torch, *leaves), leaves[0])[0], 1e-9)
+
+
+@pytest.mark.parametrize(("queries", "size"), [(128, 1e37), (1024, 1e37), (1024, 1e-30)])
+def test_a_mean_of_extreme_values_is_finite(queries, size):
+    def attend(q, k, v):
+        return ow.softmax(q @ k.swapaxes(-1, -2) / 4) @ v
+
+    q, k = torch.zeros(queries, 8), torch.zeros(queries, 8)
+    v = torch.full((queries, 8), size)
+    for x in (q, k, v):
+        x.requires_grad_()
+    y = ow.jit(attend)(q, k, v)
+    torch.testing.assert_close(y, v.detach(), rtol=1e-5, atol=0)
+    dq, dk, dv = torch.autograd.grad(y.sum(), (q, k, v))
+    assert not dq.any() and not dk.any()
+    torch.testing.assert_close(dv, torch.ones_like(v))

@@ -151,13 +151,23 @@ def hoisted(product: Node, opaque: Container[Node] = ()) -> Node | None:
 
 
 def _hoisted_term(term: Term, product: Node, side: int) -> Node | None:
-    weights, factor, has_moved = term.weights, term.shift.like(1), False
+    # The weights add up to as much as their number, so the sum is kept that much smaller.
+    count = product.inputs[0].shape[-1]
+    room = 1 if product.dtype == dtypes.float16 else 1 << (count - 1).bit_length()
+    weights, factor, has_moved = term.weights, term.shift.like(room), False
+    if (values := product.inputs[1 - side]).size < weights.size:
+        product = with_input(product, 1 - side, values * (1 / room))
+    else:
+        weights *= 1 / room
     for node, n in term.path:
         if node.op in (ops.ADD, ops.SUB, ops.NEG):
             is_negated = node.op is ops.NEG or (node.op is ops.SUB and n)
             factor, has_moved = -factor if is_negated else factor, True
         elif node.op in (ops.MUL, ops.DIV) and (row := _by_rows(node.inputs[1 - n], factor)):
-            factor, has_moved = apply(node.op, factor, row), True
+            # The gradient of a reciprocal would be larger by the total, and could overflow.
+            is_reciprocal = node.op is ops.MUL and row.op is ops.DIV and row.inputs[0].is_const(1)
+            factor = factor / row.inputs[1] if is_reciprocal else apply(node.op, factor, row)
+            has_moved |= row.op is not ops.CONST
         elif moved := viewed(factor, node):
             weights, factor = with_input(node, n, weights), cast(moved, node.dtype)
         else:
