@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import opwright as ow
-from bench.contenders import Run, torch_options
+from bench.contenders import PEERS, Run, torch_options
 from bench.spellings import library
 
 
@@ -25,6 +25,7 @@ class OpWorkload:
     """Its shape, if that is not the first input's."""
     is_transposed: bool = False
     """The first input lies in memory by columns, except for JAX, whose arrays have no strides."""
+    peers: tuple[str, ...] = tuple(PEERS)
 
     @property
     def bytes(self) -> int:

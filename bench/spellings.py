@@ -36,6 +36,10 @@ def library(contender: str) -> SimpleNamespace:
             product=lambda x, y, weight: products[len(x), weight.ndim](x, y, weight),
             attention=lambda *x: ow.attention(*x, causal=True),
             conv2d=lambda x, w: ow.conv2d(x, w, padding=1, groups=x.shape[1] // w.shape[1]),
+            **_windowed(ow),
+            topk=ow.topk,
+            experts=partial(_grouped_experts, ow.grouped_matmul),
+            grid_sample=getattr(ow, "grid_sample", None),
             fft=ow,
         )
     if contender == "jax":
@@ -62,6 +66,19 @@ def library(contender: str) -> SimpleNamespace:
             conv2d=lambda x, w: jax.lax.conv_general_dilated(
                 x, w, (1, 1), "SAME", feature_group_count=x.shape[1] // w.shape[1]
             ),
+            convolve=lambda x, w, stride, padding: jax.lax.conv_general_dilated(
+                x, w, [stride] * (x.ndim - 2), [(padding, padding)] * (x.ndim - 2)
+            ),
+            convolve_transposed=lambda x, w, stride, padding: jax.lax.conv_transpose(
+                x,
+                w,
+                [stride] * 2,
+                [(n - 1 - padding,) * 2 for n in w.shape[2:]],
+                dimension_numbers=("NCHW", "OIHW", "NCHW"),
+                transpose_kernel=True,
+            ),
+            topk=jax.lax.top_k,
+            experts=_ragged_experts,
             fft=jnp.fft,
             erf=jax.lax.erf,
             rsqrt=jax.lax.rsqrt,
@@ -83,6 +100,10 @@ def library(contender: str) -> SimpleNamespace:
             pad_time=lambda x, n: functional.pad(x, (0, 0, n, 0)),
             attention=lambda *x: functional.scaled_dot_product_attention(*x, is_causal=True),
             conv2d=lambda x, w: functional.conv2d(x, w, padding=1, groups=x.shape[1] // w.shape[1]),
+            **_windowed(functional),
+            topk=torch.topk,
+            experts=_experts_in_turn,
+            grid_sample=partial(functional.grid_sample, align_corners=False),
             fft=torch.fft,
             erf=torch.erf,
             rsqrt=torch.rsqrt,
@@ -92,6 +113,42 @@ def library(contender: str) -> SimpleNamespace:
     tables = {2**n: product_table((1,) * n) for n in (2, 3)}
     xp.product = lambda x, y, weight: _weighted_product(xp, tables[len(x)], x, y, weight)
     return xp
+
+
+def _windowed(module: Any) -> dict[str, Any]:
+    def spelled(name: str) -> Callable[..., Any]:
+        return lambda x, w, *moves: getattr(module, f"{name}{x.ndim - 2}d")(x, w, None, *moves)
+
+    return {"convolve": spelled("conv"), "convolve_transposed": spelled("conv_transpose")}
+
+
+def _grouped_experts(product: Any, x: Any, shares: Any, chosen: Any, *layers: Any) -> Any:
+    up, down, activation = layers
+    y = product(activation(product(x[:, None], up, chosen)), down, chosen)
+    return (y * shares[..., None]).sum(axis=1)
+
+
+def _experts_in_turn(x: Any, shares: Any, chosen: Any, up: Any, down: Any, activation: Any) -> Any:
+    """The tokens are sorted once, and each expert's gradient is written once."""
+    import torch
+
+    order = chosen.flatten().argsort()
+    tokens, counts = order // chosen.shape[1], chosen.flatten().bincount(minlength=len(up))
+    parts = zip(
+        x.index_select(0, tokens).split(counts.tolist()), up.unbind(), down.unbind(), strict=True
+    )
+    y = torch.cat([activation(rows @ first) @ second for rows, first, second in parts])
+    return torch.zeros_like(x).index_add(0, tokens, y * shares.flatten()[order, None])
+
+
+def _ragged_experts(x: Any, shares: Any, chosen: Any, up: Any, down: Any, activation: Any) -> Any:
+    import jax
+    import jax.numpy as jnp
+
+    order = chosen.ravel().argsort()
+    tokens, counts = order // chosen.shape[1], jnp.bincount(chosen.ravel(), length=len(up))
+    y = jax.lax.ragged_dot(activation(jax.lax.ragged_dot(x[tokens], up, counts)), down, counts)
+    return jnp.zeros_like(x).at[tokens].add(y * shares.ravel()[order, None])
 
 
 def _weighted_product(xp: Any, table: Any, x: Any, y: Any, weight: Any) -> Any:

@@ -49,8 +49,24 @@ from opwright.ops.activate import (
 )
 from opwright.ops.attention import attention, rotary_pos_embedding
 from opwright.ops.bits import bitcast, round_float8
-from opwright.ops.contract import cross, dot, embedding, linear, low_rank_matmul, matmul, outer
-from opwright.ops.convolve import conv1d, conv2d
+from opwright.ops.contract import (
+    cross,
+    dot,
+    embedding,
+    grouped_matmul,
+    linear,
+    low_rank_matmul,
+    matmul,
+    outer,
+)
+from opwright.ops.convolve import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
 from opwright.ops.create import (
     arange,
     eye,
@@ -124,7 +140,7 @@ from opwright.ops.loss import (
 )
 from opwright.ops.matrices import diagonal, solve_triangular
 from opwright.ops.normalise import batch_norm, fused_add_norm, group_norm, layer_norm, rms_norm
-from opwright.ops.pool import avg_pool2d, max_pool2d
+from opwright.ops.pool import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 from opwright.ops.precision import autocast
 from opwright.ops.random import rand, randint, randn
 from opwright.ops.recompute import checkpoint, chunked
@@ -216,7 +232,9 @@ __all__ = [
     "argsort",
     "attention",
     "autocast",
+    "avg_pool1d",
     "avg_pool2d",
+    "avg_pool3d",
     "batch_norm",
     "bfloat16",
     "binary_cross_entropy",
@@ -237,6 +255,10 @@ __all__ = [
     "contrastive_loss",
     "conv1d",
     "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "cos",
     "cosh",
     "cross",
@@ -281,6 +303,7 @@ __all__ = [
     "grad",
     "gradcheck",
     "group_norm",
+    "grouped_matmul",
     "hessian",
     "hinge_loss",
     "ifft",
@@ -311,7 +334,9 @@ __all__ = [
     "low_rank_matmul",
     "matmul",
     "max",
+    "max_pool1d",
     "max_pool2d",
+    "max_pool3d",
     "maximum",
     "mean",
     "min",

@@ -6,9 +6,11 @@ input, or None where that is zero. Those that nobody needs are never compiled.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from opwright.ir import build, ops
+from opwright.ir.convolution import Role, arrays_of, convolve
 from opwright.ir.node import Node, apply, cast, make_complex, parts, rounded, where
 from opwright.ir.ops import Op
 
@@ -106,12 +108,36 @@ def _matmul(y: Node, g: Node, a: Node, b: Node) -> Cotangents:
     return _product_for(a, g, flip(b)), _product_for(b, flip(a), g)
 
 
+def _is_transposed(operand: Node) -> bool:
+    return operand.op is ops.PERMUTE and operand.attr[-1] != operand.ndim - 1
+
+
 def _product_for(operand: Node, left: Node, right: Node) -> Node:
     """`left @ right`. For a transposed operand it is made transposed too, so the two cancel."""
-    if operand.op is not ops.PERMUTE or operand.attr[-1] == operand.ndim - 1:
+    if not _is_transposed(operand):
         return build.matmul(left, right)
     flip = build.transpose_matrices
     return flip(build.matmul(flip(right), flip(left)))
+
+
+def _convolve(y: Node, g: Node, *given: Node) -> Cotangents:
+    arrays = arrays_of(y) | {y.attr.gives: g}
+    others = ({other: arrays[other] for other in Role if other != role} for role in y.attr.takes)
+    return [convolve(two, y.attr.slides, x.shape[3:]) for x, two in zip(given, others, strict=True)]
+
+
+def _grouped_matmul(y: Node, g: Node, a: Node, b: Node, bounds: Node) -> Cotangents:
+    flip, product = build.transpose_matrices, partial(build.grouped_matmul, bounds=bounds)
+    if y.attr:
+        return flip(product(b, flip(g))), product(flip(a), g), None
+    if _is_transposed(b):
+        return product(g, flip(b)), flip(product(flip(g), a, splits_depth=True)), None
+    return product(g, flip(b)), product(flip(a), g, splits_depth=True), None
+
+
+def _window(y: Node, g: Node, x: Node) -> Cotangents:
+    places, terms = (build.taps_merged(z, y.attr) for z in (build.window_places(y), g))
+    return (build.scatter_add(x.like(0), places, terms, y.attr.axis),)
 
 
 def _fft(y: Node, g: Node, x: Node) -> Cotangents:
@@ -189,6 +215,9 @@ RULES: dict[Op, Callable[..., Cotangents]] = {
     ops.REDUCE: _reduce,
     ops.CUMSUM: lambda y, g, x: (build.flip(build.cumsum(build.flip(g, x.ndim - 1)), x.ndim - 1),),
     ops.MATMUL: _matmul,
+    ops.CONVOLVE: _convolve,
+    ops.GROUPED_MATMUL: _grouped_matmul,
+    ops.WINDOW: _window,
     ops.GATHER: _gather,
     ops.SCATTER_ADD: _scatter_add,
 }

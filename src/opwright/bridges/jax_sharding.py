@@ -11,6 +11,7 @@ from operator import mul
 from typing import Any, TypeAlias
 
 from opwright.ir import ops
+from opwright.ir.convolution import Role
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.loops import Loop
 from opwright.ir.node import Node, Shape
@@ -47,6 +48,12 @@ def _candidates(node: Node, inputs: list[Any]) -> list[Spec]:
         case ops.MATMUL:
             a, b = inputs
             return [(*a[:-1], None), (*b[:-2], None, b[-1])]
+        case ops.CONVOLVE:
+            roles = zip(node.attr.takes, inputs, strict=True)
+            batches = [spec[:1] for role, spec in roles if role != Role.FILTER]
+            return [] if node.attr.gives == Role.FILTER else batches
+        case ops.GROUPED_MATMUL:
+            return []
         case ops.GATHER:
             return [inputs[1], _without(inputs[0], node.attr)]
         case ops.SCATTER_ADD | ops.SCATTER_MAX:

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opwright.ir import build, ops
+from opwright.ir.convolution import Role, arrays_of, convolve
 from opwright.ir.graph import Graph, ordered, set_origin
-from opwright.ir.loops import Loop
+from opwright.ir.loops import Loop, loop
 from opwright.ir.node import Bundle, Node, placeholder
 
 
@@ -51,6 +52,13 @@ class _Batch:
                 left, right = self.new[node.inputs[0]], node.inputs[1]
                 tall = build.reshape(left, (self.size * node.shape[0], right.shape[0]))
                 return build.reshape(build.matmul(tall, right), shape)
+            case ops.CONVOLVE:
+                return self._convolution(node)
+            case ops.GROUPED_MATMUL:
+                items = {placeholder(x.shape, x.dtype): self.full(x) for x in node.inputs}
+                return loop((self.size,), [], items, {}, [node.with_inputs(list(items))]).results[0]
+            case ops.WINDOW:
+                attr = attr._replace(axis=attr.axis + 1, taps=attr.taps + 1)
             case ops.PERMUTE:
                 attr = (0, *(axis + 1 for axis in attr))
             case ops.REDUCE:
@@ -62,6 +70,26 @@ class _Batch:
             case ops.FFT:
                 attr = attr._replace(axis=attr.axis + 1)
         return Node(node.op, tuple(map(self.full, node.inputs)), shape, node.dtype, attr)
+
+    def _convolution(self, node: Node) -> Node:
+        """The batch joins the images if they share a filter, and otherwise the groups."""
+        arrays, spec = arrays_of(node), node.attr
+        shares = spec.gives != Role.FILTER and arrays[Role.FILTER] not in self.new
+
+        def axis_of(role: Role) -> int:
+            return int(not shares and role != Role.FILTER)
+
+        def merged(role: Role) -> Node:
+            x, axis = arrays[role], axis_of(role)
+            if shares and role == Role.FILTER:
+                return x
+            shape = build.resized(x.shape, axis, self.size * x.shape[axis])
+            return build.reshape(build.move_axis(self.full(x), 0, axis), shape)
+
+        found = convolve({role: merged(role) for role in spec.takes}, spec.slides, node.shape[3:])
+        axis = axis_of(spec.gives)
+        found = build.reshape(found, (*node.shape[:axis], self.size, *node.shape[axis:]))
+        return build.move_axis(found, axis, 0)
 
     def _loop(self, node: Node) -> Node:
         spec: Loop = node.attr

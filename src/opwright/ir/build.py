@@ -79,6 +79,15 @@ class Transform(NamedTuple):
     """It takes real values, or as the inverse gives them, and has no frequency past length // 2."""
 
 
+class Window(NamedTuple):
+    """`axis` counts the windows, and `taps`, which had length 1, runs within each."""
+
+    axis: int
+    taps: int
+    stride: int
+    dilation: int
+
+
 def resized(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
 
@@ -154,6 +163,35 @@ def slice_axis(x: Node, axis: int, start: int, length: int, step: int = 1) -> No
     return Node(ops.SLICE, (x,), resized(x.shape, axis, length), x.dtype, (axis, start, step))
 
 
+def window(x: Node, spec: Window, positions: int, taps: int) -> Node:
+    assert x.shape[spec.taps] == 1
+    if taps == 1:
+        return slice_axis(x, spec.axis, 0, positions, spec.stride)
+    assert (positions - 1) * spec.stride + (taps - 1) * spec.dilation < x.shape[spec.axis]
+    shape = resized(resized(x.shape, spec.axis, positions), spec.taps, taps)
+    return Node(ops.WINDOW, (x,), shape, x.dtype, spec)
+
+
+def window_places(windows: Node) -> Node:
+    """Where on its input's axis each element of `windows` lies."""
+    axis, taps, stride, dilation = windows.attr
+
+    def steps(along: int, step: int) -> Node:
+        line = iota(windows.shape[along]) * step
+        return broadcast(
+            reshape(line, resized((1,) * windows.ndim, along, line.size)), windows.shape
+        )
+
+    return steps(axis, stride) + steps(taps, dilation)
+
+
+def taps_merged(x: Node, spec: Window) -> Node:
+    """A value in the shape of some windows, with all their taps in line on the windows' axis."""
+    axis, taps, *_ = spec
+    shape = resized(resized(x.shape, axis, x.shape[axis] * x.shape[taps]), taps, 1)
+    return reshape(move_axis(x, taps, axis + (taps > axis)), shape)
+
+
 def pad(x: Node, axis: int, before: int, after: int) -> Node:
     assert before >= 0 and after >= 0
     if before == after == 0:
@@ -208,6 +246,15 @@ def matmul(a: Node, b: Node) -> Node:
     assert a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
     assert a.dtype == b.dtype and a.is_float
     return Node(ops.MATMUL, (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype)
+
+
+def grouped_matmul(a: Node, b: Node, bounds: Node, *, splits_depth: bool = False) -> Node:
+    """`bounds` must rise from 0 to the length of the axis that they split."""
+    groups = bounds.size - 1
+    assert a.ndim == 2 and b.shape[:-1] == (*[groups] * (not splits_depth), a.shape[1])
+    assert a.dtype == b.dtype and a.is_float and bounds.dtype == dtypes.int64
+    shape = (*[groups] * splits_depth, a.shape[0], b.shape[-1])
+    return Node(ops.GROUPED_MATMUL, (a, b, bounds), shape, a.dtype, splits_depth)
 
 
 def check_index(index: Node, bounds: Bounds) -> Node:

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from opwright.errors import Origin
 from opwright.ir import build, dtypes, ops
+from opwright.ir.convolution import convolve
 from opwright.ir.node import Node
 
 
@@ -147,6 +148,13 @@ def _built_again(node: Node) -> Node:
         case ops.PAD:
             axis, before = node.attr
             return build.pad(x, axis, before, node.shape[axis] - x.shape[axis] - before)
+        case ops.WINDOW:
+            return build.window(x, node.attr, *(node.shape[axis] for axis in node.attr[:2]))
+        case ops.CONVOLVE:
+            given = dict(zip(node.attr.takes, node.inputs, strict=True))
+            return convolve(given, node.attr.slides, node.shape[3:])
+        case ops.GROUPED_MATMUL:
+            return build.grouped_matmul(x, others[0], others[1], splits_depth=node.attr)
         case ops.CONCAT:
             return build.concat(node.inputs, node.attr)
         case ops.REDUCE:

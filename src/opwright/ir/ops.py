@@ -95,10 +95,15 @@ BROADCAST = Op("broadcast", cost=0)  # stretches axes of length 1; the rank stay
 SLICE = Op("slice", cost=0)  # (axis, start, step)
 PAD = Op("pad")  # (axis, number of zeros in front)
 CONCAT = Op("concat")  # axis
+WINDOW = Op("window", cost=0)  # a `Window`: overlapping stretches of an axis, none of them copied
 
 REDUCE = Op("reduce")  # (ADD, MAX or MIN, axes); reduced axes stay, with length 1
 CUMSUM = Op("cumsum", cost=10)  # along the last axis, where a loop could not use vectors
 MATMUL = Op("matmul")  # both operands have the same batch axes
+CONVOLVE = Op("convolve")  # a `Convolution`
+# (a, b, bounds). Group n has the rows of `a` from `bounds[n]` to `bounds[n + 1]`, and they meet
+# `b[n]`. With the attr True it has those of the inner axis, and gives the n-th matrix of a stack.
+GROUPED_MATMUL = Op("grouped_matmul")
 GATHER = Op("gather")  # axis; as numpy.take_along_axis
 SCATTER_ADD = Op("scatter_add")  # axis; the transpose of GATHER, added to a base
 SCATTER_MAX = Op("scatter_max")  # axis; likewise, but the greatest stays. Of int32 or int64 alone
@@ -121,6 +126,9 @@ COMPARISONS = frozenset({LT, LE, EQ, NE})
 GRADIENT_MARKERS = frozenset({STOP_GRADIENT, ALIAS, OVERWRITE, REPLACE})
 SCATTERS = {SCATTER_ADD: ADD, SCATTER_MAX: MAX}
 """How each combines the values that meet."""
+PRODUCTS = frozenset({MATMUL, CONVOLVE, GROUPED_MATMUL})
 GIVEN = frozenset({INPUT, ARRAY, LIVE})
 """Values that are in memory before a program starts."""
 VIEWS = frozenset({RESHAPE, PERMUTE, BROADCAST, SLICE})
+STRIDED_VIEWS = VIEWS | {WINDOW}
+"""A window is read like a view. Unlike one, it is never written through, or moved past an op."""

@@ -64,6 +64,10 @@ def through_view(view: Node, source: Layout) -> Layout | None:
         axis, start, step = view.attr
         stepped = (*strides[:axis], strides[axis] * step, *strides[axis + 1 :])
         return Layout(offset + start * strides[axis], stepped)
+    if view.op is ops.WINDOW:
+        axis, taps, stride, dilation = view.attr
+        moved = {axis: strides[axis] * stride, taps: strides[axis] * dilation}
+        return Layout(offset, tuple(moved.get(n, x) for n, x in enumerate(strides)))
     new = [0] * view.ndim
     for olds, news in reshape_groups(old, view.shape) if view.size else ():
         if any(strides[a] != strides[b] * old[b] for a, b in pairwise(olds)):

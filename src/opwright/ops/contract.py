@@ -1,14 +1,24 @@
 """Matrix products and table look-ups."""
 
 import math
+from collections.abc import Callable
 
 from opwright.errors import ShapeError
 from opwright.frontend.tensor.tensor import Array
 from opwright.frontend.tracing.primitive import primitive
 from opwright.frontend.tracing.trace import active, node_of, wrap
 from opwright.ir import build, dtypes, ops
+from opwright.ir.groups import product_by_group
 from opwright.ir.node import Node, make_complex, parts
-from opwright.ops.checks import checked_index, common_shape, integers, method, one_axis, promoted
+from opwright.ops.checks import (
+    checked_index,
+    common_shape,
+    floats,
+    integers,
+    method,
+    one_axis,
+    promoted,
+)
 from opwright.ops.indexing import rows_at
 from opwright.ops.precision import narrows
 from opwright.ops.shape import stack, unstack
@@ -35,17 +45,45 @@ def matmul(x1: Array, x2: Array) -> Array:
         a = build.reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
     if b.ndim > 2:
         a, b = (build.broadcast(node, (*batch, *node.shape[-2:])) for node in (a, b))
-    return wrap(build.reshape(_product(a, b), shape))
+    return wrap(build.reshape(by_parts(_product, a, b), shape))
+
+
+def by_parts(product: Callable[[Node, Node], Node], a: Node, b: Node) -> Node:
+    """Any product of real arrays, also for complex ones."""
+    if not a.is_complex:
+        return product(a, b)
+    (p, q), (r, s) = parts(a), parts(b)
+    if q.is_const(0) or s.is_const(0):
+        return make_complex(product(p, r), product(q, r) if s.is_const(0) else product(p, s))
+    return make_complex(product(p, r) - product(q, s), product(p, s) + product(q, r))
 
 
 def _product(a: Node, b: Node) -> Node:
-    if a.is_complex:
-        (p, q), (r, s) = parts(a), parts(b)
-        if q.is_const(0) or s.is_const(0):
-            return make_complex(_product(p, r), _product(q, r) if s.is_const(0) else _product(p, s))
-        return make_complex(_product(p, r) - _product(q, s), _product(p, s) + _product(q, r))
     is_sparse = a.ndim == 2 and (sparse_table(a) is not None or sparse_table(b) is not None)
     return build.matmul(a, b) if a.is_float and not is_sparse else _term_by_term(a, b)
+
+
+@primitive
+@narrows
+def grouped_matmul(x: Array, weights: Array, groups: Array) -> Array:
+    """Each row of `x` times the matrix of `weights` that its entry in `groups` names.
+
+    `x` is (..., in), `weights` (count, in, out), and `groups` broadcasts against the rows. It takes
+    one product for each row, however many matrices there are.
+    """
+    op = "grouped_matmul"
+    (a, b), _ = promoted((floats(op, x), floats(op, weights)))
+    if b.ndim != 3 or a.shape[-1:] != b.shape[1:2] or not b.shape[0]:
+        raise ShapeError(
+            f"{op} needs weights of shape (count, in, out) for rows of shape (..., in), but got "
+            f"weights {b.shape} and rows {a.shape}."
+        )
+    chosen = checked_index("The group", integers(op, "groups", groups), b.shape[0], from_end=False)
+    shape = common_shape(op, [a.shape[:-1], chosen.shape])
+    count = math.prod(shape)
+    rows = build.reshape(build.broadcast(a, (*shape, a.shape[-1])), (count, a.shape[-1]))
+    y = product_by_group(rows, b, build.reshape(build.broadcast(chosen, shape), (count,)))
+    return wrap(build.reshape(y, (*shape, b.shape[-1])))
 
 
 def _term_by_term(a: Node, b: Node) -> Node:

@@ -1,41 +1,147 @@
 """Pooling, with PyTorch's arguments and layouts."""
 
 import functools
-import operator
-from dataclasses import replace
+import itertools
+import math
 from typing import Any
 
 from opwright.errors import ArgumentError
 from opwright.frontend.tensor.tensor import Array, Tensor
 from opwright.frontend.tracing.primitive import primitive
+from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import build, ops
+from opwright.ir.convolution import Role
 from opwright.ops.checks import floats, real_numbers
-from opwright.ops.create import arange
+from opwright.ops.convolve import filtered
+from opwright.ops.create import arange, ones
 from opwright.ops.elementwise import clip, isnan, where
-from opwright.ops.indexing import take_along_axis
-from opwright.ops.windows import MOST_UNROLLED_TAPS, Slide, Windows, batched, per_axis, slides_for
+from opwright.ops.shape import pad
+from opwright.ops.windows import Frame, batched, frames_for, per_axis, positions_in
+
+_MOST_COMPARED = 27
+"""A window with up to so many taps is a chain of comparisons, whose gradient needs no scatter."""
 
 
-def _pool_slides(
+def _pool_frames(
     op: str, x: Tensor, size: Any, moves: tuple[Any, Any, Any], ceil_mode: bool
-) -> list[Slide]:
-    stride, padding, dilation = moves
-    padding = per_axis(op, "padding", padding, 2, 0)
-    slides = slides_for(
-        op,
-        per_axis(op, "kernel_size", size, 2, 1),
-        size if stride is None else stride,
-        padding,
-        dilation,
-    )
-    if any(2 * slide.before > slide.taps for slide in slides):
+) -> list[Frame]:
+    (stride, padding, dilation), axes = moves, x.ndim - 2
+    padding = per_axis(op, "padding", padding, axes, 0)
+    taps = per_axis(op, "kernel_size", size, axes, 1)
+    frames = frames_for(op, taps, size if stride is None else stride, padding, dilation)
+    if any(2 * frame.before > frame.taps for frame in frames):
         raise ArgumentError(f"{op} takes a padding of at most half the kernel, not {padding}.")
-    for n, (slide, length) in enumerate(zip(slides, x.shape[2:], strict=True)):
+    for n, (frame, length) in enumerate(zip(frames, x.shape[2:], strict=True)):
         # A last, partial window counts only if it starts before the padding on the right.
-        longer = replace(slide, after=slide.after + slide.stride - 1)
-        if ceil_mode and (longer.positions(length) - 1) * slide.stride < slide.before + length:
-            slides[n] = longer
-    return slides
+        longer = frame._replace(after=frame.after + frame.stride - 1)
+        if ceil_mode and (longer.positions(length) - 1) * frame.stride < frame.before + length:
+            frames[n] = longer
+    return frames
+
+
+def max_pool(axes: int, given: Tensor, size: Any, moves: tuple[Any, Any, Any], ceil: bool) -> Any:
+    op = f"max_pool{axes}d"
+    x = batched(op, real_numbers(op, given), axes)
+    frames = _pool_frames(op, x, size, moves, ceil)
+    space = positions_in(op, x, frames)
+    # A whole number of strides, so that each axis can be seen as (positions, stride).
+    widths = [
+        (frame.before, frame.after + -(frame.before + n + frame.after) % frame.stride)
+        for frame, n in zip(frames, x.shape[2:], strict=True)
+    ]
+    y = pad(x, [(0, 0), (0, 0), *widths], constant_values=build.identity(ops.MAX, x.dtype))
+    if math.prod(frame.taps for frame in frames) <= _MOST_COMPARED:
+        y = functools.reduce(lambda a, b: where((b > a) | isnan(b), b, a), _taps(y, frames, space))
+    else:
+        for axis in reversed(range(axes)):
+            y = _greatest_along(y, 2 + axis, frames[axis], space[axis])
+    return y.reshape(y.shape[-given.ndim :])
+
+
+def _taps(x: Tensor, frames: list[Frame], space: tuple[int, ...]) -> list[Tensor]:
+    """For each place in the window, what it meets at every position."""
+    pairs = zip(frames, x.shape[2:], strict=True)
+    grid = x.reshape(
+        *x.shape[:2], *(n for f, length in pairs for n in (length // f.stride, f.stride))
+    )
+    # Taps with the same offset within a stride share a view, which spares the gradient zeros.
+    phases: dict[tuple[int, ...], Tensor] = {}
+    found = []
+    for place in itertools.product(*(range(frame.taps) for frame in frames)):
+        moves = (divmod(n * f.dilation, f.stride) for n, f in zip(place, frames, strict=True))
+        starts, phase = zip(*moves, strict=True)
+        if phase not in phases:
+            phases[phase] = grid[:, :, *(item for n in phase for item in (slice(None), n))]
+        cuts = (slice(start, start + n) for start, n in zip(starts, space, strict=True))
+        found.append(phases[phase][:, :, *cuts])
+    return found
+
+
+def _greatest_along(x: Tensor, axis: int, frame: Frame, positions: int) -> Tensor:
+    """The first greatest of each window, or its last NaN."""
+    spec = build.Window(axis, x.ndim, frame.stride, frame.dilation)
+    windows = wrap(build.window(node_of(x.detach()[..., None]), spec, positions, frame.taps))
+    taps = arange(frame.taps, dtype="int32")
+    is_greatest = windows == windows.max(-1, keepdims=True)
+    found = where(isnan(windows), ~taps, where(is_greatest, taps, frame.taps - 1)).min(-1)
+    starts = arange(positions).reshape(positions, *[1] * (x.ndim - 1 - axis)) * frame.stride
+    places = starts + where(found < 0, ~found, found) * frame.dilation
+    return wrap(build.gather(node_of(x), node_of(places), axis))
+
+
+def avg_pool(
+    axes: int,
+    given: Tensor,
+    size: Any,
+    moves: tuple[Any, Any, Any],
+    ceil: bool,
+    counts_padding: bool,
+    divisor: int | None = None,
+) -> Any:
+    """A convolution of each channel with ones."""
+    op = f"avg_pool{axes}d"
+    x = batched(op, floats(op, given), axes)
+    frames = _pool_frames(op, x, size, moves, ceil)
+    space, channels = positions_in(op, x, frames), x.shape[1]
+    filters = ones((channels, min(channels, 1), *(frame.taps for frame in frames)), x.dtype)
+    total = filtered(x, Role.IMAGE, filters, channels or 1, frames, space)
+    counts = []
+    for frame, length, positions in zip(frames, x.shape[2:], space, strict=True):
+        margin = frame.before * counts_padding
+        starts = arange(positions) * frame.stride - frame.before
+        is_whole = frame.before == margin and frame.after == margin
+        inside = clip(starts + frame.taps, None, length + margin) - clip(starts, -margin)
+        counts.append(
+            frame.taps if is_whole else inside.reshape(-1, *[1] * (axes - 1 - len(counts)))
+        )
+    y = total / (divisor or math.prod(counts))
+    return y.reshape(y.shape[-given.ndim :])
+
+
+@primitive
+def max_pool1d(
+    input: Array,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    """The greatest value in each window. Of tied ones, the first gets the gradient."""
+    return max_pool(1, input, kernel_size, (stride, padding, dilation), ceil_mode)
+
+
+@primitive
+def avg_pool1d(
+    input: Array,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Array:
+    """The mean of each window."""
+    return avg_pool(1, input, kernel_size, (stride, padding, 1), ceil_mode, count_include_pad)
 
 
 @primitive
@@ -47,17 +153,8 @@ def max_pool2d(
     dilation: Any = 1,
     ceil_mode: bool = False,
 ) -> Array:
-    """The greatest value in each window. Of tied ones, the first gets the gradient."""
-    op = "max_pool2d"
-    x = batched(op, real_numbers(op, input), 2)
-    slides = _pool_slides(op, x, kernel_size, (stride, padding, dilation), ceil_mode)
-    windows = Windows(op, x, slides, build.identity(ops.MAX, x.dtype))
-    if windows.count <= MOST_UNROLLED_TAPS:
-        y = functools.reduce(lambda a, b: where((b > a) | isnan(b), b, a), windows.taps())
-    else:
-        stacked = windows.stacked()
-        y = take_along_axis(stacked, stacked.argmax(1, keepdims=True), 1)[:, 0].swapaxes(0, 1)
-    return y.reshape(y.shape[-input.ndim :])
+    """As `max_pool1d`, over a height and a width."""
+    return max_pool(2, input, kernel_size, (stride, padding, dilation), ceil_mode)
 
 
 @primitive
@@ -69,21 +166,31 @@ def avg_pool2d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Array:
-    """The mean of each window."""
-    op = "avg_pool2d"
-    x = batched(op, floats(op, input), 2)
-    slides = _pool_slides(op, x, kernel_size, (stride, padding, 1), ceil_mode)
-    windows = Windows(op, x, slides)
-    if windows.count <= MOST_UNROLLED_TAPS:
-        total = functools.reduce(operator.add, windows.taps())
-    else:
-        total = windows.stacked().sum(1).swapaxes(0, 1)
-    counts = []
-    for slide, length, positions in zip(slides, x.shape[2:], windows.space, strict=True):
-        margin, starts = (
-            slide.before * count_include_pad,
-            arange(positions) * slide.stride - slide.before,
-        )
-        counts.append(clip(starts + slide.taps, None, length + margin) - clip(starts, -margin))
-    y = total / (counts[0][:, None] * counts[1])
-    return y.reshape(y.shape[-input.ndim :])
+    """As `avg_pool1d`, over a height and a width."""
+    return avg_pool(2, input, kernel_size, (stride, padding, 1), ceil_mode, count_include_pad)
+
+
+@primitive
+def max_pool3d(
+    input: Array,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    """As `max_pool1d`, over a depth, a height and a width."""
+    return max_pool(3, input, kernel_size, (stride, padding, dilation), ceil_mode)
+
+
+@primitive
+def avg_pool3d(
+    input: Array,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Array:
+    """As `avg_pool1d`, over a depth, a height and a width."""
+    return avg_pool(3, input, kernel_size, (stride, padding, 1), ceil_mode, count_include_pad)

@@ -270,10 +270,8 @@ def unfold(x: Array, axis: int, size: int, step: int = 1) -> Array:
     size, step = at_least("unfold", "size", size, 1), at_least("unfold", "step", step, 1)
     if size > x.shape[axis]:
         raise ShapeError(f"unfold cannot fit a window of {size} into axis {axis} of {x.shape}.")
-    grid = ((x.shape[axis] - size) // step + 1, size)
-    starts = build.reshape(build.iota(grid[0]) * step, (grid[0], 1))
-    places = build.broadcast(starts, grid) + build.broadcast(build.iota(size), grid)
-    return wrap(build.move_axis(rows_at(node_of(x), places, axis), axis + 1, x.ndim))
+    count, spec = (x.shape[axis] - size) // step + 1, build.Window(axis, x.ndim, step, 1)
+    return wrap(build.window(build.reshape(node_of(x), (*x.shape, 1)), spec, count, size))
 
 
 @primitive

@@ -145,7 +145,7 @@ def _is_costly(node: Node) -> bool:
     if node.op is ops.RESULT:
         return node.inputs[0].op is ops.LOOP
     # A live value is cheap, but may have changed by the time of the backward pass.
-    return node.op in (ops.MATMUL, *ops.SCATTERS, ops.ARGSORT, ops.FFT, ops.LIVE)
+    return node.op in (*ops.PRODUCTS, *ops.SCATTERS, ops.ARGSORT, ops.FFT, ops.LIVE)
 
 
 @lru_cache(_MOST_SHARED)

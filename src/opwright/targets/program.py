@@ -116,7 +116,7 @@ def _forms(action: Launch | Routine) -> list[tuple[Shape, DType, Strides]]:
             for x in (*action.call.node.inputs, action.call.node)
         ]
     assert action.product
-    left, right, batch, rows, depth, columns = action.product
+    left, right, batch, rows, depth, columns, *_ = action.product
     dtype, shape = left.buffer.dtype, (*batch, rows, columns)
     return [
         ((*batch, rows, depth), dtype, left.layout.strides),

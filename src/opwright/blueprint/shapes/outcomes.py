@@ -12,6 +12,7 @@ from opwright.errors import BoundsError, DTypeError, Error, ShapeError
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tracing.trace import Trace
 from opwright.ir import ops
+from opwright.ir.convolution import multiplications
 from opwright.ir.dtypes import DType
 from opwright.ir.graph import ordered
 from opwright.ir.node import Node, Shape
@@ -101,8 +102,8 @@ def _flops(nodes: list[Node]) -> int:
     for node in nodes:
         if node.op is ops.LOOP:
             total += node.attr.iterations * _flops(ordered(node.attr.body.results))
-        elif node.op is ops.MATMUL:
-            total += 2 * node.size * node.inputs[0].shape[-1]
+        elif node.op in ops.PRODUCTS:
+            total += 2 * multiplications(node)
         elif node.op is ops.FFT:
             length = max(x.shape[node.attr.axis] for x in (node, *node.inputs))
             total += 5 * node.size * (length - 1).bit_length()

@@ -79,15 +79,15 @@ def _wide(node: Node, inputs: list[Node]) -> Node:
     return Node(node.op, tuple(inputs), node.shape, dtype, node.attr)
 
 
-@RULES.on(ops.MATMUL)
+@RULES.on(ops.MATMUL, ops.GROUPED_MATMUL)
 def narrow_operands(node: Node) -> Node | None:
     """A matmul kernel reads them as they are stored, and adds up in float32."""
-    stored = tuple(x.inputs[0] for x in node.inputs if x.op is ops.CAST)
+    stored = tuple(x.inputs[0] for x in node.inputs[:2] if x.op is ops.CAST)
     is_narrow = (
         len(stored) == 2 and stored[0].dtype == stored[1].dtype and stored[0].dtype in HALF_FLOATS
     )
     return (
-        Node(ops.MATMUL, stored, node.shape, float32)
+        node.with_inputs([*stored, *node.inputs[2:]])
         if is_narrow and node.dtype == float32
         else None
     )

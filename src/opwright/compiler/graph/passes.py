@@ -13,6 +13,8 @@ from opwright.compiler.graph import (
     simplify,
     thin_products,
 )
+from opwright.compiler.graph.convolutions import lower_convolutions
+from opwright.compiler.graph.operands import compute_while_packing
 from opwright.compiler.graph.pruning import prune_loops
 from opwright.compiler.graph.records import Record
 from opwright.compiler.graph.wide.tiling import tile_wide_values
@@ -44,7 +46,11 @@ def graph_passes(strides: Sequence[Strides], traits: Traits) -> Passes:
         "thin products as sums": partial(thin_products.as_sums, strides=strides),
         "split reductions": components.split_reductions,
         "take short axes apart": partial(components.take_apart, rules=first),
+        "lower convolutions": partial(
+            lower_convolutions, strides=strides, pads_first=traits.costs.is_native
+        ),
         "reduce rows and columns": last.apply_to,
+        "compute operands while packing": partial(compute_while_packing, costs=traits.costs),
     }
 
 

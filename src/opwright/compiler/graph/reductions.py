@@ -7,6 +7,7 @@ small, gives threads separate work, and makes the result the same for any number
 import math
 from typing import NamedTuple
 
+from opwright.compiler.graph.operands import prologue_behind
 from opwright.compiler.traits import Traits
 from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, Shape, apply, cast
@@ -126,7 +127,7 @@ def deep_product(node: Node) -> Node | None:
     """The matmul kernel adds its slabs one after another, so very many become a batch."""
     left, right = node.inputs
     depth, axis = left.shape[-1], node.ndim - 2
-    if depth <= _DEEPEST_PRODUCT or node.dtype != dtypes.float32:
+    if depth <= _DEEPEST_PRODUCT or node.dtype != dtypes.float32 or prologue_behind(left):
         return None
     blocks, rest = divmod(depth, _ROW_BLOCK)
 

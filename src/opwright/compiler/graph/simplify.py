@@ -16,9 +16,9 @@ def empty_result(node: Node) -> Node | None:
     return const(0, node.dtype, node.shape) if node.size == 0 else None
 
 
-@RULES.on(ops.REDUCE, ops.MATMUL, ops.PAD)
+@RULES.on(ops.REDUCE, *ops.PRODUCTS, ops.PAD)
 def empty_operand(node: Node) -> Node | None:
-    if node.inputs[0].size:
+    if all(x.size for x in node.inputs):
         return None
     return node.like(build.identity(node.attr[0], node.dtype) if node.op is ops.REDUCE else 0)
 
@@ -114,7 +114,7 @@ def decided_where(node: Node) -> Node | None:
     return if_true if if_true is if_false else None
 
 
-@RULES.on(*ops.VIEWS, ops.PAD)
+@RULES.on(*ops.STRIDED_VIEWS, ops.PAD)
 def view_of_constant(node: Node) -> Node | None:
     (x,) = node.inputs
     if x.op is ops.CONST and (node.op is not ops.PAD or x.attr == 0):
@@ -139,6 +139,15 @@ def merge_views(node: Node) -> Node | None:
         return None
     first = inner_start + start * inner_step
     return build.slice_axis(x, axis, first, node.shape[axis], step * inner_step)
+
+
+@RULES.on(ops.SLICE)
+def one_tap(node: Node) -> Node | None:
+    (windows,), (axis, tap, _) = node.inputs, node.attr
+    if windows.op is not ops.WINDOW or axis != windows.attr.taps or node.shape[axis] != 1:
+        return None
+    axis, _, stride, dilation = windows.attr
+    return build.slice_axis(windows.inputs[0], axis, tap * dilation, node.shape[axis], stride)
 
 
 @RULES.on(ops.CONCAT)

@@ -4,14 +4,15 @@ The matmul kernel first copies its right operand into panels, which only many ro
 kernel reads the matrix once, in the order in which it lies, and that is all the time this takes.
 """
 
-from collections.abc import Mapping, Sequence
-from functools import reduce
+from collections.abc import Sequence
+from functools import cache, reduce
 from operator import add
 
+from opwright.compiler.graph.layouts import likely_strides
 from opwright.ir import build, ops
 from opwright.ir.graph import Graph
 from opwright.ir.node import Node
-from opwright.ir.strides import Layout, Strides, contiguous, through_view
+from opwright.ir.strides import Strides
 
 _MOST_VECTORS = 4
 _SMALLEST_MATRIX = 1 << 14
@@ -21,7 +22,7 @@ _MOST_UNROLLED_TERMS = 64
 
 
 def as_sums(graph: Graph, strides: Sequence[Strides]) -> Graph:
-    given = dict(zip(graph.inputs, strides, strict=True))
+    layouts = cache(lambda: likely_strides(graph, strides))
 
     def replace(node: Node, copy: Node) -> Node:
         if node.op is not ops.MATMUL:
@@ -31,9 +32,9 @@ def as_sums(graph: Graph, strides: Sequence[Strides]) -> Graph:
         if _is_tiny(left, right):
             return _unrolled(left, right)
         if _is_thin(left, right):
-            return _sums(left, right, _strides_of(right, given))
-        if _is_thin(flip(right), left := flip(left)):
-            return flip(_sums(flip(right), left, _strides_of(left, given)))
+            return _sums(left, right, layouts()[node.inputs[1]])
+        if _is_thin(flip(right), flip(left)):
+            return flip(_sums(flip(right), flip(left), layouts()[node.inputs[0]][-2:][::-1]))
         return copy
 
     return graph.rebuilt(replace)
@@ -79,14 +80,3 @@ def _sums(vectors: Node, matrix: Node, strides: Strides) -> Node:
         total = build.reduce(terms, ops.ADD, [axis + along_rows])
         results.append(build.reshape(total, (*batch, 1, columns)))
     return build.concat(results, axis)
-
-
-def _strides_of(node: Node, given: Mapping[Node, Strides]) -> Strides:
-    views = []
-    while node.op in ops.VIEWS or node.op in ops.GRADIENT_MARKERS or node.op is ops.CAST:
-        views += [node] if node.op in ops.VIEWS else []
-        node = node.inputs[0]
-    layout = Layout(0, given.get(node) or contiguous(node.shape))
-    for view in reversed(views):
-        layout = through_view(view, layout) or Layout(0, contiguous(view.shape))
-    return layout.strides

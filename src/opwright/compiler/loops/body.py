@@ -7,7 +7,7 @@ from typing import Any
 from opwright.compiler.loops import ir, status
 from opwright.compiler.loops.builder import Builder
 from opwright.compiler.loops.interface import Array, Interface, Task
-from opwright.compiler.loops.ir import SCALAR, TRUE, Axes, Value
+from opwright.compiler.loops.ir import SCALAR, TRUE, Axes, Memory, Value
 from opwright.compiler.loops.schedule import Schedule
 from opwright.compiler.loops.sweeps import WRITES
 from opwright.compiler.schedule import kernel as k
@@ -29,6 +29,8 @@ class Site:
     column_mask: Value = TRUE
     column: Value = ir.const(0)  # noqa: RUF009
     """The first of the tile."""
+    segment: Value = ir.const(0)  # noqa: RUF009
+    """In a prologue, the columns before the last axis starts anew."""
     cell: Value = ir.const(0)  # noqa: RUF009
     """How many tiles of the task's columns come before this one."""
     indices: dict[tuple[Node, Node], Value] = field(default_factory=dict)
@@ -94,11 +96,11 @@ class Body:
                 return value
         return self._b.place(value)
 
-    def product(self, task: Task, row: Value, dtype: DType, site: Site) -> Value:
-        """Of an epilogue, which a matmul routine calls on a finished part of its result."""
+    def in_matmul(self, task: Task, row: Value, dtype: DType, site: Site) -> tuple[Memory, Value]:
+        """Where a matmul routine has its result for an epilogue, or wants a prologue's operand."""
         memory, stride = self._interface.product(dtype)
-        index = (row - task.first_row) * stride + (site.column - task.first_column)
-        return self._b.load(memory, index + self.lanes.across(), site.column_mask)
+        index = (row - task.first_row) * stride + (site.segment + site.column - task.first_column)
+        return memory, index + self.lanes.across()
 
     def array(self, node: Node) -> Array:
         slot = node.attr[0] if node.op is k.REDUCE_COLUMN else node.attr

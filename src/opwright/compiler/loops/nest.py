@@ -39,6 +39,9 @@ class Nest:
         spanned = self._spanned = self.column_lengths[len(self._segments) :]
         is_fixed = all(x.op is ops.CONST for x in spanned)
         self._width: int | None = math.prod(x.attr for x in spanned) if is_fixed else None
+        self._cuts_segments = self._segments and any(x.op is k.OPERAND for x in kernel.effects)
+        if self._cuts_segments:
+            self._width = None
 
     def tiles_of_columns(self) -> Value:
         start, end = self._span
@@ -96,6 +99,16 @@ class Nest:
         site.positions.update(((k.COLUMN, n), x) for n, x in enumerate(outer))
         return site
 
+    @contextmanager
+    def _segments_of_task(self, site: Site) -> Iterator[tuple[Value, Value]]:
+        """A task may start and end within one. Gives the part of each that belongs to it."""
+        first, end, width = self.task.first_column, self.task.end_column, self.column_lengths[-1]
+        with self._b.loop("segment", first // width, (end - 1) // width + 1) as segment:
+            for axis, position in enumerate(digits(segment, self._segments)):
+                site.positions[k.COLUMN, axis] = self._b.place(position)
+            site.segment = before = self._b.place(segment * width)
+            yield first - before.at_most(first), (end - before).at_most(width)
+
     def each_tile(
         self,
         outer: Site,
@@ -128,7 +141,9 @@ class Nest:
 
         with ExitStack() as stack:
             outer = outer.inner() if self._segments else outer
-            for axis, length in enumerate(self._segments):
+            if self._cuts_segments:
+                start, end = self._span = stack.enter_context(self._segments_of_task(outer))
+            for axis, length in enumerate([] if self._cuts_segments else self._segments):
                 loop = b.loop(f"segment{axis}", 0, length, 1, carries)
                 outer.positions[k.COLUMN, axis] = stack.enter_context(loop)
             if not self._schedule.peels_tail:

@@ -64,7 +64,10 @@ def lower(launch: Launch, traits: Traits, binding: Binding) -> Lowered:
         cell_bytes = writer.cells.bytes if writer.cells else 0
     elif launch.product:
         widening = None if processor.multiplies_half_floats else traits.kernel_rules
-        ProductWriter(b, interface, kernel, schedule, launch.product).write(sweeps, widening)
+        prologues = [x and run_passes(passes.items(), x) for x in launch.prologues]
+        ProductWriter(b, interface, kernel, schedule, launch.product, prologues).write(
+            sweeps, widening
+        )
     else:
         chunk_rows = schedule.rows
         if launch.group_rows:

@@ -1,6 +1,7 @@
 """Lowers a matmul to `dot` over slabs. Its tile goes to the epilogue while still in registers."""
 
 import math
+from collections.abc import Sequence
 
 from opwright.compiler.loops import ir
 from opwright.compiler.loops.addressing import digits
@@ -18,19 +19,28 @@ from opwright.ir.graph import ordered
 from opwright.ir.node import Node, placeholder
 from opwright.ir.rewrite import Rules, rewrite
 
+_SIDES = ("left", "right")
+
 
 class ProductWriter:
     def __init__(
-        self, b: Builder, interface: Interface, kernel: Kernel, schedule: Schedule, product: Product
+        self,
+        b: Builder,
+        interface: Interface,
+        kernel: Kernel,
+        schedule: Schedule,
+        product: Product,
+        prologues: Sequence[Kernel | None],
     ) -> None:
         self._b, self._interface, self._kernel = b, interface, kernel
-        self._schedule, self._product = schedule, product
+        self._schedule, self._product, self._prologues = schedule, product, prologues
         self._body = Body(b, interface, kernel, schedule)
 
     def write(self, sweeps: Sweeps, widening: Rules | None) -> None:
         """`widening` converts 16-bit operands, for a target whose `dot` does not take them."""
         interface, product, body = self._interface, self._product, self._body
         assert body.rows
+        self._widening = widening
         height, width = self._schedule.rows, self._schedule.columns
         blocks = math.ceil(product.rows / height), math.ceil(product.columns / width)
         with interface.grid(math.prod((*product.batch, *blocks))) as program:
@@ -41,7 +51,7 @@ class ProductWriter:
             if product.columns % width:
                 site.column_mask = body.lanes.across() < interface.number(product.columns) - left
             row, column = top + body.rows.down(), left + body.lanes.across()
-            result = self._sum_of_slabs(matrix, row, column, site, widening)
+            result = self._result(matrix, top, row, column, site)
 
             body.run(sweeps.once, site)
             site.positions |= {(k.PRODUCT, None): result, (k.LANE, None): column}
@@ -50,45 +60,95 @@ class ProductWriter:
                 site.positions[k.ROW, axis] = position
             body.run(sweeps.rounds[0].nodes, site)
 
-    def _sum_of_slabs(
-        self, matrix: Value, row: Value, column: Value, site: Site, widening: Rules | None
-    ) -> Value:
+    def _result(self, matrix: Value, top: Value, row: Value, column: Value, site: Site) -> Value:
         b, interface, product = self._b, self._interface, self._product
-        lengths = [
-            interface.length(f"batch{n}", x) if n else matrix for n, x in enumerate(product.batch)
+        strides = self._strides(0), self._strides(1)
+        depth = interface.number(0), interface.length("depth", product.depth)
+        if not product.bounds:
+            lengths = [
+                interface.length(f"batch{n}", x) if n else matrix
+                for n, x in enumerate(product.batch)
+            ]
+            batch = digits(matrix, lengths) if lengths else []
+            return self._sum_of_slabs(strides, (batch, batch), depth, row, column, site)
+        if product.batch:
+            return self._sum_of_slabs(strides, ([], []), self._bounds(matrix), row, column, site)
+        result = Variable(self._zeros())
+        with b.loop("group", 0, interface.count("groups", product.groups), 1, [result]) as group:
+            first, end = self._bounds(group)
+            with b.when((first < (top + self._schedule.rows).at_most(end)) & (top < end), [result]):
+                found = self._sum_of_slabs(strides, ([], [group]), depth, row, column, site)
+                result.value = ir.where((first <= row) & (row < end), found, result.value)
+        return result.value
+
+    def _zeros(self) -> Value:
+        return ir.const(0.0, dtypes.widened(self._product.left.buffer.dtype), self._body.tile)
+
+    def _bounds(self, group: Value) -> tuple[Value, Value]:
+        memory, start, _ = self._interface.arrays["bounds"]
+        first, end = (self._b.load(memory, start + group + n).astype(group.dtype) for n in (0, 1))
+        return self._b.place(first), self._b.place(end)
+
+    def _strides(self, side: int) -> list[Value]:
+        interface = self._interface
+        return [
+            interface.number(1) if x == 1 else interface.length(f"{_SIDES[side]}_stride{axis}", x)
+            for axis, x in enumerate(self._product.operands[side].layout.strides)
         ]
-        batch = digits(matrix, lengths) if lengths else []
-        left, *left_strides = self._operand("left", batch)
-        right, *right_strides = self._operand("right", batch)
-        depth = interface.length("depth", product.depth)
+
+    def _sum_of_slabs(
+        self,
+        strides: tuple[list[Value], list[Value]],
+        batches: tuple[list[Value], list[Value]],
+        depth: tuple[Value, Value],
+        row: Value,
+        column: Value,
+        site: Site,
+    ) -> Value:
+        b, (start, end), total = self._b, depth, Variable(self._zeros())
+        left, right = (
+            b.place(sum((x * y for x, y in zip(batch, own, strict=False)), row.like(0)))
+            for batch, own in zip(batches, strides, strict=True)
+        )
         inner = ir.vector_axis("inner", self._schedule.depth, row.dtype)
-        dtype = dtypes.widened(product.left.buffer.dtype)
-        total = Variable(ir.const(0.0, dtype, self._body.tile))
-        with b.loop("slab", 0, depth, self._schedule.depth, [total], AxisKind.REDUCE) as first:
-            a = b.load(
-                interface.arrays["left"].memory,
-                left + row * left_strides[0] + (first + inner.across()) * left_strides[1],
-                site.row_mask & (inner.across() < depth - first),
-            )
-            c = b.load(
-                interface.arrays["right"].memory,
-                right + (first + inner.down()) * right_strides[0] + column * right_strides[1],
-                (inner.down() < depth - first) & site.column_mask,
-            )
-            if widening and a.dtype != dtype:
-                a, c = (self._widened(x, widening) for x in (a, c))
-            total.value = ir.dot(a, c, total.value, interface.binding.precision)
+        with b.loop("slab", start, end, self._schedule.depth, [total], AxisKind.REDUCE) as first:
+            place = Site({}, row_mask=site.row_mask, column_mask=inner.across() < end - first)
+            a = self._tile(0, left, (row, first + inner.across()), strides[0][-2:], place)
+            place = Site({}, row_mask=inner.down() < end - first, column_mask=site.column_mask)
+            c = self._tile(1, right, (first + inner.down(), column), strides[1][-2:], place)
+            if self._widening and a.dtype != total.value.dtype:
+                a, c = (self._widened(x, self._widening) for x in (a, c))
+            total.value = ir.dot(a, c, total.value, self._interface.binding.precision)
         return total.value
 
-    def _operand(self, side: str, batch: list[Value]) -> list[Value]:
-        """Where its matrix starts, and its two strides."""
-        interface = self._interface
-        *outer, down, across = (
-            interface.number(1) if x == 1 else interface.length(f"{side}_stride{axis}", x)
-            for axis, x in enumerate(getattr(self._product, side).layout.strides)
+    def _tile(
+        self, side: int, matrix: Value, at: tuple[Value, Value], strides: list[Value], site: Site
+    ) -> Value:
+        """Of an operand whose matrix starts there. It has zeros outside the site's masks."""
+        mask = site.row_mask & site.column_mask
+        if not (kernel := self._prologues[side]):
+            memory, start, _ = self._interface.arrays[_SIDES[side]]
+            index = start + matrix + at[0] * strides[0] + at[1] * strides[1]
+            return self._b.load(memory, index, mask)
+        row, column = at[:: -1 if self._product.is_transposed(side) else 1]
+        lengths = [*kernel.row_lengths, *kernel.column_lengths]
+        self._body.run(lengths, site)
+        rows, columns = (
+            [
+                ir.const(x.attr, row.dtype)
+                if x.op is ops.CONST
+                else site.values[x].astype(row.dtype)
+                for x in own
+            ]
+            for own in (kernel.row_lengths, kernel.column_lengths)
         )
-        moves = (position * stride for position, stride in zip(batch, outer, strict=True))
-        return [self._b.place(sum(moves, interface.arrays[side].start)), down, across]
+        row = matrix // self._product.prologue_width(side) + row
+        *outer, site.positions[k.LANE, None] = digits(column, columns)
+        site.positions.update(((k.COLUMN, n), x) for n, x in enumerate(outer))
+        site.positions.update(((k.ROW, n), x) for n, x in enumerate(digits(row, rows)))
+        (value,) = kernel.effects[0].inputs
+        self._body.run(ordered([value]), site)
+        return ir.where(mask, site.values[value].over(ir.joined(at)), 0.0)
 
     def _widened(self, tile: Value, rules: Rules) -> Value:
         source = placeholder((), tile.dtype)

@@ -123,7 +123,11 @@ class RowWriter:
         elif node.op is k.REDUCE_COLUMN:
             self._reduce_column(node, site)
         elif node.op is k.PRODUCT:
-            site.values[node] = self._body.product(self._nest.task, self._row, node.dtype, site)
+            place = self._body.in_matmul(self._nest.task, self._row, node.dtype, site)
+            site.values[node] = self._b.load(*place, site.column_mask)
+        elif node.op is k.OPERAND:  # Its rows have room for a whole vector after their end.
+            place = self._body.in_matmul(self._nest.task, self._row, node.dtype, site)
+            self._b.store(*place, site.values[node.inputs[0]].over(self._body.tile))
         elif self.cells and node.op is k.LOAD and node in self._sweeps.staged:
             site.values[node] = self.cells.read_staged(node, self._row_in_band, site)
         else:

@@ -26,8 +26,8 @@ def vector_schedule(
         peels_tail=True,
         sum_block=_VECTORS_PER_SUM,
         widens_sums=True,
-        # An epilogue's scratch memory is the matmul's.
-        uses_scratch=all(node.op is not k.PRODUCT for node in kernel.nodes),
+        # The scratch memory of a prologue or an epilogue is the matmul's.
+        uses_scratch=all(node.op not in (k.PRODUCT, k.OPERAND) for node in kernel.nodes),
         prefetches=True,
         streamed=streamed,
     )

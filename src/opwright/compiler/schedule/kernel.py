@@ -44,6 +44,7 @@ UPDATES = {ADD_TO: ops.ADD, MAX_TO: ops.MAX}
 # (offset, stride, value) with (slot, combining op); one result for each chunk and column.
 REDUCE_COLUMN = Op("reduce_column")
 FAULT = Op("fault")  # (condition, number, value): index check `number` failed on `value`
+OPERAND = Op("operand")  # (value): of a matmul, at this row and column
 WATCH = Op("watch")  # (value): if it is NaN, the kernel must run again with guarded products
 
 
@@ -124,6 +125,8 @@ class Launch(Action):
     product: Product | None
     stores_product_only: bool = False
     """Whether the epilogue is a plain store to the first slot, which the matmul can do itself."""
+    prologues: tuple[Kernel | None, ...] = (None, None)
+    """Those of the product. They share the epilogue's slots and parameters."""
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -132,5 +135,12 @@ class Launch(Action):
     def named_pointers(self, *, with_operands: bool = True) -> dict[str, Pointer]:
         pointers = {f"s{slot}": pointer for slot, pointer in enumerate(self.pointers)}
         if self.product and with_operands:
-            pointers |= {"left": start_of(self.product.left), "right": start_of(self.product.right)}
+            left, right, bounds = *self.product.operands, self.product.bounds
+            given = zip(
+                ("left", "right", "bounds"),
+                (left, right, bounds),
+                (*self.prologues, None),
+                strict=True,
+            )
+            pointers |= {name: start_of(x) for name, x, computed in given if x and not computed}
         return pointers

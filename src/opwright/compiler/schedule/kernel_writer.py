@@ -13,6 +13,7 @@ from opwright.compiler.schedule.kernel import Kernel, Launch, Pointer
 from opwright.compiler.schedule.statements import POSITION, READ, Buffer, Kind, Product, Statement
 from opwright.ir import dtypes, ops
 from opwright.ir.build import Bounds
+from opwright.ir.convolution import multiplications
 from opwright.ir.dtypes import DType, Scalar
 from opwright.ir.graph import ordered
 from opwright.ir.node import Node, const, where
@@ -31,16 +32,8 @@ def write_kernel(
     statements = group.in_order()
     for statement in statements:
         writer.add(statement, statement.target in needed)
-    lengths = [*writer.row_lengths, *writer.column_lengths]
-    merged = rewrite([*lengths, *writer.effects], Rules())
-    row_count = len(writer.row_lengths)
-    kernel = Kernel(
-        tuple(merged[:row_count]),
-        tuple(merged[row_count : len(lengths)]),
-        tuple(merged[len(lengths) :]),
-        len(writer.slots),
-        overwrites or group.scatters,
-    )
+    prologues = [writer.prologue(side) for side in (0, 1)]
+    kernel = writer.kernel(overwrites=overwrites or group.scatters)
     reduces_rows = any(
         statement.kind in (Kind.ROW_REDUCTION, Kind.CUMSUM) for statement in statements
     )
@@ -57,8 +50,9 @@ def write_kernel(
         rows_in_order=group.scatters,
         product=group.product,
         stores_product_only=len(statements) == 1 and statements[0].kind is Kind.MATMUL,
+        prologues=tuple(x and x.kernel() for x in prologues),
     )
-    launch.bytes = writer.bytes_moved()
+    launch.bytes = sum(x.bytes_moved() for x in (writer, *prologues) if x)
     launch.flops = flops_of({node for statement in statements for node in statement.covered})
     origins = (node.origin for statement in statements for node in statement.covered)
     launch.origins = sorted({origin for origin in origins if origin})
@@ -69,8 +63,8 @@ def flops_of(nodes: Iterable[Node]) -> int:
     """Floating-point operations in the source: a transcendental counts once, an FMA twice."""
     total = 0
     for node in nodes:
-        if node.op is ops.MATMUL:
-            total += 2 * node.size * node.inputs[0].shape[-1]
+        if node.op in ops.PRODUCTS:
+            total += 2 * multiplications(node)
         elif node.is_float and node.op.cost and node.inputs:
             work = node.size if node.op.elementwise else node.inputs[-1].size
             total += work * (2 if node.op in (ops.FMA, ops.FMA0) else 1)
@@ -82,12 +76,15 @@ def _leaf(op: Op, attr: Any = None, dtype: DType = dtypes.int64) -> Node:
 
 
 class _KernelWriter:
-    def __init__(self, group: Group, checks: list[Bounds]) -> None:
+    def __init__(
+        self, group: Group, checks: list[Bounds], host: "_KernelWriter | None" = None
+    ) -> None:
+        """A prologue shares the slots and the parameters of its `host`."""
         self.group = group
         self.checks = checks
         self.effects: list[Node] = []
-        self.slots: dict[Pointer, int] = {}
-        self.params: list[tuple[Scalar, DType]] = []
+        self.slots: dict[Pointer, int] = host.slots if host else {}
+        self.params: list[tuple[Scalar, DType]] = host.params if host else []
         self._shared: dict[Hashable, Node] = {}
         self._in_registers: dict[Buffer, Node] = {}
         self._touched: dict[tuple[Buffer, bool], dict[Index, int]] = {}
@@ -97,7 +94,7 @@ class _KernelWriter:
         self.width = fixed or (nest[-1][1] if nest else 1)
         self.rows = [axis for axis in nest if axis[0] >= self.width]
         self.columns = [axis for axis in nest if axis[0] < self.width]
-        if not self.rows and (group.group_rows or group.product):
+        if not self.rows and (group.group_rows or group.product or host):
             self.rows = [(self.width, 1)]
         self.row_lengths = [self._param(length) for _, length in self.rows]
         self.column_lengths = [const(length, dtypes.int64) for _, length in self.columns]
@@ -135,6 +132,25 @@ class _KernelWriter:
             op, attr = k.REDUCE_COLUMN, (slot, statement.reduction.combine)
             self._touched[statement.target, True] = {index: statement.target.size}
         self.effects.append(Node(op, (offset, stride, value), (), value.dtype, attr))
+
+    def prologue(self, side: int) -> "_KernelWriter | None":
+        product = self.group.product
+        if not product or not (statement := product.prologues[side]):
+            return None
+        group = Group(statement, 0, self.group.traits)
+        group.width = product.prologue_width(side)
+        writer = _KernelWriter(group, self.checks, self)
+        value = writer._translate(statement.value, 1)
+        writer.effects.append(Node(k.OPERAND, (value,), (), value.dtype))
+        return writer
+
+    def kernel(self, *, overwrites: bool = False) -> Kernel:
+        lengths = [*self.row_lengths, *self.column_lengths]
+        merged = tuple(rewrite([*lengths, *self.effects], Rules()))
+        rows, effects = len(self.row_lengths), len(lengths)
+        return Kernel(
+            merged[:rows], merged[rows:effects], merged[effects:], len(self.slots), overwrites
+        )
 
     def lane_stride(self, index: Index) -> int:
         return index.stride_at(1) if self.columns else 0
@@ -235,8 +251,9 @@ class _KernelWriter:
 
 
 def _operand_bytes(product: Product) -> int:
-    total = 0
-    for (buffer, _), side in ((product.left, product.rows), (product.right, product.columns)):
-        elements = math.prod(product.batch) * side * product.depth
-        total += min(elements, buffer.size) * buffer.dtype.itemsize
+    total, matrices = 0, max(math.prod(product.batch), product.groups)
+    sides = zip(product.operands, product.prologues, (product.rows, product.columns), strict=True)
+    for (buffer, _), prologue, length in sides:
+        if not prologue:
+            total += min(matrices * length * product.depth, buffer.size) * buffer.dtype.itemsize
     return total

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opwright.compiler.graph.operands import COPY, prologue_behind
 from opwright.compiler.graph.reductions import COLUMN_REDUCTION, ROW_REDUCTION, Reduction
 from opwright.compiler.schedule import indexing
 from opwright.compiler.schedule.indexing import Index, Term
@@ -53,10 +54,11 @@ class Lowered(NamedTuple):
     """The outputs, then the new state. A check that is only an effect runs, but is not stored."""
 
 
-def lower(graph: Graph, strides: Sequence[Strides]) -> Lowered:
+def lower(graph: Graph, strides: Sequence[Strides], *, scatters_tiles: bool) -> Lowered:
+    """With `scatters_tiles`, an epilogue may store a product in any order of its axes."""
     nodes = ordered(graph.results)
     uses = Counter([*graph.results, *(source for node in nodes for source in node.inputs)])
-    lowering = _Lowering(choose_materialised(nodes, graph.results), uses)
+    lowering = _Lowering(choose_materialised(nodes, graph.results), uses, scatters_tiles)
     for node, given in zip(graph.inputs, strides, strict=True):
         lowering.stored[node] = View(Buffer(node.size, node.dtype), Layout(0, given))
     for node in nodes:
@@ -99,8 +101,8 @@ def copy(source: Buffer, target: View, shape: tuple[int, ...]) -> Statement:
 
 
 class _Lowering:
-    def __init__(self, materialised: set[Node], uses: Counter[Node]) -> None:
-        self.uses = uses
+    def __init__(self, materialised: set[Node], uses: Counter[Node], scatters_tiles: bool) -> None:
+        self.uses, self.scatters_tiles = uses, scatters_tiles
         self.stored: dict[Node, View] = {}
         self.products: set[Buffer] = set()
         self.read_in_loops: set[Buffer] = set()
@@ -110,7 +112,7 @@ class _Lowering:
     def store(self, node: Node) -> View:
         view = View(Buffer(node.size, node.dtype), Layout(0, contiguous(node.shape)))
         self.stored[node] = view
-        if node.op is ops.MATMUL:
+        if node.op in ops.PRODUCTS:
             self.products.add(view.buffer)
         return view
 
@@ -118,7 +120,7 @@ class _Lowering:
         """`node` as a strided view of a buffer, if it is one."""
         views = []
         while node not in self.stored:
-            if node.op not in ops.VIEWS:
+            if node.op not in ops.STRIDED_VIEWS:
                 return None
             views.append(node)
             node = node.inputs[0]
@@ -143,7 +145,7 @@ class _Lowering:
             return []
         if value.op in CALLS:
             return self._loop(value) if isinstance(value, Bundle) else self._routine(value, target)
-        if value.op is ops.MATMUL:
+        if value.op in ops.PRODUCTS:
             return [self._matmul(value, target.buffer)]
         if value.op in _REDUCTIONS:
             return [self._reduction(value, target.buffer)]
@@ -152,7 +154,7 @@ class _Lowering:
                 self.stored[base] = target  # Nothing else needs it, so both work in one buffer.
                 return [self._scatter(value, target)]
             return [*self.write(base, target), self._scatter(value, target)]
-        if value.op is ops.RESHAPE:
+        if value.op is ops.RESHAPE or value.op is COPY:
             (source,) = value.inputs
             return self.write(source, View(target.buffer, Layout(0, contiguous(source.shape))))
         return self.write(value, target, defining=True)
@@ -185,7 +187,8 @@ class _Lowering:
         """A loop order that follows a permuted matmul result, so the two can fuse."""
         for buffer, index in statement.reads:
             if index and buffer in self.products and buffer.size == statement.size:
-                if index == indexing.counter(buffer.size) or index.stride_at(1) != 1:
+                is_transposed = index.stride_at(1) != 1 and not self.scatters_tiles
+                if index == indexing.counter(buffer.size) or is_transposed:
                     return None
                 if _is_permutation(index):
                     return Index.of(0, [Term(t.scale, t.radix, t.place) for t in index.terms])
@@ -251,11 +254,29 @@ class _Lowering:
             copies = self.write(source, operand)
         return [*copies, _call(Call(value, [operand], [target.buffer]))]
 
+    def _operand(self, node: Node) -> tuple[View, Statement | None]:
+        if not (marker := prologue_behind(node)):
+            return self.in_memory(node), None
+        (source,), buffer = marker.inputs, Buffer(marker.size, marker.dtype)
+        *batch, down, across = contiguous(source.shape)
+        is_transposed = node is not marker and down != across
+        width = node.shape[-2 if is_transposed else -1]
+        layout = Layout(0, (*batch, 1, width) if is_transposed else (*batch, width, 1))
+        body = self._body([source], indexing.coordinates(source.shape), {width})
+        index = indexing.counter(source.size)
+        return View(buffer, layout), body.statement(Kind.MAP, source.size, buffer, index)
+
     def _matmul(self, value: Node, target: Buffer) -> Statement:
-        left, right = map(self.in_memory, value.inputs)
+        (left, first), (right, second) = map(self._operand, value.inputs[:2])
         *batch, rows, columns = value.shape
-        product = Product(left, right, tuple(batch), rows, value.inputs[0].shape[-1], columns)
-        reads = [Read(left.buffer, None), Read(right.buffer, None)]
+        bounds = self.in_memory(value.inputs[2]) if value.op is ops.GROUPED_MATMUL else None
+        depth = value.inputs[0].shape[-1]
+        product = Product(left, right, tuple(batch), rows, depth, columns, (first, second), bounds)
+        reads, covered = [Read(bounds.buffer, None)] if bounds else [], [value]
+        for view, prologue in zip(product.operands, product.prologues, strict=True):
+            sources = [x.buffer for x in prologue.reads] if prologue else [view.buffer]
+            reads += [Read(buffer, None) for buffer in sources]
+            covered += prologue.covered if prologue else []
         index, unused = indexing.counter(value.size), const(0, value.dtype)
         return Statement(
             Kind.MATMUL,
@@ -265,7 +286,7 @@ class _Lowering:
             unused,
             reads,
             {columns},
-            [value],
+            covered,
             product=product,
         )
 
@@ -350,6 +371,9 @@ class _Body:
         elif view.op is ops.SLICE:
             axis, start, step = view.attr
             found[axis] = indices[axis].affine(step, start)
+        elif view.op is ops.WINDOW:
+            axis, taps, *steps = view.attr
+            found[axis], found[taps] = indexing.flatten((found[axis], found[taps]), steps), Index()
         else:
             found = [Index()] * len(old)
             for olds, news in reshape_groups(old, view.shape):

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opwright.compiler.graph.operands import COPY, PROLOGUE, prologue_behind
 from opwright.compiler.graph.reductions import COLUMN_REDUCTION, ROW_REDUCTION
 from opwright.ir import ops
 from opwright.ir.build import without_reshapes
@@ -20,7 +21,8 @@ _ALWAYS = CALLS | {
     ROW_REDUCTION,
     COLUMN_REDUCTION,
     ops.CUMSUM,
-    ops.MATMUL,
+    *ops.PRODUCTS,
+    COPY,
     *ops.SCATTERS,
     ops.CHECK_INDEX,
     ops.RESULT,
@@ -47,20 +49,20 @@ def choose_materialised(nodes: Sequence[Node], results: Sequence[Node]) -> set[N
     materialised = _required(nodes, results, uses)
     inlined: dict[Node, _Inlined] = {}
     for node in nodes:
-        if node not in materialised and node.op not in GIVEN:
+        if node not in materialised and node.op not in GIVEN and node.op is not PROLOGUE:
             inputs = [inlined[source] for source in dict.fromkeys(node.inputs)]
             here = inlined[node] = _Inlined(
                 node.op.cost + sum(x.instructions for x in inputs),
                 frozenset().union(*(x.sources for x in inputs)),
                 1 + max((x.depth for x in inputs), default=0),
             )
-            if node.op in ops.VIEWS and not here.instructions:
+            if node.op in ops.STRIDED_VIEWS and not here.instructions:
                 # A slice of a buffer is read at its own size, and a broadcast at the buffer's.
                 if node.op is ops.SLICE and sum(x.size for x in here.sources) > node.size:
                     inlined[node] = here._replace(sources=frozenset({node}))
                 if here.depth <= _DEEPEST:
                     continue
-            shared = uses[node] > 1 and node.op not in ops.VIEWS
+            shared = uses[node] > 1 and node.op not in ops.STRIDED_VIEWS
             often_masked = node.op is ops.PAD and uses[node] > _MOST_MASKED_READS
             if (
                 here.depth <= _DEEPEST
@@ -83,7 +85,7 @@ def _count_uses(nodes: Sequence[Node], results: Sequence[Node]) -> Counter[Node]
     """How often each value is needed, seen through views. A broadcast needs it repeatedly."""
     uses = Counter(results)
     for node in reversed(nodes):
-        count = uses[node] if node.op in ops.VIEWS else 1
+        count = uses[node] if node.op in ops.STRIDED_VIEWS else 1
         for source in set(node.inputs):
             uses[source] += count + (node.op is ops.BROADCAST)
     return uses
@@ -103,8 +105,10 @@ def _required(nodes: Sequence[Node], results: Sequence[Node], uses: Counter[Node
             materialised.add(node)
         if node.op is ops.CAST and node.attr and node.inputs[0].op not in GIVEN:
             materialised.add(node)  # If anything is stored for later, it should be the 16-bit form.
-        if node.op is ops.MATMUL:
-            materialised.update(map(_storage_behind, node.inputs))
+        if node.op in ops.PRODUCTS:
+            materialised.update(_storage_behind(x) for x in node.inputs if not prologue_behind(x))
+        elif node.op is ops.WINDOW:
+            materialised.add(_storage_behind(_unpadded(node)))
         elif node.op is ops.LOOP:
             materialised.update(map(_storage_behind, node.inputs[node.attr.carried :]))
         elif node.op is ops.GATHER:
@@ -112,10 +116,19 @@ def _required(nodes: Sequence[Node], results: Sequence[Node], uses: Counter[Node
     return {node for node in materialised if node.op not in GIVEN}
 
 
+def _unpadded(windows: Node) -> Node:
+    """What they read, many times over. Padding is only a mask on that read."""
+    found = node = windows
+    while node.op in ops.STRIDED_VIEWS or node.op is ops.PAD:
+        found = node.inputs[0] if node.op in (ops.PAD, ops.WINDOW) else found
+        node = node.inputs[0]
+    return found
+
+
 def _storage_behind(node: Node) -> Node:
     """The value to store so that `node` is a strided view of memory."""
     views = []
-    while node.op in ops.VIEWS:
+    while node.op in ops.STRIDED_VIEWS:
         views.append(node)
         node = node.inputs[0]
     layout = Layout(0, contiguous(node.shape))

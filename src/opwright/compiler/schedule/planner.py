@@ -39,7 +39,7 @@ def _plan(
     notes: list[str] = []
     passes = {} if isinstance(loop, TileLoop) else tiling_passes(traits, notes)
     graph = run_passes((passes | graph_passes(strides, traits)).items(), graph)
-    lowered = lower(graph, strides)
+    lowered = lower(graph, strides, scatters_tiles=not traits.costs.is_native)
     groups = fuse(lowered.statements, traits)
 
     outputs = lowered.results[: len(graph.outputs)]

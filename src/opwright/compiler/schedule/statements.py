@@ -52,6 +52,26 @@ class Product(NamedTuple):
     rows: int
     depth: int
     columns: int
+    prologues: tuple["Statement | None", "Statement | None"] = (None, None)
+    """For an operand whose buffer does not exist: what would fill that."""
+    bounds: View | None = None
+    """Of a grouped matmul. Its groups split the depth if there is a batch, or else the rows."""
+
+    @property
+    def operands(self) -> tuple[View, View]:
+        return self.left, self.right
+
+    @property
+    def groups(self) -> int:
+        return self.bounds.buffer.size - 1 if self.bounds else 0
+
+    def prologue_width(self, side: int) -> int:
+        sizes = (self.rows, self.depth, self.columns)
+        return sizes[side + (not self.is_transposed(side))]
+
+    def is_transposed(self, side: int) -> bool:
+        """Whether a prologue's rows are the operand's columns."""
+        return self.operands[side].layout.strides[-1] != 1
 
 
 class Call(NamedTuple):

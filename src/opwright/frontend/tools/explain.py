@@ -241,7 +241,12 @@ def kind_of(launch: Action) -> str:
     assert isinstance(launch, Launch)
     if product := launch.product:
         sizes = "x".join(map(str, (*product.batch, product.rows, product.depth, product.columns)))
-        return f"matmul {sizes}" + " + epilogue" * (not launch.stores_product_only)
+        name = "grouped " * bool(product.bounds) + "matmul"
+        return (
+            "prologue + " * any(launch.prologues)
+            + f"{name} {sizes}"
+            + " + epilogue" * (not launch.stores_product_only)
+        )
     found = [node.op for node in launch.kernel.nodes]
     parts = [f"{'scatter' if launch.rows_in_order else 'rows'} {launch.rows}x{launch.width}"]
     for op, name in ((k.REDUCE_ROW, "row"), (k.REDUCE_COLUMN, "column")):

@@ -77,6 +77,14 @@ def word(value: Word) -> Register:
     return value if isinstance(value, Register) else literal(value)
 
 
+def words(*names: str) -> list[Register]:
+    return [Register(I64, f"%{name}") for name in names]
+
+
+def pointers(*names: str) -> list[Register]:
+    return [Register(PTR, f"%{name}") for name in names]
+
+
 class Module:
     def __init__(self) -> None:
         self.functions: dict[str, Function] = {}

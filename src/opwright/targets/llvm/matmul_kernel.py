@@ -1,17 +1,17 @@
-"""The matmul kernel: one routine for each dtype, whatever the sizes and strides.
+"""The matmul routine, which serves all sizes and strides.
 
 A task is a block of the result, or several small products of a batch. For each slab of the inner
 dimension it packs the right operand into narrow panels, then goes down the left operand in bands of
-rows. A micro-kernel multiplies a strip of a band by a panel, holding its tile of the result in
-registers. The left operand is read where it lies, unless its rows are not contiguous. A finished
-band goes to the epilogue, an ordinary row kernel, while it is still in cache.
+rows. The left operand is read where it lies, unless its rows are not contiguous. An operand that is
+not stored comes from its prologue, and a finished band goes to the epilogue while it is still in
+cache. Both are ordinary row kernels.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
-from opwright.compiler.loops.vectors import LINE_BYTES
-from opwright.ir.dtypes import HALF_FLOATS, DType, widened
-from opwright.targets.llvm import abi, arithmetic
+from opwright.ir.dtypes import DType, widened
+from opwright.targets.llvm import abi
 from opwright.targets.llvm.assembler import (
     I1,
     I64,
@@ -21,21 +21,32 @@ from opwright.targets.llvm.assembler import (
     Module,
     Register,
     Type,
+    Word,
     element_of,
     literal,
-    vector_literal,
 )
-from opwright.targets.llvm.machine import Machine
+from opwright.targets.llvm.micro_kernel import BAND_ROWS, Strips, Tile, write_band
+from opwright.targets.llvm.packing import write_copy, write_offsets
 
-SLOTS = 3
-"""The left operand, the right one, and the result when there is no epilogue."""
-BAND_ROWS = 48
+SLOTS = 4
+"""The two operands, the result when there is no epilogue, and the bounds of any groups."""
 ROW_PADDING = 16
 """Added to row strides in scratch memory. A power of two would put all rows in one cache set."""
+STAGED_COLUMNS = 64
+"""Of the right operand, for each call of its prologue."""
+TABLE_ROWS = 2 * BAND_ROWS
+"""Those past the band are prefetched."""
 
-_UNROLL = 4
-_COPY_ROWS_AHEAD = 16
-_PANEL_ROWS_AHEAD = 8
+
+class Variant(NamedTuple):
+    """What the routine is compiled for."""
+
+    stored: DType
+    """Operands in 16 bits become float32 as they are copied."""
+    is_indexed: bool = False
+    """The left operand has several axes for its rows and its depth, and is read through tables."""
+    prologues: tuple[bool, bool] = (False, False)
+    groups: Literal["rows", "depth", None] = None
 
 
 class Arguments(NamedTuple):
@@ -43,6 +54,7 @@ class Arguments(NamedTuple):
 
     rows: int
     depth: int
+    groups: int
     left_row_stride: int
     left_depth_stride: int
     right_depth_stride: int
@@ -51,263 +63,191 @@ class Arguments(NamedTuple):
     """The row stride of the result, or of its place in scratch memory if there is an epilogue."""
     slab: int
     band_start: int
-    """Scratch memory holds the panels, from here a band, and from `result_start` the result."""
+    """Scratch memory holds the panels, a band or its tables, a prologue's rows and the result."""
+    staging_start: int
     result_start: int
     batch_offsets: int
-    """The address of a table with each product's two operand offsets."""
+    """The address of a table with each product's two operand offsets. Addresses follow, too."""
+    row_axes: int
+    depth_axes: int
+    left_prologue: int
+    right_prologue: int
     epilogue: int
-    epilogue_args: int
+    kernel_args: int
 
 
-_ADDRESSES = ("batch_offsets", "epilogue", "epilogue_args")
-
-
-class Tile(NamedTuple):
-    """The part of the result that the micro-kernel holds in registers."""
-
-    rows: int
-    vectors: int
-    lanes: int
-
-    @property
-    def columns(self) -> int:
-        return self.vectors * self.lanes
-
-
-def register_tile(machine: Machine, dtype: DType) -> Tile:
-    vectors = 4 if machine.vector_registers >= 32 else 2
-    return Tile(6, vectors, machine.vector_bytes // widened(dtype).itemsize)
-
-
-def write_matmul_kernel(tile: Tile, stored: DType) -> str:
-    """Operands that are `stored` in 16 bits become float32 as they are copied."""
+def write_matmul_kernel(tile: Tile, variant: Variant) -> str:
     module = Module()
-    vector = Type(element_of(widened(stored)), tile.lanes)
-    _write_task(module, tile, vector.element, element_of(stored))
-    _write_band(module, tile, vector.element)
-    _write_copy(module, vector, stored)
-    for vectors in range(1, tile.vectors + 1):
-        _write_micro_kernel(module, tile, vector, vectors)
+    vector = Type(element_of(widened(variant.stored)), tile.lanes)
+    _Task(module.function(abi.ENTRY, *abi.PARAMETERS, exported=True), tile, variant).write()
+    write_band(module, tile, vector, variant.is_indexed)
+    write_copy(module, vector, variant.stored)
+    if variant.is_indexed:
+        write_offsets(module)
     return str(module)
 
 
-def _words(*names: str) -> list[Register]:
-    return [Register(I64, f"%{name}") for name in names]
+class _Block(NamedTuple):
+    """Rows of one product, and the offsets at which their operands begin."""
+
+    first_row: Register
+    rows: Register
+    depth: Register
+    left: Register
+    right: Register
 
 
-def _pointers(*names: str) -> list[Register]:
-    return [Register(PTR, f"%{name}") for name in names]
+class _Task:
+    def __init__(self, f: Function, tile: Tile, variant: Variant) -> None:
+        self.f, self.tile, self.variant = f, tile, variant
+        self.element, self.stored = map(element_of, (widened(variant.stored), variant.stored))
+        addresses = Arguments._fields.index("batch_offsets")
+        self.given = given = {
+            name: abi.argument(f, 2 * SLOTS + n, I64 if n < addresses else PTR)
+            for n, name in enumerate(Arguments._fields)
+        }
+        self.slots = [abi.slot_address(f, n) for n in range(SLOTS)]
+        self.strides = (
+            (given["left_row_stride"], given["left_depth_stride"]),
+            (given["right_depth_stride"], given["right_column_stride"]),
+        )
+        self.columns = f.sub(abi.END_COLUMN, abi.FIRST_COLUMN)
 
+    def write(self) -> None:
+        f, given = self.f, self.given
+        if self.variant.groups == "rows":
+            with f.loop(0, given["groups"]) as group:
+                start, end = self._pair(self.slots[3], group)
+                start = f.intrinsic("smax", start, abi.FIRST_ROW)
+                rows = f.sub(f.least(end, abi.END_ROW), start)
+                with f.when(f.compare("sgt", rows, 0)):
+                    self._block(self._located(group, start, start, rows))
+            return
+        with f.loop(abi.FIRST_ROW, abi.END_ROW, given["rows"]) as first_row:
+            batch = f.binary("udiv", first_row, given["rows"])
+            rows = f.least(f.sub(abi.END_ROW, first_row), given["rows"])
+            row = f.sub(first_row, f.mul(batch, given["rows"]))
+            block = self._located(batch, first_row, row, rows)
+            if self.variant.groups == "depth":
+                start, end = self._pair(self.slots[3], batch)
+                left, right = (
+                    self._moved(0, block.left, 0, start),
+                    self._moved(1, block.right, start, 0),
+                )
+                block = block._replace(depth=f.sub(end, start), left=left, right=right)
+            self._block(block)
 
-def _per_line(element: str) -> int:
-    return LINE_BYTES // (4 if element == "float" else 8)
+    def _pair(self, table: Register, n: Word) -> list[Register]:
+        return [self.f.load(I64, self.f.at(table, "i64", self.f.add(n, x))) for x in (0, 1)]
 
+    def _moved(self, side: int, offset: Register, down: Word, across: Word) -> Register:
+        f, strides = self.f, self.strides[side]
+        return f.add(offset, f.add(f.mul(down, strides[0]), f.mul(across, strides[1])))
 
-def _write_task(module: Module, tile: Tile, element: str, stored: str) -> None:
-    f = module.function(abi.ENTRY, *abi.PARAMETERS, exported=True)
-    given = {
-        name: abi.argument(f, 2 * SLOTS + n, PTR if name in _ADDRESSES else I64)
-        for n, name in enumerate(Arguments._fields)
-    }
-    with f.loop(abi.FIRST_ROW, abi.END_ROW, given["rows"]) as first_row:
-        _write_block(f, given, first_row, tile, element, stored)
+    def _located(
+        self, batch: Register, first_row: Register, row: Register, rows: Register
+    ) -> _Block:
+        left, right = self._pair(self.given["batch_offsets"], self.f.mul(batch, 2))
+        offsets = self._moved(0, left, row, 0), self._moved(1, right, 0, abi.FIRST_COLUMN)
+        return _Block(first_row, rows, self.given["depth"], *offsets)
 
+    def _scratch(self, name: str) -> Register:
+        return self.f.at(abi.SCRATCH, self.element, self.given[name])
 
-def _write_block(
-    f: Function,
-    given: dict[str, Register],
-    first_row: Register,
-    tile: Tile,
-    element: str,
-    stored: str,
-) -> None:
-    depth, slab, stride = given["depth"], given["slab"], given["result_stride"]
-    left_strides = given["left_row_stride"], given["left_depth_stride"]
-    right_strides = given["right_depth_stride"], given["right_column_stride"]
-    rows = f.least(f.sub(abi.END_ROW, first_row), given["rows"])
-    columns = f.sub(abi.END_COLUMN, abi.FIRST_COLUMN)
-    left, right, result = _block_addresses(f, given, first_row, (stored, stored, element))
-    fused = f.compare("ne", given["epilogue"], Register(PTR, "null"))
-    result = f.select(fused, f.at(abi.SCRATCH, element, given["result_start"]), result)
-    # With one slab, bands are finished at once, so all of them can pass through the same memory.
-    recycles = f.binary("and", fused, f.compare("sge", slab, depth))
-    copies = f.compare("ne", left_strides[1], 1) if stored == element else literal(1, I1)
-    copy, copy_stride = f.at(abi.SCRATCH, element, given["band_start"]), f.add(slab, ROW_PADDING)
+    def _block(self, block: _Block) -> None:
+        f, given, element = self.f, self.given, self.element
+        slab, stride = given["slab"], given["result_stride"]
+        result = f.at(
+            self.slots[2], element, f.add(f.mul(block.first_row, stride), abi.FIRST_COLUMN)
+        )
+        fused = f.compare("ne", given["epilogue"], Register(PTR, "null"))
+        result = f.select(fused, self._scratch("result_start"), result)
+        # With one slab, bands are finished at once, so they can all pass through the same memory.
+        recycles = f.binary("and", fused, f.compare("sge", slab, block.depth))
+        # An empty group has one slab of no depth, which stores its zeros.
+        with f.loop(0, f.intrinsic("smax", block.depth, literal(1)), slab) as start:
+            count = f.least(slab, f.sub(block.depth, start))
+            self._pack_panels(self._moved(1, block.right, start, 0), count)
+            if self.variant.is_indexed:
+                f.call(
+                    VOID,
+                    "offsets",
+                    self._scratch("staging_start"),
+                    given["depth_axes"],
+                    start,
+                    count,
+                )
+            with f.loop(0, block.rows, BAND_ROWS) as first:
+                top, height = (
+                    f.add(block.first_row, first),
+                    f.least(f.sub(block.rows, first), BAND_ROWS),
+                )
+                left, *ahead = self._band(
+                    self._moved(0, block.left, first, start), top, height, count
+                )
+                target = f.at(result, element, f.mul(f.select(recycles, 0, first), stride))
+                sizes, adds = (count, height, self.columns), f.compare("ne", start, 0)
+                f.call(VOID, "band", *left, abi.SCRATCH, slab, target, stride, *sizes, adds, *ahead)
+                with f.when(
+                    f.binary("and", fused, f.compare("eq", f.add(start, count), block.depth))
+                ):
+                    self._run(
+                        "epilogue", (top, height), (abi.FIRST_COLUMN, self.columns), target, stride
+                    )
 
-    with f.loop(0, depth, slab) as start:
-        count = f.least(slab, f.sub(depth, start))
-        with f.loop(0, columns, tile.columns) as column:
-            source = _element_at(f, right, stored, (start, column), right_strides)
-            panel = f.at(abi.SCRATCH, element, f.mul(column, slab))
-            width = f.least(f.sub(columns, column), tile.columns)
-            f.call(VOID, "copy", panel, tile.columns, source, *right_strides, count, width)
-        with f.loop(0, rows, BAND_ROWS) as first:
-            height = f.least(f.sub(rows, first), BAND_ROWS)
-            band = _element_at(f, left, stored, (first, start), left_strides)
-            with f.when(copies):
-                f.call(VOID, "copy", copy, copy_stride, band, *left_strides, height, count)
-            target = f.at(result, element, f.mul(f.select(recycles, 0, first), stride))
-            strips = f.select(copies, copy, band), f.select(copies, copy_stride, left_strides[0])
-            operands = (*strips, abi.SCRATCH, slab, target, stride)
-            adds = f.compare("ne", start, 0)
-            f.call(VOID, "band", *operands, count, height, columns, adds, band, *left_strides)
-            with f.when(f.binary("and", fused, f.compare("eq", f.add(start, count), depth))):
-                top = f.add(first_row, first)
-                passed = [given["epilogue_args"], abi.BASES, abi.SCRATCH, abi.CHUNK, top]
-                passed += [f.add(top, height), abi.FIRST_COLUMN, abi.END_COLUMN, target, stride]
-                f.do(f"call void {given['epilogue'].name}({', '.join(map(str, passed))})")
+    def _run(
+        self, kernel: str, rows: Sequence[Register], columns: Sequence[Register], *memory: Register
+    ) -> None:
+        """`rows` and `columns` are each a start and a count."""
+        f, given = self.f, self.given
+        passed = [given["kernel_args"], abi.BASES, abi.SCRATCH, abi.CHUNK]
+        passed += [rows[0], f.add(*rows), columns[0], f.add(*columns), *memory]
+        f.do(f"call void {given[kernel].name}({', '.join(map(str, passed))})")
 
+    def _fetched(
+        self, side: int, offset: Register, rows: Register, columns: Register
+    ) -> tuple[Register, Register, Register]:
+        """The address and the strides of so much of an operand."""
+        f, (down, across) = self.f, self.strides[side]
+        if not self.variant.prologues[side]:
+            return f.at(self.slots[side], self.stored, offset), down, across
+        is_upright = f.compare("eq", across, 1)
+        width, staging = f.select(is_upright, down, across), self._scratch("staging_start")
+        counts = f.select(is_upright, rows, columns), f.select(is_upright, columns, rows)
+        starts = f.binary("udiv", offset, width), f.binary("urem", offset, width)
+        stride = f.add(f.round_up(counts[1], ROW_PADDING), ROW_PADDING)
+        with f.when(f.compare("sgt", f.least(rows, columns), 0)):
+            name = ("left_prologue", "right_prologue")[side]
+            self._run(name, *zip(starts, counts, strict=True), staging, stride)
+        return staging, f.select(is_upright, stride, 1), f.select(is_upright, 1, stride)
 
-def _element_at(
-    f: Function,
-    base: Register,
-    element: str,
-    place: tuple[Register, Register],
-    strides: tuple[Register, Register],
-) -> Register:
-    return f.at(base, element, f.add(f.mul(place[0], strides[0]), f.mul(place[1], strides[1])))
+    def _pack_panels(self, offset: Register, depth: Register) -> None:
+        f, step = self.f, self.tile.columns
+        together = max(STAGED_COLUMNS * self.variant.prologues[1], step)
+        with f.loop(0, self.columns, together) as first:
+            count = f.least(f.sub(self.columns, first), together)
+            start, down, across = self._fetched(1, self._moved(1, offset, 0, first), depth, count)
+            with f.loop(0, count, step) as column:
+                source = f.at(start, self.stored, f.mul(column, across))
+                panel = f.at(
+                    abi.SCRATCH, self.element, f.mul(f.add(first, column), self.given["slab"])
+                )
+                width = f.least(f.sub(count, column), step)
+                f.call(VOID, "copy", panel, step, source, down, across, depth, width)
 
-
-def _block_addresses(
-    f: Function, given: dict[str, Register], first_row: Register, elements: tuple[str, ...]
-) -> list[Register]:
-    """Where this task's part of each operand and of the result begins."""
-    batch = f.binary("udiv", first_row, given["rows"])
-    row = f.sub(first_row, f.mul(batch, given["rows"]))
-    left, right = (
-        f.load(I64, f.at(given["batch_offsets"], "i64", f.add(f.mul(batch, 2), side)))
-        for side in (0, 1)
-    )
-    offsets = (
-        f.add(left, f.mul(row, given["left_row_stride"])),
-        f.add(right, f.mul(abi.FIRST_COLUMN, given["right_column_stride"])),
-        f.add(f.mul(first_row, given["result_stride"]), abi.FIRST_COLUMN),
-    )
-    return [f.at(abi.slot_address(f, n), elements[n], x) for n, x in enumerate(offsets)]
-
-
-def _write_band(module: Module, tile: Tile, element: str) -> None:
-    """Each strip of the band stays in the first-level cache while the panels pass it."""
-    left, panels, result, source = _pointers("left", "panels", "result", "source")
-    left_stride, slab, result_stride = _words("left_stride", "slab", "result_stride")
-    depth, rows, columns, down, along = _words("depth", "rows", "columns", "down", "along")
-    adds = Register(I1, "%adds")
-    operands = (left, left_stride, panels, slab, result, result_stride)
-    f = module.function("band", *operands, depth, rows, columns, adds, source, down, along)
-    in_place = f.compare("eq", along, 1)
-    calls = f.variable(0)
-    with f.loop(0, rows, tile.rows) as row, f.loop(0, columns, tile.columns) as column:
-        # Each call also prefetches a little of the left operand: a row of the next strip, or, of
-        # a band that will be copied, one cache line in every `_UNROLL` of its columns.
-        call = calls.get()
-        calls.set(f.add(call, 1))
-        in_strip = f.add(row, f.least(f.binary("udiv", column, tile.columns), tile.rows - 1))
-        line = f.least(f.binary("udiv", call, _UNROLL), BAND_ROWS // _per_line(element))
-        in_band = f.add(f.mul(line, _per_line(element)), BAND_ROWS)
-        next_row = f.select(in_place, f.add(in_strip, tile.rows), in_band)
-        place = (next_row, f.binary("urem", call, _UNROLL))
-
-        width = f.least(f.sub(columns, column), tile.columns)
-        strip = f.at(left, element, f.mul(row, left_stride))
-        panel = f.at(panels, element, f.mul(column, slab))
-        target = f.at(result, element, f.add(f.mul(row, result_stride), column))
-        upcoming = _element_at(f, source, element, place, (down, along))
-        tiles = (strip, left_stride, panel, target, result_stride)
-        arguments = (*tiles, depth, f.sub(rows, row), width, adds, upcoming, along)
-        needed = f.round_up(width, tile.lanes)
-        for vectors in range(1, tile.vectors + 1):
-            with f.when(f.compare("eq", needed, vectors * tile.lanes)):
-                f.call(VOID, f"micro{vectors}", *arguments)
-
-
-def _write_copy(module: Module, vector: Type, stored: DType) -> None:
-    """Copies a matrix of any strides to contiguous rows, in whole vectors and squares of them."""
-    target, source = _pointers("target", "source")
-    target_stride, down, across, rows, columns = _words(
-        "stride", "down", "across", "rows", "columns"
-    )
-    f = module.function("copy", target, target_stride, source, down, across, rows, columns)
-    element, lanes = vector
-
-    def to(row: Register, column: Register) -> Register:
-        return f.at(target, element, f.add(f.mul(row, target_stride), column))
-
-    def at(row: Register, column: Register) -> Register:
-        return _element_at(f, source, element_of(stored), (row, column), (down, across))
-
-    def load(address: Register, mask: Register) -> Register:
-        x = f.load(vector.of(element_of(stored)), address, mask)
-        return arithmetic.from_sixteen_bits(f, x, stored) if stored in HALF_FLOATS else x
-
-    by_rows = f.compare("eq", across, 1)
-    by_columns = f.select(by_rows, literal(0, I1), f.compare("eq", down, 1))
-    with f.when(by_rows), f.loop(0, rows) as row, f.loop(0, columns, lanes) as column:
-        f.prefetch(at(f.add(row, _COPY_ROWS_AHEAD), column), level=2)
-        mask = f.first_lanes(f.sub(columns, column), lanes)
-        f.store(load(at(row, column), mask), to(row, column))
-    with f.when(by_columns), f.loop(0, columns, lanes) as column, f.loop(0, rows, lanes) as row:
-        mask = f.first_lanes(f.sub(rows, row), lanes)
-        # Columns past the edge repeat the last one. Nothing that comes of them is stored.
-        starts = [at(row, f.least(f.add(column, n), f.sub(columns, 1))) for n in range(lanes)]
-        square = f.transpose([load(start, mask) for start in starts])
-        for n, line in enumerate(square):
-            f.store(line, to(f.add(row, n), column))
-    neither = f.binary("xor", f.binary("or", by_rows, by_columns), 1)
-    with f.when(neither), f.loop(0, rows) as row, f.loop(0, columns, lanes) as column:
-        spread = f.mul(vector_literal("i64", range(lanes)), f.splat(across, lanes))
-        mask = f.first_lanes(f.sub(columns, column), lanes)
-        f.store(load(f.at(at(row, column), element_of(stored), spread), mask), to(row, column))
-
-
-def _write_micro_kernel(module: Module, tile: Tile, vector: Type, vectors: int) -> None:
-    left, panel, result, upcoming = _pointers("left", "panel", "result", "upcoming")
-    left_stride, result_stride, upcoming_stride = _words("left_stride", "result_stride", "onward")
-    depth, rows, columns = _words("depth", "rows", "columns")
-    adds = Register(I1, "%adds")
-    tiles = (left, left_stride, panel, result, result_stride)
-    sizes = (depth, rows, columns)
-    f = module.function(f"micro{vectors}", *tiles, *sizes, adds, upcoming, upcoming_stride)
-    element, lanes = vector
-    # Rows past the edge repeat the last one, and so write the same values to the same place.
-    positions = [f.least(row, f.sub(rows, 1)) for row in range(tile.rows)]
-    left_rows = [f.at(left, element, f.mul(row, left_stride)) for row in positions]
-    result_rows = [f.at(result, element, f.mul(row, result_stride)) for row in positions]
-    targets = [f.at(row, element, n * lanes) for row in result_rows for n in range(vectors)]
-    per_line = _per_line(element)
-    for row in result_rows:
-        for column in (*range(0, vectors * lanes, per_line), vectors * lanes - 1):
-            f.prefetch(f.at(row, element, column), level=2)
-    sums = [f.variable(literal(0, vector)) for _ in targets]
-
-    def multiply(inner: Register) -> None:
-        first = f.at(panel, element, f.mul(inner, tile.columns))
-        right = [f.load(vector, f.at(first, element, n * lanes)) for n in range(vectors)]
-        for column in range(0, vectors * lanes, per_line):
-            f.prefetch(f.at(first, element, _PANEL_ROWS_AHEAD * tile.columns + column))
-        for row, start in enumerate(left_rows):
-            factor = f.splat(f.load(Type(element), f.at(start, element, inner)), lanes)
-            for total, other in zip(sums[row * vectors :], right, strict=False):
-                total.set(f.intrinsic("fma", factor, other, total.get()))
-
-    # Only the full width is hot enough to repay the time that unrolling takes to compile.
-    unrolled = f.binary("and", depth, -_UNROLL) if vectors == tile.vectors else literal(0)
-    with f.loop(0, unrolled, _UNROLL) as inner:
-        f.prefetch(f.at(upcoming, element, f.mul(inner, upcoming_stride)), level=2)
-        for n in range(_UNROLL):
-            multiply(f.add(inner, n))
-    with f.loop(unrolled, depth) as inner:
-        multiply(inner)
-
-    def finish(edge: Register | None) -> None:
-        masks = [*[None] * (vectors - 1), edge] * tile.rows
-        with f.when(adds):
-            for total, target, mask in zip(sums, targets, masks, strict=True):
-                total.set(f.binary("fadd", f.load(vector, target, mask), total.get()))
-        for total, target, mask in zip(sums, targets, masks, strict=True):
-            f.store(total.get(), target, mask)
-
-    # On AMD's CPUs, one of AVX2's masked stores takes as long as dozens of multiplications.
-    with f.when(f.compare("eq", columns, vectors * lanes)):
-        finish(None)
-    with f.when(f.compare("ne", columns, vectors * lanes)):
-        finish(f.first_lanes(f.sub(columns, (vectors - 1) * lanes), lanes))
+    def _band(
+        self, offset: Register, top: Register, height: Register, depth: Register
+    ) -> tuple[Strips, Register, Register, Register]:
+        """With the address and the strides of its source, from which the next is prefetched."""
+        f, own = self.f, self._scratch("band_start")
+        if self.variant.is_indexed:
+            f.call(VOID, "offsets", own, self.given["row_axes"], top, TABLE_ROWS)
+            strips = Strips(self.slots[0], own, self._scratch("staging_start"))
+            return strips, self.slots[0], literal(0), literal(1)
+        source, down, across = self._fetched(0, offset, height, depth)
+        copies = f.compare("ne", across, 1) if self.stored == self.element else literal(1, I1)
+        stride = f.add(self.given["slab"], ROW_PADDING)
+        with f.when(copies):
+            f.call(VOID, "copy", own, stride, source, down, across, height, depth)
+        strips = Strips(f.select(copies, own, source), f.select(copies, stride, down), own)
+        return strips, source, down, across

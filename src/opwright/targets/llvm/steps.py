@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +14,16 @@ from opwright.compiler.loops.passes import lower
 from opwright.compiler.loops.schedule import Binding
 from opwright.compiler.loops.staging import BAND_ROWS
 from opwright.compiler.loops.vectors import streamed_slots
-from opwright.compiler.schedule.kernel import Launch, Pointer, start_of
+from opwright.compiler.schedule.indexing import Index
+from opwright.compiler.schedule.kernel import Launch, Pointer
 from opwright.compiler.schedule.memory import aligned
-from opwright.compiler.schedule.statements import Product, View
+from opwright.compiler.schedule.statements import READ, Product, Read
 from opwright.ir import ops
 from opwright.ir.dtypes import DType, Scalar, widened
-from opwright.targets.llvm import abi, cache, matmul_kernel, tiling
+from opwright.targets.llvm import abi, cache, matmul_kernel, micro_kernel, tiling
 from opwright.targets.llvm.machine import Machine, host
+from opwright.targets.llvm.matmul_kernel import Variant
+from opwright.targets.llvm.micro_kernel import register_tile
 from opwright.targets.llvm.target import Llvm
 from opwright.targets.llvm.tiling import Outline
 
@@ -43,7 +48,7 @@ def source(launch: Launch, target: Llvm) -> str:
     text = target.source(lower(launch, target.traits, binding).function).text
     if launch.product is None:
         return text
-    routine = _matmul_source(target.machine, launch.product.left.buffer.dtype)
+    routine = _matmul_source(target.machine, _variant(launch.product))
     return routine if launch.stores_product_only else f"{routine}\n; The epilogue\n{text}"
 
 
@@ -91,58 +96,88 @@ def _as_word(value: Scalar, dtype: DType) -> int:
     return int.from_bytes(dtype.type(value).tobytes(), "little", signed=True)
 
 
+def _windows_of(product: Product) -> Read | None:
+    """What the left operand reads, if its prologue does no more than that."""
+    prologue = product.prologues[0]
+    if not prologue or prologue.value.op is not READ or product.is_transposed(0) or product.bounds:
+        return None
+    return read if (read := prologue.reads[0]).at and len(prologue.reads) == 1 else None
+
+
+def _variant(product: Product) -> Variant:
+    is_indexed = _windows_of(product) is not None
+    prologues = bool(product.prologues[0]) and not is_indexed, bool(product.prologues[1])
+    variant = Variant(product.left.buffer.dtype, is_indexed, prologues)
+    return (
+        variant._replace(groups="depth" if product.batch else "rows") if product.bounds else variant
+    )
+
+
 @lru_cache
-def _matmul_source(machine: Machine, dtype: DType) -> str:
-    return matmul_kernel.write_matmul_kernel(matmul_kernel.register_tile(machine, dtype), dtype)
+def _matmul_source(machine: Machine, variant: Variant) -> str:
+    return matmul_kernel.write_matmul_kernel(register_tile(machine, variant.stored), variant)
 
 
 def _product_step(
     launch: Launch, product: Product, locate: Locate, guarded: bool, cores: int
 ) -> DriverStep:
-    dtype = product.left.buffer.dtype
-    itemsize = widened(dtype).itemsize
-    routine = cache.machine_code(("matmul", dtype), lambda: _matmul_source(host(), dtype))
-    tiles = tiling.tile_product(
-        launch, product, matmul_kernel.register_tile(host(), dtype), itemsize, cores
+    variant = _variant(product)
+    itemsize, padding = widened(variant.stored).itemsize, matmul_kernel.ROW_PADDING
+    routine = cache.machine_code(("matmul", *variant), lambda: _matmul_source(host(), variant))
+    tile = register_tile(host(), variant.stored)
+    tiles, slab = (
+        tiling.tile_product(launch, product, tile, itemsize, cores),
+        tiling.slab_depth(product),
     )
-    slab = tiling.slab_depth(product)
     band_start = slab * tiles.block_columns
-    result_start = band_start + matmul_kernel.BAND_ROWS * (slab + matmul_kernel.ROW_PADDING)
-    offsets = np.stack([_batch_offsets(product, x) for x in (product.left, product.right)], axis=-1)
-    epilogue_args = _row_arguments(launch, locate)
+    staging_start = band_start + micro_kernel.BAND_ROWS * (slab + padding)
+    staged = (slab + padding) * (matmul_kernel.STAGED_COLUMNS + padding)
+    result_start = staging_start + staged * any(product.prologues)
+    kernels = [
+        _compile(replace(launch, kernel=x), Llvm(), Binding()) if x and runs else None
+        for x, runs in zip(launch.prologues, variant.prologues, strict=True)
+    ]
     if launch.stores_product_only:
         epilogue, stride, result_rows = None, product.columns, 0
     else:
         epilogue = _compile(launch, Llvm(), Binding(retries=not guarded))
-        stride, result_rows = tiles.block_columns + matmul_kernel.ROW_PADDING, tiles.chunk_rows
-    pointers = map(start_of, (product.left, product.right))
-    left, right = product.left.layout.strides, product.right.layout.strides
+        stride, result_rows = tiles.block_columns + padding, tiles.chunk_rows
+    pointers = launch.named_pointers()
+    axes = [np.zeros(1, np.int64)] * 2
+    if (windows := _windows_of(product)) and windows.at:
+        pointers["left"] = Pointer(windows.buffer, windows.at.offset)
+        ends = (product.depth, product.left.buffer.size), (1, product.depth)
+        axes = [_axes_between(windows.at, *pair) for pair in ends]
+    offsets, kernel_args = _batch_offsets(product), _row_arguments(launch, locate)
     arguments = matmul_kernel.Arguments(
-        rows=product.rows,
-        depth=product.depth,
-        left_row_stride=left[-2],
-        left_depth_stride=left[-1],
-        right_depth_stride=right[-2],
-        right_column_stride=right[-1],
-        result_stride=stride,
-        slab=slab,
-        band_start=band_start,
-        result_start=result_start,
-        batch_offsets=offsets.ctypes.data,
-        epilogue=epilogue[abi.ENTRY] if epilogue else 0,
-        epilogue_args=epilogue_args.ctypes.data,
+        *(product.rows, product.depth, product.groups),
+        *(x for view in product.operands for x in view.layout.strides[-2:]),
+        *(stride, slab, band_start, staging_start, result_start),
+        *(x.ctypes.data for x in (offsets, *axes)),
+        *(x[abi.ENTRY] if x else 0 for x in (*kernels, epilogue)),
+        kernel_args.ctypes.data,
     )
-    slots = [word for pointer in (*pointers, launch.pointers[0]) for word in locate(pointer)]
+    names = ("left", "right", "s0", "bounds")
+    slots = [word for name in names for word in locate(pointers.get(name, pointers["s0"]))]
     args = np.array([*slots, *arguments], np.int64)
     scratch_bytes = aligned((result_start + result_rows * stride) * itemsize)
-    words = (routine[abi.ENTRY], args.ctypes.data, *tiles)
+    owned = (routine, *kernels, epilogue, args, offsets, *axes, kernel_args)
     return DriverStep(
-        words, scratch_bytes, tiles.shared, (routine, epilogue, args, offsets, epilogue_args)
+        (routine[abi.ENTRY], args.ctypes.data, *tiles), scratch_bytes, tiles.shared, owned
     )
 
 
-def _batch_offsets(product: Product, operand: View) -> NDArray[np.int64]:
-    offsets = np.zeros((), np.int64)
-    for length, stride in zip(product.batch, operand.layout.strides, strict=False):
-        offsets = offsets[..., None] + np.arange(length, dtype=np.int64) * stride
-    return offsets.ravel()
+def _axes_between(index: Index, low: int, high: int) -> NDArray[np.int64]:
+    """Those of `index` between two places, for `packing.write_offsets`."""
+    cuts = [low, *sorted(x for x in index.cuts() if low < x < high), high]
+    axes = [(outer // inner, index.stride_at(inner)) for inner, outer in pairwise(cuts)]
+    return np.array([len(axes), *(x for axis in axes for x in axis)], np.int64)
+
+
+def _batch_offsets(product: Product) -> NDArray[np.int64]:
+    """A grouped matmul has a pair for each group, and an operand with no batch axis stays."""
+    found = np.zeros(2, np.int64)
+    for axis, length in enumerate((product.groups,) if product.bounds else product.batch):
+        strides = [(*x.layout.strides[:-2], 0)[axis] for x in product.operands]
+        found = found[..., None, :] + np.outer(np.arange(length, dtype=np.int64), strides)
+    return found.ravel()

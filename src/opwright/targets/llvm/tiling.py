@@ -7,7 +7,7 @@ from opwright.compiler.schedule.kernel import Launch
 from opwright.compiler.schedule.statements import Product
 from opwright.compiler.traits import Traits
 from opwright.targets.llvm.machine import caches
-from opwright.targets.llvm.matmul_kernel import Tile
+from opwright.targets.llvm.micro_kernel import Tile
 
 # Work is counted in vector instructions. Handing a step to other threads costs about a thousand.
 _TASK_WORK = 8_000

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from opwright.errors import Error
 from opwright.ir import dtypes, ops
 from opwright.ir.build import Bounds, Transform
+from opwright.ir.convolution import Role
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.loops import Loop
 from opwright.ir.node import Bundle, Node
@@ -85,6 +87,44 @@ def _pad(node: Node, x: Array) -> Array:
     widths = [(0, 0)] * x.ndim
     widths[axis] = (before, node.shape[axis] - x.shape[axis] - before)
     return np.pad(x, widths)
+
+
+def _window(node: Node, x: Array) -> Array:
+    axis, taps, stride, dilation = node.attr
+    starts = np.arange(node.shape[axis]) * stride
+    found = [x.take(starts + tap * dilation, axis) for tap in range(node.shape[taps])]
+    return np.concatenate(found, taps)
+
+
+def _convolve(node: Node, *given: Array) -> Array:
+    """One tap at a time, over a padded image."""
+    slides, gives = node.attr
+    image, filters, output = *given[:gives], np.zeros(node.shape, node.dtype), *given[gives:]
+    axes = list(zip(slides, image.shape[3:], filters.shape[3:], output.shape[3:], strict=True))
+    after = [(x.before, count * x.stride + taps * x.dilation) for x, _, taps, count in axes]
+    padded = np.pad(image, [(0, 0)] * 3 + after)
+    for place in np.ndindex(filters.shape[3:]):
+        seen = (
+            slice(tap * x.dilation, tap * x.dilation + count * x.stride, x.stride)
+            for tap, (x, _, _, count) in zip(place, axes, strict=True)
+        )
+        views = padded[(..., *seen)], filters[(..., *place)], output
+        if gives == Role.FILTER:
+            views[1][...] = np.einsum("ngc...,ngo...->goc...", views[0], output).sum(
+                tuple(range(3, output.ndim)), node.dtype
+            )
+        else:
+            formula = ("goc,ngo...->ngc...", "", "ngc...,goc->ngo...")[gives]
+            views[gives][...] += np.einsum(formula, *views[:gives], *views[gives + 1 :])
+    inside = (slice(x.before, x.before + length) for x, length, _, _ in axes)
+    return (padded[(..., *inside)], filters, output)[gives]
+
+
+def _grouped_matmul(node: Node, a: Array, b: Array, bounds: Array) -> Array:
+    groups = [slice(*pair) for pair in pairwise(bounds)]
+    if node.attr:
+        return np.stack([a[:, rows] @ b[rows] for rows in groups])
+    return np.concatenate([a[rows] @ matrix for rows, matrix in zip(groups, b, strict=True)])
 
 
 def _reduce(node: Node, x: Array) -> Any:
@@ -197,6 +237,9 @@ OTHERS: dict[Op, Callable[..., Any]] = {
     ops.REDUCE: _reduce,
     ops.CUMSUM: lambda node, x: np.cumsum(x, -1, x.dtype),
     ops.MATMUL: lambda node, a, b: a @ b,
+    ops.WINDOW: _window,
+    ops.CONVOLVE: _convolve,
+    ops.GROUPED_MATMUL: _grouped_matmul,
     ops.GATHER: lambda node, table, index: np.take_along_axis(table, index, node.attr),
     **dict.fromkeys(ops.SCATTERS, _scatter),
     ops.ARGSORT: lambda node, x: np.argsort(x, node.attr, kind="stable"),

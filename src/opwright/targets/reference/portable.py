@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from opwright.compiler.graph.common_ops import with_common_ops
 from opwright.compiler.graph.passes import prepared
 from opwright.compiler.graph.records import Record, deliver
 from opwright.ir import build, dtypes, ops
@@ -26,7 +27,8 @@ class Portable:
 
     def __init__(self, graph: Graph) -> None:
         self.original = graph
-        self.graph, _, self.records = prepared(graph, [()] * len(graph.inputs))
+        graph, _, self.records = prepared(graph, [()] * len(graph.inputs))
+        self.graph = with_common_ops(graph)
 
     def run(self, op_set: "OpSet", arrays: Sequence[Array]) -> list[Array]:
         pairs = zip(arrays, self.original.inputs, strict=True)

@@ -43,5 +43,7 @@ class Triton(Target):
         """PyTorch has no negative strides, and on CPUs no float32 result of 16-bit operands."""
         if not (product := launch.product) or not launch.stores_product_only:
             return False
+        if product.bounds or any(product.prologues):
+            return False
         strides = (*product.left.layout.strides, *product.right.layout.strides)
         return min(strides) >= 0 and product.left.buffer.dtype not in dtypes.HALF_FLOATS

@@ -15,6 +15,7 @@ from opwright.bridges.torch.eager import memory, portable, routes, sizes
 from opwright.bridges.torch.eager.frames import unread
 from opwright.errors import TraceError
 from opwright.ir import ops
+from opwright.ir.convolution import multiplications
 from opwright.ir.dtypes import DType
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Shape
@@ -74,8 +75,8 @@ def _(name: str, tensors: list[torch.Tensor], **_: Any) -> int:
 def _product_flops(graph: Graph) -> int:
     total = 0
     for node in ordered(graph.results):
-        if node.op is ops.MATMUL:
-            total += 2 * node.size * node.inputs[0].shape[-1]
+        if node.op in ops.PRODUCTS:
+            total += 2 * multiplications(node)
         elif node.op is ops.LOOP:
             total += node.attr.iterations * _product_flops(node.attr.body)
     return total

@@ -57,6 +57,8 @@ def labels_of(node: Node) -> list[list[int | None]]:
             return [but(node.attr[0])]
         case ops.CONCAT | ops.ARGSORT | ops.SCATTER_MAX:
             return [but(node.attr)] * len(node.inputs)
+        case ops.WINDOW:
+            return [[None if axis in node.attr[:2] else axis for axis in same]]
         case ops.CUMSUM:
             return [but(node.ndim - 1)]
     return [same] * len(node.inputs) if node.op.elementwise else []

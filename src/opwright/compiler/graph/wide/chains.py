@@ -20,7 +20,7 @@ from opwright.ir.graph import ordered
 from opwright.ir.node import Node, Shape
 from opwright.ir.rewrite import rewrite
 
-_OPAQUE = ops.GIVEN | {ops.LOOP, ops.CUSTOM, ops.RESULT, ops.RECORD}
+_OPAQUE = ops.GIVEN | {ops.LOOP, ops.CUSTOM, ops.RESULT, ops.RECORD} | ops.PRODUCTS - {ops.MATMUL}
 _STORED = frozenset({ops.REDUCE, ops.CUMSUM, ops.ARGSORT, *ops.SCATTERS})
 _GROWTH = 2
 _HIDDEN_LAYER = 4
@@ -81,7 +81,9 @@ def find_regions(nodes: Sequence[Node], results: Sequence[Node], costs: Costs) -
     for node in nodes:
         for region in {owners[x] for x in (node, *node.inputs) if x in owners}:
             if node.size >= region.anchor.size and node in kept:
-                region.obstacle = "it is a result, or goes to a loop"
+                region.obstacle = (
+                    "it is a result, or goes to a loop, a convolution or a grouped matmul"
+                )
             elif node.size >= region.anchor.size and owners.get(node) is not region:
                 region.obstacle = region.obstacle or "it is used at its full size"
     _find_chains(nodes, [x for x in regions if not x.obstacle], free)

@@ -1,0 +1,44 @@
+"""How each value lies in memory, or would best: as the arrays that it is made from."""
+
+from collections.abc import Sequence
+
+from opwright.ir import ops
+from opwright.ir.convolution import Role
+from opwright.ir.graph import Graph, ordered
+from opwright.ir.node import Node
+from opwright.ir.strides import Layout, Strides, contiguous, through_view
+
+
+def is_channels_last(image: Node, strides: Strides) -> bool:
+    """Of a convolution's (batch, group, channel, *space)."""
+    long = [axis for axis in range(1, image.ndim) if image.shape[axis] > 1 and strides[axis]]
+    return bool(long) and long[-1] > 2 and min(long, key=lambda axis: abs(strides[axis])) <= 2
+
+
+def likely_strides(graph: Graph, strides: Sequence[Strides]) -> dict[Node, Strides]:
+    found = dict(zip(graph.inputs, strides, strict=True))
+    for node in ordered(graph.results):
+        if node not in found:
+            found[node] = _from_inputs(node, found) or contiguous(node.shape)
+    return found
+
+
+def _from_inputs(node: Node, found: dict[Node, Strides]) -> Strides | None:
+    if node.op in ops.STRIDED_VIEWS:
+        layout = through_view(node, Layout(0, found[node.inputs[0]]))
+        return layout and layout.strides
+    if node.op.elementwise:
+        whole = (x for x in node.inputs if x.op is not ops.CONST and _is_whole(x, found[x]))
+        return next(map(found.get, whole), None)
+    if node.op is ops.CONVOLVE and node.attr.gives != Role.FILTER:
+        image = node.inputs[node.attr.gives == Role.IMAGE]
+        if is_channels_last(image, found[image]):
+            batch, *space, group, channel = contiguous(
+                (node.shape[0], *node.shape[3:], *node.shape[1:3])
+            )
+            return (batch, group, channel, *space)
+    return None
+
+
+def _is_whole(x: Node, strides: Strides) -> bool:
+    return all(stride or length == 1 for stride, length in zip(strides, x.shape, strict=True))

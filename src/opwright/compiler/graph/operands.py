@@ -1,0 +1,70 @@
+"""Operands that a matmul computes for itself, a tile at a time, and that are never stored.
+
+before:  w = cast(int8) * scale;  y = matmul(x, transpose(w))
+after:   y = matmul(x, transpose(prologue(cast(int8) * scale)))
+"""
+
+from opwright.compiler.traits import Costs
+from opwright.ir import build, ops
+from opwright.ir.graph import Graph, ordered
+from opwright.ir.node import Node
+from opwright.ir.ops import Op
+
+PROLOGUE = Op("prologue", cost=0)
+"""Its input, which only a matmul reads, directly or transposed."""
+COPY = Op("copy", cost=0)
+"""Its input, computed with its axes nested in order and, if it is stored, contiguous."""
+
+_MOST_INSTRUCTIONS = 32
+
+
+def prologue(x: Node) -> Node:
+    return Node(PROLOGUE, (x,), x.shape, x.dtype)
+
+
+def copied(x: Node) -> Node:
+    return Node(COPY, (x,), x.shape, x.dtype)
+
+
+def prologue_behind(operand: Node) -> Node | None:
+    source = operand.inputs[0] if operand.op is ops.PERMUTE else operand
+    return source if source.op is PROLOGUE else None
+
+
+def compute_while_packing(graph: Graph, costs: Costs) -> Graph:
+    """For each large operand that is made cheaply from far fewer bytes."""
+    nodes = ordered(graph.results)
+    kept = set(map(build.without_reshapes, graph.results))
+
+    def inlined(operand: Node) -> Node:
+        is_flipped = operand.op is ops.PERMUTE and operand.attr[-1] != operand.ndim - 1
+        source = build.transpose_matrices(operand) if is_flipped else operand
+        return build.transpose_matrices(prologue(source)) if is_flipped else prologue(source)
+
+    def replaced(node: Node, copy: Node) -> Node:
+        if node.op not in (ops.MATMUL, ops.GROUPED_MATMUL):
+            return copy
+        chosen = [x.size > costs.tile and _is_widened(x, kept) for x in node.inputs[:2]]
+        if not any(chosen):
+            return copy
+        pair = [inlined(x) if flag else x for x, flag in zip(copy.inputs, chosen, strict=False)]
+        return copy.with_inputs([*pair, *copy.inputs[2:]])
+
+    return graph.rebuilt(replaced) if any(x.op is ops.CAST for x in nodes) else graph
+
+
+def _is_widened(operand: Node, kept: set[Node]) -> bool:
+    while operand.op in ops.VIEWS:
+        operand = operand.inputs[0]
+    pending, instructions, source_bytes = [operand], 0, 0
+    for node in pending:
+        is_rounding = node.op is ops.CAST and node.attr
+        if (node.op.elementwise or node.op in ops.VIEWS) and not is_rounding and node not in kept:
+            instructions += node.op.cost
+            pending += [x for x in node.inputs if x not in pending]
+        elif node.op is not ops.CONST:
+            source_bytes += node.size * node.dtype.itemsize
+        if instructions > _MOST_INSTRUCTIONS:
+            return False
+    is_cast = any(x.op is ops.CAST and x.size * 2 >= operand.size for x in pending)
+    return is_cast and 3 * source_bytes <= 2 * operand.size * operand.dtype.itemsize
