@@ -39,7 +39,7 @@ def library(contender: str) -> SimpleNamespace:
             **_windowed(ow),
             topk=ow.topk,
             experts=partial(_grouped_experts, ow.grouped_matmul),
-            grid_sample=getattr(ow, "grid_sample", None),
+            grid_sample=ow.grid_sample,
             fft=ow,
         )
     if contender == "jax":

@@ -160,6 +160,7 @@ from opwright.ops.reduce import (
     sum,
     var,
 )
+from opwright.ops.sample import grid_sample
 from opwright.ops.scan import scan
 from opwright.ops.scatter import scatter_add, scatter_reduce
 from opwright.ops.shape import (
@@ -302,6 +303,7 @@ __all__ = [
     "get_rng_state",
     "grad",
     "gradcheck",
+    "grid_sample",
     "group_norm",
     "grouped_matmul",
     "hessian",

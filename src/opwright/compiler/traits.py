@@ -51,6 +51,10 @@ class Costs(NamedTuple):
     """No wide value of more than this is stored, if it can be tiled at all."""
     kernel_side: int = 0
     """Of the tiles that one kernel can hold in registers. With 0, a loop runs several kernels."""
+    lanes: int = 1024
+    """The elements of a recurrence's state that keep the machine busy."""
+    fewest_chunks: int = 128
+    """That repay a second pass over a recurrence, and the kernels between the two."""
 
     @property
     def is_native(self) -> bool:
@@ -77,6 +81,8 @@ class Traits(NamedTuple):
     most_row_reductions: float = math.inf
     """In one kernel. On a GPU, each needs registers of its own."""
     most_buffers: int | None = None
+    widest_finished_sum: int = 1 << 14
+    """A weight's gradient always gets a finishing stage, so a larger batch needs no new kernel."""
 
     def chunk_rows(self, rows: int, width: int) -> int:
         """How many rows one task adds up before it stores a partial sum of their columns."""
@@ -87,7 +93,7 @@ class Traits(NamedTuple):
 
 GRID = Traits(
     ThreadGroup(),
-    Costs(step=1e8, kernel_side=32),
+    Costs(step=1e8, kernel_side=32, lanes=1 << 16),
     fewest_chunk_rows=16,
     chunk_elements=4096,
     most_row_reductions=24,

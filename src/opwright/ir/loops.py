@@ -10,6 +10,7 @@ from opwright.ir import build, ops
 from opwright.ir.dtypes import DType
 from opwright.ir.graph import Graph, ordered, substitute
 from opwright.ir.node import Bundle, Node, Shape, placeholder
+from opwright.ir.strides import Strides, contiguous
 
 _FREE = frozenset({ops.CONST, ops.IOTA, ops.ARRAY})
 
@@ -41,11 +42,29 @@ class Loop:
         return self.counts * self.is_sliced(operand)
 
     @property
+    def serial_iterations(self) -> int:
+        """So many in a row must take their turns. Such runs do not depend on one another."""
+        return self.iterations if self.carried else 1
+
+    def stacking(self, output: int) -> Sequence[int]:
+        """The order in which a stacked result has the loop's axes and then those of its slices."""
+        return range(len(self.counts) + self.body.outputs[output].ndim)
+
+    def stacked_strides(self, output: int) -> Strides:
+        """Along the loop's axes, and then along those of a slice."""
+        lengths, order = self.counts + self.body.outputs[output].shape, self.stacking(output)
+        strides = contiguous(tuple(lengths[axis] for axis in order))
+        return tuple(strides[order.index(axis)] for axis in range(len(order)))
+
+    @property
     def operand_forms(self) -> list[tuple[Shape, DType]]:
         return [(self.leading(n) + x.shape, x.dtype) for n, x in enumerate(self.body.inputs)]
 
     def over(self, operands: Sequence[Node], origin: Origin | None = None) -> Bundle:
-        stacked = [(self.counts + y.shape, y.dtype) for y in self.body.outputs[self.carried :]]
+        stacked = [
+            (tuple((self.counts + y.shape)[axis] for axis in self.stacking(n)), y.dtype)
+            for n, y in enumerate(self.body.outputs[self.carried :], self.carried)
+        ]
         forms = self.operand_forms[: self.carried] + stacked
         return Bundle(ops.LOOP, operands, forms, self, origin)
 
@@ -56,7 +75,7 @@ class Loop:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TileLoop(Loop):
-    """A loop that the compiler makes, after differentiation, over the tiles of a wide value."""
+    """A loop that the compiler makes, after differentiation, over the tiles of some values."""
 
     spans: tuple[Shape, ...] = ()
     """The leading axes of each operand: `counts`, but for a 1 where iterations share a slice. A
@@ -65,14 +84,27 @@ class TileLoop(Loop):
     """Whether its last operand, which is sliced, is false for iterations that change nothing."""
     programs: int | None = None
     """If it is one kernel: how many of its axes are the grid. What it carries spans just those."""
+    stackings: tuple[Shape, ...] = ()
 
     def leading(self, operand: int) -> Shape:
         return self.spans[operand]
 
-    def __repr__(self) -> str:
-        return (
-            f"spans={self.spans} skips={self.skips} programs={self.programs} {super().__repr__()}"
+    @property
+    def serial_iterations(self) -> int:
+        shared = (
+            n
+            for span in self.spans[: self.carried]
+            for n, x in enumerate(span)
+            if x < self.counts[n]
         )
+        return math.prod(self.counts[min(shared, default=len(self.counts)) :])
+
+    def stacking(self, output: int) -> Sequence[int]:
+        return self.stackings[output - self.carried] if self.stackings else super().stacking(output)
+
+    def __repr__(self) -> str:
+        own = f"spans={self.spans} skips={self.skips} programs={self.programs}"
+        return f"{own} stackings={self.stackings} {super().__repr__()}"
 
 
 def is_one_kernel(spec: Loop) -> bool:

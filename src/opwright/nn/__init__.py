@@ -14,13 +14,30 @@ from opwright.nn.activations import (
 )
 from opwright.nn.attention import MultiheadAttention
 from opwright.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
-from opwright.nn.convolutions import Conv1d, Conv2d
+from opwright.nn.convolutions import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
 from opwright.nn.layers import Dropout, Embedding, Flatten, Identity, Linear
 from opwright.nn.losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, MSELoss
 from opwright.nn.module import Module, Parameter
 from opwright.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from opwright.nn.overview import summary
-from opwright.nn.pooling import AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
+from opwright.nn.pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+)
 from opwright.nn.positions import LearnedPositions, RotaryPositions, SinusoidalPositions
 from opwright.nn.recurrent import GRU, LSTM, RNN
 from opwright.nn.transformer import TransformerEncoder, TransformerEncoderLayer
@@ -30,15 +47,22 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
     "AvgPool1d",
     "AvgPool2d",
+    "AvgPool3d",
     "BCELoss",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
@@ -54,6 +78,7 @@ __all__ = [
     "MSELoss",
     "MaxPool1d",
     "MaxPool2d",
+    "MaxPool3d",
     "Module",
     "ModuleDict",
     "ModuleList",

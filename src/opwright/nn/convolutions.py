@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from opwright.errors import ArgumentError
+from opwright.errors import ArgumentError, ShapeError
 from opwright.frontend.tensor.tensor import Array
 from opwright.nn.checks import check_axes, name_of, size
 from opwright.nn.layers import uniform_parameter
 from opwright.nn.module import Module
+from opwright.ops import convolve
 from opwright.ops.checks import one_of
-from opwright.ops.convolve import conv1d, conv2d
 from opwright.ops.shape import pad
-from opwright.ops.windows import per_axis
+from opwright.ops.windows import SPACES, per_axis
 
 PerAxis: TypeAlias = int | Sequence[int]
 
@@ -21,6 +21,7 @@ _PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "c
 
 class _Convolution(Module):
     _space: tuple[str, ...]
+    _is_transposed = False
 
     def __init__(
         self,
@@ -55,19 +56,22 @@ class _Convolution(Module):
         one_of(name, "padding_mode", padding_mode, list(_PAD_MODES))
         self.padding, self.padding_mode = padding, padding_mode
 
-        shape = (out_channels, in_channels // groups, *self.kernel_size)
+        first, second = (in_channels, out_channels)[:: 1 if self._is_transposed else -1]
+        shape = (first, second // groups, *self.kernel_size)
         self.weight = uniform_parameter(shape, fan_in := math.prod(shape[1:]))
         self.bias = uniform_parameter((out_channels,), fan_in) if bias else None
 
-    def forward(self, input: Array) -> Array:
+    def _check(self, input: Array) -> None:
         sample = (self.in_channels, *self._space)
         check_axes(self, "an input", input, ("batch", *sample), sample)
+
+    def forward(self, input: Array) -> Array:
+        self._check(input)
         padding: PerAxis | str = self.padding
         if self.padding_mode != "zeros":
             widths = [(0, 0)] * (input.ndim - len(self._space)) + self._pad_widths()
             input, padding = pad(input, widths, _PAD_MODES[self.padding_mode]), 0
-        convolve = conv1d if len(self._space) == 1 else conv2d
-        return convolve(
+        return getattr(convolve, f"conv{len(self._space)}d")(
             input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
         )
 
@@ -82,10 +86,80 @@ class _Convolution(Module):
 class Conv1d(_Convolution):
     """The weight is (out_channels, in_channels / groups, taps)."""
 
-    _space = ("length",)
+    _space = SPACES[1]
 
 
 class Conv2d(_Convolution):
     """The weight is (out_channels, in_channels / groups, height, width)."""
 
-    _space = ("height", "width")
+    _space = SPACES[2]
+
+
+class Conv3d(_Convolution):
+    """The weight is (out_channels, in_channels / groups, depth, height, width)."""
+
+    _space = SPACES[3]
+
+
+class _TransposedConvolution(_Convolution):
+    _is_transposed = True
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: PerAxis = 1,
+        padding_mode: str = "zeros",
+    ) -> None:
+        name, axes = name_of(self), len(self._space)
+        one_of(name, "padding_mode", padding_mode, ["zeros"])
+        padding = per_axis(name, "padding", padding, axes, 0)
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
+        )
+        self.output_padding = per_axis(name, "output_padding", output_padding, axes, 0)
+
+    def forward(self, input: Array, output_size: Sequence[int] | None = None) -> Array:
+        """`output_size` picks among the sizes that a stride leaves open."""
+        self._check(input)
+        axes, extra = len(self._space), self.output_padding
+        if output_size is not None:
+            settings = self.stride, self.dilation, self.kernel_size, map(int, self.padding)
+            least = [
+                (n - 1) * stride + gap * (taps - 1) + 1 - 2 * width
+                for n, stride, gap, taps, width in zip(input.shape[-axes:], *settings, strict=True)
+            ]
+            extra = tuple(n - m for n, m in zip(output_size[-axes:], least, strict=False))
+            if len(extra) < axes or not all(
+                0 <= n < m for n, m in zip(extra, self.stride, strict=True)
+            ):
+                raise ShapeError(
+                    f"{name_of(self)} cannot give the size {tuple(output_size)}. It gives "
+                    f"{tuple(least)}, or more by less than its stride."
+                )
+        moves = self.stride, self.padding, extra, self.groups, self.dilation
+        return getattr(convolve, f"conv_transpose{axes}d")(input, self.weight, self.bias, *moves)
+
+
+class ConvTranspose1d(_TransposedConvolution):
+    """The weight is (in_channels, out_channels / groups, taps)."""
+
+    _space = SPACES[1]
+
+
+class ConvTranspose2d(_TransposedConvolution):
+    """The weight is (in_channels, out_channels / groups, height, width)."""
+
+    _space = SPACES[2]
+
+
+class ConvTranspose3d(_TransposedConvolution):
+    """The weight is (in_channels, out_channels / groups, depth, height, width)."""
+
+    _space = SPACES[3]

@@ -11,15 +11,13 @@ from opwright.frontend.tracing.primitive import primitive
 from opwright.nn.checks import check_axes, name_of, size, unsupported
 from opwright.nn.convolutions import PerAxis
 from opwright.nn.module import Module
+from opwright.ops import pool
 from opwright.ops.elementwise import where
 from opwright.ops.indexing import take
-from opwright.ops.pool import avg_pool2d, max_pool2d
-from opwright.ops.windows import per_axis
+from opwright.ops.windows import SPACES, per_axis
 
 
 class _Pool(Module):
-    """Pooling along a length is pooling over an image of one row."""
-
     _space: tuple[str, ...]
 
     def __init__(
@@ -29,23 +27,16 @@ class _Pool(Module):
         self.stride = kernel_size if stride is None else stride
         self._window()  # A bad size fails now, and not at the first call.
 
-    def _pair(self, setting: str, least: int) -> tuple[int, ...]:
-        """The least value of a setting is also the one that leaves the single row as it is."""
-        given = per_axis(name_of(self), setting, getattr(self, setting), len(self._space), least)
-        return (least, *given)[-2:]
+    def _each(self, setting: str, least: int) -> tuple[int, ...]:
+        return per_axis(name_of(self), setting, getattr(self, setting), len(self._space), least)
 
     def _window(self) -> list[tuple[int, ...]]:
-        return [self._pair("kernel_size", 1), self._pair("stride", 1), self._pair("padding", 0)]
+        return [self._each("kernel_size", 1), self._each("stride", 1), self._each("padding", 0)]
 
-    def _pool(self, image: Array) -> Array:
-        raise NotImplementedError
-
-    def forward(self, input: Array) -> Array:
+    def _pooled(self, kind: str, input: Array, *options: bool) -> Array:
         sample = ("channels", *self._space)
         check_axes(self, "an input", input, ("batch", *sample), sample)
-        if len(self._space) == 2:
-            return self._pool(input)
-        return self._pool(input[..., None, :])[..., 0, :]
+        return getattr(pool, f"{kind}_pool{len(self._space)}d")(input, *self._window(), *options)
 
 
 class _MaxPool(_Pool):
@@ -63,10 +54,10 @@ class _MaxPool(_Pool):
         super().__init__(kernel_size, stride, padding, ceil_mode)
 
     def _window(self) -> list[tuple[int, ...]]:
-        return [*super()._window(), self._pair("dilation", 1)]
+        return [*super()._window(), self._each("dilation", 1)]
 
-    def _pool(self, image: Array) -> Array:
-        return max_pool2d(image, *self._window(), self.ceil_mode)
+    def forward(self, input: Array) -> Array:
+        return self._pooled("max", input, self.ceil_mode)
 
 
 class _AvgPool(_Pool):
@@ -81,36 +72,48 @@ class _AvgPool(_Pool):
         super().__init__(kernel_size, stride, padding, ceil_mode)
         self.count_include_pad = count_include_pad
 
-    def _pool(self, image: Array) -> Array:
-        return avg_pool2d(image, *self._window(), self.ceil_mode, self.count_include_pad)
+    def forward(self, input: Array) -> Array:
+        return self._pooled("avg", input, self.ceil_mode, self.count_include_pad)
 
 
 class MaxPool1d(_MaxPool):
     """The greatest value in each window of (batch, channels, length)."""
 
-    _space = ("length",)
+    _space = SPACES[1]
 
 
 class MaxPool2d(_MaxPool):
     """The greatest value in each window of (batch, channels, height, width)."""
 
-    _space = ("height", "width")
+    _space = SPACES[2]
+
+
+class MaxPool3d(_MaxPool):
+    """The greatest value in each window of (batch, channels, depth, height, width)."""
+
+    _space = SPACES[3]
 
 
 class AvgPool1d(_AvgPool):
     """The mean of each window of (batch, channels, length)."""
 
-    _space = ("length",)
+    _space = SPACES[1]
 
 
 class AvgPool2d(_AvgPool):
     """The mean of each window of (batch, channels, height, width)."""
 
-    _space = ("height", "width")
+    _space = SPACES[2]
 
 
-class AdaptiveAvgPool2d(Module):
-    """Averages any image down to `output_size`, in which None keeps a length as it is."""
+class AvgPool3d(_AvgPool):
+    """The mean of each window of (batch, channels, depth, height, width)."""
+
+    _space = SPACES[3]
+
+
+class _AdaptiveAvgPool(Module):
+    _space: tuple[str, ...]
 
     def __init__(self, output_size: int | Sequence[int | None] | None) -> None:
         self.output_size = output_size
@@ -118,22 +121,43 @@ class AdaptiveAvgPool2d(Module):
 
     def _lengths(self) -> list[int | None]:
         given: Any = self.output_size
-        pair = given if isinstance(given, Sequence) else (given, given)
-        if len(pair) != 2:
-            raise ArgumentError(f"{name_of(self)} needs one output_size or two, not {given!r}.")
-        return [None if n is None else size(self, "output_size", n) for n in pair]
+        axes = len(self._space)
+        each = given if isinstance(given, Sequence) else [given] * axes
+        if len(each) != axes:
+            raise ArgumentError(f"{name_of(self)} needs one output_size or {axes}, not {given!r}.")
+        return [None if n is None else size(self, "output_size", n) for n in each]
 
     def forward(self, input: Array) -> Array:
-        sample = ("channels", "height", "width")
+        sample = ("channels", *self._space)
         check_axes(self, "an input", input, ("batch", *sample), sample)
-        if 0 in input.shape[-2:]:
+        if 0 in input.shape[-len(self._space) :]:
             raise ShapeError(f"{name_of(self)} cannot average the empty image of {input.shape}.")
         return _adaptive_mean(input, *self._lengths())
 
 
+class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+    """Averages any sequence down to `output_size`, in which None keeps a length as it is."""
+
+    _space = SPACES[1]
+
+
+class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+    """Averages any image down to `output_size`, in which None keeps a length as it is."""
+
+    _space = SPACES[2]
+
+
+class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+    """Averages any volume down to `output_size`, in which None keeps a length as it is."""
+
+    _space = SPACES[3]
+
+
 @primitive
-def _adaptive_mean(image: Array, height: int | None, width: int | None) -> Array:
-    return _means_along(_means_along(image, image.ndim - 1, width), image.ndim - 2, height)
+def _adaptive_mean(x: Array, *lengths: int | None) -> Array:
+    for n, length in enumerate(reversed(lengths), 1):
+        x = _means_along(x, x.ndim - n, length)
+    return x
 
 
 def _means_along(x: Array, axis: int, count: int | None) -> Array:

@@ -6,14 +6,18 @@ from opwright.errors import ArgumentError, ShapeError
 from opwright.frontend.tensor.tensor import Array, Tensor
 from opwright.frontend.tracing.primitive import primitive
 from opwright.frontend.tracing.trace import active, node_of, wrap
-from opwright.ir import build, dtypes
+from opwright.ir import build, dtypes, ops
+from opwright.ops.bits import sort_key
 from opwright.ops.checks import floats, one_axis, one_of, real_numbers, tested, whole
 from opwright.ops.create import arange, zeros
 from opwright.ops.elementwise import isnan, minimum, where
 from opwright.ops.indexing import rows_at
-from opwright.ops.shape import pad
+from opwright.ops.shape import concat, pad
 
 _BLOCK = 32
+_MOST_PICKED = 16
+_FEWEST_FOR_PICKING = 4096
+"""Below this a sort takes microseconds, and needs no kernel to be compiled."""
 
 
 def _order(op: str, x: Tensor, axis: int | None, descending: bool) -> tuple[Tensor, int, Tensor]:
@@ -23,6 +27,25 @@ def _order(op: str, x: Tensor, axis: int | None, descending: bool) -> tuple[Tens
         return x, axis, wrap(build.argsort(node_of(x), axis))
     # Sorted backwards and read backwards, ties keep their order.
     return x, axis, x.shape[axis] - 1 - wrap(build.argsort(node_of(x.flip(axis)), axis)).flip(axis)
+
+
+def _leading(op: str, x: Tensor, axis: int, count: int, descending: bool) -> Tensor:
+    """The first `count` positions in sorted order. A few are picked one by one, with no sort."""
+    length = x.shape[axis]
+    is_few = 0 < count <= min(_MOST_PICKED, length // 2) and length < 2**31
+    if not (is_few and x.size >= _FEWEST_FOR_PICKING and dtypes.kind(x.dtype) == "f"):
+        order = _order(op, x, axis, descending)[2]
+        return wrap(build.slice_axis(node_of(order), axis, 0, count))
+    rows = x.detach().swapaxes(axis, -1)
+    keys = wrap(sort_key(node_of(where(isnan(rows), math.nan, where(rows == 0, 0, rows)))))
+    keys, places, found = keys if descending else ~keys, arange(length, dtype="int32"), []
+    for _ in range(count):
+        found.append(
+            where(keys == keys.max(-1, keepdims=True), places, length).min(-1, keepdims=True)
+        )
+        keys = where(places == found[-1], build.identity(ops.MAX, keys.dtype), keys)
+    picked: Tensor = concat(found, -1).astype(dtypes.int64).swapaxes(axis, -1)
+    return picked
 
 
 def _at(x: Tensor, positions: Tensor, axis: int) -> Tensor:
@@ -51,11 +74,11 @@ def _position_of_rank(x: Tensor, k: int) -> Tensor:
     *rows, length = x.shape
     last = len(rows)
     if length < 4 * k * _BLOCK:
-        return _order("top_k", x, last, descending=True)[2][..., k - 1 : k]
+        return _leading("top_k", x, last, k, descending=True)[..., k - 1 : k]
     padded = pad(x, [*[(0, 0)] * last, (0, -length % _BLOCK)], constant_values=-math.inf)
     maxima = padded.reshape(*rows, padded.shape[-1] // _BLOCK, _BLOCK).max(-1)
     # In their own order again, so that ties still go to the lower index.
-    blocks = sort(argsort(maxima, descending=True)[..., :k])
+    blocks = sort(_leading("top_k", maxima, last, k, descending=True))
     candidates = (blocks[..., None] * _BLOCK + arange(_BLOCK)).reshape(*rows, k * _BLOCK)
     return _at(candidates, _position_of_rank(_at(padded, candidates, last), k), last)
 
@@ -85,10 +108,11 @@ def top_k(x: Array, k: int, axis: int = -1) -> Array:
 @primitive
 def topk(x: Array, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Array, Array]:
     """The `k` greatest values along `axis` in order, or the least, and their positions."""
-    x, axis, order = _order("topk", tested(x), axis, largest)
+    x = real_numbers("topk", tested(x))
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, one_axis("topk", axis, x.shape))
     if not 0 <= whole("topk", "k", k) <= x.shape[axis]:
         raise ArgumentError(f"topk cannot take {k} entries of axis {axis} in shape {x.shape}.")
-    positions = wrap(build.slice_axis(node_of(order), axis, 0, k))
+    positions = _leading("topk", x, axis, k, largest)
     return _at(x, positions, axis), positions
 
 

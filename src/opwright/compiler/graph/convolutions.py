@@ -174,7 +174,10 @@ class _Lowering:
                 ]
                 windows = self._windows(padded, moves, tuple(x.taps for x in chosen), strides, True)
                 how = self._summed if as_sums else self._multiplied
-                part = how(windows, _flipped(filters, chosen))
+                part = how(
+                    windows,
+                    _flipped(filters, chosen, self._depth * (self._pads_first and not as_sums)),
+                )
             return build.permute(build.reshape(part, shape), order)
 
         whole = joined([])
@@ -328,7 +331,7 @@ def _in_memory_order(x: Node) -> Node:
     return x if source.op in ops.GIVEN else _channels_last_copy(x)
 
 
-def _flipped(filters: Node, chosen: Sequence[_Phases]) -> Node:
+def _flipped(filters: Node, chosen: Sequence[_Phases], depth: Sequence[int]) -> Node:
     """The filters of those phases, as (group, phases * channel, output, *taps)."""
     count = len(chosen)
     x = build.reshape(filters, (*filters.shape, *[1] * count))
@@ -336,4 +339,7 @@ def _flipped(filters: Node, chosen: Sequence[_Phases]) -> Node:
         x = build.slice_axis(x, axis, run.first_tap, x.shape[axis] - run.first_tap)
         spec = build.Window(axis, axis + count, run.tap_step, 1)
         x = build.flip(build.window(x, spec, run.taps, run.count), axis)
-    return _arranged(x, [0], [*range(3 + count, x.ndim), 2], [1], *([3 + n] for n in range(count)))
+    taps, columns = list(range(3, 3 + count)), [*range(3 + count, x.ndim), 2]
+    if depth:  # It is stored as the matmul's right operand.
+        x = _in_order(x, [0, *(1 if n == _CHANNEL else n - 1 for n in depth), *columns], copied)
+    return _arranged(x, [0], columns, [1], *([n] for n in taps))

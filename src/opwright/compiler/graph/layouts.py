@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+from opwright.compiler.graph.operands import copied
 from opwright.ir import ops
 from opwright.ir.convolution import Role
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Node
 from opwright.ir.strides import Layout, Strides, contiguous, through_view
+
+_FEWEST_LANES = 4
 
 
 def is_channels_last(image: Node, strides: Strides) -> bool:
@@ -21,6 +24,29 @@ def likely_strides(graph: Graph, strides: Sequence[Strides]) -> dict[Node, Strid
         if node not in found:
             found[node] = _from_inputs(node, found) or contiguous(node.shape)
     return found
+
+
+def copy_transposed_tables(graph: Graph, strides: Sequence[Strides]) -> Graph:
+    """Rows that are gathered many times over should lie in whole vectors."""
+
+    def takes_rows(node: Node) -> bool:
+        if node.op is not ops.GATHER or node.attr == node.ndim - 1:
+            return False
+        table, index = node.inputs
+        is_shared = index.op is ops.BROADCAST and index.inputs[0].shape[-1] == 1
+        return is_shared and node.size >= table.size and node.shape[-1] > _FEWEST_LANES
+
+    if not any(map(takes_rows, ordered(graph.results))):
+        return graph
+    layouts, copies = likely_strides(graph, strides), dict[Node, Node]()
+
+    def replaced(node: Node, copy: Node) -> Node:
+        if not takes_rows(node) or abs(layouts[node.inputs[0]][-1]) <= 1:
+            return copy
+        table, index = copy.inputs
+        return copy.with_inputs([copies.setdefault(table, copied(table)), index])
+
+    return graph.rebuilt(replaced)
 
 
 def _from_inputs(node: Node, found: dict[Node, Strides]) -> Strides | None:

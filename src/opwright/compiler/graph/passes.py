@@ -14,9 +14,12 @@ from opwright.compiler.graph import (
     thin_products,
 )
 from opwright.compiler.graph.convolutions import lower_convolutions
+from opwright.compiler.graph.layouts import copy_transposed_tables
 from opwright.compiler.graph.operands import compute_while_packing
 from opwright.compiler.graph.pruning import prune_loops
 from opwright.compiler.graph.records import Record
+from opwright.compiler.graph.recurrences.chunks import chunk_recurrences
+from opwright.compiler.graph.recurrences.tiling import tile_recurrences
 from opwright.compiler.graph.wide.tiling import tile_wide_values
 from opwright.compiler.traits import Traits
 from opwright.ir.graph import Graph
@@ -35,7 +38,11 @@ PROGRAM_PASSES: Passes = {
 
 def tiling_passes(traits: Traits, notes: list[str]) -> Passes:
     """These run for the program, and again for the body of each loop that the user wrote."""
-    return {"tile wide values": partial(tile_wide_values, costs=traits.costs, notes=notes)}
+    return {
+        "tile wide values": partial(tile_wide_values, costs=traits.costs, notes=notes),
+        "chunk linear recurrences": partial(chunk_recurrences, costs=traits.costs),
+        "tile recurrences": partial(tile_recurrences, costs=traits.costs),
+    }
 
 
 def graph_passes(strides: Sequence[Strides], traits: Traits) -> Passes:
@@ -46,6 +53,7 @@ def graph_passes(strides: Sequence[Strides], traits: Traits) -> Passes:
         "thin products as sums": partial(thin_products.as_sums, strides=strides),
         "split reductions": components.split_reductions,
         "take short axes apart": partial(components.take_apart, rules=first),
+        "copy transposed tables": partial(copy_transposed_tables, strides=strides),
         "lower convolutions": partial(
             lower_convolutions, strides=strides, pads_first=traits.costs.is_native
         ),

@@ -26,7 +26,6 @@ _ROW_BLOCK = 4096
 _LONGEST_SCATTER = 4096
 _DEEPEST_PRODUCT = 1 << 16
 _USEFUL_ROW = 32
-_PARAMETER_WIDTH = 1 << 14
 
 
 class Reduction(NamedTuple):
@@ -101,8 +100,7 @@ def _along_rows(x: Node, combine: Op) -> Node:
 
 def _down_columns(x: Node, combine: Op, traits: Traits) -> Node:
     groups, _, width = x.shape
-    # A weight's gradient always gets a finishing stage, so a larger batch needs no new kernel.
-    stages_owed = 2 if groups == 1 and width <= _PARAMETER_WIDTH else 1
+    stages_owed = 2 if groups == 1 and width <= traits.widest_finished_sum else 1
     while x.shape[1] > 1 or stages_owed > 0:
         rows = x.shape[1]
         shape = (groups, math.ceil(rows / traits.chunk_rows(rows, width)), width)

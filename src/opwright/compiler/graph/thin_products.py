@@ -40,6 +40,24 @@ def as_sums(graph: Graph, strides: Sequence[Strides]) -> Graph:
     return graph.rebuilt(replace)
 
 
+def vector_products_as_sums(node: Node) -> Node | None:
+    """Of any size, for a body that must be plain arithmetic."""
+    left, right = node.inputs
+    flip, upright = build.transpose_matrices, (2, 1)
+
+    def strides(matrix: Node) -> Strides:
+        is_flipped = matrix.op is ops.PERMUTE and matrix.attr[-1] != matrix.ndim - 1
+        return upright[:: -1 if is_flipped else 1]
+
+    if left.shape[-1] == 1:
+        return build.broadcast(left, node.shape) * build.broadcast(right, node.shape)
+    if left.shape[-2] == 1:
+        return _sums(left, right, strides(right))
+    return (
+        flip(_sums(flip(right), flip(left), strides(left)[::-1])) if right.shape[-1] == 1 else None
+    )
+
+
 def _is_tiny(left: Node, right: Node) -> bool:
     terms = left.shape[-2] * left.shape[-1] * right.shape[-1]
     return 0 < terms <= _MOST_UNROLLED_TERMS and left.size >= _SMALLEST_MATRIX

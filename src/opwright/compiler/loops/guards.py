@@ -38,7 +38,7 @@ def guarded(kernel: Kernel) -> Kernel:
 
 def optimistic(kernel: Kernel) -> Kernel:
     """Plain products, and a `WATCH` wherever a NaN of theirs could leave the kernel or vanish."""
-    if kernel.overwrites or not _OPTIMISTIC.may_match(kernel.nodes):
+    if not _OPTIMISTIC.may_match(kernel.nodes):
         return guarded(kernel)
     suspect: set[Node] = set()
     original, effects = set(kernel.effects), []

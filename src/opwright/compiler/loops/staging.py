@@ -12,12 +12,15 @@ from opwright.compiler.loops.builder import Builder, Variable
 from opwright.compiler.loops.interface import Task
 from opwright.compiler.loops.ir import Memory, Value
 from opwright.compiler.loops.sweeps import Sweeps
+from opwright.compiler.loops.vectors import LINE_BYTES
 from opwright.ir.dtypes import DType
 from opwright.ir.graph import short_name
 from opwright.ir.node import Node
 
 BAND_ROWS = 32
 """How many rows of a transposed operand are staged at once."""
+_COLUMNS_AHEAD = 16
+_NEAR_STRIDE = 256
 
 
 class Cells:
@@ -78,6 +81,8 @@ class Cells:
                 cell = (column - task.first_column) // self._width
                 # Columns past the last repeat it, and rows are rounded up to a whole square.
                 columns = column + lanes.down().at_most(task.end_column - column - 1)
+                for node in self._staged:
+                    self._prefetch(node, column, site)
                 with b.loop("square", 0, count, self._width) as first:
                     exists = rows.across() < count - first
                     for node in self._staged:
@@ -87,3 +92,13 @@ class Cells:
                         index = self._index(node.dtype, cell) + (first + rows.down()) * self._width
                         b.store(self._memories[node.dtype], index + self._bands[node], square)
         return b.place(row - start.value)
+
+    def _prefetch(self, load: Node, column: Value, site: Site) -> None:
+        """Later columns of this band if they lie close together, or else these of the next band."""
+        b, (offset, stride) = self._b, (site.values[x] for x in load.inputs[:2])
+        ahead = b.place(
+            offset + ir.where(stride <= _NEAR_STRIDE, stride * _COLUMNS_AHEAD, BAND_ROWS)
+        )
+        with b.loop("ahead", column, column + self._width) as each:
+            for row in range(0, BAND_ROWS, LINE_BYTES // load.dtype.itemsize):
+                b.prefetch(self._body.array(load).memory, ahead + each * stride + row)

@@ -1,4 +1,4 @@
-"""Lowers a loop over tiles to one kernel, with its sums in registers: flash attention, for one.
+"""Lowers a loop over tiles to one kernel, with its sums in registers: flash attention, or a scan.
 
 A graph's tile has up to two long axes. Each user says on which sides it wants them, and that wish
 passes up to the loads, so a transposed operand is simply computed transposed.
@@ -8,7 +8,8 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from opwright.compiler.graph.wide.registers import LONGEST_AXIS, Dimension, long_axes, tile_axes
+from opwright.compiler.graph.alignment import Dimension, long_axes
+from opwright.compiler.graph.wide.registers import LONGEST_AXIS, tile_axes
 from opwright.compiler.loops import ir
 from opwright.compiler.loops.addressing import digits
 from opwright.compiler.loops.builder import Builder, Variable
@@ -36,7 +37,13 @@ class TileWriter:
         self._axes: dict[Dimension, Axis] = {}
         self._lengths: dict[Axis, int] = {}
         """A tile is padded to a power of two, and these are the lengths that exist."""
-        self._starts: dict[Node, Value] = {}
+        stacked = range(self._spec.carried, len(self._spec.body.outputs))
+        self._arrays = [
+            *zip(self._spec.body.inputs, (x.layout.strides for x in call.operands), strict=True),
+            *((self._spec.body.outputs[n], self._spec.stacked_strides(n)) for n in stacked),
+        ]
+        """Each operand and each stacked result: its tile, and the strides of the whole."""
+        self._starts: list[Value] = []
         self._strides: dict[str, Value] = {}
         self._values: dict[tuple[Node, Axes], Value] = {}
 
@@ -47,23 +54,38 @@ class TileWriter:
         carried = inputs[: spec.carried]
         with interface.grid(math.prod(spec.counts[:split])) as program:
             counts = [interface.count(f"count{n}", x) for n, x in enumerate(spec.counts)]
-            self._starts = {x: interface.arrays[f"s{n}"].start for n, x in enumerate(inputs)}
+            self._starts = [interface.arrays[f"s{n}"].start for n in range(len(self._arrays))]
             self._move(digits(program, counts[:split]) if split else [], 0)
             variables = [Variable(self._first(n, x)) for n, x in enumerate(carried)]
             tiles = interface.count("tiles", math.prod(spec.counts[split:]))
-            with b.loop("tile", 0, tiles, 1, variables, AxisKind.REDUCE) as tile:
+            skips_each = spec.skips and max(spec.spans[-1][split:], default=1) > 1
+            if spec.skips and not skips_each:
+                tiles = ir.where(self._load(inputs[-1], ir.SCALAR), tiles, 0)
+            kind = AxisKind.SERIAL if spec.body.outputs[spec.carried :] else AxisKind.REDUCE
+            with b.loop("tile", 0, tiles, 1, variables, kind) as turn:
+                tile = tiles - 1 - turn if spec.reverse else turn
                 self._move(digits(tile, counts[split:]) if counts[split:] else [], split)
-                needed = self._value(inputs[-1], ir.SCALAR) if spec.skips else None
+                needed = self._value(inputs[-1], ir.SCALAR) if skips_each else None
                 with b.when(needed, variables) if needed else nullcontext():
-                    pairs = list(zip(carried, variables, strict=True))
-                    self._values = {(x, y.value.axes): y.value for x, y in pairs}
-                    following = [self._value(y, self._upright(y)) for y in spec.body.outputs]
-                    for variable, value in zip(variables, following, strict=True):
-                        variable.value = value
-            for n, (x, variable) in enumerate(zip(carried, variables, strict=True)):
-                array, axes = interface.arrays[f"s{n}"], variable.value.axes
-                mask = self._exists(axes) & array.is_writable
-                b.store(array.memory, self._index(x, axes), variable.value, mask)
+                    self._step(variables)
+            for n, variable in enumerate(variables):
+                self._store(n, variable.value)
+        return self._threads()
+
+    def _step(self, variables: Sequence[Variable]) -> None:
+        inputs, outputs = self._spec.body.inputs, self._spec.body.outputs
+        pairs = zip(inputs, variables, strict=False)
+        self._values = {(x, y.value.axes): y.value for x, y in pairs}
+        values = [self._value(y, self._upright(y)) for y in outputs]
+        for n, value in enumerate(values[len(variables) :], len(inputs)):
+            self._store(n, value)
+        for variable, value in zip(variables, values, strict=False):
+            variable.value = value
+
+    def _threads(self) -> tuple[int, int]:
+        nodes = self._leaders.nodes
+        if all(len(long_axes(x)) < 2 for x in nodes):
+            return min(max(map(ir.length_of, self._lengths), default=1), self._group.threads), 1
         # More threads each hold less of a tile, but may have only half as many registers.
         is_long = max(map(ir.length_of, self._lengths), default=1) == LONGEST_AXIS
         threads = 2 * self._group.threads if is_long else self._group.most_threads
@@ -72,15 +94,15 @@ class TileWriter:
 
     def _move(self, positions: Sequence[Value], first: int) -> None:
         """Moves each operand along some of the loop's axes."""
-        for n, x in enumerate(self._spec.body.inputs):
+        for n in range(len(self._arrays)):
             for axis, position in enumerate(positions, first):
-                if self._spec.spans[n][axis] > 1:
-                    self._starts[x] = self._b.place(
-                        self._starts[x] + position * self._stride(n, axis)
+                if (*self._spec.spans, self._spec.counts)[min(n, len(self._spec.spans))][axis] > 1:
+                    self._starts[n] = self._b.place(
+                        self._starts[n] + position * self._stride(n, axis)
                     )
 
     def _stride(self, n: int, axis: int) -> Value:
-        stride, name = self._call.operands[n].layout.strides[axis], f"s{n}_stride{axis}"
+        stride, name = self._arrays[n][1][axis], f"s{n}_stride{axis}"
         if name not in self._strides:
             interface = self._interface
             self._strides[name] = (
@@ -128,16 +150,22 @@ class TileWriter:
 
     # Values
 
-    def _index(self, operand: Node, axes: Axes) -> Value:
-        n, index = self._spec.body.inputs.index(operand), self._starts[operand]
+    def _index(self, n: int, axes: Axes) -> Value:
+        operand, index = self._arrays[n][0], self._starts[n]
         for axis in long_axes(operand):
             stride = self._stride(n, len(self._spec.counts) + axis)
             index += self._positions(self._axis(operand, axis), axes) * stride
         return index
 
     def _load(self, operand: Node, axes: Axes) -> Value:
-        array = self._interface.arrays[f"s{self._spec.body.inputs.index(operand)}"]
-        return self._b.load(array.memory, self._index(operand, axes), self._exists(axes))
+        n = self._spec.body.inputs.index(operand)
+        memory = self._interface.arrays[f"s{n}"].memory
+        return self._b.load(memory, self._index(n, axes), self._exists(axes))
+
+    def _store(self, n: int, value: Value) -> None:
+        array, axes = self._interface.arrays[f"s{n}"], self._upright(self._arrays[n][0])
+        mask = self._exists(axes) & array.is_writable
+        self._b.store(array.memory, self._index(n, axes), value.over(axes), mask)
 
     def _value(self, node: Node, wanted: Axes) -> Value:
         """It may lack an axis along which it is constant."""

@@ -66,7 +66,7 @@ def fuse(statements: Sequence[Statement], traits: Traits) -> list[Group]:
             if not (group.current().product or group.call):
                 for key in relation(statement, group.current()):
                     related[key].append(group)
-        for siblings in related.values():
+        for siblings in sorted(related.values(), key=lambda x: -x[0].size):
             _merge_siblings(siblings)
     return _run_order([group for group in groups if group.merged_into is None])
 

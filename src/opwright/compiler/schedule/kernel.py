@@ -121,7 +121,8 @@ class Launch(Action):
     """As in `Reduction`; zero if the kernel reduces no columns."""
     splits_columns: bool
     """Whether different threads may take different columns of a row."""
-    rows_in_order: bool
+    rows_in_order: int
+    """Of a scatter: runs of so many rows may update one element. Zero for any other kernel."""
     product: Product | None
     stores_product_only: bool = False
     """Whether the epilogue is a plain store to the first slot, which the matmul can do itself."""

@@ -47,7 +47,7 @@ def write_kernel(
         width=writer.width,
         group_rows=group.group_rows,
         splits_columns=len(writer.columns) <= 1 and not (reduces_rows or collides or per_row_work),
-        rows_in_order=group.scatters,
+        rows_in_order=max(statements[0].colliding // writer.width, 1) * group.scatters,
         product=group.product,
         stores_product_only=len(statements) == 1 and statements[0].kind is Kind.MATMUL,
         prologues=tuple(x and x.kernel() for x in prologues),

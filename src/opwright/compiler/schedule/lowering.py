@@ -1,7 +1,9 @@
 """Turns each materialised value into statements. Views disappear here, into index arithmetic."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from opwright.compiler.graph.operands import COPY, prologue_behind
@@ -55,11 +57,14 @@ class Lowered(NamedTuple):
 
 
 def lower(graph: Graph, strides: Sequence[Strides], *, scatters_tiles: bool) -> Lowered:
-    """With `scatters_tiles`, an epilogue may store a product in any order of its axes."""
+    """`strides` are the inputs', and then those of any outputs that are not contiguous.
+
+    With `scatters_tiles`, an epilogue may store a product in any order of its axes.
+    """
     nodes = ordered(graph.results)
     uses = Counter([*graph.results, *(source for node in nodes for source in node.inputs)])
     lowering = _Lowering(choose_materialised(nodes, graph.results), uses, scatters_tiles)
-    for node, given in zip(graph.inputs, strides, strict=True):
+    for node, given in zip(graph.inputs, strides, strict=False):
         lowering.stored[node] = View(Buffer(node.size, node.dtype), Layout(0, given))
     for node in nodes:
         if node.op in (ops.ARRAY, ops.LIVE):
@@ -68,9 +73,13 @@ def lower(graph: Graph, strides: Sequence[Strides], *, scatters_tiles: bool) -> 
     # Users go first, because lowering one may find that an earlier value has to be stored.
     backwards: list[Statement] = []
     results: dict[Buffer, None] = {}
-    for node in map(without_reshapes, (*graph.outputs, *graph.updates.values())):
-        buffer = lowering.stored[node].buffer
-        if node.op in GIVEN or buffer in results:
+    wanted = (*graph.outputs, *graph.updates.values())
+    for result, given in zip_longest(wanted, strides[len(graph.inputs) :]):
+        buffer = lowering.stored[node := without_reshapes(result)].buffer
+        if given and not is_contiguous(result.shape, given):
+            buffer = Buffer(node.size, node.dtype)
+            backwards += lowering.write(result, View(buffer, Layout(0, given)))
+        elif node.op in GIVEN or buffer in results:
             buffer = Buffer(node.size, node.dtype)
             backwards += lowering.write(node, View(buffer, Layout(0, contiguous(node.shape))))
         results[buffer] = None
@@ -229,6 +238,7 @@ class _Lowering:
         body = self._body([updates, positions], indices, index.cuts())
         statement = body.statement(Kind.SCATTER, updates.size, target.buffer, index)
         statement.data_offset = body.values[1] * strides[value.attr]
+        statement.colliding = math.prod(updates.shape[value.attr :])
         statement.combine = ops.SCATTERS[value.op]
         statement.reads.append(Read(target.buffer, None))
         statement.covered.append(value)

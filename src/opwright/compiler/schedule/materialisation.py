@@ -34,6 +34,7 @@ _CHEAP_READS_PER_ELEMENT = 1.5
 _FREE_READS = 16
 _MOST_MASKED_READS = 8
 _DEEPEST = 64
+_LANES = 8
 
 
 class _Inlined(NamedTuple):
@@ -42,12 +43,14 @@ class _Inlined(NamedTuple):
     instructions: int
     sources: frozenset[Node]
     depth: int
+    gathers: bool = False
 
 
 def choose_materialised(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
     uses = _count_uses(nodes, results)
     materialised = _required(nodes, results, uses)
     inlined: dict[Node, _Inlined] = {}
+    transposed = {without_reshapes(x.inputs[0]) for x in nodes if _is_transposition(x)}
     for node in nodes:
         if node not in materialised and node.op not in GIVEN and node.op is not PROLOGUE:
             inputs = [inlined[source] for source in dict.fromkeys(node.inputs)]
@@ -55,6 +58,7 @@ def choose_materialised(nodes: Sequence[Node], results: Sequence[Node]) -> set[N
                 node.op.cost + sum(x.instructions for x in inputs),
                 frozenset().union(*(x.sources for x in inputs)),
                 1 + max((x.depth for x in inputs), default=0),
+                node.op is ops.GATHER or any(x.gathers for x in inputs),
             )
             if node.op in ops.STRIDED_VIEWS and not here.instructions:
                 # A slice of a buffer is read at its own size, and a broadcast at the buffer's.
@@ -64,15 +68,19 @@ def choose_materialised(nodes: Sequence[Node], results: Sequence[Node]) -> set[N
                     continue
             shared = uses[node] > 1 and node.op not in ops.STRIDED_VIEWS
             often_masked = node.op is ops.PAD and uses[node] > _MOST_MASKED_READS
-            if (
-                here.depth <= _DEEPEST
-                and (not shared or _is_cheap(node, here))
-                and not often_masked
-            ):
+            # Rows that are gathered as whole vectors would be read one element at a time.
+            is_turned = here.gathers and node in transposed
+            is_costly = often_masked or is_turned or (shared and not _is_cheap(node, here))
+            if here.depth <= _DEEPEST and not is_costly:
                 continue
             materialised.add(node)
         inlined[node] = _Inlined(0, frozenset({node}), 0)
     return materialised
+
+
+def _is_transposition(node: Node) -> bool:
+    is_long = node.op is ops.PERMUTE and min(node.shape[-1], node.inputs[0].shape[-1]) >= _LANES
+    return is_long and node.attr[-1] != node.ndim - 1
 
 
 def _is_cheap(node: Node, inlined: _Inlined) -> bool:

@@ -8,7 +8,6 @@ from opwright.compiler.schedule.kernel import Action, Pointer, start_of
 from opwright.compiler.schedule.statements import Buffer, Call
 from opwright.ir.build import Bounds
 from opwright.ir.loops import Loop, TileLoop
-from opwright.ir.strides import contiguous
 
 
 @dataclass
@@ -46,16 +45,17 @@ class Routine(Action):
 
 @dataclass
 class TileLaunch(Action):
-    """A loop over tiles as one kernel, which has an array for each operand."""
+    """A loop over tiles as one kernel, with an array for each operand and each stacked result."""
 
     call: Call
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [operand.buffer for operand in self.call.operands]
+        return [pointer.buffer for pointer in self.named_pointers().values()]
 
     def named_pointers(self) -> dict[str, Pointer]:
-        return {f"s{n}": start_of(operand) for n, operand in enumerate(self.call.operands)}
+        stacked = (Pointer(x, 0) for x in self.call.targets[self.call.node.attr.carried :])
+        return {f"s{n}": x for n, x in enumerate([*map(start_of, self.call.operands), *stacked])}
 
 
 @dataclass
@@ -84,8 +84,8 @@ class Repeat(Action):
             lengths = spec.leading(n) or (1,) * axes
             moves = [strides[axis] if length > 1 else 0 for axis, length in enumerate(lengths)]
             yield Pointer(buffer, offset), [x * buffer.dtype.itemsize for x in moves]
-        for buffer, y in list(zip(targets, spec.body.outputs, strict=True))[spec.carried :]:
-            moves = list(contiguous(spec.counts + y.shape)[:axes])
+        for n, buffer in enumerate(targets[spec.carried :], spec.carried):
+            moves = list(spec.stacked_strides(n)[:axes])
             yield Pointer(buffer, 0), [x * buffer.dtype.itemsize for x in moves]
 
 

@@ -38,8 +38,11 @@ def _plan(
 ) -> Plan:
     notes: list[str] = []
     passes = {} if isinstance(loop, TileLoop) else tiling_passes(traits, notes)
+    traits = traits._replace(widest_finished_sum=0) if isinstance(loop, TileLoop) else traits
     graph = run_passes((passes | graph_passes(strides, traits)).items(), graph)
-    lowered = lower(graph, strides, scatters_tiles=not traits.costs.is_native)
+    stacked = range(loop.carried, len(loop.body.outputs)) if loop else ()
+    slices = [loop.stacked_strides(n)[len(loop.counts) :] for n in stacked if loop]
+    lowered = lower(graph, [*strides, *slices], scatters_tiles=not traits.costs.is_native)
     groups = fuse(lowered.statements, traits)
 
     outputs = lowered.results[: len(graph.outputs)]
@@ -84,7 +87,8 @@ def _call(call: Call, traits: Traits, checks: list[Bounds]) -> Action:
     spec: Loop = call.node.attr
     if is_one_kernel(spec):
         nodes = ordered(spec.body.outputs)
-        moved = sum(x.size * x.dtype.itemsize for x in call.node.inputs)
+        stacked = sum(x.bytes for x in call.targets[spec.carried :])
+        moved = stacked + sum(x.size * x.dtype.itemsize for x in call.node.inputs)
         origins = sorted({x.origin for x in nodes if x.origin})
         return TileLaunch(
             call, bytes=moved, flops=spec.iterations * flops_of(nodes), origins=origins

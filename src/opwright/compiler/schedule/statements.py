@@ -113,6 +113,8 @@ class Statement:
     """What a scatter adds to `index`."""
     combine: Op | None = None
     """How a scatter's value meets the one that is there."""
+    colliding: int = 0
+    """Only within runs of so many steps can a scatter's values meet."""
     call: Call | None = None
 
     @property

@@ -58,7 +58,18 @@ def route_updates(
 def _reads_only_what_it_replaces(group: Group, old: Buffer, new: Buffer) -> bool:
     statements = group.statements.values()
     written = [x for x in statements if new in x.targets]
-    if group.width or len(written) > 1 or written[0].kind is not Kind.MAP:
+    # A second sweep, which follows a sum of the row, might load what the first has replaced.
+    late, sweeps_again = set[Buffer](), False
+    for x in group.in_order():
+        waits = any(buffer in late for buffer, _ in x.reads)
+        sweeps_again |= waits and x.size == group.size
+        late.update([x.target] * (waits or x.kind in (Kind.ROW_REDUCTION, Kind.CUMSUM)))
+    if (
+        sweeps_again
+        or written[0].size < group.size
+        or len(written) > 1
+        or written[0].kind is not Kind.MAP
+    ):
         return False
     read = {index for x in statements for buffer, index in x.reads if buffer is old}
     return written[0].size == new.size and read == {written[0].index}

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from opwright.compiler.graph.fma import place_fmas
+from opwright.compiler.graph.recurrences.layout import with_long_axis_last
 from opwright.frontend.tracing.trace import Scope, Trace, source_line
 from opwright.ir import build, loops, ops
 from opwright.ir.dtypes import DType
@@ -93,11 +94,13 @@ class Body:
         return effects
 
     def _finish(self, bundle: Bundle, kept: int, block: int | None) -> list[Node]:
+        bundle, turned = with_long_axis_last(bundle)
         # The backward loop must round as this one does, so that is settled now.
         bundle = loops.with_body(bundle, place_fmas, bundle.inputs)
         results, made = list(bundle.results[:kept]), [bundle]
         if block and block < bundle.attr.iterations:
             results, made = loops.in_blocks(bundle, block, kept)
+        results = [build.transpose_matrices(y) if n in turned else y for n, y in enumerate(results)]
         for result in results:
             set_origin(result, source_line())
         if bundle.attr.body.effects:

@@ -14,7 +14,7 @@ from opwright.compiler.schedule.plan import Plan
 from opwright.ir.strides import check_size
 from opwright.targets.llvm import abi, interrupts, routines, team
 from opwright.targets.llvm.allocator import aligned_bytes
-from opwright.targets.llvm.tables import Table, can_run_twice, make_step, table_of, with_stamps
+from opwright.targets.llvm.tables import Table, make_step, retry_from, table_of, with_stamps
 from opwright.targets.recording import observer
 from opwright.targets.reference.evaluator import out_of_bounds
 
@@ -61,7 +61,10 @@ class Program:
 
     def _make_table(self, *, streams: bool) -> None:
         plan, cores = self.plan, team.cores()
-        steps = [make_step(plan, x, not can_run_twice(x), cores, streams) for x in plan.actions]
+        steps = [
+            make_step(plan, x, retry_from(plan, n) is None, cores, streams)
+            for n, x in enumerate(plan.actions)
+        ]
         self._table = table_of(steps)
         bases = {base - abi.FIRST_ARGUMENT_BASE for step in steps for base in step.aligned_bases}
         self._aligned_arguments = [n for n in bases if n >= 0]
@@ -88,7 +91,7 @@ class Program:
         space.is_complete.value = False
         try:
             while (first := launch(space, self._table, first, addresses, openmp)) < count:
-                self._recover(space, first)
+                first = self._recover(space, first)
         except BaseException as error:
             if not space.is_complete:
                 raise  # The workspace is dropped, as its status words may be set.
@@ -134,8 +137,8 @@ class Program:
         observer.recording.ran(self.plan.actions[first:stopped], stamps[first : stopped + 1], used)
         return stopped
 
-    def _recover(self, space: _Workspace, stopped: int) -> None:
-        """Raises for a bad index. After a NaN, switches that step to its guarded kernel."""
+    def _recover(self, space: _Workspace, stopped: int) -> int:
+        """Raises for a bad index. After a NaN, guards that step, and says where to go on."""
         words = space.words
         saw_nan, check = int(words[status.SAW_NAN]), int(words[status.FAILED_CHECK])
         words[: status.REFUSED_VALUES] = 0
@@ -148,3 +151,4 @@ class Program:
         steps = list(self._table.steps)
         steps[stopped] = make_step(self.plan, self.plan.actions[stopped], True, team.cores())
         self._table = table_of(steps)
+        return retry_from(self.plan, stopped) or 0

@@ -58,9 +58,15 @@ def make_step(
     return _loop_step(action, locate, guarded, cores)
 
 
-def can_run_twice(action: Action) -> bool:
-    """A loop that carries values overwrites those that it started from."""
-    return not (isinstance(action, Repeat) and action.call.node.attr.carried)
+def retry_from(plan: Plan, position: int) -> int | None:
+    """Where a run takes up again after that action has met a NaN. None if it cannot."""
+    action = plan.actions[position]
+    if isinstance(action, Launch) and action.kernel.overwrites:
+        return None
+    if not (isinstance(action, Repeat) and action.call.node.attr.carried):
+        return position
+    # A loop has overwritten the values that it started from.
+    return 0 if position < plan.first_update else None
 
 
 def _locate(plan: Plan, pointer: Pointer) -> tuple[int, int]:
@@ -76,13 +82,11 @@ def _locate(plan: Plan, pointer: Pointer) -> tuple[int, int]:
 def _loop_step(repeat: Repeat, locate: Locate, guarded: bool, cores: int) -> DriverStep:
     """Threads take whole iterations if those are independent and small, or else share steps."""
     spec: Loop = repeat.call.node.attr
-    apart = not spec.carried and repeat.frame.bytes <= _LARGEST_PRIVATE_ARENA
+    runs = spec.iterations // spec.serial_iterations
+    apart = runs >= max(min(cores, _SHARED_STEP_SPEEDUP), 1 + bool(spec.carried))
+    apart &= repeat.frame.bytes <= _LARGEST_PRIVATE_ARENA
     work = repeat.flops / _FLOPS_PER_INSTRUCTION + repeat.bytes / 16
-    tiles = tiling.tile_whole_rows(
-        spec.iterations,
-        work * (apart and spec.iterations >= min(cores, _SHARED_STEP_SPEEDUP)),
-        cores,
-    )
+    tiles = tiling.tile_whole_rows(spec.iterations, work * apart, cores, spec.serial_iterations)
     actions = repeat.body.actions
     body = table_of(
         [make_step(repeat.body, x, guarded, 1 if tiles.shared else cores) for x in actions]

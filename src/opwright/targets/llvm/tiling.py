@@ -95,9 +95,7 @@ def tile_rows(launch: Launch, outline: Outline, traits: Traits, cores: int) -> T
         )
     else:
         group_rows = launch.rows
-        chunk_rows = (
-            group_rows if launch.rows_in_order else _part(group_rows, wanted, rows_together)
-        )
+        chunk_rows = _part(group_rows, wanted, launch.rows_in_order or rows_together)
     columns = launch.width
     if launch.splits_columns:
         row_tasks = launch.rows // group_rows * math.ceil(group_rows / chunk_rows)

@@ -7,7 +7,7 @@ reads are never compiled.
 import math
 from typing import Any
 
-from opwright.bridges.torch.aten.entries import Entry, graded, only_if, pulled_back, with_an_axis
+from opwright.bridges.torch.aten.entries import Entry, graded, pulled_back, with_an_axis
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.transforms.derivatives import stop_gradient
 from opwright.ops import attention, convolve, create, normalise, reduce
@@ -31,11 +31,10 @@ def _log_softmax(x: Tensor, dim: int, widens: bool) -> Any:
 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Any:
-    stride, padding, dilation, transposed, _, groups = options
-    only_if(not transposed and x.ndim in (3, 4), "when it is transposed or has three dimensions")
-    return (convolve.conv1d, convolve.conv2d)[x.ndim - 3](
-        x, weight, bias, stride, padding, dilation, groups
-    )
+    stride, padding, dilation, transposed, extra, groups = options
+    moves = (stride, padding, extra, groups, dilation) if transposed else (*options[:3], groups)
+    name = f"conv{'_transpose' * transposed}{x.ndim - 2}d"
+    return getattr(convolve, name)(x, weight, bias, *moves)
 
 
 def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, _: Any, *options: Any) -> Any:

@@ -59,11 +59,12 @@ def _greatest(values: Tensor, places: Tensor) -> Any:
     ), chosen
 
 
-def _max_pool(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
-    y = pool.max_pool2d(x, size, stride or None, padding, dilation, ceil)
+def _max_pool(count: int, x: Tensor, size: Any, stride: Any, *options: Any) -> Any:
+    padding, dilation, ceil = options
+    y = pool.max_pool(count, x, size, (stride or None, padding, dilation), ceil)
     if not y.size:
         return y, create.zeros(y.shape, dtypes.int64)
-    windows = [_sliding(y.shape[n], n, size, stride, padding, dilation) for n in (-2, -1)]
+    windows = [_sliding(y.shape[n], n, size, stride, padding, dilation) for n in range(-count, 0)]
     return y, _place_of_max(*_gathered(x, windows, build.identity(ops.MAX, x.dtype)))
 
 
@@ -80,8 +81,8 @@ def _adaptive_max_pool(x: Tensor, lengths: list[int]) -> Any:
         flat = x.reshape(*x.shape[:-count], math.prod(space))
         return _greatest(flat, create.arange(math.prod(space), dtype=integer))
     pairs = list(zip(space, lengths, strict=True))
-    if count == 2 and all(m and n % m == 0 for n, m in pairs):
-        return _max_pool(x, [n // m for n, m in pairs], None, 0, 1, False)
+    if all(m and n % m == 0 for n, m in pairs):
+        return _max_pool(count, x, [n // m for n, m in pairs], None, 0, 1, False)
     return _greatest(*_gathered(x, _adaptive_windows(x, lengths), -math.inf))
 
 
@@ -116,34 +117,21 @@ def _adaptive_average_pool_backward(count: int, grad: Tensor, x: Tensor) -> Any:
     return backward_of(_adaptive_average_pool)(grad, x, grad.shape[-count:])
 
 
-def _positions(length: int, axis: int, size: Any, stride: Any, padding: Any, ceil: bool) -> int:
-    """A last, partial window counts only if it starts before the padding on the right."""
-    taps, step, margin = (_of_axis(option, axis) for option in (size, stride or size, padding))
-    count = (length + 2 * margin - taps + ceil * (step - 1)) // step + 1
-    return count - (ceil and (count - 1) * step >= length + margin)
-
-
 def _average_pool(count: int, x: Tensor, size: Any, stride: Any, *options: Any) -> Any:
     padding, ceil, counts_padding, divisor = options
     only_if(dtypes.is_inexact(x.dtype), "of integers")
-    if count == 2 and not divisor:
-        return pool.avg_pool2d(x, size, stride or None, padding, ceil, counts_padding)
-    windows, counts = [], []
-    for axis, length in enumerate(x.shape[-count:]):
-        moves = axis, size, stride, padding
-        windows.append(at := _sliding(_positions(length, *moves, ceil), *moves, 1))
-        margin = _of_axis(padding, axis) * counts_padding
-        counts.append(((at >= -margin) & (at < length + margin)).sum(1))
-    return _summed(x, windows) / (divisor or _outer(counts))
+    return pool.avg_pool(
+        count, x, size, (stride or None, padding, 1), ceil, counts_padding, divisor
+    )
 
 
 TABLE: dict[str, Entry] = {
-    "max_pool2d_with_indices": _max_pool,
     **for_all("adaptive_max_pool2d adaptive_max_pool3d", _adaptive_max_pool),
     "_adaptive_avg_pool3d": _adaptive_average_pool,
 }
 for _count in (2, 3):
     TABLE |= {
+        f"max_pool{_count}d_with_indices": functools.partial(_max_pool, _count),
         f"avg_pool{_count}d": functools.partial(_average_pool, _count),
         f"avg_pool{_count}d_backward": backward_of(functools.partial(_average_pool, _count)),
         f"adaptive_max_pool{_count}d_backward": functools.partial(

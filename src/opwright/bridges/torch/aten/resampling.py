@@ -1,4 +1,4 @@
-"""Entries for `interpolate`.
+"""Entries for `interpolate` and `grid_sample`.
 
 PyTorch's kernels take shortcuts that its decompositions lack, such as copying an axis whose length
 stays the same, whatever the scale.
@@ -16,7 +16,7 @@ from opwright.bridges.torch.aten.entries import Entry, graded, only_if, pulled_b
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tracing.trace import wrap
 from opwright.ir import build, dtypes
-from opwright.ops import create
+from opwright.ops import create, sample
 from opwright.ops.checks import unrounded
 
 
@@ -84,6 +84,16 @@ def _transposed(forward: Entry) -> Entry:
     )[0]
 
 
+def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> Any:
+    only_if(mode < 2, "when it is bicubic")
+    modes = ("bilinear", "nearest")[mode], ("zeros", "border", "reflection")[padding]
+    return sample.grid_sample(x, grid, *modes, aligned)
+
+
+def _grid_sample_backward(grad: Tensor, x: Tensor, grid: Tensor, *options: Any) -> Any:
+    return pulled_back(lambda *pair: _grid_sample(*pair, *options[:3]), grad, x, grid)
+
+
 _NEAREST = [
     f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in "123"
 ]
@@ -93,3 +103,8 @@ _FORWARD: dict[str, Entry] = {
 }
 
 TABLE = _FORWARD | {f"{name}_backward": _transposed(entry) for name, entry in _FORWARD.items()}
+for _count in (2, 3):
+    TABLE |= {
+        f"grid_sampler_{_count}d": _grid_sample,
+        f"grid_sampler_{_count}d_backward": _grid_sample_backward,
+    }

@@ -131,8 +131,8 @@ def _repeat(x: Tensor, counts: list[int]) -> Tensor:
     ).clone()
 
 
-def _sort(x: Tensor, dim: int, descending: bool, count: int | None = None, **_: Any) -> Any:
-    order = along(sort.argsort(x, dim, descending=descending), dim, slice(count))
+def _sort(x: Tensor, dim: int, descending: bool, **_: Any) -> Any:
+    order = sort.argsort(x, dim, descending=descending)
     return indexing.take_along_axis(x, order, dim), order
 
 
@@ -286,7 +286,7 @@ TABLE: dict[str, Entry] = {
     "sort": lambda x, *given, dim=-1, descending=False, **_: _sort(
         x, *(given or (dim, descending))
     ),
-    "topk": lambda x, k, dim, largest, ordered: _sort(x, dim, largest, k),
+    "topk": lambda x, k, dim, largest, ordered: sort.topk(x, k, dim, largest=largest),
     "kthvalue": lambda x, k, dim, keepdim: _ranked(x, dim, k - 1),
     "median": functools.partial(_median, skips_nan=False),
     "nanmedian": functools.partial(_median, skips_nan=True),

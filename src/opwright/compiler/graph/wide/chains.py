@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from opwright.compiler.graph import simplify
+from opwright.compiler.graph.partition import Partition
 from opwright.compiler.graph.wide import masks
 from opwright.compiler.traits import Costs
 from opwright.ir import ops
@@ -135,20 +136,14 @@ def _classified(
 
 
 def _connected(wide: dict[Node, None], anchors: set[Node]) -> list[list[Node]]:
-    leaders: dict[Node, Node] = {}
-
-    def leader(node: Node) -> Node:
-        while (above := leaders.get(node, node)) is not node:
-            leaders[node], node = leaders.get(above, above), above
-        return node
-
+    regions = Partition[Node]()
     for node in wide:
         for source in node.inputs if node not in anchors else ():
-            if source in wide and (mine := leader(node)) is not (other := leader(source)):
-                leaders[mine] = other
+            if source in wide:
+                regions.join(node, source)
     groups = defaultdict(list)
     for node in wide:
-        groups[leader(node)].append(node)
+        groups[regions.leader(node)].append(node)
     return list(groups.values())
 
 
