@@ -65,12 +65,15 @@ def small_tiles(monkeypatch):
 
     With OPWRIGHT_TEST_TILES set, every test has this.
     """
+    from opwright.compiler.graph.recurrences import chunks
     from opwright.compiler.traits import Costs
-    from opwright.ir import exponentials, formulas
+    from opwright.ir import exponentials, formulas, groups
     from opwright.runtime import operation
     from opwright.targets.triton.target import Triton
 
-    small = Costs(move=1000, pack=0.1, step=0, tile=64, cache=256, budget=256)
+    small = Costs(
+        move=1000, pack=0.1, step=0, tile=64, cache=256, budget=256, lanes=16, fewest_chunks=2
+    )
     monkeypatch.setattr(Costs.__new__, "__defaults__", tuple(small))
     monkeypatch.setattr(
         Triton, "traits", Triton.traits._replace(costs=small._replace(kernel_side=16))
@@ -81,6 +84,8 @@ def small_tiles(monkeypatch):
         opencl = device_of("opencl").target
         monkeypatch.setattr(opencl, "traits", opencl.traits._replace(costs=Triton.traits.costs))
     monkeypatch.setattr(exponentials, "SMALLEST_HOISTED", 0)
+    monkeypatch.setattr(chunks, "_SHORTEST_CHUNK", 4)
+    monkeypatch.setattr(groups, "_SMALLEST_MATRIX", 2)
     monkeypatch.setattr(formulas, "SHORTEST_SIDE", 2)
     operation._made.cache_clear()
     yield

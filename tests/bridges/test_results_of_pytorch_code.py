@@ -1,6 +1,8 @@
 """What a caller can see of compiled PyTorch code, beyond the values that it returns."""
 
+import gc
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -210,3 +212,15 @@ def test_packed_bits_survive_being_moved_as_16_bit_floats(half):
 
     x = torch.tensor([32767, -1, 32257, 5], dtype=torch.int16)
     assert torch.equal(ow.from_torch(code, fullgraph=True)(x), code(x))
+
+
+def test_results_are_freed_without_the_cycle_collector():
+    function = ow.from_torch(lambda x: {"rows": [x.sin(), x.cos().T]})
+    x = torch.randn(4, 3, requires_grad=True)
+    function(x)
+    gc.disable()
+    try:
+        result = weakref.ref(function(x)["rows"][0])
+        assert result() is None
+    finally:
+        gc.enable()

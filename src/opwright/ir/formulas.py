@@ -9,6 +9,7 @@ from collections.abc import Container
 from opwright.ir import build, ops
 from opwright.ir.exponentials import hoisted
 from opwright.ir.graph import Graph, set_origin
+from opwright.ir.groups import as_grouped
 from opwright.ir.loops import all_nodes, with_body
 from opwright.ir.node import Node
 
@@ -18,7 +19,7 @@ SHORTEST_SIDE = 16
 
 def better_formula(node: Node, opaque: Container[Node] = ()) -> Node | None:
     """It still depends on those of `opaque` that `node` does."""
-    return hoisted(node, opaque) or _as_matmul(node, opaque)
+    return hoisted(node, opaque) or _as_matmul(node, opaque) or as_grouped(node, opaque)
 
 
 def with_better_formulas(graph: Graph) -> Graph:

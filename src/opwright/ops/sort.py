@@ -15,7 +15,7 @@ from opwright.ops.indexing import rows_at
 from opwright.ops.shape import concat, pad
 
 _BLOCK = 32
-_MOST_PICKED = 16
+MOST_PICKED = 16
 _FEWEST_FOR_PICKING = 4096
 """Below this a sort takes microseconds, and needs no kernel to be compiled."""
 
@@ -32,7 +32,7 @@ def _order(op: str, x: Tensor, axis: int | None, descending: bool) -> tuple[Tens
 def _leading(op: str, x: Tensor, axis: int, count: int, descending: bool) -> Tensor:
     """The first `count` positions in sorted order. A few are picked one by one, with no sort."""
     length = x.shape[axis]
-    is_few = 0 < count <= min(_MOST_PICKED, length // 2) and length < 2**31
+    is_few = 0 < count <= min(MOST_PICKED, length // 2) and length < 2**31
     if not (is_few and x.size >= _FEWEST_FOR_PICKING and dtypes.kind(x.dtype) == "f"):
         order = _order(op, x, axis, descending)[2]
         return wrap(build.slice_axis(node_of(order), axis, 0, count))

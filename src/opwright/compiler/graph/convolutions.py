@@ -17,7 +17,7 @@ from typing import NamedTuple
 from opwright.compiler.graph.layouts import is_channels_last, likely_strides
 from opwright.compiler.graph.operands import copied, prologue
 from opwright.ir import build, ops
-from opwright.ir.convolution import Role, Slide
+from opwright.ir.convolution import Role, Slide, arrays_of
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Node, Shape, apply, const
 from opwright.ir.strides import Strides
@@ -25,6 +25,7 @@ from opwright.ir.strides import Strides
 _FEWEST_COLUMNS = 4
 """Of a matmul that beats a row kernel."""
 _FULL_COLUMNS = 16
+_SHORTEST_ROW = 8
 _MOST_UNROLLED = 9
 _MOST_IN_A_LINE = 16
 
@@ -43,14 +44,28 @@ def lower_convolutions(graph: Graph, strides: Sequence[Strides], *, pads_first: 
             return copy
         (slides, gives), (a, b) = node.attr, copy.inputs
         image = node.inputs[gives == Role.IMAGE]
-        lowering = _Lowering(len(slides), is_channels_last(image, layouts[image]), pads_first)
-        if gives == Role.OUTPUT:
-            return lowering.output(a, b, slides, node.shape[3:])
-        if gives == Role.FILTER:
-            return lowering.filter(a, b, slides, node.shape[3:])
-        return lowering.image(a, b, slides, node.shape[3:])
+        was_last = is_channels_last(image, layouts[image])
+        is_turned = pads_first and not was_last and _has_poor_rows(node)
+        lowering = _Lowering(len(slides), was_last or is_turned, pads_first)
+        if is_turned or was_last:
+            a, b = (
+                x if role == Role.FILTER or not pads_first else _in_memory_order(x, layouts[old])
+                for role, x, old in zip(node.attr.takes, copy.inputs, node.inputs, strict=True)
+            )
+        found = (lowering.image, lowering.filter, lowering.output)[gives](
+            a, b, slides, node.shape[3:]
+        )
+        return copied(found) if is_turned and gives != Role.FILTER else found
 
     return graph.rebuilt(lowered)
+
+
+def _has_poor_rows(node: Node) -> bool:
+    """Whether a depthwise convolution gains enough from vectors of groups to be transposed."""
+    _, filters, output = (arrays_of(node)[role] for role in Role)
+    is_depthwise = filters.shape[1:3] == (1, 1) and filters.shape[0] >= _FULL_COLUMNS
+    is_interleaved = node.attr.gives == Role.IMAGE and node.attr.slides[-1].stride > 1
+    return is_depthwise and (is_interleaved or 1 < output.shape[-1] < _SHORTEST_ROW)
 
 
 class _Phases(NamedTuple):
@@ -125,7 +140,8 @@ class _Lowering:
             return self._mixed_channels(x, filters)
         windows = self._windows(self._padded(x, slides, taps, space), slides, taps, space)
         if as_sums:
-            return self._summed(windows, filters)
+            y = self._summed(windows, filters)
+            return _channels_last_copy(y) if self._channels_last and self._pads_first else y
         return self._laid_out(self._multiplied(windows, filters))
 
     def filter(self, x: Node, y: Node, slides: Sequence[Slide], taps: Shape) -> Node:
@@ -190,7 +206,7 @@ class _Lowering:
         whole = build.reshape(whole, (*y.shape[:2], channels, *lengths))
         for axis in axes:
             whole = build.slice_axis(whole, 3 + axis, shifts[axis], space[axis])
-        if is_last and tuple(lengths) != space and not self._channels_last:
+        if is_last and self._pads_first and (tuple(lengths) != space or as_sums):
             whole = _channels_last_copy(whole)
         return self._laid_out(whole) if is_last else whole
 
@@ -205,7 +221,7 @@ class _Lowering:
 
     def _stored(self, x: Node, stretches: Sequence[tuple[int, int]]) -> Node:
         """Those stretches of its last axes, each a start and a length."""
-        padded = x = _in_memory_order(x) if self._channels_last and self._pads_first else x
+        padded = x
         for axis, stretch in enumerate(stretches, 3):
             padded = _framed(padded, axis, *stretch)
         is_padded = any(
@@ -287,6 +303,8 @@ class _Lowering:
         return pairs
 
     def _summed(self, windows: Node, filters: Node) -> Node:
+        if self._channels_last and self._pads_first:
+            filters = _in_order(filters, [*range(2, filters.ndim), 0, 1], copied)
         filters = build.reshape(filters, (1, *filters.shape, *self._units))
         (a, b), *others = self._each_tap(windows, filters)
         terms = reduce(_multiply_add, others, a * b)
@@ -323,12 +341,12 @@ def _channels_last_copy(x: Node) -> Node:
     return _in_order(x, [0, *range(3, x.ndim), 1, 2], copied)
 
 
-def _in_memory_order(x: Node) -> Node:
+def _in_memory_order(x: Node, strides: Strides) -> Node:
     """A value that is computed would otherwise be stored with its channels first."""
     source = x
     while source.op in ops.VIEWS:
         source = source.inputs[0]
-    return x if source.op in ops.GIVEN else _channels_last_copy(x)
+    return x if source.op in ops.GIVEN and is_channels_last(x, strides) else _channels_last_copy(x)
 
 
 def _flipped(filters: Node, chosen: Sequence[_Phases], depth: Sequence[int]) -> Node:

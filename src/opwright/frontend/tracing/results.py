@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from opwright.errors import NewParameterError, TraceError, UnfusableError
@@ -138,19 +139,20 @@ class Result:
     def fill(self, outputs: Sequence[Any], found: Found = ()) -> Any:
         if type(self._template) is _Output:
             return outputs[0]
+        return map_leaves(partial(_filled, outputs, found), self._template, keeps_classes=True)
 
-        def filled(leaf: Any) -> Any:
-            if type(leaf) is Template:
-                return leaf.fill(filled)
-            if type(leaf) is _Finished:
-                return leaf.finish(filled(leaf.source))
-            if type(leaf) is Viewed:
-                return leaf.of(found[leaf.position])
-            if isinstance(leaf, _Output):
-                return (found if type(leaf) is _Fetched else outputs)[leaf.position]
-            return leaf
 
-        return map_leaves(filled, self._template, keeps_classes=True)
+def _filled(outputs: Sequence[Any], found: Found, leaf: Any) -> Any:
+    """Not a closure, which would refer to itself and keep the outputs until a collection."""
+    if type(leaf) is Template:
+        return leaf.fill(partial(_filled, outputs, found))
+    if type(leaf) is _Finished:
+        return leaf.finish(_filled(outputs, found, leaf.source))
+    if type(leaf) is Viewed:
+        return leaf.of(found[leaf.position])
+    if isinstance(leaf, _Output):
+        return (found if type(leaf) is _Fetched else outputs)[leaf.position]
+    return leaf
 
 
 class Stored(Result):

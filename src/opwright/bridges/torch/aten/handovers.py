@@ -15,24 +15,15 @@ from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tensor.trees import leaves, map_leaves
 from opwright.frontend.tracing.trace import node_of, source_line, wrap
 from opwright.ir.node import next_serial, placeholder
+from opwright.ops.sort import MOST_PICKED
 from opwright.runtime.stages import Handover
 
 _TUNED = "PyTorch's kernel is faster"
-_MOST_TAPS = 16
-_ALWAYS_FASTER = """
-    max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool3d
-    grid_sampler_2d grid_sampler_3d sort topk kthvalue median nanmedian _fft_c2c _fft_c2r _fft_r2c
-"""
-
-
-def _is_dense(x: Any, weight: Any, *options: Any) -> bool:
-    """A depthwise convolution with a small window is a few sums of neighbours, which fuse."""
-    return bool(weight.shape[1] > 1 or options[-1] == 1 or weight.shape[2:].numel() > _MOST_TAPS)
-
-
+_ALWAYS_FASTER = "_adaptive_avg_pool3d sort kthvalue median nanmedian _fft_c2c _fft_c2r _fft_r2c"
 _FASTER_IN_PYTORCH: dict[str, Callable[..., bool]] = {
-    "convolution": _is_dense,
     **{f"adaptive_max_pool{n}d": lambda x, lengths: set(lengths) != {1} for n in (2, 3)},
+    **{f"grid_sampler_{n}d": lambda x, grid, mode, *_: mode == 2 for n in (2, 3)},
+    "topk": lambda x, k, *_: k > MOST_PICKED or not x.is_floating_point(),
     **dict.fromkeys(_ALWAYS_FASTER.split(), lambda *_: True),
 }
 _SMALLEST_WORTH_A_CUT = 2**14

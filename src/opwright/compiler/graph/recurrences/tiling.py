@@ -29,8 +29,6 @@ _RULES = Rules(simplify.RULES)
 _RULES.on(ops.MATMUL)(vector_products_as_sums)
 
 _BLOCKS = 16
-_TILE_RANGE = 512, 4096
-"""For a core. Below this a step is mostly overhead, and above it leaves the nearest cache."""
 _GRID_TILE = 2048
 
 Tiles = Mapping[Dimension, int]
@@ -59,7 +57,11 @@ def tiled(node: Bundle, costs: Costs, runs: Node | None = None) -> list[Node] | 
     alignment = Alignment(loop.attr)
     if any(isinstance(x, Bundle) or not x.size for x in alignment.nodes):
         return None
-    tiles = (_for_cores if costs.is_native else _for_grid)(loop.attr, alignment)
+    tiles = (
+        _for_cores(loop.attr, alignment, costs)
+        if costs.is_native
+        else _for_grid(loop.attr, alignment)
+    )
     cutter = _Cutter(loop, alignment, tiles)
     if costs.is_native:
         largest = max(math.prod(cutter.shape_of(x)) for x in alignment.nodes)
@@ -121,15 +123,16 @@ def _divisor(length: int, most: int) -> int:
     return next(n for n in range(max(min(most, length), 1), 0, -1) if length % n == 0)
 
 
-def _for_cores(spec: Loop, alignment: Alignment) -> Tiles:
+def _for_cores(spec: Loop, alignment: Alignment, costs: Costs) -> Tiles:
     """Outer axes go first, and those with the least to add up afterwards."""
     tiles, cuttable = {}, _cuttable(spec, alignment)
     size = max(x.size for x in alignment.nodes)
-    wanted = min(max(size // _BLOCKS, _TILE_RANGE[0]), _TILE_RANGE[1])
+    # A smaller tile's step is mostly overhead, and a larger one's values crowd the cache.
+    wanted = min(max(size // _BLOCKS, costs.lanes // 2), 4 * costs.lanes)
     for node, axis in sorted(cuttable, key=cuttable.__getitem__):
         length = node.shape[axis]
         left = _divisor(length, length * wanted // size)
-        is_thin = axis == long_axes(node)[-1] and left < _BLOCKS * 8
+        is_thin = axis == long_axes(node)[-1] and left < costs.lanes // 8
         is_costly = cuttable[node, axis] * (length // left) * _BLOCKS > node.size
         if left < length and not is_thin and not is_costly:
             tiles[alignment[node, axis]], size = left, size // length * left

@@ -1,0 +1,214 @@
+"""Random windows, contractions and recurrences, with their derivatives, against PyTorch."""
+
+import math
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+from helpers import derivatives, normal
+from torch.nn import functional
+
+import opwright as ow
+
+SEEDS = range(*map(int, os.environ.get("OPWRIGHT_TEST_SEEDS", "0:8").split(":")))
+each_seed = pytest.mark.parametrize("seed", SEEDS)
+
+
+def assert_agree(ours, theirs, arrays, rng):
+    order, dtype = rng.choice((1, 1, 2)), torch.float64
+    expected = derivatives(theirs, arrays, dtype, order)
+    for x, y in zip(derivatives(ours, arrays, dtype, order), expected, strict=True):
+        assert_same(x, y)
+
+    # A NaN must show where the formula has it, and nowhere else.
+    leaves = [torch.tensor(x, dtype=dtype) for x in arrays]
+    leaves[0].view(-1)[rng.randrange(leaves[0].numel())] = math.nan
+    for x, y in zip(ours(*leaves), theirs(*leaves), strict=True):
+        assert_same(x, y)
+
+
+def assert_same(ours, theirs):
+    ours, theirs = ours.detach().numpy(), theirs.detach().numpy()
+    assert ours.shape == theirs.shape
+    scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-8, atol=1e-10 * scale)
+
+
+def random_neighbour(rng, x):
+    return rng.choice(
+        [
+            *[lambda: x] * 3,
+            lambda: torch.tanh(x) * 2,
+            lambda: x.flip(-1),
+            lambda: x.movedim(1, -1).contiguous().movedim(-1, 1),
+            lambda: x * x.sum(1, keepdim=True).cos(),
+        ]
+    )()
+
+
+def random_windows(rng):
+    axes = rng.choice((1, 2, 2, 3))
+    groups, channels, outputs = rng.choice(
+        [(1, 3, 5), (1, 18, 4), (1, 5, 19), (2, 4, 7), (3, 2, 1), (5, 1, 2), (17, 1, 1)]
+    )
+    taps = [rng.choice((1, 2, 3, 3, 4, 6, 18)[: 9 - 2 * axes + (axes > 1)]) for _ in range(axes)]
+    stride, dilation = ([rng.choice((1, 1, 1, 2, 2, 3)) for _ in taps] for _ in range(2))
+    padding = [rng.randint(0, n // 2) for n in taps]
+    space = [
+        (n - 1) * d + rng.randint(1, 24 // axes**2 + 1) for n, d in zip(taps, dilation, strict=True)
+    ]
+    kind = rng.choice(
+        ("conv", "conv", "conv_transpose", "conv_transpose", "max_pool", "avg_pool", "unfold")
+    )
+    pair = (
+        (groups * channels, outputs) if kind == "conv_transpose" else (groups * outputs, channels)
+    )
+    extra, flags = [rng.randrange(n) for n in stride], [rng.random() < 0.5 for _ in range(3)]
+    seed, batch = rng.random(), rng.randint(1, 3)
+
+    def formula(x, weight, bias):
+        rng = random.Random(seed)
+        x = random_neighbour(rng, x.movedim(-1, 1) if flags[2] else x)
+        options = {
+            "conv": (weight, bias, stride, padding, dilation, groups),
+            "conv_transpose": (weight, bias, stride, padding, extra, groups, dilation),
+            "max_pool": (taps, stride, padding, dilation, flags[0]),
+            "avg_pool": (taps, stride, padding, *flags[:2]),
+        }
+        if kind == "unfold":
+            return [(x.unfold(2, taps[0], stride[0]) * weight.flatten()[: taps[0]]).sin().sum(-1)]
+        return [random_neighbour(rng, getattr(functional, f"{kind}{axes}d")(x, *options[kind]))]
+
+    shape = (batch, *space, groups * channels) if flags[2] else (batch, groups * channels, *space)
+    return formula, [normal(*shape), normal(*pair, *taps, seed=1), normal(groups * outputs, seed=2)]
+
+
+@each_seed
+def test_windows_match_pytorch(seed):
+    rng = random.Random(seed)
+    formula, arrays = random_windows(rng)
+    assert_agree(ow.from_torch(formula, fullgraph=True), formula, arrays, rng)
+
+
+@each_seed
+def test_contractions_match_pytorch(seed, small_tiles):
+    rng = random.Random(seed)
+    rows, count, picks = rng.choice((5, 20, 70, 130)), rng.choice((1, 3, 8)), rng.choice((1, 2))
+    size, blocks, columns = (
+        rng.choice((3, 8, 21, 100)),
+        rng.choice((1, 2, 3)),
+        rng.choice((5, 19, 70)),
+    )
+    depth, generator = size * blocks, torch.Generator().manual_seed(seed)
+    # Some groups get no row, and some get most.
+    chosen = torch.randint(count, (2, rows, picks), generator=generator).amin(0)
+    kind = rng.choice((torch.int8, torch.uint8, torch.float16, torch.bfloat16, torch.float32))
+    codes = torch.randint(100, (count, columns, depth), generator=generator).to(kind)
+
+    def formula(x, weights, scales):
+        rng = random.Random(seed)
+        matrices = rng.choice(
+            [
+                lambda: weights,
+                lambda: weights.mT.contiguous().mT,
+                lambda: codes.double(),
+                lambda: (codes.double() - 3) * scales[:, :1],
+                lambda: (codes.double().unflatten(-1, (blocks, size)) * scales[..., None]).flatten(
+                    -2
+                ),
+                lambda: (codes.mT.contiguous().double() * scales[:, 0]).mT,
+            ]
+        )()
+        products = [
+            lambda: x @ matrices[0].T,
+            lambda: matrices @ x.T,
+            lambda: matrices.mT @ (x @ matrices.mT).mT,
+            lambda: (x[:, None, None] @ matrices.mT[chosen]).squeeze(2),
+            lambda: matrices[chosen[:, 0]] @ x[..., None],
+            lambda: torch.einsum("ti,taoi->tao", x, matrices[chosen]),
+            lambda: torch.einsum("ti,taio->ato", x, matrices.mT[chosen]),
+        ]
+        return [rng.choice((torch.clone, torch.atan))(rng.choice(products)())]
+
+    arrays = [
+        normal(rows, depth),
+        normal(count, columns, depth, seed=1),
+        normal(columns, blocks, seed=2),
+    ]
+    assert_agree(ow.from_torch(formula, fullgraph=True), formula, arrays, rng)
+
+
+def python_scan(step, carry, xs, reverse):
+    ys = []
+    for x in list(zip(*xs, strict=True))[:: -1 if reverse else 1]:
+        carry, y = step(carry, x)
+        ys.append(y)
+    return carry, [torch.stack(y[:: -1 if reverse else 1]) for y in zip(*ys, strict=True)]
+
+
+def random_step(rng, xp, weight, is_linear):
+    """`x` has the state's shape, and `column` and `row` each lack an axis of it."""
+    picks, axis = [rng.randrange(60) for _ in range(4)], rng.choice((-1, -1, -2, 0))
+
+    def step(carry, inputs):
+        (h, total), (x, column, row) = carry, inputs
+        keep = xp.sigmoid(x + weight)
+        linear = [
+            lambda: keep * h + (1 - keep) * x,
+            lambda: h + x,
+            lambda: 0.9 * h - column * row,
+            lambda: xp.exp(-weight * weight * column * column) * h + column * row,
+            lambda: xp.where(x > 1, x, h / (1 + row * row)),
+            lambda: h * (keep + 0.5) + weight,
+        ]
+        others = [
+            lambda: xp.tanh(h * weight + x),
+            lambda: keep * h + column * (row - (column.mT @ h)) / 40 / h.shape[-2],
+            lambda: h / xp.sqrt((h * h).sum(axis)[None].sum() + 1) + x,
+            lambda: xp.sin(h) + xp.concat([h[..., 1:], x[..., :1]], -1) / 2,
+            lambda: xp.cos(h.sum(-1)[..., None]) * x + xp.arange(h.shape[-1]),
+            lambda: xp.maximum(h * keep, x[..., :1]),
+        ]
+        h = (linear if is_linear else linear + others)[picks[0] % (12 - 6 * is_linear)]()
+        outputs = [
+            lambda: h,
+            lambda: (h * row).sum(-1),
+            lambda: (h * h).sum(axis) * 2,
+            lambda: h @ row.mT,
+            lambda: xp.concat([h.sum(-2), row[..., 0, :]], -1),
+            lambda: xp.tanh(h.sum(axis)) + 1,
+        ]
+        totals = [lambda: total, lambda: total + h.sum(), lambda: total / 2 + (h * x).sum()]
+        return (h, totals[picks[1] % 3]()), [outputs[n % 6]() for n in picks[2 : 3 + picks[3] % 2]]
+
+    return step
+
+
+@each_seed
+def test_recurrences_match_pytorch(seed, small_tiles):
+    rng = random.Random(seed)
+    is_linear, reverse = rng.random() < 0.4, rng.random() < 0.3
+    shapes = (
+        [(1, 1), (2, 1), (1, 3), (2, 2)]
+        if is_linear
+        else [(6, 4), (3, 16, 4), (2, 3, 5, 8), (130, 2), (4, 12, 12)]
+    )
+    shape, length = rng.choice(shapes), rng.choice((16, 29, 45) if is_linear else (2, 5, 9))
+    block = rng.choice((None, None, None, 4))
+
+    def run(xp, scan, x, column, row, first, weight):
+        step = random_step(random.Random(seed), xp, weight, is_linear)
+        (h, total), ys = scan(step, (first, first.sum()), (xp.tanh(x) * 2, column, row), reverse)
+        return [h, total, *ys]
+
+    def scan(step, carry, xs, reverse):
+        return ow.scan(step, carry, xs, reverse=reverse, checkpoint_every=block)
+
+    shapes = [(length, *x) for x in (shape, (*shape[:-1], 1), (*shape[:-2], 1, shape[-1]))]
+    arrays = [
+        normal(*x, seed=n) for n, x in enumerate([*shapes, shape, shape[-rng.randint(1, 2) :]])
+    ]
+    ours = ow.primitive(lambda *x: run(ow, scan, *x))
+    assert_agree(ours, lambda *x: run(torch, python_scan, *x), arrays, rng)
