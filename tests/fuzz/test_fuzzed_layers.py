@@ -165,7 +165,7 @@ def random_step(rng, xp, weight, is_linear):
         ]
         others = [
             lambda: xp.tanh(h * weight + x),
-            lambda: keep * h + column * (row - (column.mT @ h)) / 40 / h.shape[-2],
+            lambda: keep * h + column * (row - (column.swapaxes(-1, -2) @ h)) / 40 / h.shape[-2],
             lambda: h / xp.sqrt((h * h).sum(axis)[None].sum() + 1) + x,
             lambda: xp.sin(h) + xp.concat([h[..., 1:], x[..., :1]], -1) / 2,
             lambda: xp.cos(h.sum(-1)[..., None]) * x + xp.arange(h.shape[-1]),
@@ -176,7 +176,7 @@ def random_step(rng, xp, weight, is_linear):
             lambda: h,
             lambda: (h * row).sum(-1),
             lambda: (h * h).sum(axis) * 2,
-            lambda: h @ row.mT,
+            lambda: h @ row.swapaxes(-1, -2),
             lambda: xp.concat([h.sum(-2), row[..., 0, :]], -1),
             lambda: xp.tanh(h.sum(axis)) + 1,
         ]
