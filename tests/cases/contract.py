@@ -34,6 +34,13 @@ CASES = [
         ]
     ),
     Case("linear", functional.linear, [(2, 9, 33), (70, 33), (70,)]),
+    Case(
+        "grouped_matmul",
+        lambda x, weights: (x[:, :, None] @ weights[IDS])[:, :, 0],
+        [(2, 1, 21), (7, 21, 19)],
+        lambda x, weights: ow.grouped_matmul(x, weights, IDS),
+        rejects=[[(3, 4), (7, 5, 2), IDS], [(3, 4), (6, 4, 2), IDS], [(3, 4), (7, 4, 2), (3,)]],
+    ),
     Case("embedding", lambda table: table[IDS], [(7, 21)], lambda table: ow.embedding(IDS, table)),
     Case("matmul refusals", torch.matmul, [(2, 3), (3,)], rejects=[[(2, 3), (2, 3)], [(), (2,)]]),
     Case("linear refusals", functional.linear, [(3,), (2, 3)], rejects=[[(3,), (3, 2)]]),

@@ -3,7 +3,7 @@ from torch.nn import functional
 import opwright as ow
 from cases.row import Case, called
 
-IMAGES = (2, 4, 13, 18)
+IMAGES, VOLUMES = (2, 4, 13, 18), (2, 3, 5, 6, 7)
 
 
 def dynamic_conv(x, weights, causal=True):
@@ -54,6 +54,33 @@ CASES = [
     conv2d("depthwise", [IMAGES, (8, 1, 2, 3), (8,)], stride=(1, 2), padding=1, groups=4),
     conv2d("large", [IMAGES, (3, 4, 9, 8)], stride=(4, 1), padding="valid"),
     conv2d("of no images", [(0, 4, 5, 5), (3, 4, 2, 2)]),
+    called("conv3d", functional.conv3d, [VOLUMES, (5, 3, 2, 3, 3), (5,)], (1, 2, 1), 1),
+    called(
+        "conv_transpose1d",
+        functional.conv_transpose1d,
+        [(4, 9), (4, 3, 2), (6,)],
+        *(3, 1, 2, 2, 3),
+        rejects=[
+            [(4, 9), (3, 3, 2)],
+            [(4, 9), (4, 3, 2), None, 2, 0, 2],
+            [(4, 1), (4, 3, 2), None, 1, 1],
+        ],
+    ),
+    called("conv_transpose2d", functional.conv_transpose2d, [IMAGES, (4, 5, 4, 3), (5,)], 2, 1),
+    called("conv_transpose3d", functional.conv_transpose3d, [VOLUMES, (3, 2, 2, 2, 2)], stride=2),
+    called("max_pool1d", functional.max_pool1d, [(2, 3, 70)], 30, 7, 5),
+    called("max_pool3d", functional.max_pool3d, [VOLUMES], 2, ceil_mode=True),
+    called("avg_pool1d", functional.avg_pool1d, [(20, 70)], 20, 3, 5),
+    called("avg_pool3d", functional.avg_pool3d, [VOLUMES], 3, 2, 1, True, False),
+    *(
+        called(f"grid_sample {options}", functional.grid_sample, shapes, *options)
+        for shapes, options in [
+            ([(2, 9, 5, 6), (2, 4, 7, 2)], ("bilinear", "zeros", False)),
+            ([(2, 3, 5, 6), (2, 4, 7, 2)], ("bilinear", "reflection", True)),
+            ([(2, 3, 5, 6), (2, 4, 7, 2)], ("nearest", "reflection", False)),
+            ([VOLUMES, (2, 2, 3, 4, 3)], ("bilinear", "border", False)),
+        ]
+    ),
     called(
         "max_pool2d", functional.max_pool2d, [IMAGES], 2, rejects=[[IMAGES, 2, 1, 2], [IMAGES, 14]]
     ),

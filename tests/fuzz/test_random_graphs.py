@@ -51,9 +51,8 @@ def test_random_program(seed):
     graph = graph_of(values_and_gradients, *wide)
     expected = evaluate(graph, [*wide[0], *wide[1]])
     verify(graph)
-    *passes, _leaves_the_core_ops = graph_passes(
-        [contiguous(x.shape) for x in graph.inputs], Llvm().traits
-    ).values()
+    every = graph_passes([contiguous(x.shape) for x in graph.inputs], Llvm().traits)
+    passes = list(every.values())[: list(every).index("copy transposed tables")]  # Core ops alone.
     for graph_pass in (*PROGRAM_PASSES.values(), *passes):
         verify(graph := graph_pass(graph))
 

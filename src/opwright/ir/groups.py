@@ -51,7 +51,7 @@ def as_grouped(product: Node, opaque: Container[Node] = ()) -> Node | None:
 
 
 def _with_gathered(product: Node, side: int, opaque: Container[Node]) -> Node | None:
-    views, gather = [], product.inputs[side]
+    views, gather = list[Node](), product.inputs[side]
     while gather.op in (ops.RESHAPE, ops.PERMUTE) and gather not in opaque:
         views.insert(0, gather)
         gather = gather.inputs[0]

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from typing import Any
 
 from opwright.errors import ArgumentError
@@ -11,15 +12,18 @@ from opwright.frontend.tracing.primitive import primitive
 from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import build, ops
 from opwright.ir.convolution import Role
+from opwright.ir.node import apply
 from opwright.ops.checks import floats, real_numbers
 from opwright.ops.convolve import filtered
-from opwright.ops.create import arange, ones
+from opwright.ops.create import arange, ones, zeros
 from opwright.ops.elementwise import clip, isnan, where
 from opwright.ops.shape import pad
 from opwright.ops.windows import Frame, batched, frames_for, per_axis, positions_in
+from opwright.runtime.context import current
 
-_MOST_COMPARED = 27
-"""A window with up to so many taps is a chain of comparisons, whose gradient needs no scatter."""
+_MOST_COMPARED = 9
+"""So many taps are a chain of comparisons, whose gradient needs no scatter."""
+_STILL = Frame(1, 1, 1, 0, 0)
 
 
 def _pool_frames(
@@ -43,19 +47,37 @@ def max_pool(axes: int, given: Tensor, size: Any, moves: tuple[Any, Any, Any], c
     op = f"max_pool{axes}d"
     x = batched(op, real_numbers(op, given), axes)
     frames = _pool_frames(op, x, size, moves, ceil)
+    positions_in(op, x, frames)
+    if math.prod(frame.taps for frame in frames) <= _MOST_COMPARED:
+        x = _greatest(op, x, frames)
+    else:  # The last axis goes first, so that a tie is still won by the first place.
+        for axis in reversed(range(axes)):
+            x = _greatest(op, x, [frame if n == axis else _STILL for n, frame in enumerate(frames)])
+    return x.reshape(x.shape[-given.ndim :])
+
+
+def _greatest(op: str, x: Tensor, frames: list[Frame]) -> Any:
+    """The first greatest of each window, or its last NaN."""
     space = positions_in(op, x, frames)
     # A whole number of strides, so that each axis can be seen as (positions, stride).
     widths = [
         (frame.before, frame.after + -(frame.before + n + frame.after) % frame.stride)
         for frame, n in zip(frames, x.shape[2:], strict=True)
     ]
-    y = pad(x, [(0, 0), (0, 0), *widths], constant_values=build.identity(ops.MAX, x.dtype))
-    if math.prod(frame.taps for frame in frames) <= _MOST_COMPARED:
-        y = functools.reduce(lambda a, b: where((b > a) | isnan(b), b, a), _taps(y, frames, space))
-    else:
-        for axis in reversed(range(axes)):
-            y = _greatest_along(y, 2 + axis, frames[axis], space[axis])
-    return y.reshape(y.shape[-given.ndim :])
+    x = pad(x, [(0, 0), (0, 0), *widths], constant_values=build.identity(ops.MAX, x.dtype))
+    for axis, frame in enumerate(frames):
+        if frame.taps > _MOST_COMPARED:
+            return _gathered_greatest(x, 2 + axis, frame, space[axis])
+    taps = _taps(x, frames, space)
+    best, chosen = taps[0].detach(), zeros(taps[0].shape, "int32")
+    for n, tap in enumerate(taps[1:], 1):
+        wins = (tap > best) | isnan(tap)
+        best, chosen = where(wins, tap.detach(), best), where(wins, n, chosen)
+    if not (node_of(x).is_inexact and current.records_gradients):
+        return best
+    # The gradient then needs only the choice, and not each comparison on the way to it.
+    picked = functools.reduce(operator.add, (where(chosen == n, y, 0) for n, y in enumerate(taps)))
+    return wrap(apply(ops.OVERWRITE, node_of(best), node_of(picked)))
 
 
 def _taps(x: Tensor, frames: list[Frame], space: tuple[int, ...]) -> list[Tensor]:
@@ -77,8 +99,7 @@ def _taps(x: Tensor, frames: list[Frame], space: tuple[int, ...]) -> list[Tensor
     return found
 
 
-def _greatest_along(x: Tensor, axis: int, frame: Frame, positions: int) -> Tensor:
-    """The first greatest of each window, or its last NaN."""
+def _gathered_greatest(x: Tensor, axis: int, frame: Frame, positions: int) -> Tensor:
     spec = build.Window(axis, x.ndim, frame.stride, frame.dilation)
     windows = wrap(build.window(node_of(x.detach()[..., None]), spec, positions, frame.taps))
     taps = arange(frame.taps, dtype="int32")
@@ -105,7 +126,7 @@ def avg_pool(
     space, channels = positions_in(op, x, frames), x.shape[1]
     filters = ones((channels, min(channels, 1), *(frame.taps for frame in frames)), x.dtype)
     total = filtered(x, Role.IMAGE, filters, channels or 1, frames, space)
-    counts = []
+    counts: list[Any] = []
     for frame, length, positions in zip(frames, x.shape[2:], space, strict=True):
         margin = frame.before * counts_padding
         starts = arange(positions) * frame.stride - frame.before

@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import groupby, product
+from operator import add
 from typing import NamedTuple
 
 from opwright.compiler.graph.layouts import is_channels_last, likely_strides
@@ -71,7 +72,7 @@ def _has_poor_rows(node: Node) -> bool:
 class _Phases(NamedTuple):
     """Neighbouring places within a stride, whose taps meet the same positions of the output."""
 
-    count: int
+    places: int
     taps: int
     first_tap: int
     tap_step: int
@@ -170,7 +171,7 @@ class _Lowering:
         padded = self._stored(
             y, [(a, b - a + n) for a, b, n in zip(starts, ends, strides, strict=True)]
         )
-        columns = channels * math.prod(max(x.count for x in run if x.taps) for run in runs)
+        columns = channels * math.prod(max(x.places for x in run if x.taps) for run in runs)
         as_sums = y.shape[2] == 1 or columns < _FEWEST_COLUMNS or not y.is_float
 
         # The parts are on the axes (batch, group, *phases, channel, *strides).
@@ -182,7 +183,7 @@ class _Lowering:
             if len(chosen) < len(axes):
                 pieces = [joined([*chosen, x]) for x in runs[len(chosen)]]
                 return build.concat(pieces, order.index(2 + len(chosen)))
-            shape = (*y.shape[:2], *(x.count for x in chosen), channels, *strides)
+            shape = (*y.shape[:2], *(x.places for x in chosen), channels, *strides)
             part = const(0, y.dtype, shape)
             if all(x.taps for x in chosen):
                 moves = [
@@ -302,17 +303,32 @@ class _Lowering:
             pairs.append((a, b))
         return pairs
 
+    def _in_lines(self, windows: Node, filters: Node) -> list[list[tuple[Node, Node]]]:
+        """Factors whose products are added in registers. A long axis is cut into equal pieces."""
+        pairs, axis = self._each_tap(windows, filters), self._taps[-1]
+        length, rest = divmod(pairs[0][0].shape[axis], _MOST_IN_A_LINE)
+        if not length:
+            return [pairs]
+        ((a, b),), end = pairs, length * _MOST_IN_A_LINE
+        lines = [(n, length) for n in range(0, end, length)], [(end + n, 1) for n in range(rest)]
+        return [
+            [(build.slice_axis(a, axis, *cut), build.slice_axis(b, axis, *cut)) for cut in line]
+            for line in filter(None, lines)
+        ]
+
     def _summed(self, windows: Node, filters: Node) -> Node:
         if self._channels_last and self._pads_first:
             filters = _in_order(filters, [*range(2, filters.ndim), 0, 1], copied)
         filters = build.reshape(filters, (1, *filters.shape, *self._units))
-        (a, b), *others = self._each_tap(windows, filters)
-        terms = reduce(_multiply_add, others, a * b)
         *outer, last = self._positions
         order = [_BATCH, _GROUP, _OUTPUT, _CHANNEL, *self._taps, *self._positions]
         if self._channels_last:
             order = [_BATCH, *outer, _CHANNEL, *self._taps, last, _GROUP, _OUTPUT]
-        y = _total(terms, order, [_CHANNEL, *self._taps])
+        totals = []
+        for (a, b), *others in self._in_lines(windows, filters):
+            terms = reduce(_multiply_add, others, a * b)
+            totals.append(_total(terms, order, [_CHANNEL, *self._taps]))
+        y = reduce(add, totals)
         return build.reshape(y, (*y.shape[:3], *y.shape[-len(self._units) :]))
 
     def _filter_by_sums(self, windows: Node, y: Node) -> Node:
@@ -356,7 +372,7 @@ def _flipped(filters: Node, chosen: Sequence[_Phases], depth: Sequence[int]) -> 
     for axis, run in enumerate(chosen, 3):
         x = build.slice_axis(x, axis, run.first_tap, x.shape[axis] - run.first_tap)
         spec = build.Window(axis, axis + count, run.tap_step, 1)
-        x = build.flip(build.window(x, spec, run.taps, run.count), axis)
+        x = build.flip(build.window(x, spec, run.taps, run.places), axis)
     taps, columns = list(range(3, 3 + count)), [*range(3 + count, x.ndim), 2]
     if depth:  # It is stored as the matmul's right operand.
         x = _in_order(x, [0, *(1 if n == _CHANNEL else n - 1 for n in depth), *columns], copied)

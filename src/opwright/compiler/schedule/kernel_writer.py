@@ -50,7 +50,7 @@ def write_kernel(
         rows_in_order=max(statements[0].colliding // writer.width, 1) * group.scatters,
         product=group.product,
         stores_product_only=len(statements) == 1 and statements[0].kind is Kind.MATMUL,
-        prologues=tuple(x and x.kernel() for x in prologues),
+        prologues=tuple(x.kernel() if x else None for x in prologues),
     )
     launch.bytes = sum(x.bytes_moved() for x in (writer, *prologues) if x)
     launch.flops = flops_of({node for statement in statements for node in statement.covered})

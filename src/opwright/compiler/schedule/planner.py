@@ -87,8 +87,8 @@ def _call(call: Call, traits: Traits, checks: list[Bounds]) -> Action:
     spec: Loop = call.node.attr
     if is_one_kernel(spec):
         nodes = ordered(spec.body.outputs)
-        stacked = sum(x.bytes for x in call.targets[spec.carried :])
-        moved = stacked + sum(x.size * x.dtype.itemsize for x in call.node.inputs)
+        written = sum(x.bytes for x in call.targets[spec.carried :])
+        moved = written + sum(x.size * x.dtype.itemsize for x in call.node.inputs)
         origins = sorted({x.origin for x in nodes if x.origin})
         return TileLaunch(
             call, bytes=moved, flops=spec.iterations * flops_of(nodes), origins=origins

@@ -218,7 +218,7 @@ class _Task:
         stride = f.add(f.round_up(counts[1], ROW_PADDING), ROW_PADDING)
         with f.when(f.compare("sgt", f.least(rows, columns), 0)):
             name = ("left_prologue", "right_prologue")[side]
-            self._run(name, *zip(starts, counts, strict=True), staging, stride)
+            self._run(name, (starts[0], counts[0]), (starts[1], counts[1]), staging, stride)
         return staging, f.select(is_upright, stride, 1), f.select(is_upright, 1, stride)
 
     def _pack_panels(self, offset: Register, depth: Register) -> None:

@@ -149,13 +149,28 @@ def _product_step(
         ends = (product.depth, product.left.buffer.size), (1, product.depth)
         axes = [_axes_between(windows.at, *pair) for pair in ends]
     offsets, kernel_args = _batch_offsets(product), _row_arguments(launch, locate)
+    left, right = (view.layout.strides for view in product.operands)
+    entries = [x[abi.ENTRY] if x else 0 for x in (*kernels, epilogue)]
     arguments = matmul_kernel.Arguments(
-        *(product.rows, product.depth, product.groups),
-        *(x for view in product.operands for x in view.layout.strides[-2:]),
-        *(stride, slab, band_start, staging_start, result_start),
-        *(x.ctypes.data for x in (offsets, *axes)),
-        *(x[abi.ENTRY] if x else 0 for x in (*kernels, epilogue)),
-        kernel_args.ctypes.data,
+        rows=product.rows,
+        depth=product.depth,
+        groups=product.groups,
+        left_row_stride=left[-2],
+        left_depth_stride=left[-1],
+        right_depth_stride=right[-2],
+        right_column_stride=right[-1],
+        result_stride=stride,
+        slab=slab,
+        band_start=band_start,
+        staging_start=staging_start,
+        result_start=result_start,
+        batch_offsets=offsets.ctypes.data,
+        row_axes=axes[0].ctypes.data,
+        depth_axes=axes[1].ctypes.data,
+        left_prologue=entries[0],
+        right_prologue=entries[1],
+        epilogue=entries[2],
+        kernel_args=kernel_args.ctypes.data,
     )
     names = ("left", "right", "s0", "bounds")
     slots = [word for name in names for word in locate(pointers.get(name, pointers["s0"]))]

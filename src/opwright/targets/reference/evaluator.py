@@ -99,25 +99,24 @@ def _window(node: Node, x: Array) -> Array:
 def _convolve(node: Node, *given: Array) -> Array:
     """One tap at a time, over a padded image."""
     slides, gives = node.attr
-    image, filters, output = *given[:gives], np.zeros(node.shape, node.dtype), *given[gives:]
+    arrays = dict(zip(node.attr.takes, given, strict=True))
+    image, filters, output = (arrays.get(x, np.zeros(node.shape, node.dtype)) for x in Role)
     axes = list(zip(slides, image.shape[3:], filters.shape[3:], output.shape[3:], strict=True))
-    after = [(x.before, count * x.stride + taps * x.dilation) for x, _, taps, count in axes]
-    padded = np.pad(image, [(0, 0)] * 3 + after)
+    widths = [(x.before, count * x.stride + taps * x.dilation) for x, _, taps, count in axes]
+    padded, whole = np.pad(image, [(0, 0)] * 3 + widths), (slice(None),) * 3
+    space = "xyz"[: len(slides)]
+    labels = [f"ngc{space}", "goc", f"ngo{space}"]
+    formula = ",".join(labels[role] for role in node.attr.takes) + "->" + labels[gives]
     for place in np.ndindex(filters.shape[3:]):
-        seen = (
+        seen = tuple(
             slice(tap * x.dilation, tap * x.dilation + count * x.stride, x.stride)
             for tap, (x, _, _, count) in zip(place, axes, strict=True)
         )
-        views = padded[(..., *seen)], filters[(..., *place)], output
-        if gives == Role.FILTER:
-            views[1][...] = np.einsum("ngc...,ngo...->goc...", views[0], output).sum(
-                tuple(range(3, output.ndim)), node.dtype
-            )
-        else:
-            formula = ("goc,ngo...->ngc...", "", "ngc...,goc->ngo...")[gives]
-            views[gives][...] += np.einsum(formula, *views[:gives], *views[gives + 1 :])
-    inside = (slice(x.before, x.before + length) for x, length, _, _ in axes)
-    return (padded[(..., *inside)], filters, output)[gives]
+        views = padded[whole + seen], filters[whole + place], output
+        views[gives][...] += np.einsum(formula, *views[:gives], *views[gives + 1 :])
+    inside = tuple(slice(x.before, x.before + length) for x, length, _, _ in axes)
+    found: Array = (padded[whole + inside], filters, output)[gives]
+    return found
 
 
 def _grouped_matmul(node: Node, a: Array, b: Array, bounds: Array) -> Array:

@@ -66,7 +66,7 @@ def _state_of(spec: Loop) -> tuple[int, Node] | None:
     if len(states) != 1 or not (state := body.inputs[states[0]]).is_float:
         return None
     slope = _slope(body.outputs[states[0]], state)
-    return slope and (states[0], slope)
+    return (states[0], slope) if slope else None
 
 
 def _chunked(node: Bundle, costs: Costs) -> list[Node] | None:
