@@ -4,6 +4,8 @@ before:  w = cast(int8) * scale;  y = matmul(x, transpose(w))
 after:   y = matmul(x, transpose(prologue(cast(int8) * scale)))
 """
 
+import math
+
 from opwright.compiler.traits import Costs
 from opwright.ir import build, ops
 from opwright.ir.graph import Graph, ordered
@@ -54,17 +56,24 @@ def compute_while_packing(graph: Graph, costs: Costs) -> Graph:
 
 
 def _is_widened(operand: Node, kept: set[Node]) -> bool:
+    """From arrays in memory or, failing that, from values that are rounded to 16 bits."""
     while operand.op in ops.VIEWS:
         operand = operand.inputs[0]
-    pending, instructions, source_bytes = [operand], 0, 0
+    sources = (_made_from(operand, kept, stops) for stops in (False, True))
+    return any(3 * size <= 2 * operand.size * operand.dtype.itemsize for size in sources)
+
+
+def _made_from(operand: Node, kept: set[Node], stops_at_rounding: bool) -> float:
+    """How many bytes. Infinity unless a few instructions make it, a conversion among them."""
+    pending, instructions, size, is_cast = [operand], 0, 0, False
     for node in pending:
-        is_rounding = node.op is ops.CAST and node.attr
-        if (node.op.elementwise or node.op in ops.VIEWS) and not is_rounding and node not in kept:
+        is_stored = node in kept or (stops_at_rounding and node.op is ops.CAST and node.attr)
+        if (node.op.elementwise or node.op in ops.VIEWS) and not is_stored:
             instructions += node.op.cost
+            is_cast |= node.op is ops.CAST and 2 * node.size >= operand.size
             pending += [x for x in node.inputs if x not in pending]
         elif node.op is not ops.CONST:
-            source_bytes += node.size * node.dtype.itemsize
+            size += node.size * node.dtype.itemsize
         if instructions > _MOST_INSTRUCTIONS:
-            return False
-    is_cast = any(x.op is ops.CAST and x.size * 2 >= operand.size for x in pending)
-    return is_cast and 3 * source_bytes <= 2 * operand.size * operand.dtype.itemsize
+            return math.inf
+    return size if is_cast else math.inf

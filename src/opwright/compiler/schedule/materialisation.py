@@ -108,10 +108,12 @@ def _required(nodes: Sequence[Node], results: Sequence[Node], uses: Counter[Node
         for piece in node.inputs
         if uses[piece] == 1
     }
+    in_prologues = _only_in_prologues(nodes, results)
     for node in nodes:
         if node.op in _ALWAYS or (node.op is ops.CONCAT and node not in nested):
             materialised.add(node)
-        if node.op is ops.CAST and node.attr and node.inputs[0].op not in GIVEN:
+        is_rounding = node.op is ops.CAST and node.attr and node.inputs[0].op not in GIVEN
+        if is_rounding and node not in in_prologues:
             materialised.add(node)  # If anything is stored for later, it should be the 16-bit form.
         if node.op in ops.PRODUCTS:
             materialised.update(_storage_behind(x) for x in node.inputs if not prologue_behind(x))
@@ -122,6 +124,16 @@ def _required(nodes: Sequence[Node], results: Sequence[Node], uses: Counter[Node
         elif node.op is ops.GATHER:
             materialised.add(_storage_behind(node.inputs[0]))
     return {node for node in materialised if node.op not in GIVEN}
+
+
+def _only_in_prologues(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
+    found, elsewhere = set(), set(results)
+    for node in reversed(nodes):
+        if node.op is PROLOGUE or (node not in elsewhere and node.op not in _ALWAYS):
+            found.add(node)
+        else:
+            elsewhere.update(node.inputs)
+    return found
 
 
 def _unpadded(windows: Node) -> Node:

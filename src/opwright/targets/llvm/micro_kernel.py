@@ -141,7 +141,8 @@ def _write_micro_kernel(
     def multiply(inner: Register) -> None:
         first = f.at(panel, element, f.mul(inner, tile.columns))
         right = [f.load(vector, f.at(first, element, n * lanes)) for n in range(vectors)]
-        for column in range(0, vectors * lanes, per_line):
+        # With one line for each step, the processor fetches a panel ahead by itself.
+        for column in range(0, vectors * lanes * (tile.columns > per_line), per_line):
             f.prefetch(f.at(first, element, _PANEL_ROWS_AHEAD * tile.columns + column))
         along = left.along(f, inner)
         for row, start in enumerate(left_rows):

@@ -25,6 +25,8 @@ _PANEL_SHARE = 3 / 8
 _LEAST_PANEL_BYTES = 384 << 10
 """With less, reading the left operand again for each block costs more than a small cache saves."""
 _MOST_BLOCK_ROWS = 1536
+_FEWEST_BLOCK_ROWS = 384
+"""For a product so narrow that its block of the result then stays in cache from slab to slab."""
 
 
 class Outline(NamedTuple):
@@ -119,7 +121,8 @@ def tile_product(launch: Launch, product: Product, tile: Tile, itemsize: int, co
     widest = int(max(_PANEL_SHARE * caches().own, _LEAST_PANEL_BYTES) / panel_bytes)
     panels = math.ceil(product.columns / tile.columns)
     blocks = math.ceil(panels / widest)
-    chunks = math.ceil(product.rows / _MOST_BLOCK_ROWS)
+    is_narrow = _FEWEST_BLOCK_ROWS * product.columns * itemsize <= _PANEL_SHARE * caches().own
+    chunks = math.ceil(product.rows / (_FEWEST_BLOCK_ROWS if is_narrow else _MOST_BLOCK_ROWS))
     while (tasks := batch * chunks * blocks) < 4 * wanted and tasks % wanted:
         if product.rows / chunks >= product.columns / blocks or panels % (blocks + 1):
             chunks += 1

@@ -28,7 +28,7 @@ from opwright.ir.rewrite import Rules, rewrite
 _RULES = Rules(simplify.RULES)
 _RULES.on(ops.MATMUL)(vector_products_as_sums)
 
-_BLOCKS = 16
+_BLOCKS = 8
 _GRID_TILE = 2048
 
 Tiles = Mapping[Dimension, int]
@@ -133,7 +133,7 @@ def _for_cores(spec: Loop, alignment: Alignment, costs: Costs) -> Tiles:
         length = node.shape[axis]
         left = _divisor(length, length * wanted // size)
         is_thin = axis == long_axes(node)[-1] and left < costs.lanes // 8
-        is_costly = cuttable[node, axis] * (length // left) * _BLOCKS > node.size
+        is_costly = cuttable[node, axis] * (length // left) > node.size // _BLOCKS // 2
         if left < length and not is_thin and not is_costly:
             tiles[alignment[node, axis]], size = left, size // length * left
     return tiles

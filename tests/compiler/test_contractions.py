@@ -1,0 +1,122 @@
+"""A matmul's operands may be windows, conversions or groups, and none of those is stored."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_close, normal
+from on_device import redirect
+from torch.nn import functional
+
+import opwright as ow
+
+TARGETS = pytest.mark.parametrize("target_name", ["cpu", "triton"])
+
+
+def empty(*shape, dtype=np.float32):
+    return np.empty(shape, dtype)
+
+
+@TARGETS
+@pytest.mark.parametrize(
+    ("op", "shapes", "options"),
+    [
+        (ow.conv1d, [(8, 64, 4096), (64, 64, 15)], {"padding": 7}),
+        (ow.conv2d, [(16, 64, 32, 32), (64, 64, 3, 3)], {"padding": 2, "dilation": 2}),
+        (ow.conv2d, [(16, 64, 32, 32), (64, 8, 5, 5)], {"stride": 2, "groups": 8}),
+        (ow.conv2d, [(16, 64, 32, 32), (64, 1, 7, 7)], {"padding": 3, "groups": 64}),
+        (ow.conv3d, [(4, 32, 16, 16, 16), (32, 32, 3, 3, 3)], {"padding": 1}),
+        (ow.conv_transpose2d, [(16, 64, 32, 32), (64, 16, 4, 4)], {"stride": 2}),
+    ],
+)
+def test_a_convolution_stores_no_windows(op, shapes, options, target_name):
+    arrays = [empty(*shape) for shape in shapes]
+    report = ow.explain(op, *arrays, **options, backward=True, target=target_name)
+    assert report.arena_bytes < 3.5 * arrays[0].nbytes
+
+
+def test_a_convolution_on_a_gpu_takes_five_launches_with_its_neighbours():
+    layer = ow.primitive(lambda x, w: ow.conv2d(x, w, padding=1) * 2 + 1)
+    arrays = empty(16, 64, 32, 32), empty(64, 64, 3, 3)
+    assert len(ow.explain(layer, *arrays, target="triton").kernels) == 1
+    report = ow.explain(ow.conv2d, *arrays, padding=1, backward=True, target="triton")
+    assert len(report.kernels) <= 5
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.complex64, torch.bfloat16])
+def test_convolutions_of_other_dtypes(dtype):
+    x, w = (torch.tensor(normal(*shape) * 2).round() for shape in ((2, 4, 9, 8), (4, 4, 2, 2)))
+    x, w = (x + 1j * x.flip(0), w - 1j) if dtype.is_complex else (x, w)
+    for name in ("conv2d", "conv_transpose2d"):
+        found = getattr(ow, name)(x.to(dtype), w.to(dtype), stride=2, padding=1)
+        assert torch.equal(found, getattr(functional, name)(x, w, stride=2, padding=1).to(dtype))
+
+
+@pytest.mark.parametrize("in_dims", [(0, None), (None, 0), (0, 0)])
+def test_products_under_vmap(in_dims):
+    chosen = torch.tensor([2, 0, 2, 1])
+    for ours, theirs, shapes in [
+        (ow.conv1d, functional.conv1d, [(2, 3, 9), (5, 3, 2)]),
+        (
+            lambda x, w: ow.grouped_matmul(x, w, chosen),
+            lambda x, w: (x[:, None] @ w[chosen])[:, 0],
+            [(4, 5), (3, 5, 2)],
+        ),
+    ]:
+        pairs = zip(shapes, in_dims, strict=True)
+        arrays = [torch.tensor(normal(*[3] * (dim == 0), *shape)) for shape, dim in pairs]
+        found, expected = (
+            torch.vmap(torch.func.grad(lambda *x, f=f: f(*x).sin().sum(), (0, 1)), in_dims)(*arrays)
+            for f in (ours, theirs)
+        )
+        for x, y in zip(found, expected, strict=True):
+            assert_close(x, y, 1e-5)
+
+
+DEQUANTISED = {
+    "int8": lambda x, w, s: x @ (w.float() * s).T,
+    "blocks": lambda x, w, s: x @ (w.view(320, 4, 64) * s[..., None]).view(320, 256).T,
+    "bfloat16": lambda x, w, s: functional.linear(x.bfloat16(), w.bfloat16() * s.bfloat16()),
+    "float16": lambda x, w, s: x @ w.float().T,
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", "triton", "opencl"])
+@pytest.mark.parametrize("name", DEQUANTISED)
+def test_narrow_weights_are_never_stored_widened(name, device, monkeypatch):
+    formula = DEQUANTISED[name]
+    w = torch.tensor(normal(320, 256) * 20).to(torch.float16 if name == "float16" else torch.int8)
+    arrays = torch.tensor(normal(9, 256)), w, 2.0 ** torch.arange(320)[:, None].remainder(3)
+    function = ow.from_torch(formula)
+    assert ow.explain(function, *arrays, target=device).arena_bytes < w.numel()
+    if device != "cpu":
+        redirect(monkeypatch, device)
+    assert_close(
+        function(*arrays).float(), formula(*arrays).float(), 4e-3 if name == "bfloat16" else 1e-6
+    )
+
+
+@TARGETS
+@pytest.mark.parametrize(
+    "formula",
+    [
+        ow.grouped_matmul,
+        lambda x, w, chosen: x[..., None, :] @ w[chosen],
+        lambda x, w, chosen: ow.einsum("ti,taio->tao", x[:, 0], w[chosen]),
+    ],
+)
+def test_experts_cost_only_their_share(formula, target_name):
+    arrays = empty(512, 1, 128), empty(64, 128, 256), np.zeros((512, 2), int)
+    report = ow.explain(ow.primitive(formula), *arrays, backward=True, target=target_name)
+    assert sum(x.flops for x in report.kernels) < 1.05 * 6 * 1024 * 128 * 256
+    assert max(x.bytes for x in report.kernels) < 2 * arrays[1].nbytes
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("largest", [True, False])
+def test_a_few_are_picked_as_a_stable_sort_would(dtype, largest):
+    x = torch.tensor(normal(40, 128) * 2).round().to(dtype)
+    x[::3, 5], x[::4, 9], x[::5, 2], x[7], x[8] = np.nan, np.inf, -np.inf, -np.inf, -np.nan
+    x[9] = torch.tensor([0.0, -0.0]).repeat(64)
+    assert all(x.kind != "argsort" for x in ow.explain(ow.topk, x, 5, largest=largest).kernels)
+    order = x.sort(descending=largest, stable=True).indices
+    assert torch.equal(ow.topk(x, 5, largest=largest)[1], order[:, :5])
