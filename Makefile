@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 GRAPH_FUZZERS := tests/fuzz/test_fuzzed_graphs.py tests/fuzz/test_random_graphs.py
+TILE_FUZZERS := tests/fuzz/test_fuzzed_chains.py tests/fuzz/test_fuzzed_layers.py
 
 .PHONY: demo test lint wheel-check fuzz fuzz-targets bench gpu-check arm-check
 
@@ -27,7 +28,7 @@ fuzz: .venv/test
 	OPWRIGHT_TEST_SEEDS=26000:27000 OPWRIGHT_TEST_CPU=sse2 $(BIN)/pytest -q -n auto tests/fuzz/test_fuzzed_graphs.py
 	OPWRIGHT_TEST_SEEDS=0:20000 $(BIN)/pytest -q -n auto tests/fuzz/test_fuzzed_programs.py
 	OPWRIGHT_TEST_SEEDS=0:1000 $(BIN)/pytest -q -n auto tests/fuzz/test_random_graphs.py tests/fuzz/test_random_blueprints.py
-	OPWRIGHT_TEST_SEEDS=0:1000 $(BIN)/pytest -q -n auto tests/fuzz/test_fuzzed_chains.py
+	OPWRIGHT_TEST_SEEDS=0:1000 $(BIN)/pytest -q -n auto $(TILE_FUZZERS)
 	OPWRIGHT_TEST_SEEDS=1000:2000 OPWRIGHT_TEST_TILES=1 $(BIN)/pytest -q -n auto $(GRAPH_FUZZERS)
 	OPWRIGHT_TEST_SEEDS=0:700 $(BIN)/pytest -q -n auto tests/fuzz/test_fuzzed_readers.py
 	$(BIN)/python tools/check_torch_ops.py
@@ -35,7 +36,9 @@ fuzz: .venv/test
 
 # PoCL's optimiser is on for the last seeds, as it is for users.
 fuzz-targets: .venv/test
-	OPWRIGHT_TEST_SEEDS=1000:1200 OPWRIGHT_TEST_TARGET=interpreter $(BIN)/pytest -q -n auto tests/fuzz/test_fuzzed_chains.py
+	OPWRIGHT_TEST_SEEDS=1000:1200 OPWRIGHT_TEST_TARGET=interpreter $(BIN)/pytest -q -n auto $(TILE_FUZZERS)
+	OPWRIGHT_TEST_SEEDS=1200:1300 OPWRIGHT_TEST_TARGET=triton $(BIN)/pytest -q -n auto $(TILE_FUZZERS)
+	OPWRIGHT_TEST_SEEDS=1300:1400 OPWRIGHT_TEST_TARGET=opencl $(BIN)/pytest -q -n auto $(TILE_FUZZERS)
 	OPWRIGHT_TEST_SEEDS=0:500 OPWRIGHT_TEST_TARGET=triton $(BIN)/pytest -q -n auto $(GRAPH_FUZZERS)
 	OPWRIGHT_TEST_SEEDS=500:1000 OPWRIGHT_TEST_TARGET=opencl $(BIN)/pytest -q -n auto $(GRAPH_FUZZERS)
 	OPWRIGHT_TEST_SEEDS=1000:1050 OPWRIGHT_TEST_TARGET=opencl POCL_EXTRA_BUILD_FLAGS= \

@@ -60,7 +60,7 @@ def target(request, monkeypatch):
 
 
 @pytest.fixture(autouse=bool(os.environ.get("OPWRIGHT_TEST_TILES")))
-def small_tiles(monkeypatch):
+def small_tiles(request, monkeypatch):
     """Makes tiles of a few elements worth it, so that small arrays take the paths of large ones.
 
     With OPWRIGHT_TEST_TILES set, every test has this.
@@ -78,7 +78,7 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(
         Triton, "traits", Triton.traits._replace(costs=small._replace(kernel_side=16))
     )
-    if os.environ.get("OPWRIGHT_TEST_TARGET") == "opencl":
+    if os.environ.get("OPWRIGHT_TEST_TARGET") == "opencl" or request.path.name == "test_opencl.py":
         from on_device import device_of
 
         opencl = device_of("opencl").target

@@ -7,7 +7,7 @@ import pytest
 import torch
 import trainees
 from cli.test_command import TEXT, opwright  # noqa: F401
-from fuzz import test_fuzzed_graphs, test_random_graphs
+from fuzz import test_fuzzed_graphs, test_fuzzed_layers, test_random_graphs
 from fuzz.test_fuzzed_graphs import rng  # noqa: F401
 from helpers import assert_close, assert_equal, both_modes, direction, normal, run_python
 from on_device import device_of, redirect
@@ -66,6 +66,13 @@ def test_random_program(seed, redirected):
 @pytest.mark.parametrize("seed", range(4))
 def test_fuzzed_program(seed, rng, redirected):  # noqa: F811
     test_fuzzed_graphs.test_fuzzed_program(seed, rng)
+
+
+@pytest.mark.parametrize("seed", [3, 21])  # In the last, threads share a value that a loop carries.
+def test_fuzzed_layers_there(seed, redirected, small_tiles):
+    test_fuzzed_layers.test_windows_match_pytorch(seed)
+    test_fuzzed_layers.test_contractions_match_pytorch(seed, small_tiles)
+    test_fuzzed_layers.test_recurrences_match_pytorch(seed, small_tiles)
 
 
 def test_nan_and_integers(redirected):

@@ -68,6 +68,8 @@ class TileWriter:
                 needed = self._value(inputs[-1], ir.SCALAR) if skips_each else None
                 with b.when(needed, variables) if needed else nullcontext():
                     self._step(variables)
+            if any(x.op is not ops.CONST for x in self._call.node.inputs[: spec.carried]):
+                b.barrier()  # Other threads may not have loaded the first values yet.
             for n, variable in enumerate(variables):
                 self._store(n, variable.value)
         return self._threads()
