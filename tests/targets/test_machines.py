@@ -11,6 +11,7 @@ from llvmlite import binding
 import opwright as ow
 from opwright.compiler.schedule.kernel import Launch
 from opwright.targets.llvm import machine, steps, team
+from opwright.targets.llvm.matmul_kernel import Variant
 from opwright.targets.llvm.target import Llvm
 
 AVX512 = "+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512bw,+avx512dq"
@@ -50,7 +51,9 @@ def test_kernels_compile_to_the_vectors_of_another_cpu(vector):
     ]
     assert sum(vector in kernel for kernel in kernels) >= 2
     assert not any("ldexp" in kernel for kernel in kernels)
-    assert vector in assembly(steps._matmul_source(other, np.dtype(np.float32)))
+    for is_indexed in (False, True):
+        variant = Variant(np.dtype(np.float32), is_indexed)
+        assert vector in assembly(steps._matmul_source(other, variant))
     assert "sched_yield" in assembly(team.runtime_source(other.is_x86))
 
 
