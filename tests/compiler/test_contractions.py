@@ -42,6 +42,13 @@ def test_a_convolution_on_a_gpu_takes_five_launches_with_its_neighbours():
     assert len(report.kernels) <= 5
 
 
+def test_a_large_image_gives_its_filter_an_accurate_gradient():
+    x, w = torch.rand(2, 2, 300, 260), torch.zeros(4, 2, 3, 3, requires_grad=True)
+    ow.conv2d(x, w, padding=1).sum().backward()
+    expected = functional.unfold(x.double(), 3, padding=1).sum((0, 2)).view(2, 3, 3)
+    assert_close(w.grad, expected.expand(4, -1, -1, -1), 5e-7)
+
+
 @pytest.mark.parametrize("dtype", [torch.int64, torch.complex64, torch.bfloat16])
 def test_convolutions_of_other_dtypes(dtype):
     x, w = (torch.tensor(normal(*shape) * 2).round() for shape in ((2, 4, 9, 8), (4, 4, 2, 2)))

@@ -52,7 +52,7 @@ def test_a_long_linear_recurrence_runs_in_chunks():
     assert {65, 308} <= set(steps)
 
 
-@pytest.mark.parametrize("case", ["amplifies", "overflows", "vanishes"])
+@pytest.mark.parametrize("case", ["amplifies", "overflows", "overflows in truth", "vanishes"])
 def test_chunks_give_way_where_they_would_be_wrong(case):
     a, b = (
         np.full(20_001, 2 if case == "amplifies" else 1, np.float32),
@@ -62,6 +62,8 @@ def test_chunks_give_way_where_they_would_be_wrong(case):
         b[0], b[1:] = 1, -1
     elif case == "overflows":  # Only a sum that starts within the second chunk does.
         b[[0, 70, 71]] = -3e38, 3e38, 3e38
+    elif case == "overflows in truth":
+        b[[0, 70, 71]] = 3e38, 3e38, -3e38
     else:
         a[:], b[0] = 1e-9, np.inf
     assert_equal(linear(a, b), step_by_step(a, b))

@@ -41,6 +41,8 @@ class Costs(NamedTuple):
     """To read or write one element in main memory."""
     pack: float = 8
     """To copy one into a matmul's panels."""
+    term: float = 4
+    """To multiply and add one element in a row kernel."""
     step: float = 30_000
     """To start a kernel."""
     tile: int = 1 << 16
@@ -60,6 +62,13 @@ class Costs(NamedTuple):
     def is_native(self) -> bool:
         """Whether loops run on threads of ours, which can skip a tile and need work dealt out."""
         return not self.kernel_side
+
+    def prefers_sums(self, uses: int, *, is_packed: bool) -> bool:
+        """Whether a row kernel beats a matmul, if each element of a matrix meets so few numbers.
+
+        A matmul's tile takes six rows for a matrix that it packs, or else a vector of columns.
+        """
+        return uses * self.term < (self.pack + 2 * 6 if is_packed else 2 * 8)
 
     def traffic(self, size: float) -> float:
         """To move one element of a working set of this size."""

@@ -1,8 +1,9 @@
 """Spells convolutions, windows and grouped matmuls in the ops that every array library has."""
 
 from opwright.compiler.graph import simplify
-from opwright.compiler.graph.convolutions import lower_convolutions
+from opwright.compiler.graph.convolutions.lowering import lower_convolutions
 from opwright.compiler.graph.operands import PROLOGUE
+from opwright.compiler.traits import GRID
 from opwright.ir import build, ops
 from opwright.ir.graph import Graph
 from opwright.ir.groups import as_masked_products
@@ -42,4 +43,4 @@ def with_common_ops(graph: Graph) -> Graph:
     if not _has_uncommon(graph):
         return graph
     strides = [contiguous(x.shape) for x in graph.inputs]
-    return _RULES.apply_to(lower_convolutions(_RULES.apply_to(graph), strides, pads_first=False))
+    return _RULES.apply_to(lower_convolutions(_RULES.apply_to(graph), strides, GRID.costs))

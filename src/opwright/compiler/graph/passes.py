@@ -13,7 +13,7 @@ from opwright.compiler.graph import (
     simplify,
     thin_products,
 )
-from opwright.compiler.graph.convolutions import lower_convolutions
+from opwright.compiler.graph.convolutions.lowering import lower_convolutions
 from opwright.compiler.graph.layouts import copy_transposed_tables
 from opwright.compiler.graph.operands import compute_while_packing
 from opwright.compiler.graph.pruning import prune_loops
@@ -50,13 +50,13 @@ def graph_passes(strides: Sequence[Strides], traits: Traits) -> Passes:
     first = Rules(simplify.RULES, components.RULES, traits.first_rules)
     last = Rules(simplify.RULES, reductions.rules(traits), half_precision.RULES, traits.last_rules)
     return {
-        "thin products as sums": partial(thin_products.as_sums, strides=strides),
+        "thin products as sums": partial(
+            thin_products.as_sums, strides=strides, costs=traits.costs
+        ),
         "split reductions": components.split_reductions,
         "take short axes apart": partial(components.take_apart, rules=first),
         "copy transposed tables": partial(copy_transposed_tables, strides=strides),
-        "lower convolutions": partial(
-            lower_convolutions, strides=strides, pads_first=traits.costs.is_native
-        ),
+        "lower convolutions": partial(lower_convolutions, strides=strides, costs=traits.costs),
         "reduce rows and columns": last.apply_to,
         "compute operands while packing": partial(compute_while_packing, costs=traits.costs),
     }

@@ -9,19 +9,19 @@ from functools import cache, reduce
 from operator import add
 
 from opwright.compiler.graph.layouts import likely_strides
+from opwright.compiler.traits import Costs
 from opwright.ir import build, ops
 from opwright.ir.graph import Graph
 from opwright.ir.node import Node
 from opwright.ir.strides import Strides
 
-_MOST_VECTORS = 4
 _SMALLEST_MATRIX = 1 << 14
 """Below this it saves microseconds, and costs a kernel to compile."""
 _SHORTEST_SIDE = 32
 _MOST_UNROLLED_TERMS = 64
 
 
-def as_sums(graph: Graph, strides: Sequence[Strides]) -> Graph:
+def as_sums(graph: Graph, strides: Sequence[Strides], costs: Costs) -> Graph:
     layouts = cache(lambda: likely_strides(graph, strides))
 
     def replace(node: Node, copy: Node) -> Node:
@@ -31,9 +31,9 @@ def as_sums(graph: Graph, strides: Sequence[Strides]) -> Graph:
         flip = build.transpose_matrices
         if _is_tiny(left, right):
             return _unrolled(left, right)
-        if _is_thin(left, right):
+        if _is_thin(left, right, costs):
             return _sums(left, right, layouts()[node.inputs[1]])
-        if _is_thin(flip(right), flip(left)):
+        if _is_thin(flip(right), flip(left), costs):
             return flip(_sums(flip(right), flip(left), layouts()[node.inputs[0]][-2:][::-1]))
         return copy
 
@@ -78,9 +78,9 @@ def _unrolled(left: Node, right: Node) -> Node:
     return build.concat([build.concat(row, axis + 1) for row in rows], axis)
 
 
-def _is_thin(vectors: Node, matrix: Node) -> bool:
+def _is_thin(vectors: Node, matrix: Node, costs: Costs) -> bool:
     is_large = matrix.size >= _SMALLEST_MATRIX and min(matrix.shape[-2:]) >= _SHORTEST_SIDE
-    return is_large and 0 < vectors.shape[-2] <= _MOST_VECTORS
+    return is_large and vectors.size > 0 and costs.prefers_sums(vectors.shape[-2], is_packed=True)
 
 
 def _sums(vectors: Node, matrix: Node, strides: Strides) -> Node:

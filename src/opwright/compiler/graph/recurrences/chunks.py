@@ -140,13 +140,13 @@ class _Chunks:
             for x, y in zip(spec.body.inputs[: spec.carried], spec.body.outputs, strict=False)
         ]
         found = self._side_by_side(carries, list(spec.body.outputs[spec.carried :]))
+        sizes = abs(found[position]) + abs(self._each(cast(last, state.dtype)))
         for n, first in enumerate(firsts[: spec.carried]):
             final = build.slice_axis(found[n], 0, 0 if spec.reverse else self._chunks - 1, 1)
             total = build.reshape(build.reduce(found[n], ops.ADD, [0]), first.shape)
             found[n] = build.reshape(final, first.shape) if n == position else first + total
         found[spec.carried :] = map(self._in_time, found[spec.carried :])
-        is_finite = abs(cast(last, state.dtype)) < math.inf
-        return found, build.reshape(build.reduce(is_finite, ops.MIN, range(state.ndim)), ())
+        return found, build.reshape(build.reduce(sizes < math.inf, ops.MIN, range(sizes.ndim)), ())
 
     def _each(self, x: Node) -> Node:
         return build.broadcast(x, (self._chunks, *x.shape))

@@ -1,0 +1,1 @@
+"""Convolutions as products or sums over windows. `lowering.py` has the pass."""

@@ -1,0 +1,97 @@
+"""Lowers convolutions to products or sums over windows, which are views and are never stored.
+
+before:  y = convolve(x, w)
+after:   y = transpose(matmul(windows(pad(x)) as (pixels, channels * taps), transpose(w)))
+"""
+
+import math
+from collections.abc import Sequence
+
+from opwright.compiler.graph.convolutions.form import (
+    FULL_COLUMNS,
+    GROUP,
+    OUTPUT,
+    Form,
+    channels_last_copy,
+)
+from opwright.compiler.graph.convolutions.phases import transposed
+from opwright.compiler.graph.convolutions.products import (
+    filter_by_products,
+    mixed_channels,
+    multiplied,
+)
+from opwright.compiler.graph.convolutions.sums import filter_by_sums, summed
+from opwright.compiler.graph.layouts import is_channels_last, likely_strides
+from opwright.compiler.graph.operands import copied
+from opwright.compiler.traits import Costs
+from opwright.ir import build, ops
+from opwright.ir.convolution import Role, Slide, arrays_of
+from opwright.ir.graph import Graph, ordered
+from opwright.ir.node import Node, Shape
+from opwright.ir.strides import Strides
+
+_SHORTEST_ROW = 8
+
+
+def lower_convolutions(graph: Graph, strides: Sequence[Strides], costs: Costs) -> Graph:
+    if all(node.op is not ops.CONVOLVE for node in ordered(graph.results)):
+        return graph
+    layouts, pads_first = likely_strides(graph, strides), costs.is_native
+
+    def lowered(node: Node, copy: Node) -> Node:
+        if node.op is not ops.CONVOLVE:
+            return copy
+        (slides, gives), (a, b) = node.attr, copy.inputs
+        image = node.inputs[gives == Role.IMAGE]
+        was_last = is_channels_last(image, layouts[image])
+        is_turned = pads_first and not was_last and _has_poor_rows(node)
+        form = Form(len(slides), was_last or is_turned, costs)
+        if is_turned or was_last:
+            a, b = (
+                x if role == Role.FILTER or not pads_first else _in_memory_order(x, layouts[old])
+                for role, x, old in zip(node.attr.takes, copy.inputs, node.inputs, strict=True)
+            )
+        found = (transposed, _filter, _output)[gives](form, a, b, slides, node.shape[3:])
+        return copied(found) if is_turned and gives != Role.FILTER else found
+
+    return graph.rebuilt(lowered)
+
+
+def _has_poor_rows(node: Node) -> bool:
+    """Whether a depthwise convolution gains enough from vectors of groups to be transposed."""
+    _, filters, output = (arrays_of(node)[role] for role in Role)
+    is_depthwise = filters.shape[1:3] == (1, 1) and filters.shape[0] >= FULL_COLUMNS
+    is_interleaved = node.attr.gives == Role.IMAGE and node.attr.slides[-1].stride > 1
+    return is_depthwise and (is_interleaved or 1 < output.shape[-1] < _SHORTEST_ROW)
+
+
+def _in_memory_order(x: Node, strides: Strides) -> Node:
+    """A value that is computed would otherwise be stored with its channels first."""
+    source = x
+    while source.op in ops.VIEWS:
+        source = source.inputs[0]
+    return x if source.op in ops.GIVEN and is_channels_last(x, strides) else channels_last_copy(x)
+
+
+def _output(form: Form, x: Node, filters: Node, slides: Sequence[Slide], space: Shape) -> Node:
+    taps, as_sums = filters.shape[3:], form.prefers_sums(filters.shape[1], x)
+    is_pointwise = {*taps} == {1} and {*slides} == {Slide()} and space == x.shape[3:]
+    is_wide = math.prod(space) >= filters.shape[1] and not form.channels_last
+    if is_pointwise and is_wide and not as_sums:
+        return mixed_channels(x, filters)
+    windows = form.windows(form.padded(x, slides, taps, space), slides, taps, space)
+    if as_sums:
+        y = summed(form, windows, filters)
+        return channels_last_copy(y) if form.channels_last and form.pads_first else y
+    return form.laid_out(multiplied(form, windows, filters))
+
+
+def _filter(form: Form, x: Node, y: Node, slides: Sequence[Slide], taps: Shape) -> Node:
+    space = y.shape[3:]
+    windows = form.windows(form.padded(x, slides, taps, space), slides, taps, space)
+    y = build.reshape(y, (*y.shape[:3], 1, *form.units, *space))
+    if form.prefers_sums(y.shape[OUTPUT], y):
+        found = filter_by_sums(form, windows, y)
+    else:
+        found = filter_by_products(form, windows, y)
+    return build.reshape(found, found.shape[GROUP : -len(space)])
