@@ -127,3 +127,13 @@ def test_a_few_are_picked_as_a_stable_sort_would(dtype, largest):
     assert all(x.kind != "argsort" for x in ow.explain(ow.topk, x, 5, largest=largest).kernels)
     order = x.sort(descending=largest, stable=True).indices
     assert torch.equal(ow.topk(x, 5, largest=largest)[1], order[:, :5])
+
+
+@pytest.mark.parametrize("size", [3, (2, 4), 10])
+def test_padding_never_wins_a_max_pool(size):
+    x = torch.full((1, 2, 11, 12), -np.inf, requires_grad=True)
+    found, expected = (
+        torch.autograd.grad(library.max_pool2d(x, size, 2, 1).sum(), x)[0]
+        for library in (ow, functional)
+    )
+    assert torch.equal(found, expected)

@@ -1,9 +1,12 @@
 """Recurrences run in independent tiles, as one kernel on a grid, and linear ones in chunks."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
 from helpers import assert_close, assert_equal, normal
+from on_device import redirect
 
 import opwright as ow
 from opwright.targets.llvm import team
@@ -67,6 +70,23 @@ def test_chunks_give_way_where_they_would_be_wrong(case):
     else:
         a[:], b[0] = 1e-9, np.inf
     assert_equal(linear(a, b), step_by_step(a, b))
+
+
+def test_a_moving_average_of_a_constant_does_not_drift():
+    x = np.full(20_001, 1000, np.float32)
+    average = ow.jit(lambda x: ow.scan(lambda h, x: (h + 1e-5 * (x - h), h), x[0], x)[1])
+    assert_equal(average(x), x)
+
+
+@pytest.mark.parametrize("target_name", ["triton", "opencl"])
+def test_a_sum_of_the_carry_leaves_out_its_tiles_padding(target_name, monkeypatch):
+    def centred(h, x):
+        return h - h.sum(0, keepdims=True) + x + 1, None
+
+    x = normal(3, 2, 3)
+    expected = functools.reduce(lambda h, x: centred(h, x)[0], x, x[0])
+    redirect(monkeypatch, target_name)
+    assert_close(ow.jit(lambda x: ow.scan(centred, x[0], x)[0])(x), expected)
 
 
 def test_a_loop_starts_again_when_it_needs_guarded_products():

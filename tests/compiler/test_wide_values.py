@@ -365,7 +365,7 @@ def test_random_regions_match_pytorch(seed):
     assert_close(slope, torch.autograd.grad(total(torch, *leaves), leaves[0])[0], 1e-9)
 
 
-@pytest.mark.parametrize(("queries", "size"), [(128, 1e37), (1024, 1e37), (1024, 1e-30)])
+@pytest.mark.parametrize(("queries", "size"), [(128, 1e37), (1024, 1e37), (1024, 1.2345e-37)])
 def test_a_mean_of_extreme_values_is_finite(queries, size):
     def attend(q, k, v):
         return ow.softmax(q @ k.swapaxes(-1, -2) / 4) @ v

@@ -169,9 +169,11 @@ def random_step(rng, xp, weight, is_linear):
             lambda: h / xp.sqrt((h * h).sum(axis)[None].sum() + 1) + x,
             lambda: xp.sin(h) + xp.concat([h[..., 1:], x[..., :1]], -1) / 2,
             lambda: xp.cos(h.sum(-1)[..., None]) * x + xp.arange(h.shape[-1]),
-            lambda: xp.maximum(h * keep, x[..., :1]),
+            lambda: xp.cos(h) - h.sum(-2)[..., None, :] / h.shape[-2] + keep,
+            lambda: xp.cos(h - h @ row.swapaxes(-1, -2) / 9) + xp.maximum(h * keep, x[..., :1]) / 4,
         ]
-        h = (linear if is_linear else linear + others)[picks[0] % (12 - 6 * is_linear)]()
+        steps = linear if is_linear else linear + others
+        h = steps[picks[0] % len(steps)]()
         outputs = [
             lambda: h,
             lambda: (h * row).sum(-1),

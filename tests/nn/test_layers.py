@@ -71,6 +71,7 @@ CASES = [
     Case("ConvTranspose3d(2, 1, 2, 2, bias=False)", IMAGES),
     Case("MaxPool3d(2, ceil_mode=True)", IMAGES),
     Case("AvgPool3d(2, 1, 1, count_include_pad=False)", IMAGES),
+    Case("AvgPool2d(2, divisor_override=3)", IMAGES),
     Case("AdaptiveAvgPool1d(3)", SEQUENCE),
     Case("AdaptiveAvgPool3d((1, None, 2))", IMAGES),
     Case("MaxPool1d(2, 2, 1, 2, ceil_mode=True)", SEQUENCE),

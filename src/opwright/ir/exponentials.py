@@ -14,7 +14,7 @@ import numpy as np
 
 from opwright.ir import build, dtypes, ops
 from opwright.ir.graph import set_origin
-from opwright.ir.node import Node, apply, cast
+from opwright.ir.node import Node, apply, cast, const, where
 from opwright.ir.pieces import piece_alone
 from opwright.ir.strides import reshape_groups
 
@@ -141,24 +141,37 @@ def hoisted(product: Node, opaque: Container[Node] = ()) -> Node | None:
     if product.op is not ops.MATMUL:
         return None
     for side, weights in enumerate(product.inputs):
-        is_wide = weights.size > max(product.size, SMALLEST_HOISTED)
+        is_wide = weights.size > max(product.size, product.inputs[1 - side].size, SMALLEST_HOISTED)
         if is_wide and (terms := terms_of(weights, opaque)):
-            found = [_hoisted_term(term, product, side) for term in terms]
+            values, room = _with_room(product.inputs[1 - side], product.inputs[0].shape[-1], opaque)
+            scaled = with_input(product, 1 - side, values)
+            found = [_hoisted_term(term, scaled, side, room) for term in terms]
             if all(found):
                 set_origin(total := reduce(add, filter(None, found)), product.origin)
                 return total
     return None
 
 
-def _hoisted_term(term: Term, product: Node, side: int) -> Node | None:
-    # The weights add up to as much as their number, so the sum is kept that much smaller.
-    count = product.inputs[0].shape[-1]
-    room = 1 if product.dtype == dtypes.float16 else 1 << (count - 1).bit_length()
-    weights, factor, has_moved = term.weights, term.shift.like(room), False
-    if (values := product.inputs[1 - side]).size < weights.size:
-        product = with_input(product, 1 - side, values * (1 / room))
-    else:
-        weights *= 1 / room
+def _with_room(values: Node, count: int, opaque: Container[Node]) -> tuple[Node, Node]:
+    """Undivided weights add up to as much as `count`, so huge values are first made smaller.
+
+    Also gives the power of two that undoes it. For all other values that is 1, as tiny ones would
+    lose digits.
+    """
+    if values.dtype == dtypes.float16:
+        return values, const(1, values.dtype)
+    if values.op in ops.VIEWS - {ops.SLICE} and values not in opaque:
+        smaller, room = _with_room(values.inputs[0], count, opaque)
+        return values.with_inputs([smaller]), room
+    peak = build.reduce(where(abs(values) < math.inf, abs(values), 0), ops.MAX, range(values.ndim))
+    is_huge = build.reshape(apply(ops.STOP_GRADIENT, peak), ()) > math.sqrt(largest(values))
+    room = where(is_huge, const(1 << (count - 1).bit_length(), values.dtype), 1)
+    return values * build.broadcast(1 / room, values.shape), room
+
+
+def _hoisted_term(term: Term, product: Node, side: int, room: Node) -> Node | None:
+    weights, has_moved = term.weights, False
+    factor = build.broadcast(cast(room, term.shift.dtype), term.shift.shape)
     for node, n in term.path:
         if node.op in (ops.ADD, ops.SUB, ops.NEG):
             is_negated = node.op is ops.NEG or (node.op is ops.SUB and n)

@@ -33,7 +33,7 @@ class _Pool(Module):
     def _window(self) -> list[tuple[int, ...]]:
         return [self._each("kernel_size", 1), self._each("stride", 1), self._each("padding", 0)]
 
-    def _pooled(self, kind: str, input: Array, *options: bool) -> Array:
+    def _pooled(self, kind: str, input: Array, *options: int) -> Array:
         sample = ("channels", *self._space)
         check_axes(self, "an input", input, ("batch", *sample), sample)
         return getattr(pool, f"{kind}_pool{len(self._space)}d")(input, *self._window(), *options)
@@ -68,12 +68,15 @@ class _AvgPool(_Pool):
         padding: PerAxis = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
+        divisor_override: int | None = None,
     ) -> None:
+        unsupported(self, divisor_override=divisor_override is not None and len(self._space) == 1)
         super().__init__(kernel_size, stride, padding, ceil_mode)
-        self.count_include_pad = count_include_pad
+        self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
 
     def forward(self, input: Array) -> Array:
-        return self._pooled("avg", input, self.ceil_mode, self.count_include_pad)
+        divisor = [] if self.divisor_override is None else [self.divisor_override]
+        return self._pooled("avg", input, self.ceil_mode, self.count_include_pad, *divisor)
 
 
 class MaxPool1d(_MaxPool):

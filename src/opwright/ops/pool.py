@@ -13,9 +13,9 @@ from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import build, ops
 from opwright.ir.convolution import Role
 from opwright.ir.node import apply
-from opwright.ops.checks import floats, real_numbers
+from opwright.ops.checks import floats, real_numbers, whole
 from opwright.ops.convolve import filtered
-from opwright.ops.create import arange, ones, zeros
+from opwright.ops.create import arange, ones
 from opwright.ops.elementwise import clip, isnan, where
 from opwright.ops.shape import pad
 from opwright.ops.windows import Frame, batched, frames_for, per_axis, positions_in
@@ -69,7 +69,7 @@ def _greatest(op: str, x: Tensor, frames: list[Frame]) -> Any:
         if frame.taps > _MOST_COMPARED:
             return _gathered_greatest(x, 2 + axis, frame, space[axis])
     taps = _taps(x, frames, space)
-    best, chosen = taps[0].detach(), zeros(taps[0].shape, "int32")
+    best, chosen = taps[0].detach(), _first_tap(frames, space).broadcast_to(taps[0].shape)
     for n, tap in enumerate(taps[1:], 1):
         wins = (tap > best) | isnan(tap)
         best, chosen = where(wins, tap.detach(), best), where(wins, n, chosen)
@@ -78,6 +78,16 @@ def _greatest(op: str, x: Tensor, frames: list[Frame]) -> Any:
     # The gradient then needs only the choice, and not each comparison on the way to it.
     picked = functools.reduce(operator.add, (where(chosen == n, y, 0) for n, y in enumerate(taps)))
     return wrap(apply(ops.OVERWRITE, node_of(best), node_of(picked)))
+
+
+def _first_tap(frames: list[Frame], space: tuple[int, ...]) -> Any:
+    """The number of each window's first that is no padding. It wins if all are -inf."""
+    found = arange(1, dtype="int32").reshape(())
+    for frame, count in zip(frames, space, strict=True):
+        hidden = frame.before - arange(count, dtype="int32") * frame.stride
+        first = (clip(hidden, 0) + frame.dilation - 1) // frame.dilation
+        found = found[..., None] * frame.taps + (first if frame.before else 0)
+    return found
 
 
 def _taps(x: Tensor, frames: list[Frame], space: tuple[int, ...]) -> list[Tensor]:
@@ -103,7 +113,8 @@ def _gathered_greatest(x: Tensor, axis: int, frame: Frame, positions: int) -> Te
     spec = build.Window(axis, x.ndim, frame.stride, frame.dilation)
     windows = wrap(build.window(node_of(x.detach()[..., None]), spec, positions, frame.taps))
     taps = arange(frame.taps, dtype="int32")
-    is_greatest = windows == windows.max(-1, keepdims=True)
+    first = _first_tap([frame], (positions,)).reshape(-1, *[1] * (x.ndim - axis))
+    is_greatest = (windows == windows.max(-1, keepdims=True)) & (taps >= first)
     found = where(isnan(windows), ~taps, where(is_greatest, taps, frame.taps - 1)).min(-1)
     starts = arange(positions).reshape(positions, *[1] * (x.ndim - 1 - axis)) * frame.stride
     places = starts + where(found < 0, ~found, found) * frame.dilation
@@ -126,6 +137,8 @@ def avg_pool(
     space, channels = positions_in(op, x, frames), x.shape[1]
     filters = ones((channels, min(channels, 1), *(frame.taps for frame in frames)), x.dtype)
     total = filtered(x, Role.IMAGE, filters, channels or 1, frames, space)
+    if divisor is not None and not whole(op, "divisor_override", divisor):
+        raise ArgumentError(f"{op} cannot divide by a divisor_override of 0.")
     counts: list[Any] = []
     for frame, length, positions in zip(frames, x.shape[2:], space, strict=True):
         margin = frame.before * counts_padding
@@ -186,9 +199,11 @@ def avg_pool2d(
     padding: Any = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> Array:
     """As `avg_pool1d`, over a height and a width."""
-    return avg_pool(2, input, kernel_size, (stride, padding, 1), ceil_mode, count_include_pad)
+    options = ceil_mode, count_include_pad, divisor_override
+    return avg_pool(2, input, kernel_size, (stride, padding, 1), *options)
 
 
 @primitive
@@ -212,6 +227,8 @@ def avg_pool3d(
     padding: Any = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> Array:
     """As `avg_pool1d`, over a depth, a height and a width."""
-    return avg_pool(3, input, kernel_size, (stride, padding, 1), ceil_mode, count_include_pad)
+    options = ceil_mode, count_include_pad, divisor_override
+    return avg_pool(3, input, kernel_size, (stride, padding, 1), *options)

@@ -11,7 +11,8 @@ SPACES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width"
 
 
 def per_axis(op: str, what: str, value: Any, axes: int, least: int) -> tuple[int, ...]:
-    values = tuple(at_least(op, what, x, least) for x in wholes(op, what, value))
+    given = () if isinstance(value, str) else wholes(op, what, value)
+    values = tuple(at_least(op, what, x, least) for x in given)
     if len(values) not in (1, axes):
         raise ArgumentError(f"{op} needs one number or {axes} as {what}, not {value!r}.")
     return values * (axes // len(values))

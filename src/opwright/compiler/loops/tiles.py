@@ -195,8 +195,8 @@ class TileWriter:
     def _whole(self, node: Node, axes: Axes, padding: float, along: Sequence[Axis]) -> Value:
         """With all of `axes`, and `padding` where those that are summed `along` run out."""
         value = self._value(node, axes).over(axes)
-        if node.op is ops.INPUT and not padding:
-            return value
+        if node in self._spec.body.inputs[self._spec.carried :] and not padding:
+            return value  # It was loaded under a mask.
         summed = axes[0] if axes[0] in along else None, axes[1] if axes[1] in along else None
         return ir.where(self._exists(summed), value, ir.const(padding, value.dtype))
 

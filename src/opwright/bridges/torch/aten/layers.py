@@ -32,6 +32,8 @@ def _log_softmax(x: Tensor, dim: int, widens: bool) -> Any:
 
 def _convolution(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Any:
     stride, padding, dilation, transposed, extra, groups = options
+    if not (x.shape[1] or transposed):  # PyTorch then gives no channels either.
+        weight, bias = weight[:0], None
     moves = (stride, padding, extra, groups, dilation) if transposed else (*options[:3], groups)
     name = f"conv{'_transpose' * transposed}{x.ndim - 2}d"
     return getattr(convolve, name)(x, weight, bias, *moves)

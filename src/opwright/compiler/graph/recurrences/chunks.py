@@ -11,6 +11,7 @@ whether it does, and otherwise the steps run one after another.
 
 import math
 from functools import partial
+from typing import NamedTuple
 
 from opwright.compiler.graph.recurrences.tiling import replace_recurrences, tiled
 from opwright.compiler.traits import Costs
@@ -28,32 +29,42 @@ def chunk_recurrences(graph: Graph, costs: Costs) -> Graph:
     return replace_recurrences(graph, partial(_chunked, costs=costs))
 
 
-def _slope(following: Node, state: Node) -> Node | None:
-    """The factor by which a step multiplies the state, if it only does that and adds to it."""
-    slopes, zero = {state: state.like(1)}, state.like(0)
+class _Affine(NamedTuple):
+    """A step in float64, since the start of a chunk gathers the errors of all those before."""
+
+    state: Node
+    following: Node
+    slope: Node
+
+
+def _affine(following: Node, state: Node) -> _Affine | None:
+    """None unless the step only multiplies the state, and adds to it."""
+    wide = placeholder(state.shape, dtypes.float64)
+    values, slopes, zero = {state: wide}, {state: wide.like(1)}, wide.like(0)
     for node in ordered([following]):
         if node is state or slopes.keys().isdisjoint(node.inputs):
             continue
         if not node.op.elementwise or node.dtype != state.dtype:
             return None
-        a, *others = node.inputs
+        given = [values.get(x) or (cast(x, wide.dtype) if x.is_float else x) for x in node.inputs]
         own = [slopes.get(x, zero) for x in node.inputs]
         if node.op in (ops.ADD, ops.SUB, ops.NEG):
-            slopes[node] = node.with_inputs(own)
+            slopes[node] = apply(node.op, *own)
         elif node.op is ops.WHERE:
-            slopes[node] = where(a, *own[1:])
-        elif node.op is ops.DIV and others[0] not in slopes:
-            slopes[node] = own[0] / others[0]
+            slopes[node] = where(given[0], *own[1:])
+        elif node.op is ops.DIV and own[1] is zero:
+            slopes[node] = own[0] / given[1]
         elif node.op in (ops.MUL, ops.MUL0, ops.FMA, ops.FMA0) and zero in own[:2]:
-            product = apply(ops.MUL0, *((own[0], others[0]) if a in slopes else (a, own[1])))
-            slopes[node] = sum(own[2:], product)
+            side = int(own[0] is zero)
+            slopes[node] = sum(own[2:], apply(ops.MUL0, own[side], given[1 - side]))
         else:
             return None
-    return slopes.get(following)
+        values[node] = Node(node.op, tuple(given), node.shape, wide.dtype)
+    return _Affine(wide, values[following], slopes[following]) if following in slopes else None
 
 
-def _state_of(spec: Loop) -> tuple[int, Node] | None:
-    """Its position and its slope. Whatever else is carried must be a total that nothing reads."""
+def _state_of(spec: Loop) -> tuple[int, _Affine] | None:
+    """Its position and its step. Whatever else is carried must be a total that nothing reads."""
     body = spec.body
     users = [*body.outputs, *(x for node in ordered(body.outputs) for x in node.inputs)]
 
@@ -65,8 +76,8 @@ def _state_of(spec: Loop) -> tuple[int, Node] | None:
     states = [n for n, pair in carries if not is_total(*pair)]
     if len(states) != 1 or not (state := body.inputs[states[0]]).is_float:
         return None
-    slope = _slope(body.outputs[states[0]], state)
-    return (states[0], slope) if slope else None
+    step = _affine(body.outputs[states[0]], state)
+    return (states[0], step) if step else None
 
 
 def _chunked(node: Bundle, costs: Costs) -> list[Node] | None:
@@ -78,8 +89,7 @@ def _chunked(node: Bundle, costs: Costs) -> list[Node] | None:
         return None
     if not (found := _state_of(spec)):
         return None
-    wide = dtypes.float64 if costs.is_native else found[1].dtype
-    fast, is_sound = _Chunks(node, chunks).results(*found, wide)
+    fast, is_sound = _Chunks(node, chunks).results(*found)
     if not (slow := _only_if(node, is_sound.equals(False), costs)):
         return None
     return [
@@ -113,34 +123,32 @@ class _Chunks:
         self._sliced = {x: self._by_step(whole) for x, whole in sliced.items()}
         self._fixed = dict(operands[spec.sliced :])
 
-    def results(self, position: int, slope: Node, wide: dtypes.DType) -> tuple[list[Node], Node]:
+    def _starts(self, step: _Affine, first: Node) -> Node:
+        """The state as each chunk begins. It is NaN after one that amplifies."""
+        factor = placeholder(first.shape, dtypes.float64)
+        scaled = where(abs(step.slope) <= 1, factor * step.slope, math.nan)
+        carries = [
+            Carry(step.state, self._each(factor.like(0)), step.following),
+            Carry(factor, self._each(factor.like(1)), scaled),
+        ]
+        end, by = (placeholder(factor.shape, factor.dtype) for _ in carries)
+        sliced = dict(zip((end, by), self._side_by_side(carries, []), strict=True))
+        carry = Carry(step.state, cast(first, factor.dtype), step.state * by + end)
+        # The last chunk's own factor counts too.
+        stacked = [cast(where(by.equals(by), step.state, math.nan), first.dtype)]
+        reverse = self._spec.reverse
+        return loops.loop((self._chunks,), [carry], sliced, {}, stacked, reverse=reverse).results[1]
+
+    def results(self, position: int, step: _Affine) -> tuple[list[Node], Node]:
         """The loop's, and whether they can be trusted."""
         spec, firsts = self._spec, self._node.inputs
-        state, following = spec.body.inputs[position], spec.body.outputs[position]
-        factor = placeholder(state.shape, wide)
-        scaled = where(abs(slope) <= 1, factor * cast(slope, wide), math.nan)
-        carries = [Carry(state, state.like(0), following), Carry(factor, factor.like(1), scaled)]
-        ends, factors = self._side_by_side(
-            [x._replace(first=self._each(x.first)) for x in carries], []
-        )
-
-        start, end, by = (
-            placeholder(state.shape, wide),
-            placeholder(state.shape, state.dtype),
-            placeholder(state.shape, wide),
-        )
-        carry = Carry(start, cast(firsts[position], wide), start * by + cast(end, wide))
-        stacked = [cast(start, state.dtype)]
-        last, starts = loops.loop(
-            (self._chunks,), [carry], {end: ends, by: factors}, {}, stacked, reverse=spec.reverse
-        ).results
-
+        state, starts = spec.body.inputs[position], self._starts(step, firsts[position])
         carries = [
             Carry(x, starts if x is state else self._each(x.like(0)), y)
             for x, y in zip(spec.body.inputs[: spec.carried], spec.body.outputs, strict=False)
         ]
         found = self._side_by_side(carries, list(spec.body.outputs[spec.carried :]))
-        sizes = abs(found[position]) + abs(self._each(cast(last, state.dtype)))
+        sizes = abs(found[position]) + abs(starts)
         for n, first in enumerate(firsts[: spec.carried]):
             final = build.slice_axis(found[n], 0, 0 if spec.reverse else self._chunks - 1, 1)
             total = build.reshape(build.reduce(found[n], ops.ADD, [0]), first.shape)
