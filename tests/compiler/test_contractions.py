@@ -137,3 +137,10 @@ def test_padding_never_wins_a_max_pool(size):
         for library in (ow, functional)
     )
     assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("rows", [136, 200, 328])
+def test_a_prologue_may_start_within_a_vector(rows):
+    codes, x = (normal(600, rows) * 20).astype(np.int8), normal(600, 40)
+    found = ow.jit(lambda codes, x: codes.astype(x.dtype).T @ x)(codes, x)
+    assert_close(found, codes.T @ x.astype(float))

@@ -39,8 +39,9 @@ class Nest:
         spanned = self._spanned = self.column_lengths[len(self._segments) :]
         is_fixed = all(x.op is ops.CONST for x in spanned)
         self._width: int | None = math.prod(x.attr for x in spanned) if is_fixed else None
-        self._cuts_segments = self._segments and any(x.op is k.OPERAND for x in kernel.effects)
-        if self._cuts_segments:
+        is_prologue = any(x.op is k.OPERAND for x in kernel.effects)
+        self._cuts_segments = is_prologue and self._segments
+        if is_prologue:  # It is asked for any columns, and not just for whole vectors of them.
             self._width = None
 
     def tiles_of_columns(self) -> Value:
