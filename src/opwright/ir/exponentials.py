@@ -155,38 +155,42 @@ def hoisted(product: Node, opaque: Container[Node] = ()) -> Node | None:
 def _with_room(values: Node, count: int, opaque: Container[Node]) -> tuple[Node, Node]:
     """Undivided weights add up to as much as `count`, so huge values are first made smaller.
 
-    Also gives the power of two that undoes it. For all other values that is 1, as tiny ones would
-    lose digits.
+    Also gives the power of two that undoes it, for each matrix. Ordinary values are left alone, as
+    tiny ones would lose digits.
     """
+    last = (values.ndim - 2, values.ndim - 1)
     if values.dtype == dtypes.float16:
-        return values, const(1, values.dtype)
-    if values.op in ops.VIEWS - {ops.SLICE} and values not in opaque:
+        return values, const(1, values.dtype, (1,) * values.ndim)
+    if values.op is ops.BROADCAST and values not in opaque:
         smaller, room = _with_room(values.inputs[0], count, opaque)
         return values.with_inputs([smaller]), room
-    peak = build.reduce(where(abs(values) < math.inf, abs(values), 0), ops.MAX, range(values.ndim))
-    is_huge = build.reshape(apply(ops.STOP_GRADIENT, peak), ()) > math.sqrt(largest(values))
-    room = where(is_huge, const(1 << (count - 1).bit_length(), values.dtype), 1)
+    peak = build.reduce(abs(apply(ops.STOP_GRADIENT, values)), ops.MAX, last)
+    room = where(peak <= math.sqrt(largest(values)), peak.like(1), 1 << (count - 1).bit_length())
     return values * build.broadcast(1 / room, values.shape), room
 
 
 def _hoisted_term(term: Term, product: Node, side: int, room: Node) -> Node | None:
-    weights, has_moved = term.weights, False
-    factor = build.broadcast(cast(room, term.shift.dtype), term.shift.shape)
+    weights, model = term.weights, term.shift.like(1)
+    factors: list[tuple[ops.Op, Node]] = []
     for node, n in term.path:
         if node.op in (ops.ADD, ops.SUB, ops.NEG):
             is_negated = node.op is ops.NEG or (node.op is ops.SUB and n)
-            factor, has_moved = -factor if is_negated else factor, True
-        elif node.op in (ops.MUL, ops.DIV) and (row := _by_rows(node.inputs[1 - n], factor)):
+            factors.append((ops.MUL, model.like(-1 if is_negated else 1)))
+        elif node.op in (ops.MUL, ops.DIV) and (row := _by_rows(node.inputs[1 - n], model)):
             # The gradient of a reciprocal would be larger by the total, and could overflow.
             is_reciprocal = node.op is ops.MUL and row.op is ops.DIV and row.inputs[0].is_const(1)
-            factor = factor / row.inputs[1] if is_reciprocal else apply(node.op, factor, row)
-            has_moved |= row.op is not ops.CONST
-        elif moved := viewed(factor, node):
-            weights, factor = with_input(node, n, weights), cast(moved, node.dtype)
+            factors.append((ops.DIV, row.inputs[1]) if is_reciprocal else (node.op, row))
+        elif moved := viewed(model, node):
+            weights, model = with_input(node, n, weights), cast(moved, node.dtype)
+            factors = [(op, cast(viewed(x, node) or x, node.dtype)) for op, x in factors]
         else:
             return None
-    scale = after_sum(factor, product, side) if has_moved else None
-    return scale and with_input(product, side, weights) * scale
+    if not factors or not after_sum(model, product, side):
+        return None
+    scale = build.broadcast(room, shape := tuple(map(max, room.shape, model.shape)))
+    for op, factor in factors:
+        scale = apply(op, scale, build.broadcast(factor, shape))
+    return with_input(product, side, weights) * build.broadcast(scale, product.shape)
 
 
 def _by_rows(x: Node, model: Node) -> Node | None:
