@@ -144,3 +144,12 @@ def test_a_prologue_may_start_within_a_vector(rows):
     codes, x = (normal(600, rows) * 20).astype(np.int8), normal(600, 40)
     found = ow.jit(lambda codes, x: codes.astype(x.dtype).T @ x)(codes, x)
     assert_close(found, codes.T @ x.astype(float))
+
+
+def test_channels_that_lie_last_are_summed_down_columns():
+    first = normal(3, 24, 10, 11)
+    last = np.ascontiguousarray(first.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+    total = ow.primitive(lambda x: (x * x).sum((0, 2, 3)))
+    assert "row reduction" in str(ow.explain(total, first))
+    assert "row reduction" not in str(ow.explain(total, last))
+    assert_close(total(last), (first.astype(float) ** 2).sum((0, 2, 3)))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from opwright.compiler.graph.operands import copied
-from opwright.ir import ops
+from opwright.ir import build, ops
 from opwright.ir.convolution import Role
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Node
@@ -45,6 +45,31 @@ def copy_transposed_tables(graph: Graph, strides: Sequence[Strides]) -> Graph:
             return copy
         table, index = copy.inputs
         return copy.with_inputs([copies.setdefault(table, copied(table)), index])
+
+    return graph.rebuilt(replaced)
+
+
+def sum_channels_in_memory_order(graph: Graph, strides: Sequence[Strides]) -> Graph:
+    """A sum over the batch and the pixels goes down columns if the channels lie last."""
+
+    def keeps_channels(node: Node) -> bool:
+        if node.op is not ops.REDUCE or node.ndim - 1 not in node.attr[1]:
+            return False
+        return len(node.attr[1]) > 1 and node.size > _FEWEST_LANES and node.shape[0] == 1
+
+    if not any(map(keeps_channels, ordered(graph.results))):
+        return graph
+    layouts = likely_strides(graph, strides)
+
+    def replaced(node: Node, copy: Node) -> Node:
+        if not keeps_channels(node) or not _is_whole(source := node.inputs[0], layouts[source]):
+            return copy
+        order = sorted(range(node.ndim), key=lambda n: (source.shape[n] > 1, -layouts[source][n]))
+        if order[-1] in node.attr[1]:
+            return copy
+        axes = [*map(order.index, node.attr[1])]
+        total = build.reduce(build.permute(copy.inputs[0], order), node.attr[0], axes)
+        return build.permute(total, [*map(order.index, range(node.ndim))])
 
     return graph.rebuilt(replaced)
 

@@ -14,7 +14,7 @@ from opwright.compiler.graph import (
     thin_products,
 )
 from opwright.compiler.graph.convolutions.lowering import lower_convolutions
-from opwright.compiler.graph.layouts import copy_transposed_tables
+from opwright.compiler.graph.layouts import copy_transposed_tables, sum_channels_in_memory_order
 from opwright.compiler.graph.operands import compute_while_packing
 from opwright.compiler.graph.pruning import prune_loops
 from opwright.compiler.graph.records import Record
@@ -55,6 +55,7 @@ def graph_passes(strides: Sequence[Strides], traits: Traits) -> Passes:
         ),
         "split reductions": components.split_reductions,
         "take short axes apart": partial(components.take_apart, rules=first),
+        "sum channels in memory order": partial(sum_channels_in_memory_order, strides=strides),
         "copy transposed tables": partial(copy_transposed_tables, strides=strides),
         "lower convolutions": partial(lower_convolutions, strides=strides, costs=traits.costs),
         "reduce rows and columns": last.apply_to,
