@@ -108,13 +108,9 @@ def _matmul(y: Node, g: Node, a: Node, b: Node) -> Cotangents:
     return _product_for(a, g, flip(b)), _product_for(b, flip(a), g)
 
 
-def _is_transposed(operand: Node) -> bool:
-    return operand.op is ops.PERMUTE and operand.attr[-1] != operand.ndim - 1
-
-
 def _product_for(operand: Node, left: Node, right: Node) -> Node:
     """`left @ right`. For a transposed operand it is made transposed too, so the two cancel."""
-    if not _is_transposed(operand):
+    if not build.is_transposed(operand):
         return build.matmul(left, right)
     flip = build.transpose_matrices
     return flip(build.matmul(flip(right), flip(left)))
@@ -130,7 +126,7 @@ def _grouped_matmul(y: Node, g: Node, a: Node, b: Node, bounds: Node) -> Cotange
     flip, product = build.transpose_matrices, partial(build.grouped_matmul, bounds=bounds)
     if y.attr:
         return flip(product(b, flip(g))), product(flip(a), g), None
-    if _is_transposed(b):
+    if build.is_transposed(b):
         return product(g, flip(b)), flip(product(flip(g), a, splits_depth=True)), None
     return product(g, flip(b)), product(flip(a), g, splits_depth=True), None
 

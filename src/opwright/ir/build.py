@@ -140,6 +140,11 @@ def transpose_matrices(x: Node) -> Node:
     return permute(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
+def is_transposed(x: Node) -> bool:
+    """Whether it is a permute that moves the last axis."""
+    return x.op is ops.PERMUTE and x.attr[-1] != x.ndim - 1
+
+
 def broadcast_together(shapes: Sequence[Shape]) -> Shape | None:
     """NumPy's own refuses shapes too large to allocate, and blueprints are checked on those."""
     axes = [set(x) - {1} for x in zip_longest(*map(reversed, shapes), fillvalue=1)]

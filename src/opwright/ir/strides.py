@@ -20,6 +20,11 @@ def check_size(size: int) -> None:
         raise MemoryError(f"Unable to allocate {size:,} bytes, which no address can reach.")
 
 
+def largest_divisor(length: int, most: int) -> int:
+    """The longest block, of at most `most` but at least 1, that leaves no remainder."""
+    return next((n for n in range(min(most, length), 0, -1) if length % n == 0), 1)
+
+
 def contiguous(shape: Shape) -> Strides:
     strides, step = [], 1
     for length in reversed(shape):

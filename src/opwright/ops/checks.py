@@ -68,6 +68,11 @@ def one_axis(op: str, axis: int, shape: Shape, extra: int = 0) -> int:
     return axis % count
 
 
+def along_axis(op: str, x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    """With no axis, that of the flattened array."""
+    return (x.reshape(-1), 0) if axis is None else (x, one_axis(op, axis, x.shape))
+
+
 def many_axes(op: str, axes: Axes, shape: Shape, extra: int = 0) -> tuple[int, ...]:
     if axes is None:
         return tuple(range(len(shape)))

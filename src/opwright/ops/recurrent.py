@@ -10,7 +10,14 @@ from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.frontend.transforms.derivatives import stop_gradient
 from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType
-from opwright.ops.checks import floats, method, one_axis, real_numbers, tested, unrounded
+from opwright.ops.checks import (
+    along_axis,
+    floats,
+    method,
+    real_numbers,
+    tested,
+    unrounded,
+)
 from opwright.ops.contract import linear
 from opwright.ops.create import arange, full
 from opwright.ops.elementwise import add, exp, isfinite, isnan, log, maximum, multiply, tanh, where
@@ -18,10 +25,6 @@ from opwright.ops.scan import scan
 
 _WIDE_ENOUGH = 16
 """With this many elements after the axis, a loop over it fills its vectors."""
-
-
-def _along(op: str, x: Tensor, axis: int | None) -> tuple[Tensor, int]:
-    return (x.reshape(-1), 0) if axis is None else (x, one_axis(op, axis, x.shape))
 
 
 def _accumulator(dtype: DType) -> DType:
@@ -47,7 +50,7 @@ def _running(x: Tensor, axis: int, combine: Callable[..., Array], start: float) 
 @primitive
 def cumsum(x: Array, axis: int | None = None) -> Array:
     """Running sums along `axis`, or of the flattened array. Integers give int64."""
-    x, axis = _along("cumsum", x, axis)
+    x, axis = along_axis("cumsum", x, axis)
     if math.prod(x.shape[axis + 1 :]) >= _WIDE_ENOUGH:
         return _running(x, axis, add, 0)
     rows = node_of(x.swapaxes(axis, -1).astype(_accumulator(x.dtype)))
@@ -58,7 +61,7 @@ def cumsum(x: Array, axis: int | None = None) -> Array:
 @primitive
 def cumprod(x: Array, axis: int | None = None) -> Array:
     """Running products. The gradient is right at zeros too."""
-    return _running(*_along("cumprod", x, axis), multiply, 1)
+    return _running(*along_axis("cumprod", x, axis), multiply, 1)
 
 
 def _log_add_exp(a: Tensor, b: Tensor) -> Array:
@@ -71,13 +74,13 @@ def _log_add_exp(a: Tensor, b: Tensor) -> Array:
 def logcumsumexp(x: Array, axis: int | None = None) -> Array:
     """`log(cumsum(exp(x)))`, with no overflow."""
     return _running(
-        *_along("logcumsumexp", floats("logcumsumexp", x), axis), _log_add_exp, -math.inf
+        *along_axis("logcumsumexp", floats("logcumsumexp", x), axis), _log_add_exp, -math.inf
     )
 
 
 def running_extreme(op: str, x: Tensor, axis: int | None, *, greatest: bool) -> tuple[Array, Array]:
     """The values, and their positions along the axis. Of equal values, the last counts."""
-    x, axis = _along(op, tested(real_numbers(op, x)), axis)
+    x, axis = along_axis(op, tested(real_numbers(op, x)), axis)
     others = x.shape[:axis] + x.shape[axis + 1 :]
 
     def step(best: tuple[Tensor, Tensor], given: tuple[Tensor, Tensor]) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from opwright.frontend.tracing.primitive import primitive
 from opwright.frontend.tracing.trace import active, node_of, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ops.bits import sort_key
-from opwright.ops.checks import floats, one_axis, one_of, real_numbers, tested, whole
+from opwright.ops.checks import along_axis, floats, one_of, real_numbers, tested, whole
 from opwright.ops.create import arange, zeros
 from opwright.ops.elementwise import isnan, minimum, where
 from opwright.ops.indexing import rows_at
@@ -22,7 +22,7 @@ _FEWEST_FOR_PICKING = 4096
 
 def _order(op: str, x: Tensor, axis: int | None, descending: bool) -> tuple[Tensor, int, Tensor]:
     x = real_numbers(op, x)
-    x, axis = (x.reshape(-1), 0) if axis is None else (x, one_axis(op, axis, x.shape))
+    x, axis = along_axis(op, x, axis)
     if not descending:
         return x, axis, wrap(build.argsort(node_of(x), axis))
     # Sorted backwards and read backwards, ties keep their order.
@@ -90,7 +90,7 @@ def top_k(x: Array, k: int, axis: int = -1) -> Array:
     A tie goes to the lower index. The gradient flows to the entries that are kept.
     """
     x = floats("top_k", tested(x))
-    x, axis = (x.reshape(-1), 0) if axis is None else (x, one_axis("top_k", axis, x.shape))
+    x, axis = along_axis("top_k", x, axis)
     length, k = x.shape[axis], whole("top_k", "k", k)
     if not 0 <= k <= length:
         raise ArgumentError(f"top_k cannot keep {k} entries of axis {axis} in shape {x.shape}.")
@@ -109,7 +109,7 @@ def top_k(x: Array, k: int, axis: int = -1) -> Array:
 def topk(x: Array, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Array, Array]:
     """The `k` greatest values along `axis` in order, or the least, and their positions."""
     x = real_numbers("topk", tested(x))
-    x, axis = (x.reshape(-1), 0) if axis is None else (x, one_axis("topk", axis, x.shape))
+    x, axis = along_axis("topk", x, axis)
     if not 0 <= whole("topk", "k", k) <= x.shape[axis]:
         raise ArgumentError(f"topk cannot take {k} entries of axis {axis} in shape {x.shape}.")
     positions = _leading("topk", x, axis, k, largest)

@@ -25,7 +25,7 @@ from opwright.ir.build import Bounds
 from opwright.ir.dtypes import Scalar
 from opwright.ir.graph import Graph
 from opwright.ir.loops import Loop
-from opwright.ir.strides import Strides
+from opwright.ir.strides import Strides, largest_divisor
 from opwright.targets.target import Source, Target
 
 CONSTANTS, LIVE, ARENA, FIRST_ARGUMENT = range(4)
@@ -254,7 +254,7 @@ def _side_by_side(repeat: Repeat, already: int) -> tuple[int, ...]:
         room = 1
     parts = []
     for length in reversed(spec.counts):
-        parts.append(next((n for n in range(min(room, length), 0, -1) if length % n == 0), 1))
+        parts.append(largest_divisor(length, room))
         room //= parts[-1]
     return tuple(parts[::-1])
 

@@ -39,7 +39,7 @@ def compute_while_packing(graph: Graph, costs: Costs) -> Graph:
     kept = set(map(build.without_reshapes, graph.results))
 
     def inlined(operand: Node) -> Node:
-        is_flipped = operand.op is ops.PERMUTE and operand.attr[-1] != operand.ndim - 1
+        is_flipped = build.is_transposed(operand)
         source = build.transpose_matrices(operand) if is_flipped else operand
         return build.transpose_matrices(prologue(source)) if is_flipped else prologue(source)
 

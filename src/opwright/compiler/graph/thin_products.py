@@ -46,8 +46,7 @@ def vector_products_as_sums(node: Node) -> Node | None:
     flip, upright = build.transpose_matrices, (2, 1)
 
     def strides(matrix: Node) -> Strides:
-        is_flipped = matrix.op is ops.PERMUTE and matrix.attr[-1] != matrix.ndim - 1
-        return upright[:: -1 if is_flipped else 1]
+        return upright[:: -1 if build.is_transposed(matrix) else 1]
 
     if left.shape[-1] == 1:
         return build.broadcast(left, node.shape) * build.broadcast(right, node.shape)

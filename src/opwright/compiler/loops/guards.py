@@ -39,7 +39,7 @@ def guarded(kernel: Kernel) -> Kernel:
 def optimistic(kernel: Kernel) -> Kernel:
     """Plain products, and a `WATCH` wherever a NaN of theirs could leave the kernel or vanish."""
     if not _OPTIMISTIC.may_match(kernel.nodes):
-        return guarded(kernel)
+        return kernel
     suspect: set[Node] = set()
     original, effects = set(kernel.effects), []
     for node in kernel.nodes:

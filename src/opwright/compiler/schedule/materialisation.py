@@ -11,7 +11,7 @@ from typing import NamedTuple
 from opwright.compiler.graph.operands import COPY, PROLOGUE, prologue_behind
 from opwright.compiler.graph.reductions import COLUMN_REDUCTION, ROW_REDUCTION
 from opwright.ir import ops
-from opwright.ir.build import without_reshapes
+from opwright.ir.build import is_transposed, without_reshapes
 from opwright.ir.node import Node
 from opwright.ir.ops import GIVEN
 from opwright.ir.strides import Layout, contiguous, through_view
@@ -79,8 +79,7 @@ def choose_materialised(nodes: Sequence[Node], results: Sequence[Node]) -> set[N
 
 
 def _is_transposition(node: Node) -> bool:
-    is_long = node.op is ops.PERMUTE and min(node.shape[-1], node.inputs[0].shape[-1]) >= _LANES
-    return is_long and node.attr[-1] != node.ndim - 1
+    return is_transposed(node) and min(node.shape[-1], node.inputs[0].shape[-1]) >= _LANES
 
 
 def _is_cheap(node: Node, inlined: _Inlined) -> bool:

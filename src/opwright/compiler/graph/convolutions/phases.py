@@ -16,9 +16,7 @@ from opwright.compiler.graph.convolutions.form import (
     channels_last_copy,
     in_order,
 )
-from opwright.compiler.graph.convolutions.products import (
-    multiplied,
-)
+from opwright.compiler.graph.convolutions.products import multiplied
 from opwright.compiler.graph.convolutions.sums import summed
 from opwright.compiler.graph.operands import copied
 from opwright.ir import build

@@ -14,6 +14,7 @@ from opwright.compiler.graph.convolutions.form import (
 from opwright.compiler.graph.operands import prologue
 from opwright.ir import build, ops
 from opwright.ir.node import Node
+from opwright.ir.strides import largest_divisor
 
 _MOST_PIXELS = 1 << 14
 """In one sum, which would otherwise lose digits, and leave most processors idle."""
@@ -48,7 +49,7 @@ def filter_by_products(form: Form, windows: Node, y: Node) -> Node:
 
     axis = form.positions[0]
     height, wanted = y.shape[axis], pixels // max(rows, _MOST_PIXELS)
-    bands = next(n for n in range(min(wanted or 1, height), 0, -1) if height % n == 0)
+    bands = largest_divisor(height, wanted)
 
     def matrices(x: Node, *runs: list[int]) -> Node:
         """On the axes (block, band, group, *runs)."""

@@ -22,8 +22,9 @@ from opwright.compiler.traits import Costs
 from opwright.ir import build, ops
 from opwright.ir.graph import Graph, ordered, set_origin
 from opwright.ir.loops import Loop, TileLoop, with_body
-from opwright.ir.node import Bundle, Node, Shape, const
+from opwright.ir.node import Bundle, Node, Shape, const, placeholder
 from opwright.ir.rewrite import Rules, rewrite
+from opwright.ir.strides import largest_divisor
 
 _RULES = Rules(simplify.RULES)
 _RULES.on(ops.MATMUL)(vector_products_as_sums)
@@ -119,10 +120,6 @@ def _cuttable(spec: Loop, alignment: Alignment) -> dict[Dimension, int]:
     return found
 
 
-def _divisor(length: int, most: int) -> int:
-    return next(n for n in range(max(min(most, length), 1), 0, -1) if length % n == 0)
-
-
 def _for_cores(spec: Loop, alignment: Alignment, costs: Costs) -> Tiles:
     """Outer axes go first, and those with the least to add up afterwards."""
     tiles, cuttable = {}, _cuttable(spec, alignment)
@@ -131,7 +128,7 @@ def _for_cores(spec: Loop, alignment: Alignment, costs: Costs) -> Tiles:
     wanted = min(max(size // _BLOCKS, costs.lanes // 2), 4 * costs.lanes)
     for node, axis in sorted(cuttable, key=cuttable.__getitem__):
         length = node.shape[axis]
-        left = _divisor(length, length * wanted // size)
+        left = largest_divisor(length, length * wanted // size)
         is_thin = axis == long_axes(node)[-1] and left < costs.lanes // 8
         is_costly = cuttable[node, axis] * (length // left) > node.size // _BLOCKS // 2
         if left < length and not is_thin and not is_costly:
@@ -150,7 +147,7 @@ def _for_grid(spec: Loop, alignment: Alignment) -> Tiles:
     for node, axis in sorted(cuttable, key=lambda x: (cuttable[x], x[1]), reverse=True):
         room = min(_GRID_TILE // math.prod(kept), LONGEST_AXIS)
         is_wanted = len(kept) < 2 and math.prod(kept) < LONGEST_AXIS
-        left = _divisor(node.shape[axis], room if is_wanted else 1)
+        left = largest_divisor(node.shape[axis], room if is_wanted else 1)
         kept += [left] * (left > 1)
         if left < node.shape[axis]:
             tiles[alignment[node, axis]] = left
@@ -176,7 +173,7 @@ class _Cutter:
         operands = [self._operand(n, x, whole) for n, (x, whole) in pairs]
         if runs:
             operands.append(build.reshape(runs, (1,) * (count + 1)))
-            body = replace(body, inputs=(*body.inputs, Node(ops.INPUT, (), (), runs.dtype)))
+            body = replace(body, inputs=(*body.inputs, placeholder((), runs.dtype)))
         orders = [self._order(y) for y in spec.body.outputs]
         tiled = TileLoop(
             *(body, spec.carried, spec.sliced, (*self._blocks, *spec.counts), spec.reverse),
