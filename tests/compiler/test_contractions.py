@@ -1,5 +1,7 @@
 """A matmul's operands may be windows, conversions or groups, and none of those is stored."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -153,3 +155,25 @@ def test_channels_that_lie_last_are_summed_down_columns():
     assert "row reduction" in str(ow.explain(total, first))
     assert "row reduction" not in str(ow.explain(total, last))
     assert_close(total(last), (first.astype(float) ** 2).sum((0, 2, 3)))
+
+
+@pytest.mark.parametrize("device", ["cpu", "triton", "opencl", "portable"])
+@pytest.mark.parametrize(("channels", "groups", "stride"), [(18, 1, 1), (5, 1, 2), (3, 3, 1)])
+def test_an_infinite_weight_reaches_only_the_pixels_of_its_tap(
+    channels, groups, stride, device, monkeypatch
+):
+    if device in ("triton", "opencl"):
+        redirect(monkeypatch, device)
+    x, w = torch.tensor(normal(2, 3, 4, 5)), torch.tensor(normal(3, channels // groups, 3, 3))
+    x[0, 0, 1, 1], w[0, 0, 0, 0], w[2, -1, 2, 1] = 0, np.inf, np.nan
+    expected = torch.zeros(2, channels, 3 * stride + 3, 4 * stride + 3)
+    for i, j in np.ndindex(3, 3):
+        terms = x.view(2, groups, -1, 1, 4, 5) * w[..., i, j].view(groups, 3 // groups, -1, 1, 1)
+        expected[..., i::stride, j::stride][..., :4, :5] += terms.sum(2).flatten(1, 2)
+    image = torch.ones_like(expected, requires_grad=True)
+    options = {"stride": stride, "groups": groups}
+    with ow.portable() if device == "portable" else nullcontext():
+        found = ow.conv_transpose2d(x, w, **options)
+        ow.conv2d(image, w, **options).backward(x)
+    torch.testing.assert_close(found, expected, equal_nan=True)
+    torch.testing.assert_close(image.grad, expected, equal_nan=True)

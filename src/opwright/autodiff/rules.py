@@ -132,7 +132,9 @@ def _grouped_matmul(y: Node, g: Node, a: Node, b: Node, bounds: Node) -> Cotange
 
 
 def _window(y: Node, g: Node, x: Node) -> Cotangents:
-    places, terms = (build.taps_merged(z, y.attr) for z in (build.window_places(y), g))
+    places, terms = (
+        build.taps_merged(z, y.attr) for z in (build.window_places(y.attr, y.shape), g)
+    )
     return (build.scatter_add(x.like(0), places, terms, y.attr.axis),)
 
 

@@ -177,15 +177,13 @@ def window(x: Node, spec: Window, positions: int, taps: int) -> Node:
     return Node(ops.WINDOW, (x,), shape, x.dtype, spec)
 
 
-def window_places(windows: Node) -> Node:
-    """Where on its input's axis each element of `windows` lies."""
-    axis, taps, stride, dilation = windows.attr
+def window_places(spec: Window, shape: Shape) -> Node:
+    """Where on their input's axis each element of such windows lies."""
+    axis, taps, stride, dilation = spec
 
     def steps(along: int, step: int) -> Node:
-        line = iota(windows.shape[along]) * step
-        return broadcast(
-            reshape(line, resized((1,) * windows.ndim, along, line.size)), windows.shape
-        )
+        line = iota(shape[along]) * step
+        return broadcast(reshape(line, resized((1,) * len(shape), along, line.size)), shape)
 
     return steps(axis, stride) + steps(taps, dilation)
 

@@ -13,15 +13,19 @@ from opwright.ir.node import Node
 from opwright.ir.ops import Op
 
 PROLOGUE = Op("prologue", cost=0)
-"""Its input, which only a matmul reads, directly or transposed."""
+"""Its input, which only a matmul reads, directly or transposed.
+
+With the attr True, its padding adds no terms, even against an infinite right operand. On a grid
+that is what a mask hides. A core reads a padded copy, in which only the padding is +0.
+"""
 COPY = Op("copy", cost=0)
 """Its input, computed with its axes nested in order and, if it is stored, contiguous."""
 
 _MOST_INSTRUCTIONS = 32
 
 
-def prologue(x: Node) -> Node:
-    return Node(PROLOGUE, (x,), x.shape, x.dtype)
+def prologue(x: Node, *, skips_padding: bool = False) -> Node:
+    return Node(PROLOGUE, (x,), x.shape, x.dtype, skips_padding or None)
 
 
 def copied(x: Node) -> Node:

@@ -119,6 +119,19 @@ class ProductWriter:
             if self._widening and a.dtype != total.value.dtype:
                 a, c = (self._widened(x, self._widening) for x in (a, c))
             total.value = ir.dot(a, c, total.value, self._interface.binding.precision)
+        if not self._product.skips_padding:
+            return total.value
+        # Only padding that met an infinite weight can have made a NaN that is not in the formula.
+        with b.when(_has_nan(total.value), [total]):
+            total.value = self._zeros()
+            with b.loop("term", start, end, 1, [total], AxisKind.REDUCE) as n:
+                places = Site({}, row_mask=site.row_mask), Site({}, column_mask=site.column_mask)
+                a = self._tile(0, left, (row, n), strides[0][-2:], places[0])
+                c = self._tile(1, right, (n, column), strides[1][-2:], places[1])
+                kernel = self._prologues[0]
+                assert kernel
+                is_inside = _unmasked(kernel.effects[0].inputs[0], places[0])
+                total.value = ir.where(is_inside, ir.apply(ops.FMA, a, c, total.value), total.value)
         return total.value
 
     def _tile(
@@ -156,3 +169,19 @@ class ProductWriter:
         site = Site({}, {source: tile})
         self._body.run((x for x in ordered([result]) if x is not source), site)
         return site.values[result]
+
+
+def _has_nan(tile: Value) -> Value:
+    found = tile.differs(tile).astype(dtypes.int32)
+    for axis in filter(None, reversed(tile.axes)):
+        (found,) = ir.reduce(axis, ir.monoid_of(ops.MAX, found.dtype), found)
+    return found.differs(0)
+
+
+def _unmasked(read: Node, site: Site) -> Value:
+    """Where a read of a padded array is inside it."""
+    if read.op is ops.WHERE:
+        return site.values[read.inputs[0]] & _unmasked(read.inputs[1], site)
+    if read.op is k.LOAD:
+        return site.values[read.inputs[2]]
+    return site.values[read].differs(0)

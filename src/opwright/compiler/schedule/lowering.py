@@ -281,7 +281,10 @@ class _Lowering:
         *batch, rows, columns = value.shape
         bounds = self.in_memory(value.inputs[2]) if value.op is ops.GROUPED_MATMUL else None
         depth = value.inputs[0].shape[-1]
-        product = Product(left, right, tuple(batch), rows, depth, columns, (first, second), bounds)
+        skips_padding = bool(first and value.inputs[0].attr is True)
+        product = Product(
+            left, right, tuple(batch), rows, depth, columns, (first, second), bounds, skips_padding
+        )
         reads, covered = [Read(bounds.buffer, None)] if bounds else [], [value]
         for view, prologue in zip(product.operands, product.prologues, strict=True):
             sources = [x.buffer for x in prologue.reads] if prologue else [view.buffer]

@@ -56,6 +56,8 @@ class Product(NamedTuple):
     """For an operand whose buffer does not exist: what would fill that."""
     bounds: View | None = None
     """Of a grouped matmul. Its groups split the depth if there is a batch, or else the rows."""
+    skips_padding: bool = False
+    """That of the left prologue: see `PROLOGUE`."""
 
     @property
     def operands(self) -> tuple[View, View]:

@@ -25,6 +25,7 @@ from opwright.targets.llvm.assembler import (
     element_of,
     literal,
 )
+from opwright.targets.llvm.guarded_band import are_finite, write_guarded_band
 from opwright.targets.llvm.micro_kernel import BAND_ROWS, Strips, Tile, write_band
 from opwright.targets.llvm.packing import write_copy, write_offsets
 
@@ -47,6 +48,7 @@ class Variant(NamedTuple):
     """The left operand has several axes for its rows and its depth, and is read through tables."""
     prologues: tuple[bool, bool] = (False, False)
     groups: Literal["rows", "depth", None] = None
+    skips_padding: bool = False
 
 
 class Arguments(NamedTuple):
@@ -82,6 +84,8 @@ def write_matmul_kernel(tile: Tile, variant: Variant) -> str:
     _Task(module.function(abi.ENTRY, *abi.PARAMETERS, exported=True), tile, variant).write()
     write_band(module, tile, vector, variant.is_indexed)
     write_copy(module, vector, variant.stored)
+    if variant.skips_padding:
+        write_guarded_band(module, tile, vector, variant.is_indexed)
     if variant.is_indexed:
         write_offsets(module)
     return str(module)
@@ -168,6 +172,11 @@ class _Task:
         with f.loop(0, f.intrinsic("smax", block.depth, literal(1)), slab) as start:
             count = f.least(slab, f.sub(block.depth, start))
             self._pack_panels(self._moved(1, block.right, start, 0), count)
+            is_finite = literal(1, I1)
+            if self.variant.skips_padding:
+                is_finite = are_finite(
+                    f, self.tile, element, abi.SCRATCH, slab, count, self.columns
+                )
             if self.variant.is_indexed:
                 f.call(
                     VOID,
@@ -187,7 +196,12 @@ class _Task:
                 )
                 target = f.at(result, element, f.mul(f.select(recycles, 0, first), stride))
                 sizes, adds = (count, height, self.columns), f.compare("ne", start, 0)
-                f.call(VOID, "band", *left, abi.SCRATCH, slab, target, stride, *sizes, adds, *ahead)
+                operands = (*left, abi.SCRATCH, slab, target, stride, *sizes, adds)
+                with f.when(is_finite):
+                    f.call(VOID, "band", *operands, *ahead)
+                if self.variant.skips_padding:
+                    with f.when(f.compare("eq", is_finite, 0), rare=True):
+                        f.call(VOID, "guarded_band", *operands)
                 with f.when(
                     f.binary("and", fused, f.compare("eq", f.add(start, count), block.depth))
                 ):

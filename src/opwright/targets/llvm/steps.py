@@ -107,7 +107,7 @@ def _windows_of(product: Product) -> Read | None:
 def _variant(product: Product) -> Variant:
     is_indexed = _windows_of(product) is not None
     prologues = bool(product.prologues[0]) and not is_indexed, bool(product.prologues[1])
-    variant = Variant(product.left.buffer.dtype, is_indexed, prologues)
+    variant = Variant(product.left.buffer.dtype, is_indexed, prologues, None, product.skips_padding)
     return (
         variant._replace(groups="depth" if product.batch else "rows") if product.bounds else variant
     )

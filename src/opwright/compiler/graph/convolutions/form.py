@@ -39,11 +39,8 @@ class Form:
         """Those stretches of its last axes, each a start and a length."""
         padded = x
         for axis, stretch in enumerate(stretches, 3):
-            padded = _framed(padded, axis, *stretch)
-        is_padded = any(
-            a < 0 or a + n > m for (a, n), m in zip(stretches, x.shape[3:], strict=True)
-        )
-        if not (is_padded and self.pads_first):
+            padded = framed(padded, axis, *stretch)
+        if not (self.pads_first and reach_outside(x, stretches)):
             return padded
         return channels_last_copy(padded) if self.channels_last else copied(padded)
 
@@ -62,7 +59,11 @@ class Form:
         return copied(y) if self.pads_first and not self.channels_last else y
 
 
-def _framed(x: Node, axis: int, start: int, length: int) -> Node:
+def reach_outside(x: Node, stretches: Sequence[tuple[int, int]]) -> bool:
+    return any(a < 0 or a + n > m for (a, n), m in zip(stretches, x.shape[3:], strict=True))
+
+
+def framed(x: Node, axis: int, start: int, length: int) -> Node:
     """That stretch of the axis, with zeros where it lies outside."""
     first, end = (min(max(n, 0), x.shape[axis]) for n in (start, start + length))
     before = min(max(-start, 0), length)

@@ -15,13 +15,14 @@ from opwright.compiler.graph.convolutions.form import (
     arranged,
     channels_last_copy,
     in_order,
+    reach_outside,
 )
 from opwright.compiler.graph.convolutions.products import multiplied
 from opwright.compiler.graph.convolutions.sums import summed
 from opwright.compiler.graph.operands import copied
 from opwright.ir import build
 from opwright.ir.convolution import Slide
-from opwright.ir.node import Node, Shape, const
+from opwright.ir.node import Node, Shape, const, where
 
 
 class _Phases(NamedTuple):
@@ -66,7 +67,8 @@ def transposed(form: Form, filters: Node, y: Node, slides: Sequence[Slide], spac
     ]
     starts = [min(x.offset for x in run) for run in runs]
     ends = [max(x.offset + max(x.taps - 1, 0) * x.dilation for x in run) for run in runs]
-    padded = form.stored(y, [(a, b - a + n) for a, b, n in zip(starts, ends, strides, strict=True)])
+    stretches = [(a, b - a + n) for a, b, n in zip(starts, ends, strides, strict=True)]
+    padded, marks = _padded(form, y, stretches, filters)
     columns = channels * math.prod(max(x.places for x in run if x.taps) for run in runs)
     as_sums = y.shape[2] == 1 or form.prefers_sums(columns, y)
 
@@ -85,13 +87,15 @@ def transposed(form: Form, filters: Node, y: Node, slides: Sequence[Slide], spac
             moves = [
                 Slide(1, x.dilation, a - x.offset) for x, a in zip(chosen, starts, strict=True)
             ]
-            windows = form.windows(padded, moves, tuple(x.taps for x in chosen), strides)
-            how = summed if as_sums else multiplied
-            part = how(
-                form,
-                windows,
-                _flipped(filters, chosen, form.depth * (form.pads_first and not as_sums)),
-            )
+            taps = tuple(x.taps for x in chosen)
+            windows = form.windows(padded, moves, taps, strides)
+            own = _flipped(filters, chosen, form.depth * (form.pads_first and not as_sums))
+            if as_sums:
+                part = summed(
+                    form, windows, own, marks and form.windows(marks, moves, taps, strides)
+                )
+            else:
+                part = multiplied(form, windows, own, skips_padding=marks is not None)
         return build.permute(build.reshape(part, shape), order)
 
     whole = joined([])
@@ -105,6 +109,23 @@ def transposed(form: Form, filters: Node, y: Node, slides: Sequence[Slide], spac
     if is_last and form.pads_first and (tuple(lengths) != space or as_sums):
         whole = channels_last_copy(whole)
     return form.laid_out(whole) if is_last else whole
+
+
+def _padded(
+    form: Form, y: Node, stretches: Sequence[tuple[int, int]], filters: Node
+) -> tuple[Node, Node | None]:
+    """With an array that is +0 in the padding alone, if that could meet an infinite weight.
+
+    The formula has no such terms, so they must not turn a border into NaN.
+    """
+    weight = build.constant_behind(filters)
+    is_finite = not y.is_float or (weight is not None and math.isfinite(weight))
+    if is_finite or not reach_outside(y, stretches):
+        return form.stored(y, stretches), None
+    if not form.pads_first:
+        return form.stored(y, stretches), form.stored(y.like(1), stretches)
+    marked = form.stored(where(y.equals(0), y.like(-0.0), y), stretches)
+    return marked, marked
 
 
 def _flipped(filters: Node, chosen: Sequence[_Phases], depth: Sequence[int]) -> Node:

@@ -31,10 +31,10 @@ def _right(form: Form, matrices: Node) -> Node:
     return matrices if form.pads_first else prologue(matrices)
 
 
-def multiplied(form: Form, windows: Node, filters: Node) -> Node:
+def multiplied(form: Form, windows: Node, filters: Node, *, skips_padding: bool = False) -> Node:
     filters = build.reshape(filters, (1, *filters.shape, *form.units))
     pixels = [BATCH, *form.positions]
-    left = prologue(arranged(windows, [GROUP], pixels, form.depth))
+    left = prologue(arranged(windows, [GROUP], pixels, form.depth), skips_padding=skips_padding)
     right = build.transpose_matrices(arranged(filters, [GROUP], [OUTPUT], form.depth))
     shape = (windows.shape[0], *filters.shape[1:3], *windows.shape[-len(form.units) :])
     found = build.matmul(left, _right(form, right))

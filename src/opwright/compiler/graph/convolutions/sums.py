@@ -6,6 +6,8 @@ from functools import reduce
 from itertools import product
 from operator import add
 
+import numpy as np
+
 from opwright.compiler.graph.convolutions.form import (
     BATCH,
     CHANNEL,
@@ -16,13 +18,14 @@ from opwright.compiler.graph.convolutions.form import (
 )
 from opwright.compiler.graph.operands import copied
 from opwright.ir import build, ops
-from opwright.ir.node import Node, apply
+from opwright.ir.node import Node, apply, where
 
 _MOST_UNROLLED = 9
 _MOST_IN_A_LINE = 16
 
 
-def summed(form: Form, windows: Node, filters: Node) -> Node:
+def summed(form: Form, windows: Node, filters: Node, marks: Node | None = None) -> Node:
+    """Where `marks` has no bit set, `windows` has padding that must add no term."""
     if form.channels_last and form.pads_first:
         filters = in_order(filters, [*range(2, filters.ndim), 0, 1], copied)
     filters = build.reshape(filters, (1, *filters.shape, *form.units))
@@ -31,11 +34,22 @@ def summed(form: Form, windows: Node, filters: Node) -> Node:
     if form.channels_last:
         order = [BATCH, *outer, CHANNEL, *form.taps, last, GROUP, OUTPUT]
     totals = []
-    for (a, b), *others in _in_lines(form, windows, filters):
+    lines = _in_lines(form, windows, filters)
+    if marks:
+        marked = _in_lines(form, marks, filters)
+        lines = [
+            [(a, where(_is_padding(mark), 0, b)) for (a, b), (mark, _) in zip(*both, strict=True)]
+            for both in zip(lines, marked, strict=True)
+        ]
+    for (a, b), *others in lines:
         terms = reduce(_multiply_add, others, a * b)
         totals.append(_total(terms, order, [CHANNEL, *form.taps]))
     y = reduce(add, totals)
     return build.reshape(y, (*y.shape[:3], *y.shape[-len(form.units) :]))
+
+
+def _is_padding(marks: Node) -> Node:
+    return Node(ops.BITCAST, (marks,), marks.shape, np.dtype(f"i{marks.dtype.itemsize}")).equals(0)
 
 
 def filter_by_sums(form: Form, windows: Node, y: Node) -> Node:
