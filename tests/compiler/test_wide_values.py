@@ -379,3 +379,23 @@ def test_a_mean_of_extreme_values_is_finite(queries, size):
     dq, dk, dv = torch.autograd.grad(y.sum(), (q, k, v))
     assert not dq.any() and not dk.any()
     torch.testing.assert_close(dv, torch.ones_like(v))
+
+
+@pytest.mark.parametrize("name", ["grouped", "sinks", "two softmaxes", "dropout"])
+def test_a_saturated_softmax_gives_its_scores_no_gradient(name):
+    q, k, v, table = formula_inputs(160, 32)
+    ow.from_torch(FORMULAS[name])(q * 1e5, k * 1e5, v, table).backward(v.detach().flip(2))
+    assert not q.grad.any() and not k.grad.any() and v.grad.any()
+
+
+def test_a_tiny_weight_on_a_huge_value_keeps_its_gradient():
+    scores, v = np.full((128, 128), -200, np.float32), normal(128, 8)
+    scores[:, :2], v[1] = (0, -18), 1e8
+    expected, found = (
+        derivatives(f, [scores, v], dtype, order=1)[1]
+        for f, dtype in [
+            (lambda s, v: s.softmax(-1) @ v, torch.float64),
+            (ow.primitive(lambda s, v: ow.softmax(s) @ v), torch.float32),
+        ]
+    )
+    assert_close(found, expected, 1e-5)

@@ -6,6 +6,7 @@ from functools import reduce
 from operator import add
 
 from opwright.autodiff.rules import NO_GRADIENT, RULES, Cotangents
+from opwright.autodiff.saturation import Saturation
 from opwright.ir import build, dtypes, loops, ops
 from opwright.ir.formulas import better_formula
 from opwright.ir.graph import ordered, set_origin
@@ -50,6 +51,7 @@ def vjp(
     for output, cotangent in zip(outputs, cotangents, strict=True):
         terms[output].append(cotangent)
     totals: dict[Node, Node] = {}
+    saturation = Saturation(set(sources))
     flat: set[Node] = set()  # Their cotangent has a term that is zero, and so is never computed.
     for node in reversed(nodes):
         if node not in active:
@@ -62,7 +64,7 @@ def vjp(
                 continue
             found = BUNDLE_RULES[node.op](node, given, active)
         elif node in terms:
-            total = totals[node] = _add_up(terms.pop(node))
+            total = totals[node] = saturation.corrected(node, _add_up(terms.pop(node)))
             set_origin(total, node.origin)
             if node.op in NO_GRADIENT or node.op is ops.RESULT or active.isdisjoint(node.inputs):
                 continue

@@ -176,7 +176,7 @@ def _hoisted_term(term: Term, product: Node, side: int, room: Node) -> Node | No
         if node.op in (ops.ADD, ops.SUB, ops.NEG):
             is_negated = node.op is ops.NEG or (node.op is ops.SUB and n)
             factors.append((ops.MUL, model.like(-1 if is_negated else 1)))
-        elif node.op in (ops.MUL, ops.DIV) and (row := _by_rows(node.inputs[1 - n], model)):
+        elif node.op in (ops.MUL, ops.DIV) and (row := by_rows(node.inputs[1 - n], model)):
             # The gradient of a reciprocal would be larger by the total, and could overflow.
             is_reciprocal = node.op is ops.MUL and row.op is ops.DIV and row.inputs[0].is_const(1)
             factors.append((ops.DIV, row.inputs[1]) if is_reciprocal else (node.op, row))
@@ -193,7 +193,7 @@ def _hoisted_term(term: Term, product: Node, side: int, room: Node) -> Node | No
     return with_input(product, side, weights) * build.broadcast(scale, product.shape)
 
 
-def _by_rows(x: Node, model: Node) -> Node | None:
+def by_rows(x: Node, model: Node) -> Node | None:
     """`x` in the shape of `model`, if it is a broadcast of that."""
     if x.op is ops.CONST:
         return model.like(x.attr)
