@@ -98,8 +98,11 @@ def _small_expm1(r: Node) -> Node:
 
 def _scaled(n: Node, p: Node) -> Node:
     """2**n * (1 + p). Two factors reach the subnormal and the largest numbers; one could not."""
-    half = _power_of_two(n >> 1, p.dtype)
-    return _fma(p, half, half) * _power_of_two(n - (n >> 1), p.dtype)
+    form = _FORMATS[p.dtype]
+    both = n + 2 * form.bias
+    first = (both >> 1) << form.fraction_bits
+    half, rest = (bitcast(x, p.dtype) for x in (first, (both << form.fraction_bits) - first))
+    return _fma(p, half, half) * rest
 
 
 def _scaled_by_ldexp(n: Node, p: Node) -> Node:

@@ -115,7 +115,8 @@ def _computed(node: Node, inputs: list[Interval]) -> Interval | None:
     if node.is_float:
         return _of_floats(node, inputs)
     # Small enough integers cannot wrap around.
-    limit = math.isqrt(np.iinfo(node.dtype).max)
+    most = np.iinfo(node.dtype).max
+    limit = math.isqrt(most) if node.op is ops.MUL else most // 2
     found = _arithmetic(node.op, inputs)
     return found and found.where(
         reduce(and_, ((x.low > -limit) & (x.high < limit) for x in inputs))

@@ -7,6 +7,7 @@ from opwright.compiler.graph.wide import online
 from opwright.compiler.graph.wide.chains import Chain, Region, find_regions, may_be_wide
 from opwright.compiler.graph.wide.cost import Tiling, best_tiling, independent, kernel_tiling
 from opwright.compiler.graph.wide.nest import swept
+from opwright.compiler.graph.wide.positions import narrow_positions
 from opwright.compiler.graph.wide.registers import UnfitError
 from opwright.compiler.traits import Costs
 from opwright.ir import build, ops
@@ -33,7 +34,7 @@ def tile_wide_values(graph: Graph, costs: Costs, notes: list[str]) -> Graph:
     """`notes` gets what `explain` has to say of it."""
     if not may_be_wide(ordered(graph.results), costs):
         return graph
-    graph = _RULES.apply_to(graph)
+    graph = narrow_positions(_RULES.apply_to(graph))
     regions = _regions(graph, costs)
     chains = [x for region in regions if not region.obstacle for x in region.chains]
     if shifted := online.with_finite_shifts(chains):
