@@ -87,4 +87,4 @@ def test_other_vector_widths(name):
         from opwright.targets.llvm import cache
         print(max(x.note.lanes for x in cache._recent.values() if x.note))
     """
-    assert run_python(code) == str(other_cpus.CPUS[name][2] // 4)
+    assert run_python(code) == str(2 * other_cpus.CPUS[name][2] // 4)  # Two vectors side by side.

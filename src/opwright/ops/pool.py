@@ -8,18 +8,17 @@ from typing import Any
 
 from opwright.errors import ArgumentError
 from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.custom import graded
 from opwright.frontend.tracing.primitive import primitive
 from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import build, ops
 from opwright.ir.convolution import Role
-from opwright.ir.node import apply
 from opwright.ops.checks import floats, real_numbers, whole
 from opwright.ops.convolve import filtered
 from opwright.ops.create import arange, ones
 from opwright.ops.elementwise import clip, isnan, where
 from opwright.ops.shape import pad
 from opwright.ops.windows import Frame, batched, frames_for, per_axis, positions_in
-from opwright.runtime.context import current
 
 _MOST_COMPARED = 9
 """So many taps are a chain of comparisons, whose gradient needs no scatter."""
@@ -73,11 +72,9 @@ def _greatest(op: str, x: Tensor, frames: list[Frame]) -> Any:
     for n, tap in enumerate(taps[1:], 1):
         wins = (tap > best) | isnan(tap)
         best, chosen = where(wins, tap.detach(), best), where(wins, n, chosen)
-    if not (node_of(x).is_inexact and current.records_gradients):
-        return best
     # The gradient then needs only the choice, and not each comparison on the way to it.
     picked = functools.reduce(operator.add, (where(chosen == n, y, 0) for n, y in enumerate(taps)))
-    return wrap(apply(ops.OVERWRITE, node_of(best), node_of(picked)))
+    return graded(best, picked)
 
 
 def _first_tap(frames: list[Frame], space: tuple[int, ...]) -> Any:

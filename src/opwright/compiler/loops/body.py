@@ -42,6 +42,12 @@ class Site:
         site.indices, site.has_written = {}, False
         return site
 
+    def lengths(self, nodes: Iterable[Node], dtype: DType) -> list[Value]:
+        return [
+            ir.const(x.attr, dtype) if x.op is ops.CONST else self.values[x].astype(dtype)
+            for x in nodes
+        ]
+
     def inside(self, axes: Axes) -> Value:
         """Which positions of a tile with these axes exist."""
         rows, columns = self.row_mask if axes[0] else TRUE, self.column_mask if axes[1] else TRUE

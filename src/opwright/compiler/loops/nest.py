@@ -21,14 +21,8 @@ class Nest:
         self, b: Builder, body: Body, kernel: Kernel, schedule: Schedule, task: Task, site: Site
     ) -> None:
         self._b, self._body, self._schedule, self.task = b, body, schedule, task
-        offsets = task.chunk.dtype
-        self.row_lengths, self.column_lengths = (
-            [
-                ir.const(x.attr, offsets) if x.op is ops.CONST else site.values[x].astype(offsets)
-                for x in lengths
-            ]
-            for lengths in (kernel.row_lengths, kernel.column_lengths)
-        )
+        self.row_lengths = site.lengths(kernel.row_lengths, task.chunk.dtype)
+        self.column_lengths = site.lengths(kernel.column_lengths, task.chunk.dtype)
         *segments, last = self.column_lengths
         takes_whole_rows = segments or any(x.op is k.REDUCE_ROW for x in kernel.nodes)
         # A tile with an axis of rows spans all the axes of the columns. Otherwise each has a loop.

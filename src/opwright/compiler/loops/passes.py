@@ -97,7 +97,7 @@ def _schedule(
     launch: Launch, kernel: Kernel, variation: Variation, traits: Traits, binding: Binding
 ) -> Schedule:
     if isinstance(processor := traits.processor, Core):
-        return vectors.vector_schedule(kernel, variation, processor, binding.streamed)
+        return vectors.vector_schedule(launch, kernel, variation, processor, binding.streamed)
     if launch.product:
         return blocks.product_schedule(launch.product, kernel, variation, processor)
     chunk_rows = traits.chunk_rows(launch.group_rows, launch.width)

@@ -146,15 +146,8 @@ class ProductWriter:
         row, column = at[:: -1 if self._product.is_transposed(side) else 1]
         lengths = [*kernel.row_lengths, *kernel.column_lengths]
         self._body.run(lengths, site)
-        rows, columns = (
-            [
-                ir.const(x.attr, row.dtype)
-                if x.op is ops.CONST
-                else site.values[x].astype(row.dtype)
-                for x in own
-            ]
-            for own in (kernel.row_lengths, kernel.column_lengths)
-        )
+        rows = site.lengths(kernel.row_lengths, row.dtype)
+        columns = site.lengths(kernel.column_lengths, row.dtype)
         row = matrix // self._product.prologue_width(side) + row
         *outer, site.positions[k.LANE, None] = digits(column, columns)
         site.positions.update(((k.COLUMN, n), x) for n, x in enumerate(outer))

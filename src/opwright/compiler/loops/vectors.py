@@ -3,7 +3,7 @@
 import math
 
 from opwright.compiler.loops.schedule import Schedule
-from opwright.compiler.loops.variation import BY_LANE, Variation
+from opwright.compiler.loops.variation import BY_LANE, STRIDED, Variation
 from opwright.compiler.schedule import kernel as k
 from opwright.compiler.schedule.kernel import Kernel, Launch
 from opwright.compiler.traits import Core
@@ -12,16 +12,22 @@ from opwright.ir.node import Node
 
 LINE_BYTES = 64
 _VECTORS_PER_SUM = 64
+_FEWEST_INTERLEAVED = 8
+"""Vectors in a row. In a shorter one, a wider tail would waste more than interleaving gains."""
+_LONG_CHAIN = 10
+_SLOW = frozenset({ops.ADD, ops.SUB, ops.MUL, ops.FMA, ops.DIV, ops.SQRT})
+_MOST_INTERLEAVED_NODES = 400
+"""A larger body has enough to do meanwhile, and no registers to spare."""
 _MOST_PARTIAL_LINES = 4
 """A core gathers only a few lines at once. One that it has to send half full is very slow."""
 
 
 def vector_schedule(
-    kernel: Kernel, variation: Variation, core: Core, streamed: frozenset[int]
+    launch: Launch, kernel: Kernel, variation: Variation, core: Core, streamed: frozenset[int]
 ) -> Schedule:
     return Schedule(
         rows=0,
-        columns=_lanes(kernel, variation, core.vector_bytes),
+        columns=_lanes(launch, kernel, variation, core.vector_bytes),
         hoists_rows=True,
         peels_tail=True,
         sum_block=_VECTORS_PER_SUM,
@@ -33,15 +39,41 @@ def vector_schedule(
     )
 
 
-def _lanes(kernel: Kernel, variation: Variation, vector_bytes: int) -> int:
+def _lanes(launch: Launch, kernel: Kernel, variation: Variation, vector_bytes: int) -> int:
     if any(x.op in k.UPDATES and x.inputs[1].is_const(0) for x in kernel.effects):
         return 1  # Two lanes might update one element.
     sizes = {x.dtype.itemsize for x in kernel.nodes if x.is_float and variation.flags[x] & BY_LANE}
     lanes, last = vector_bytes // (8 if sizes == {8} else 4), kernel.column_lengths[-1]
+    is_long = last.op is not ops.CONST or last.attr >= _FEWEST_INTERLEAVED * lanes
+    # Counted before the guards, so that both forms of a kernel add in one order.
+    is_small = len(launch.kernel.nodes) <= _MOST_INTERLEAVED_NODES
+    if (
+        is_long
+        and is_small
+        and _waits_for_results(kernel, variation)
+        and _has_plain_accesses(kernel)
+    ):
+        return 2 * lanes
     if last.op is not ops.CONST:
         return lanes
     # Half-empty vectors would take longer to reduce and to divide than narrower ones.
     return min(lanes, max(4, 1 << int(last.attr - 1).bit_length()))
+
+
+def _waits_for_results(kernel: Kernel, variation: Variation) -> bool:
+    """As in a polynomial or a row's sum. Two vectors side by side then fill each other's gaps."""
+    chains: dict[Node, int] = {}
+    for node in kernel.nodes:
+        is_slow = node.is_float and node.op in _SLOW and variation.flags[node] & BY_LANE
+        chains[node] = max((chains[x] for x in node.inputs), default=0) + bool(is_slow)
+    return any(x.op is k.REDUCE_ROW for x in chains) or max(chains.values()) >= _LONG_CHAIN
+
+
+def _has_plain_accesses(kernel: Kernel) -> bool:
+    """Transposes, gathers and running sums cost more for each lane as the lanes grow."""
+    strides = (x.inputs[1] for x in kernel.nodes if x.op in STRIDED)
+    is_dense = all(x.is_const(0) or x.is_const(1) for x in strides)
+    return is_dense and all(x.op not in (ops.CUMSUM, k.OPERAND) for x in kernel.nodes)
 
 
 def streamed_slots(launch: Launch, core: Core) -> frozenset[int]:

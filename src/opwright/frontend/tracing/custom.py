@@ -13,11 +13,11 @@ from opwright.frontend.tracing.outside import writes
 from opwright.frontend.tracing.outside.code import owner_of_module
 from opwright.frontend.tracing.outside.guard import Found
 from opwright.frontend.tracing.results import Result
-from opwright.frontend.tracing.trace import Trace, active
+from opwright.frontend.tracing.trace import Trace, active, node_of, wrap
 from opwright.ir import build, ops
 from opwright.ir.graph import Graph, ordered, substitute
-from opwright.ir.node import Node, cast, placeholder
-from opwright.runtime.context import follow, unwatched
+from opwright.ir.node import Node, apply, cast, placeholder
+from opwright.runtime.context import current, follow, unwatched
 
 
 class _Slot:
@@ -205,3 +205,12 @@ class CustomGradient:
             )
         flat = (pair for xs, gs in pairs for pair in zip(xs, gs, strict=True))
         return [(x, g) for x, g in flat if type(x) is _Slot and g is not None]
+
+
+def graded(value: Tensor, proxy: Tensor) -> Any:
+    """`value`, with the derivatives of `proxy`. Only a backward pass computes the proxy."""
+    node = node_of(value)
+    if not (node.is_inexact and current.records_gradients):
+        return value
+    other = build.broadcast(cast(node_of(proxy), node.dtype), node.shape)
+    return wrap(apply(ops.OVERWRITE, node, other))

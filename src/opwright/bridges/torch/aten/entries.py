@@ -8,7 +8,7 @@ from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import build, ops
 from opwright.ir.node import apply, cast
-from opwright.runtime.context import current, recording_gradients
+from opwright.runtime.context import recording_gradients
 
 Entry = Callable[..., Any]
 
@@ -31,15 +31,6 @@ def with_an_axis(entry: Entry) -> Entry:
 
 def along(x: Tensor, dim: int, item: Any) -> Tensor:
     return x[(slice(None),) * (dim % x.ndim) + (item,)]
-
-
-def graded(value: Tensor, proxy: Tensor) -> Any:
-    """`value`, with the derivatives of `proxy`. Only a backward pass computes the proxy."""
-    node = node_of(value)
-    if not (node.is_inexact and current.records_gradients):
-        return value
-    other = build.broadcast(cast(node_of(proxy), node.dtype), node.shape)
-    return wrap(apply(ops.OVERWRITE, node, other))
 
 
 def pulled_back(forward: Entry, grad: Tensor, *inputs: Any) -> Sequence[Any]:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from opwright.bridges.torch.aten.checks import held, position
-from opwright.bridges.torch.aten.entries import Entry, graded, only_if, with_an_axis
+from opwright.bridges.torch.aten.entries import Entry, only_if, with_an_axis
 from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tracing.custom import graded
 from opwright.ir import dtypes
 from opwright.ops import contract, create, indexing, scatter
 from opwright.ops import elementwise as each

@@ -7,8 +7,9 @@ reads are never compiled.
 import math
 from typing import Any
 
-from opwright.bridges.torch.aten.entries import Entry, graded, pulled_back, with_an_axis
+from opwright.bridges.torch.aten.entries import Entry, pulled_back, with_an_axis
 from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tracing.custom import graded
 from opwright.frontend.transforms.derivatives import stop_gradient
 from opwright.ops import attention, convolve, create, normalise, reduce
 from opwright.ops import elementwise as each

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from opwright.bridges.torch.aten.checks import held, require
-from opwright.bridges.torch.aten.entries import Entry, backward_of, for_all, graded, only_if
+from opwright.bridges.torch.aten.entries import Entry, backward_of, for_all, only_if
 from opwright.bridges.torch.eager.memory import FROM_TORCH
 from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tracing.custom import graded
 from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import dtypes, ops
 from opwright.ir.node import Node, apply, where

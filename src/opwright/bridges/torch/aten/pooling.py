@@ -5,8 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from opwright.bridges.torch.aten.entries import Entry, backward_of, for_all, graded, only_if
+from opwright.bridges.torch.aten.entries import Entry, backward_of, for_all, only_if
 from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tracing.custom import graded
 from opwright.ir import build, dtypes, ops
 from opwright.ops import create, indexing, pool, scatter
 from opwright.ops import elementwise as each

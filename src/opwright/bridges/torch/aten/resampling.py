@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from opwright.bridges.torch.aten.entries import Entry, graded, only_if, pulled_back
+from opwright.bridges.torch.aten.entries import Entry, only_if, pulled_back
 from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tracing.custom import graded
 from opwright.frontend.tracing.trace import wrap
 from opwright.ir import build, dtypes
 from opwright.ops import create, sample

@@ -19,7 +19,6 @@ from opwright.bridges.torch.aten.entries import (
     along,
     backward_of,
     for_all,
-    graded,
     only_if,
     with_an_axis,
 )
@@ -27,6 +26,7 @@ from opwright.bridges.torch.aten.strided import copied_view, unfold
 from opwright.bridges.torch.eager.compiling import operation_named
 from opwright.bridges.torch.eager.memory import TO_TORCH
 from opwright.frontend.tensor.tensor import Tensor
+from opwright.frontend.tracing.custom import graded
 from opwright.frontend.tracing.trace import active, node_of, wrap
 from opwright.ir import build, dtypes
 from opwright.ir.graph import substitute
