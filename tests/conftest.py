@@ -92,6 +92,17 @@ def small_tiles(request, monkeypatch):
     operation._made.cache_clear()
 
 
+@pytest.fixture(autouse=bool(os.environ.get("OPWRIGHT_TEST_SYMBOLS")))
+def symbolic_sizes(monkeypatch):
+    """Makes each length a symbol in the very first trace. OPWRIGHT_TEST_SYMBOLS does so for all."""
+    from opwright.frontend.tracing import compiled, families
+    from opwright.runtime import versions
+
+    monkeypatch.setattr(versions, "_UNPROVED", ())
+    monkeypatch.setattr(compiled.Compiled, "declared_lengths", (-1,))
+    monkeypatch.setattr(compiled, "Family", lambda lengths: families.Family([-1] * len(lengths)))
+
+
 def pytest_terminal_summary(terminalreporter):
     """The registers, spills and shared memory of the compiled GPU kernels."""
     reports = (x for kind in ("passed", "failed") for x in terminalreporter.getreports(kind))

@@ -285,10 +285,10 @@ def test_a_result_whose_length_stops_following():
         torch.testing.assert_close(compiled(x), x[:, -16:] * 2 + 1)
 
 
-def test_ever_new_sizes_are_not_traced():
-    compiled = torch.compile(lambda x: x.exp() + 1, backend="opwright", dynamic=True)
+def test_sizes_that_each_need_a_trace_are_not_traced_for_ever():
+    compiled = torch.compile(lambda x: x.cumprod(0) + 2, backend="opwright", dynamic=True)
     with pytest.warns(RuntimeWarning, match="new sizes on every call"):
-        for length in range(2, 12):
+        for length in range(2, 14):
             assert compiled(torch.zeros(length)).tolist() == [2] * length
 
 

@@ -10,8 +10,9 @@ from opwright.errors import DTypeError
 from opwright.ir.dtypes import DType, as_dtype
 from opwright.ir.node import Shape
 from opwright.runtime import array_libraries
+from opwright.runtime.array_libraries import Stub
 from opwright.runtime.operation import Operation
-from opwright.targets.llvm.allocator import empty
+from opwright.targets.llvm.allocator import address_of, empty
 
 
 class _NumPyLibrary(array_libraries.ArrayLibrary):
@@ -34,6 +35,31 @@ class _NumPyLibrary(array_libraries.ArrayLibrary):
 
     def from_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
         return array
+
+    def stub(self, operation: Operation, arrays: Sequence[NDArray[Any]]) -> Stub | None:
+        if any(
+            type(x) is not np.ndarray or array_libraries.addressable(x) is not x for x in arrays
+        ):
+            return None
+        forms, outputs = [(x.shape, x.strides, x.dtype) for x in arrays], operation.outputs
+        program = operation.program(tuple(map(array_libraries.strides_of, arrays)))
+
+        def run(*given: Any) -> list[NDArray[Any]] | None:
+            addresses, results = [], []
+            for x, form in zip(given, forms):  # noqa: B905
+                if type(x) is not np.ndarray or (x.shape, x.strides, x.dtype) != form:
+                    return None
+                if not x.flags.aligned:
+                    return None
+                addresses.append(address_of(x))
+            for shape, dtype in outputs:
+                y, address = empty(shape, dtype)
+                results.append(y)
+                addresses.append(address)
+            program.run(addresses)
+            return results
+
+        return run
 
     def call(self, operation: Operation, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         inputs = [array_libraries.addressable(array) for array in arrays]

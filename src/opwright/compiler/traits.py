@@ -95,9 +95,12 @@ class Traits(NamedTuple):
 
     def chunk_rows(self, rows: int, width: int) -> int:
         """How many rows one task adds up before it stores a partial sum of their columns."""
-        if rows <= 2 * self.fewest_chunk_rows and width in _WIDE_ROWS:
+        if _WIDE_ROWS.start <= width < _WIDE_ROWS.stop and rows <= 2 * self.fewest_chunk_rows:
             return _SHORT_CHUNK
-        return max(self.fewest_chunk_rows, self.chunk_elements >> (width - 1).bit_length())
+        chunk = self.fewest_chunk_rows
+        while 2 * chunk * width <= self.chunk_elements:
+            chunk *= 2
+        return chunk
 
 
 GRID = Traits(

@@ -19,6 +19,7 @@ from opwright.ir import dtypes, ops
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Bundle, Node, Shape, const
 from opwright.ir.ops import Op
+from opwright.ir.sizes import same
 
 GradientRule = Callable[..., Sequence[Node | None]]
 """From lists of cotangents, results and arguments, gives each argument's cotangent or None."""
@@ -104,7 +105,7 @@ def iota(length: int) -> Node:
 
 def reshape(x: Node, shape: Shape) -> Node:
     assert math.prod(shape) == x.size
-    return x if shape == x.shape else Node(ops.RESHAPE, (x,), shape, x.dtype)
+    return x if same(shape, x.shape) else Node(ops.RESHAPE, (x,), shape, x.dtype)
 
 
 def without_reshapes(node: Node) -> Node:
@@ -147,15 +148,16 @@ def is_transposed(x: Node) -> bool:
 
 def broadcast_together(shapes: Sequence[Shape]) -> Shape | None:
     """NumPy's own refuses shapes too large to allocate, and blueprints are checked on those."""
-    axes = [set(x) - {1} for x in zip_longest(*map(reversed, shapes), fillvalue=1)]
-    fits = all(len(lengths) < 2 for lengths in axes)
-    return tuple(max(lengths, default=1) for lengths in reversed(axes)) if fits else None
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    axes = [[n for n in lengths if n != 1] or [1] for lengths in columns]
+    fits = all(n == lengths[0] for lengths in axes for n in lengths)
+    return tuple(lengths[0] for lengths in reversed(axes)) if fits else None
 
 
 def broadcast(x: Node, shape: Shape) -> Node:
     """Adds leading axes as needed, then stretches those of length 1."""
     x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
-    assert all(old in (1, new) for old, new in zip(x.shape, shape, strict=True))
+    assert all(old in (new, 1) for old, new in zip(x.shape, shape, strict=True))
     return x if shape == x.shape else Node(ops.BROADCAST, (x,), shape, x.dtype)
 
 
@@ -163,7 +165,7 @@ def slice_axis(x: Node, axis: int, start: int, length: int, step: int = 1) -> No
     if length <= 1:
         start, step = start * length, 1
     assert length == 0 or all(0 <= i < x.shape[axis] for i in (start, start + (length - 1) * step))
-    if length == x.shape[axis] and step == 1:
+    if same(length, x.shape[axis]) and step == 1:
         return x
     return Node(ops.SLICE, (x,), resized(x.shape, axis, length), x.dtype, (axis, start, step))
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from opwright.errors import DTypeError
+from opwright.ir.sizes import is_symbolic
 
 DType: TypeAlias = np.dtype[Any]
 Scalar: TypeAlias = bool | int | float | complex
@@ -131,6 +132,10 @@ def promote(a: DType, b: DType) -> DType:
 
 def as_scalar(value: Any, dtype: DType) -> Any:
     """`value` as arithmetic on `dtype` would see it."""
+    if is_symbolic(value) and dtype.kind != "b":
+        if dtype.kind in "iu" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+            return as_scalar(int(value), dtype)
+        return value
     if isinstance(value, complex) and dtype.kind not in "cb":
         raise DTypeError(f"The number {value} does not fit in {dtype}.")
     if is_inexact(dtype):

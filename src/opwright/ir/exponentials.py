@@ -16,6 +16,7 @@ from opwright.ir import build, dtypes, ops
 from opwright.ir.graph import set_origin
 from opwright.ir.node import Node, apply, cast, const, where
 from opwright.ir.pieces import piece_alone
+from opwright.ir.sizes import is_symbolic, outgrows
 from opwright.ir.strides import reshape_groups
 
 SMALLEST_HOISTED = 1 << 13
@@ -141,7 +142,8 @@ def hoisted(product: Node, opaque: Container[Node] = ()) -> Node | None:
     if product.op is not ops.MATMUL:
         return None
     for side, weights in enumerate(product.inputs):
-        is_wide = weights.size > max(product.size, product.inputs[1 - side].size, SMALLEST_HOISTED)
+        others = product.size, product.inputs[1 - side].size, SMALLEST_HOISTED
+        is_wide = all(outgrows(weights.size, x) for x in others)
         if is_wide and (terms := terms_of(weights, opaque)):
             values, room = _with_room(product.inputs[1 - side], product.inputs[0].shape[-1], opaque)
             scaled = with_input(product, 1 - side, values)
@@ -165,8 +167,13 @@ def _with_room(values: Node, count: int, opaque: Container[Node]) -> tuple[Node,
         smaller, room = _with_room(values.inputs[0], count, opaque)
         return values.with_inputs([smaller]), room
     peak = build.reduce(abs(apply(ops.STOP_GRADIENT, values)), ops.MAX, last)
-    room = where(peak <= math.sqrt(largest(values)), peak.like(1), 1 << (count - 1).bit_length())
+    room = where(peak <= math.sqrt(largest(values)), peak.like(1), 1 << _bits_of(count))
     return values * build.broadcast(1 / room, values.shape), room
+
+
+def _bits_of(count: int) -> int:
+    """No symbolic length is beyond 40 bits, since it counts elements in memory."""
+    return 40 if is_symbolic(count) else (count - 1).bit_length()
 
 
 def _hoisted_term(term: Term, product: Node, side: int, room: Node) -> Node | None:

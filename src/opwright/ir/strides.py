@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from opwright.ir import ops
 from opwright.ir.node import Node, Shape
+from opwright.ir.sizes import estimate, magnitude, same
 
 Strides: TypeAlias = tuple[int, ...]
 
@@ -16,7 +17,7 @@ class Layout(NamedTuple):
 
 def check_size(size: int) -> None:
     """NumPy raises a `MemoryError` only for sizes that it can count."""
-    if size >> 62:
+    if estimate(size) >> 62:
         raise MemoryError(f"Unable to allocate {size:,} bytes, which no address can reach.")
 
 
@@ -35,7 +36,19 @@ def contiguous(shape: Shape) -> Strides:
 
 def is_contiguous(shape: Shape, strides: Strides) -> bool:
     expected = contiguous(shape)
-    return all(n == 1 or a == b for n, a, b in zip(shape, strides, expected, strict=True))
+    return all(n == 1 or same(a, b) for n, a, b in zip(shape, strides, expected, strict=True))
+
+
+def strides_like(shape: Shape, strides: Strides, other: Shape) -> Strides:
+    """For an array of the `other` shape whose axes lie in the same order, with the same gaps."""
+    found, step, scaled = list(strides), 1, 1
+    for axis in sorted(range(len(shape)), key=lambda n: (abs(strides[n]), shape[n] > 1, -n)):
+        if abs(strides[axis]) == step:
+            found[axis] = scaled if strides[axis] > 0 else -scaled
+        if strides[axis] and shape[axis] > 1:
+            step = abs(strides[axis]) * shape[axis]
+            scaled = (found[axis] if strides[axis] > 0 else -found[axis]) * other[axis]
+    return tuple(found)
 
 
 def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
@@ -46,8 +59,8 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     while olds:
         left, right = [olds.pop(0)], [news.pop(0)]
         left_size, right_size = old[left[0]], new[right[0]]
-        while left_size != right_size:
-            if left_size < right_size:
+        while not same(left_size, right_size) and (olds or news):
+            if not news or (olds and magnitude(left_size) < magnitude(right_size)):
                 left.append(olds.pop(0))
                 left_size *= old[left[-1]]
             else:

@@ -9,11 +9,13 @@ import numpy as np
 from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError, TraceError
 from opwright.frontend.tensor.methods import METHODS
 from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.outside.varying import as_length
 from opwright.frontend.tracing.trace import active, as_stored, node_of, source_line, wrap
 from opwright.ir import build, dtypes, ops
 from opwright.ir.build import broadcast_together
 from opwright.ir.dtypes import DType, default_dtype
 from opwright.ir.node import Node, Shape, cast, const, rounded
+from opwright.ir.sizes import is_symbolic
 from opwright.runtime.array_libraries import library_of
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -39,6 +41,8 @@ def dtype_of(array: Array) -> DType:
 
 
 def whole(op: str, what: str, value: Any) -> int:
+    if is_symbolic(value := as_length(value)):
+        return value  # type: ignore[no-any-return]
     try:
         return operator.index(value)
     except TypeError:
@@ -108,7 +112,9 @@ def promoted(
     """
     trace = active()
     items = [
-        x if isinstance(x, int) else trace.adopt(int(x) if isinstance(x, np.integer) else x)
+        as_length(x)
+        if isinstance(x, int)
+        else trace.adopt(int(x) if isinstance(x, np.integer) else x)
         for x in values
     ]
     ranks: list[DType | None] = [None, None, None]

@@ -10,7 +10,7 @@ import numpy as np
 
 from opwright.errors import ArgumentError, DTypeError, ShapeError
 from opwright.frontend.tensor.tensor import Array, Tensor
-from opwright.frontend.tracing.outside.varying import is_varying
+from opwright.frontend.tracing.outside.varying import as_length, is_varying
 from opwright.frontend.tracing.primitive import primitive
 from opwright.frontend.tracing.trace import array_from_python, wrap
 from opwright.frontend.transforms.derivatives import stop_gradient
@@ -140,14 +140,15 @@ def arange(
     if stop is None:
         start, stop = 0, start
     start, stop, step = (x.item() if hasattr(x, "item") else x for x in (start, stop, step))
+    start, stop, step = (as_length(x) if isinstance(x, int) else x for x in (start, stop, step))
     assert stop is not None
     if step == 0:
         raise ArgumentError("arange needs a step other than 0.")
-    if not all(map(math.isfinite, (start, stop, step))):
+    if not all(isinstance(x, int) or math.isfinite(x) for x in (start, stop, step)):
         raise ArgumentError(f"arange needs finite numbers, not {start}, {stop} and {step}.")
     exact = all(isinstance(x, int) for x in (start, stop, step))
     dtype = as_dtype(dtype or (dtypes.int64 if exact else dtypes.float32))
-    count = max(0, math.ceil((stop - start) / step))
+    count = max(0, -((start - stop) // step) if exact else math.ceil((stop - start) / step))
     return made(device, False, _steps, start, step, count, dtype)
 
 

@@ -42,6 +42,17 @@ def _spelled_out(items: tuple[Any, ...], shape: Shape) -> list[Any]:
     return [*items[:at], *[slice(None)] * spare, *items[at + 1 :]]
 
 
+def _kept(length: int, start: int | None, stop: int | None, step: int | None) -> tuple[int, ...]:
+    """The first position of a slice, how many it has, and its step. `range` would fix a size."""
+    step = 1 if step is None else step
+    ends = (0, length) if step > 0 else (length - 1, -1)
+    start, stop = (
+        end if x is None else max(min(x + length if x < 0 else x, ends[step > 0]), ends[step < 0])
+        for x, end in zip((start, stop), ends, strict=True)
+    )
+    return start, max(-((start - stop) // step), 0), step
+
+
 def _basic(node: Node, items: list[Any]) -> Node:
     shape, axis, given = [], 0, node.shape
     for item in items:
@@ -53,16 +64,16 @@ def _basic(node: Node, items: list[Any]) -> Node:
             parts = (item.start, item.stop, item.step)
             if item.step == 0:
                 raise ArgumentError("A slice cannot have a step of 0.")
-            kept = range(length)[
-                slice(*(x if x is None else whole("A slice", "a bound", x) for x in parts))
-            ]
-            node = build.slice_axis(node, axis, kept.start, len(kept), kept.step)
-            shape.append(len(kept))
+            start, count, step = _kept(
+                length, *(x if x is None else whole("A slice", "a bound", x) for x in parts)
+            )
+            node = build.slice_axis(node, axis, start, count, step)
+            shape.append(count)
         else:
             position = whole("Indexing", "an index", item)
             if not -length <= position < length:
                 raise BoundsError(f"The index {position} is outside axis {axis} of shape {given}.")
-            node = build.slice_axis(node, axis, position % length, 1)
+            node = build.slice_axis(node, axis, position + length * (position < 0), 1)
         axis += 1
     return build.reshape(node, tuple(shape))
 

@@ -61,7 +61,7 @@ def reshape(x: Array, shape: Any) -> Array:
     new = lengths
     if lengths.count(-1) == 1 and known > 0:
         new = tuple(x.size // known if length == -1 else length for length in lengths)
-    if min(new, default=0) < 0 or math.prod(new) != x.size:
+    if any(length < 0 for length in new) or math.prod(new) != x.size:
         raise ShapeError(f"reshape cannot make the shape {lengths} from {x.shape}.")
     return view(x, lambda node: build.reshape(node, new))
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from opwright.frontend.tracing.trace import active
 from opwright.ir import build, ops
 from opwright.ir.node import Node
+from opwright.ir.sizes import magnitude
 from opwright.ops.complex import times
 from opwright.targets.reference.evaluator import evaluate_node
 
@@ -32,7 +33,7 @@ def sparse_table(node: Node) -> NDArray[Any] | None:
         steps.append(node)
         node = node.inputs[0]
     shape = steps[0].shape if steps else node.shape
-    if not 1 < max(shape, default=0) <= _LONGEST_AXIS:
+    if not 1 < max(map(magnitude, shape), default=0) <= _LONGEST_AXIS:
         return None
 
     def seen(array: NDArray[Any]) -> NDArray[Any]:
@@ -72,7 +73,8 @@ def sum_of_sparse_product(x: Node, axes: Sequence[int]) -> Node | None:
     for n, factor in enumerate(factors):
         spanned = [axis for axis, length in enumerate(factor.shape) if length > 1]
         kept = [axis for axis in spanned if axis not in axes]
-        fits = len(kept) < len(spanned) and math.prod(x.shape[m] for m in kept) <= _LONGEST_AXIS
+        length = magnitude(math.prod(x.shape[m] for m in kept))
+        fits = len(kept) < len(spanned) and length <= _LONGEST_AXIS
         if fits and (table := sparse_table(factor)) is not None:
             return _expanded(x.shape, axes, table, kept, factors[:n] + factors[n + 1 :])
     return None

@@ -17,6 +17,9 @@ from opwright.ir.strides import Strides
 from opwright.runtime import generator
 from opwright.runtime.operation import Operation
 
+Stub = Callable[..., Sequence[Any] | None]
+"""Runs one operation on arrays, or gives None if they are not such as it was made for."""
+
 
 class ArrayLibrary(ABC):
     name: str
@@ -101,6 +104,18 @@ class ArrayLibrary(ABC):
     def take_keys(self, count: int, arrays: Sequence[Any]) -> Any:
         """The first of `count` consecutive random keys, for a call on `arrays`."""
         return self.from_numpy(generator.take_keys(count))
+
+    def stub(self, operation: Operation, arrays: Sequence[Any]) -> Stub | None:
+        """`call`, with all that follows from the forms of these arrays done already."""
+        forms = [(type(x), self.describe(x)) for x in arrays]
+
+        def run(*given: Any) -> Sequence[Any] | None:
+            for x, (kind, form) in zip(given, forms, strict=True):
+                if type(x) is not kind or self.describe(x) != form:
+                    return None
+            return self.call(operation, given)
+
+        return run
 
     @abstractmethod
     def call(self, operation: Operation, arrays: Sequence[Any]) -> Sequence[Any]:

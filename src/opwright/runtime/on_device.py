@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from opwright.compiler.schedule.plan import Plan
 from opwright.ir.graph import Graph
 from opwright.ir.strides import Strides, contiguous
 from opwright.runtime.context import current
@@ -15,8 +16,10 @@ from opwright.targets.replay import Replayer
 
 
 class DeviceProgram:
-    def __init__(self, graph: Graph, strides: Sequence[Strides], device: Device) -> None:
-        self._graph, self._program = graph, Program(graph, strides, device)
+    def __init__(
+        self, graph: Graph, plan: Plan, strides: Sequence[Strides], device: Device
+    ) -> None:
+        self._graph, self._program = graph, Program(graph, plan, strides, device)
         self.checks = self._program.checks
 
     def run(self, arrays: Sequence[DeviceArray], status: Allocation | None = None) -> None:

@@ -11,13 +11,16 @@ from opwright.cache import Cache
 from opwright.compiler.graph.components import is_unrolled
 from opwright.compiler.graph.fma import place_fmas
 from opwright.compiler.graph.wide.chains import recomputed
+from opwright.compiler.schedule.plan import Plan
 from opwright.compiler.schedule.planner import make_plan
+from opwright.compiler.traits import Traits
 from opwright.ir import build, dtypes, ops
 from opwright.ir.build import without_reshapes
+from opwright.ir.dtypes import DType
 from opwright.ir.formulas import with_better_formulas
 from opwright.ir.graph import Graph, ordered, substitute
 from opwright.ir.loops import all_nodes
-from opwright.ir.node import Bundle, Node, cast, placeholder
+from opwright.ir.node import Bundle, Node, Shape, cast, placeholder
 from opwright.ir.strides import Strides, contiguous
 from opwright.runtime.context import collector_paused, current, unwatched
 from opwright.runtime.debug import EvaluatedProgram
@@ -28,6 +31,7 @@ from opwright.targets.llvm.target import Llvm
 from opwright.targets.reference.portable import Portable
 
 Flags = tuple[bool, ...]
+Form = tuple[Shape, DType]
 
 _MOST_LAYOUTS = 256
 _MOST_SHARED = 1024
@@ -37,28 +41,42 @@ _Maker = TypeVar("_Maker", bound=Callable[..., Any])
 class Operation:
     name = "operation"
     """What another library's profiler calls it."""
+    stub: Any = None
+    calls = 0
+    """PyTorch's bridge keeps these two, for a way to run it again with fewer questions."""
 
     @collector_paused()
     def __init__(self, graph: Graph) -> None:
-        self.graph = place_fmas(with_better_formulas(graph))
-        self.outputs = [(node.shape, node.dtype) for node in graph.outputs]
-        self.layouts = [(shape, dtype, contiguous(shape)) for shape, dtype in self.outputs]
+        self.graph = self.symbolic_graph = place_fmas(with_better_formulas(graph))
+        """The second may have symbolic sizes, and is enough for whatever does not ask for those."""
+        self._take_forms(
+            *([(x.shape, x.dtype) for x in xs] for xs in (graph.inputs, graph.outputs))
+        )
+
+    def _take_forms(self, inputs: list[Form], outputs: list[Form]) -> None:
+        self.inputs, self.outputs = inputs, outputs
+        self.layouts = [(shape, dtype, contiguous(shape)) for shape, dtype in outputs]
         # By device and strides. A window on a growing array has new strides on every call.
         self._programs = Cache[Hashable, Any](_MOST_LAYOUTS)
         self._differentiable: dict[Flags, Differentiable] = {}
+
+    def plan(self, strides: Sequence[Strides], traits: Traits) -> Plan:
+        return make_plan(self.graph, strides, traits)
 
     def program(self, strides: tuple[Strides, ...]) -> Program | EvaluatedProgram:
         if current.debugging or current.portable:
             return EvaluatedProgram(self.graph, strides)
         if (program := self._programs.get(strides)) is None:
             with collector_paused(), unwatched():
-                program = Program(make_plan(self.graph, strides, Llvm().traits))
+                program = Program(self.plan(strides, Llvm().traits))
             self._programs.add(strides, program)
         return program
 
     def program_on(self, device: Device, strides: tuple[Strides, ...]) -> DeviceProgram:
         if (program := self._programs.get((device, strides))) is None:
-            program = DeviceProgram(self.graph, strides, device)
+            program = DeviceProgram(
+                self.graph, self.plan(strides, device.target.traits), strides, device
+            )
             self._programs.add((device, strides), program)
         return program
 
@@ -69,9 +87,12 @@ class Operation:
     def differentiable(self, wanted: Flags) -> "Differentiable":
         """The form to run when the flagged inputs need gradients."""
         if wanted not in self._differentiable:
-            self._differentiable[wanted] = split = Differentiable(self.graph, wanted)
+            self._differentiable[wanted] = split = self._split(wanted)
             split.forward.name = self.name
         return self._differentiable[wanted]
+
+    def _split(self, wanted: Flags) -> "Differentiable":
+        return Differentiable(self.graph, wanted)
 
 
 class Backward(NamedTuple):
@@ -79,6 +100,34 @@ class Backward(NamedTuple):
     """Takes the saved values, then the cotangents that are present."""
     reaches: tuple[int, ...]
     """For each of its outputs, the forward input whose gradient it is."""
+
+
+class Cut(NamedTuple):
+    """A forward half, and those of its values that the backward half is handed."""
+
+    whole: Graph
+    """Its effects are those values."""
+    saved: tuple[int, ...]
+    wanted: list[int]
+
+    def backward(self, present: Flags) -> Backward:
+        graph = self.whole
+        outputs = [node for node, flag in zip(graph.outputs, present, strict=True) if flag]
+        cotangents, gradients = _gradients(graph, outputs, self.wanted)
+        given = [*graph.inputs, *graph.outputs]
+        saved = [placeholder(given[n].shape, given[n].dtype) for n in self.saved]
+        standing_in = zip(graph.effects, saved, strict=True)
+        replacements = {x: cast(build.reshape(y, x.shape), x.dtype) for x, y in standing_in}
+        results = substitute(list(gradients.values()), replacements)
+        return Backward(Operation(Graph((*saved, *cotangents), tuple(results))), tuple(gradients))
+
+
+def _gradients(
+    graph: Graph, outputs: Sequence[Node], wanted: Sequence[int]
+) -> tuple[list[Node], dict[int, Node]]:
+    cotangents = [placeholder(node.shape, node.dtype) for node in outputs]
+    found = vjp(outputs, cotangents, [graph.inputs[n] for n in wanted])
+    return cotangents, {n: node for n, node in zip(wanted, found, strict=True) if node}
 
 
 class Differentiable:
@@ -91,52 +140,42 @@ class Differentiable:
 
     @collector_paused()
     def __init__(self, graph: Graph, wanted: Flags) -> None:
-        self._wanted = [n for n, flag in enumerate(wanted) if flag]
-        self._graph = graph
+        chosen = [n for n, flag in enumerate(wanted) if flag]
         nodes = ordered(graph.outputs)
-        active = varying(nodes, (graph.inputs[n] for n in self._wanted))
+        active = varying(nodes, (graph.inputs[n] for n in chosen))
         # A loop's history is among its results, though nothing but its gradient uses that.
         nodes = ordered([*nodes, *(y for x in nodes if isinstance(x, Bundle) for y in x.results)])
         costly = {node for node in nodes if _is_costly(node)}
         costly -= recomputed(graph.outputs, costly)
-        _, gradients = self._gradients([node for node in graph.outputs if node in active])
+        _, gradients = _gradients(graph, [x for x in graph.outputs if x in active], chosen)
         needed = set(ordered(gradients.values(), stop=costly))
 
         # A 16-bit value is saved as it was computed. A sum of squares would not even fit.
         outputs = enumerate(graph.outputs, len(graph.inputs))
         places = {without_reshapes(y): n for n, y in outputs if y.dtype not in dtypes.HALF_FLOATS}
         extra = [x for x in nodes if x in costly and x in needed and x not in places]
-        self._outputs = (*graph.outputs, *(cast(x, dtypes.widened(x.dtype)) for x in extra))
-        self.forward = Operation(replace(graph, outputs=self._outputs))
+        results = (*graph.outputs, *(cast(x, dtypes.widened(x.dtype)) for x in extra))
+        self.forward = Operation(replace(graph, outputs=results))
         self.tracked = tuple(node in active for node in (*graph.outputs, *extra))
         """Which outputs of `forward` carry a gradient."""
 
         places |= {x: n for n, x in enumerate(extra, len(graph.inputs) + len(graph.outputs))}
-        self._saved = {x: n for n, x in enumerate(graph.inputs) if x in needed}
-        self._saved |= {x: n for x, n in places.items() if x in costly and x in needed}
-        self.saved = tuple(self._saved.values())
+        saved = {x: n for n, x in enumerate(graph.inputs) if x in needed}
+        saved |= {x: n for x, n in places.items() if x in costly and x in needed}
+        self.saved = tuple(saved.values())
         """What `backward` needs, by position among the inputs and then the outputs of `forward`."""
+        self.cut = Cut(Graph(graph.inputs, results, effects=tuple(saved)), self.saved, chosen)
         self._backward: dict[Flags, Backward] = {}
 
     def backward(self, present: Flags) -> Backward:
         """The backward half for when just the flagged outputs have cotangents."""
         if present not in self._backward:
-            outputs = [node for node, flag in zip(self._outputs, present, strict=True) if flag]
-            cotangents, gradients = self._gradients(outputs)
-            given = [*self._graph.inputs, *self._outputs]
-            saved = [placeholder(given[n].shape, given[n].dtype) for n in self.saved]
-            standing_in = zip(self._saved, saved, strict=True)
-            replacements = {x: cast(build.reshape(y, x.shape), x.dtype) for x, y in standing_in}
-            results = substitute(list(gradients.values()), replacements)
-            graph = Graph((*saved, *cotangents), tuple(results))
-            self._backward[present] = Backward(Operation(graph), tuple(gradients))
-            self._backward[present].operation.name = f"{self.forward.name}_backward"
+            self._backward[present] = half = self._derived(present)
+            half.operation.name = f"{self.forward.name}_backward"
         return self._backward[present]
 
-    def _gradients(self, outputs: Sequence[Node]) -> tuple[list[Node], dict[int, Node]]:
-        cotangents = [placeholder(node.shape, node.dtype) for node in outputs]
-        found = vjp(outputs, cotangents, [self._graph.inputs[n] for n in self._wanted])
-        return cotangents, {n: node for n, node in zip(self._wanted, found, strict=True) if node}
+    def _derived(self, present: Flags) -> Backward:
+        return self.cut.backward(present)
 
 
 def _is_costly(node: Node) -> bool:

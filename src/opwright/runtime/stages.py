@@ -6,15 +6,19 @@
 Each part is an operation of that library's autodiff, so derivatives of any order pass through.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from opwright.errors import Origin
 from opwright.ir import build, ops
+from opwright.ir.assumptions import Values, active
+from opwright.ir.copies import Stencil
 from opwright.ir.graph import Graph, ordered, substitute
 from opwright.ir.node import Bundle, Node, placeholder
 from opwright.runtime.array_libraries import ArrayLibrary
-from opwright.runtime.operation import Operation, operation_for
+from opwright.runtime.operation import operation_for
+from opwright.runtime.sized import SymbolicGraph
 
 
 class Handover(NamedTuple):
@@ -29,9 +33,13 @@ class Handover(NamedTuple):
     serial: int
     """Greater than that of every node made before it."""
 
+    def at(self, values: Values) -> "Handover":
+        return self._replace(action=Stencil(self.action).at(values))
+
 
 class Stage(NamedTuple):
-    work: Operation | Handover
+    work: Any
+    """A `Handover`, an `Operation` or a `SymbolicGraph`."""
     reads: list[int]
     writes: list[int]
     frees: list[int]
@@ -137,7 +145,8 @@ class Stages:
         )
         count = len(work.exports)
         graph = Graph(tuple(inputs.values()), tuple(roots[:count]), effects=tuple(roots[count:]))
-        return self._placed(operation_for(graph), list(inputs), list(work.exports))
+        made = SymbolicGraph(graph) if active.assumptions else operation_for(graph)
+        return self._placed(made, list(inputs), list(work.exports))
 
     def _placed(self, work: Any, reads: Sequence[Node], writes: Sequence[Node]) -> Stage:
         places = self._places
@@ -147,6 +156,12 @@ class Stages:
             [places.setdefault(y, len(places)) for y in writes],
             [],
         )
+
+    def at(self, values: Values) -> "Stages":
+        """For these values of its symbols."""
+        sized = copy.copy(self)
+        sized.stages = [x._replace(work=x.work.at(values)) for x in self.stages]
+        return sized
 
     def run(self, library: ArrayLibrary, arrays: Sequence[Any]) -> list[Any]:
         values = [*arrays, *[None] * (self._size - len(arrays))]

@@ -9,7 +9,7 @@ import numpy as np
 from opwright.compiler.graph.records import deliver
 from opwright.compiler.loops.schedule import ALIGNMENT
 from opwright.compiler.schedule.kernel import Launch
-from opwright.compiler.schedule.plan import Routine
+from opwright.compiler.schedule.plan import Plan, Routine
 from opwright.ir.dtypes import DType
 from opwright.ir.graph import Graph
 from opwright.ir.node import Shape
@@ -31,8 +31,10 @@ class _Loaded:
 
 
 class Program:
-    def __init__(self, graph: Graph, strides: Sequence[Strides], device: Device) -> None:
-        self.planned, self.device = Planned(graph, strides, device.target), device
+    def __init__(
+        self, graph: Graph, plan: Plan, strides: Sequence[Strides], device: Device
+    ) -> None:
+        self.planned, self.device = Planned(graph, plan, strides, device.target), device
         self.plan, self.checks = self.planned.plan, self.planned.plan.checks
         self._loaded: dict[tuple[str, frozenset[int]], _Loaded] = {}
 

@@ -18,7 +18,6 @@ from opwright.compiler.schedule import kernel as k
 from opwright.compiler.schedule.kernel import Action, Launch, Pointer
 from opwright.compiler.schedule.memory import aligned
 from opwright.compiler.schedule.plan import Plan, Repeat, Routine, TileLaunch, all_actions
-from opwright.compiler.schedule.planner import make_plan
 from opwright.compiler.schedule.statements import Buffer
 from opwright.ir import dtypes
 from opwright.ir.build import Bounds
@@ -118,8 +117,10 @@ class _Frame(NamedTuple):
 class Planned:
     """A graph's plan for a target."""
 
-    def __init__(self, graph: Graph, strides: Sequence[Strides], target: Target) -> None:
-        self.target, self.plan = target, make_plan(graph, strides, target.traits)
+    def __init__(
+        self, graph: Graph, plan: Plan, strides: Sequence[Strides], target: Target
+    ) -> None:
+        self.target, self.plan = target, plan
         self.state = {FIRST_ARGUMENT + n for n in graph.updates}
         # Each part of a complex number counts.
         reaches = (

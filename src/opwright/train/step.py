@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -52,7 +53,10 @@ class Steps:
         self.tally: Tally | None = None
         """If it is set, each step adds its batches to it."""
         self._jit = jit
-        compiled: Callable[[Any], Any] = ow.jit if jit else lambda function: function
+        # A resumed run has met other shapes before, and must give the same bits.
+        compiled: Callable[[Any], Any] = (
+            partial(ow.jit, dynamic=False) if jit else lambda function: function
+        )
         self._compiled_step = compiled(self._step)
         self._compiled_backward = compiled(self._backward)
         self._compiled_join = compiled(self._join)

@@ -35,7 +35,20 @@ def _translated(graph: torch.fx.GraphModule, fullgraph: bool) -> Translated:
         return graph.forward(*args)
 
     forward.__name__ = "graph"
-    return Translated(forward, fullgraph=fullgraph, is_from_dynamo=True)
+    translated = Translated(forward, fullgraph=fullgraph, is_from_dynamo=True)
+    translated.declared_lengths = _declared_lengths(graph)
+    return translated
+
+
+def _declared_lengths(graph: torch.fx.GraphModule) -> list[int]:
+    """Dynamo has seen some change already, and need not wait for another size."""
+    examples = [x.meta.get("example_value") for x in graph.graph.find_nodes(op="placeholder")]
+    if not all(isinstance(x, torch.Tensor | torch.SymInt) for x in examples):
+        return []
+    lengths: list[Any] = [n for x in examples if isinstance(x, torch.Tensor) for n in x.shape]
+    lengths += [x for x in examples if isinstance(x, torch.SymInt)]
+    names = list(dict.fromkeys(str(n) for n in lengths if not str(n).isdigit()))
+    return [~names.index(str(n)) if str(n) in names else int(n) for n in lengths] if names else []
 
 
 def _stand_in_for(op: HigherOrderOperator, fullgraph: bool) -> Callable[..., Any]:

@@ -16,6 +16,7 @@ from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Node, apply
 from opwright.ir.ops import Op
 from opwright.ir.rewrite import Rules
+from opwright.ir.sizes import divides, exact_quotient, magnitude
 
 RULES = Rules()
 
@@ -52,15 +53,21 @@ def _short_reduced_axes(reduction: Node) -> list[int]:
         length = math.prod(x.shape[axis] for axis in run)
         # The first axis of a matrix is likely a batch, whose length should not shape the code.
         is_batch = run[0] == spread[0] and len(spread) - len(run) < 2
-        if length <= SHORT_REDUCTION and x.size >= _MIN_COMPONENT_SIZE * length and not is_batch:
+        is_short = magnitude(length) <= SHORT_REDUCTION and not is_batch
+        if is_short and magnitude(x.size) >= _MIN_COMPONENT_SIZE * length:
             short += run
     return short
+
+
+def _is_short(length: int) -> bool:
+    """A symbolic axis never is, since its parts could not be counted."""
+    return magnitude(length) <= SHORT_AXIS
 
 
 def _is_components(node: Node) -> bool:
     if node.op is not ops.CONCAT or len(node.inputs) > SHORT_AXIS:
         return False
-    return node.shape[node.attr] <= SHORT_AXIS or len({x.shape for x in node.inputs}) == 1
+    return _is_short(node.shape[node.attr]) or len({x.shape for x in node.inputs}) == 1
 
 
 def _is_window(whole: Node, axis: int, length: int) -> bool:
@@ -72,7 +79,7 @@ def _is_window(whole: Node, axis: int, length: int) -> bool:
     if whole.ndim < 3 or axis not in spread[-2:] or length < 2 or 2 * length < whole.shape[axis]:
         return False
     other = whole.shape[spread[-2] if axis == spread[-1] and len(spread) > 1 else spread[-1]]
-    return other > 2 and (axis != spread[-1] or other <= SHORT_AXIS)
+    return other > 2 and (axis != spread[-1] or _is_short(other))
 
 
 def _axis_after(node: Node, axis: int) -> int | None:
@@ -119,8 +126,8 @@ def split_reductions(graph: Graph) -> Graph:
     for node in ordered(graph.results):
         if node.op is ops.SLICE and node.size:
             (whole,), (axis, start, step) = node.inputs, node.attr
-            parts, rest = divmod(whole.shape[axis], node.shape[axis])
-            if step == 1 and parts <= _MOST_PARTS and not rest and start % node.shape[axis] == 0:
+            parts = exact_quotient(whole.shape[axis], length := node.shape[axis])
+            if step == 1 and parts and magnitude(parts) <= _MOST_PARTS and divides(length, start):
                 for source in _nearby_sources(whole, (ops.RESHAPE, ops.REDUCE, ops.BROADCAST)):
                     if source.op is ops.REDUCE and source.inputs[0].shape == whole.shape:
                         cut_in.setdefault(source, (axis, node.shape[axis]))
@@ -128,7 +135,9 @@ def split_reductions(graph: Graph) -> Graph:
     def split(node: Node, copy: Node) -> Node:
         axis, length = cut_in.get(node, (-1, 0))
         if length and axis in node.attr[1] and not is_unrolled(node):
-            return _combine(copy, axis, range(0, node.inputs[0].shape[axis] + 1, length))
+            return _combine(
+                copy, axis, [n * length for n in range(node.inputs[0].shape[axis] // length + 1)]
+            )
         return copy
 
     return graph.rebuilt(split) if cut_in else graph
@@ -196,7 +205,7 @@ def _risen(node: Node) -> Node | None:
     axis, start, step = node.attr
     if x.op is ops.BROADCAST and x.inputs[0].shape[axis] == 1:
         return build.broadcast(x.inputs[0], node.shape)
-    if step != 1 or x.shape[axis] > SHORT_AXIS or x.op not in _MOVABLE:
+    if step != 1 or not _is_short(x.shape[axis]) or x.op not in _MOVABLE:
         return None
     if _is_window(x, axis, node.shape[axis]):
         return None
@@ -210,7 +219,7 @@ def _risen(node: Node) -> Node | None:
 
 def _is_short_or_outer(inner: Node, axis: int) -> bool:
     """Of two slices that could both rise, the outer axis goes first, or they would swap forever."""
-    return bool(inner.inputs[0].shape[inner.attr[0]] <= SHORT_AXIS and inner.attr[0] < axis)
+    return bool(_is_short(inner.inputs[0].shape[inner.attr[0]]) and inner.attr[0] < axis)
 
 
 @RULES.on(*_MOVABLE)
@@ -222,13 +231,13 @@ def concat_sinks(node: Node) -> Node | None:
     length = joins[0].shape[axis]
     starts = {at for join in joins if join.attr == axis for at, _ in build.placed_pieces(join)}
     cuts = [*sorted(starts), length]
-    if length <= SHORT_AXIS and len({end - start for start, end in pairwise(cuts)}) > 1:
+    if _is_short(length) and len({end - start for start, end in pairwise(cuts)}) > 1:
         cuts = list(range(length + 1))  # Only parts of one size can share a loop.
     if node.op is ops.REDUCE and axis in node.attr[1]:
         return _combine(node, axis, cuts)
     after = _axis_after(node, axis)
     # Long pieces are better joined once and then viewed, as for a matmul and its transpose.
-    if after is None or (length > SHORT_AXIS and node.op in ops.VIEWS - {ops.SLICE}):
+    if after is None or (not _is_short(length) and node.op in ops.VIEWS - {ops.SLICE}):
         return None
     return build.concat([_on_part(node, axis, a, b - a) for a, b in pairwise(cuts)], after)
 
@@ -237,7 +246,7 @@ def concat_sinks(node: Node) -> Node | None:
 def short_pad(node: Node) -> Node | None:
     (x,) = node.inputs
     axis, before = node.attr
-    if node.shape[axis] > SHORT_AXIS or _is_window(node, axis, x.shape[axis]):
+    if not _is_short(node.shape[axis]) or _is_window(node, axis, x.shape[axis]):
         return None
     after = node.shape[axis] - x.shape[axis] - before
     pieces = [build.zeros_along(x, axis, before), x, build.zeros_along(x, axis, after)]
@@ -256,7 +265,7 @@ def broadcast_over_components(node: Node) -> Node | None:
     """A value made from components and spread over them again is computed once, not per copy."""
     (x,) = node.inputs
     for axis, length in enumerate(node.shape):
-        if x.shape[axis] < length <= SHORT_AXIS and _comes_from_components(x, length):
+        if _is_short(length) and x.shape[axis] < length and _comes_from_components(x, length):
             copy = build.broadcast(x, build.resized(node.shape, axis, 1))
             return build.concat([copy] * length, axis)
     return None

@@ -7,6 +7,7 @@ from opwright.ir import build, ops
 from opwright.ir.convolution import Role
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Node
+from opwright.ir.sizes import magnitude
 from opwright.ir.strides import Layout, Strides, contiguous, through_view
 
 _FEWEST_LANES = 4
@@ -15,7 +16,7 @@ _FEWEST_LANES = 4
 def is_channels_last(image: Node, strides: Strides) -> bool:
     """Of a convolution's (batch, group, channel, *space)."""
     long = [axis for axis in range(1, image.ndim) if image.shape[axis] > 1 and strides[axis]]
-    return bool(long) and long[-1] > 2 and min(long, key=lambda axis: abs(strides[axis])) <= 2
+    return bool(long) and long[-1] > 2 and min(long, key=lambda n: abs(magnitude(strides[n]))) <= 2
 
 
 def likely_strides(graph: Graph, strides: Sequence[Strides]) -> dict[Node, Strides]:
@@ -34,7 +35,11 @@ def copy_transposed_tables(graph: Graph, strides: Sequence[Strides]) -> Graph:
             return False
         table, index = node.inputs
         is_shared = index.op is ops.BROADCAST and index.inputs[0].shape[-1] == 1
-        return is_shared and node.size >= table.size and node.shape[-1] > _FEWEST_LANES
+        return (
+            is_shared
+            and magnitude(node.size) >= magnitude(table.size)
+            and magnitude(node.shape[-1]) > _FEWEST_LANES
+        )
 
     if not any(map(takes_rows, ordered(graph.results))):
         return graph
@@ -55,7 +60,7 @@ def sum_channels_in_memory_order(graph: Graph, strides: Sequence[Strides]) -> Gr
     def keeps_channels(node: Node) -> bool:
         if node.op is not ops.REDUCE or node.ndim - 1 not in node.attr[1]:
             return False
-        return len(node.attr[1]) > 1 and node.size > _FEWEST_LANES and node.shape[0] == 1
+        return len(node.attr[1]) > 1 and magnitude(node.size) > _FEWEST_LANES and node.shape[0] == 1
 
     if not any(map(keeps_channels, ordered(graph.results))):
         return graph
@@ -64,7 +69,9 @@ def sum_channels_in_memory_order(graph: Graph, strides: Sequence[Strides]) -> Gr
     def replaced(node: Node, copy: Node) -> Node:
         if not keeps_channels(node) or not _is_whole(source := node.inputs[0], layouts[source]):
             return copy
-        order = sorted(range(node.ndim), key=lambda n: (source.shape[n] > 1, -layouts[source][n]))
+        order = sorted(
+            range(node.ndim), key=lambda n: (source.shape[n] > 1, -magnitude(layouts[source][n]))
+        )
         if order[-1] in node.attr[1]:
             return copy
         axes = [*map(order.index, node.attr[1])]

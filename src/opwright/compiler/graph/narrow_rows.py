@@ -7,6 +7,7 @@ columns work on single columns, everything around them follows, and vectors run 
 from opwright.ir import build, ops
 from opwright.ir.node import Node
 from opwright.ir.rewrite import Rules
+from opwright.ir.sizes import magnitude
 
 RULES = Rules()
 
@@ -22,7 +23,11 @@ def _narrow_axes(node: Node) -> tuple[int, int] | None:
     if len(spread) < 2:
         return None
     rows, width = (node.shape[axis] for axis in spread[-2:])
-    is_narrow = width <= _WIDEST and rows >= _SHORTEST_RUN and node.size >= _FEWEST_ROWS * width > 0
+    is_narrow = (
+        magnitude(width) <= _WIDEST
+        and rows >= _SHORTEST_RUN
+        and node.size >= _FEWEST_ROWS * width > 0
+    )
     return (spread[-2], spread[-1]) if is_narrow else None
 
 

@@ -11,6 +11,7 @@ from opwright.ir import build, ops
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Node
 from opwright.ir.ops import Op
+from opwright.ir.sizes import magnitude
 
 PROLOGUE = Op("prologue", cost=0)
 """Its input, which only a matmul reads, directly or transposed.
@@ -50,7 +51,7 @@ def compute_while_packing(graph: Graph, costs: Costs) -> Graph:
     def replaced(node: Node, copy: Node) -> Node:
         if node.op not in (ops.MATMUL, ops.GROUPED_MATMUL):
             return copy
-        chosen = [x.size > costs.tile and _is_widened(x, kept) for x in node.inputs[:2]]
+        chosen = [magnitude(x.size) > costs.tile and _is_widened(x, kept) for x in node.inputs[:2]]
         if not any(chosen):
             return copy
         pair = [inlined(x) if flag else x for x, flag in zip(copy.inputs, chosen, strict=False)]
@@ -64,7 +65,7 @@ def _is_widened(operand: Node, kept: set[Node]) -> bool:
     while operand.op in ops.VIEWS:
         operand = operand.inputs[0]
     sources = (_made_from(operand, kept, stops) for stops in (False, True))
-    return any(3 * size <= 2 * operand.size * operand.dtype.itemsize for size in sources)
+    return any(3 * size <= 2 * magnitude(operand.size) * operand.dtype.itemsize for size in sources)
 
 
 def _made_from(operand: Node, kept: set[Node], stops_at_rounding: bool) -> float:
@@ -74,10 +75,10 @@ def _made_from(operand: Node, kept: set[Node], stops_at_rounding: bool) -> float
         is_stored = node in kept or (stops_at_rounding and node.op is ops.CAST and node.attr)
         if (node.op.elementwise or node.op in ops.VIEWS) and not is_stored:
             instructions += node.op.cost
-            is_cast |= node.op is ops.CAST and 2 * node.size >= operand.size
+            is_cast |= node.op is ops.CAST and 2 * magnitude(node.size) >= magnitude(operand.size)
             pending += [x for x in node.inputs if x not in pending]
         elif node.op is not ops.CONST:
-            size += node.size * node.dtype.itemsize
+            size += magnitude(node.size) * node.dtype.itemsize
         if instructions > _MOST_INSTRUCTIONS:
             return math.inf
     return size if is_cast else math.inf

@@ -13,6 +13,7 @@ from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, Shape, apply, cast
 from opwright.ir.ops import Op
 from opwright.ir.rewrite import Rules
+from opwright.ir.sizes import divides, magnitude
 
 _RULES = Rules()
 
@@ -57,7 +58,9 @@ def as_rows_or_columns(node: Node, traits: Traits) -> Node:
     outer, length, inner = (math.prod(part) for part in _split(x.shape, start, end))
     if inner == 1 and (outer == 1 or _is_too_long(outer, length)):
         # Rows like those of the neighbouring ops fuse with them, whatever the batch size.
-        useful = (axis for axis in range(end - 1, start, -1) if _tail(x, axis) >= _USEFUL_ROW)
+        useful = (
+            axis for axis in range(end - 1, start, -1) if magnitude(_tail(x, axis)) >= _USEFUL_ROW
+        )
         start = next(useful, start)
         outer, length, inner = (math.prod(part) for part in _split(x.shape, start, end))
     if inner == 1:
@@ -87,7 +90,7 @@ def _along_rows(x: Node, combine: Op) -> Node:
     if not _is_too_long(rows, width):
         return Node(ROW_REDUCTION, (x,), (rows, 1), x.dtype, Reduction(combine, width))
     # With no rest, the sum's loop is as long as its neighbours', and fuses with them.
-    dividing = (n for n in range(_ROW_BLOCK, _ROW_BLOCK // 8, -1) if width % n == 0)
+    dividing = (n for n in range(_ROW_BLOCK, _ROW_BLOCK // 8, -1) if divides(n, width))
     block = next(dividing, _ROW_BLOCK)
     blocks, rest = divmod(width, block)
     whole = build.slice_axis(x, 1, 0, width - rest)
@@ -103,7 +106,7 @@ def _down_columns(x: Node, combine: Op, traits: Traits) -> Node:
     stages_owed = 2 if groups == 1 and width <= traits.widest_finished_sum else 1
     while x.shape[1] > 1 or stages_owed > 0:
         rows = x.shape[1]
-        shape = (groups, math.ceil(rows / traits.chunk_rows(rows, width)), width)
+        shape = (groups, -(-rows // traits.chunk_rows(rows, width)), width)
         x = Node(COLUMN_REDUCTION, (x,), shape, x.dtype, Reduction(combine, width, rows))
         stages_owed -= 1
     return x

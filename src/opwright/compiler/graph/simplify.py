@@ -5,6 +5,7 @@ import math
 from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, apply, const
 from opwright.ir.rewrite import Rules
+from opwright.ir.sizes import estimate
 
 RULES = Rules()
 _UNFUSED = {ops.FMA: ops.MUL, ops.FMA0: ops.MUL0}
@@ -80,7 +81,10 @@ def trivial_fma(node: Node) -> Node | None:
 @RULES.on(ops.MUL0, ops.FMA0)
 def needless_guard(node: Node) -> Node | None:
     """A finite factor other than zero cannot be either side of 0 x inf."""
-    if any(x.op is ops.CONST and x.attr != 0 and math.isfinite(x.attr) for x in node.inputs[:2]):
+    if any(
+        x.op is ops.CONST and x.attr != 0 and math.isfinite(estimate(x.attr))
+        for x in node.inputs[:2]
+    ):
         return apply(_UNGUARDED[node.op], *node.inputs)
     return None
 

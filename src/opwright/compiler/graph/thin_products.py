@@ -13,6 +13,7 @@ from opwright.compiler.traits import Costs
 from opwright.ir import build, ops
 from opwright.ir.graph import Graph
 from opwright.ir.node import Node
+from opwright.ir.sizes import magnitude
 from opwright.ir.strides import Strides
 
 _SMALLEST_MATRIX = 1 << 14
@@ -59,7 +60,7 @@ def vector_products_as_sums(node: Node) -> Node | None:
 
 def _is_tiny(left: Node, right: Node) -> bool:
     terms = left.shape[-2] * left.shape[-1] * right.shape[-1]
-    return 0 < terms <= _MOST_UNROLLED_TERMS and left.size >= _SMALLEST_MATRIX
+    return 0 < magnitude(terms) <= _MOST_UNROLLED_TERMS and left.size >= _SMALLEST_MATRIX
 
 
 def _unrolled(left: Node, right: Node) -> Node:
@@ -78,15 +79,17 @@ def _unrolled(left: Node, right: Node) -> Node:
 
 
 def _is_thin(vectors: Node, matrix: Node, costs: Costs) -> bool:
+    if not costs.prefers_sums(magnitude(vectors.shape[-2]), is_packed=True):
+        return False
     is_large = matrix.size >= _SMALLEST_MATRIX and min(matrix.shape[-2:]) >= _SHORTEST_SIDE
-    return is_large and vectors.size > 0 and costs.prefers_sums(vectors.shape[-2], is_packed=True)
+    return is_large and vectors.size > 0
 
 
 def _sums(vectors: Node, matrix: Node, strides: Strides) -> Node:
     """`vectors @ matrix`. The sums of all vectors fuse into one sweep."""
     *batch, depth, columns = matrix.shape
     axis = len(batch)
-    along_rows = abs(strides[-2]) < abs(strides[-1])
+    along_rows = abs(magnitude(strides[-2])) < abs(magnitude(strides[-1]))
     if along_rows:
         matrix = build.transpose_matrices(matrix)
     results = []

@@ -1,6 +1,7 @@
 """The schedule for a core: how many lanes, and which stores bypass the caches."""
 
 import math
+from typing import NamedTuple
 
 from opwright.compiler.loops.schedule import Schedule
 from opwright.compiler.loops.variation import BY_LANE, STRIDED, Variation
@@ -11,6 +12,7 @@ from opwright.ir import ops
 from opwright.ir.node import Node
 
 LINE_BYTES = 64
+_FEWEST_LANES = 4
 _VECTORS_PER_SUM = 64
 _FEWEST_INTERLEAVED = 8
 """Vectors in a row. In a shorter one, a wider tail would waste more than interleaving gains."""
@@ -22,15 +24,40 @@ _MOST_PARTIAL_LINES = 4
 """A core gathers only a few lines at once. One that it has to send half full is very slow."""
 
 
+class RowClass(NamedTuple):
+    """All that a schedule asks of the length of a row. So few classes need few kernels."""
+
+    most_lanes: int
+    """Half-empty vectors would take longer to reduce and to divide than narrower ones."""
+    is_long: bool
+    most_columns: float
+    """A power of two, unless a sum along it has to go in blocks for any number of lanes."""
+
+
+def row_class(launch: Launch, core: Core) -> RowClass:
+    lengths, lanes = launch.column_lengths(launch.kernel), core.vector_bytes // 4
+    if not launch.kernel.row_lengths and len(lengths) == 1:
+        return RowClass(lanes, True, math.inf)  # All the elements of an array, however many.
+    most = max(1 << (math.prod(lengths) - 1).bit_length(), _FEWEST_LANES * _VECTORS_PER_SUM)
+    is_bounded = launch.kernel.row_lengths and most <= 2 * lanes * _VECTORS_PER_SUM
+    return RowClass(
+        min(lanes, max(_FEWEST_LANES, 1 << (lengths[-1] - 1).bit_length())),
+        lengths[-1] >= _FEWEST_INTERLEAVED * lanes,
+        most if is_bounded else math.inf,
+    )
+
+
 def vector_schedule(
     launch: Launch, kernel: Kernel, variation: Variation, core: Core, streamed: frozenset[int]
 ) -> Schedule:
+    row = row_class(launch, core)
+    lanes = _lanes(launch, kernel, variation, core.vector_bytes, row)
     return Schedule(
         rows=0,
-        columns=_lanes(launch, kernel, variation, core.vector_bytes),
+        columns=lanes,
         hoists_rows=True,
         peels_tail=True,
-        sum_block=_VECTORS_PER_SUM,
+        sum_block=_VECTORS_PER_SUM * (row.most_columns > _VECTORS_PER_SUM * lanes),
         widens_sums=True,
         # The scratch memory of a prologue or an epilogue is the matmul's.
         uses_scratch=all(node.op not in (k.PRODUCT, k.OPERAND) for node in kernel.nodes),
@@ -39,25 +66,23 @@ def vector_schedule(
     )
 
 
-def _lanes(launch: Launch, kernel: Kernel, variation: Variation, vector_bytes: int) -> int:
+def _lanes(
+    launch: Launch, kernel: Kernel, variation: Variation, vector_bytes: int, row: RowClass
+) -> int:
     if any(x.op in k.UPDATES and x.inputs[1].is_const(0) for x in kernel.effects):
         return 1  # Two lanes might update one element.
     sizes = {x.dtype.itemsize for x in kernel.nodes if x.is_float and variation.flags[x] & BY_LANE}
-    lanes, last = vector_bytes // (8 if sizes == {8} else 4), kernel.column_lengths[-1]
-    is_long = last.op is not ops.CONST or last.attr >= _FEWEST_INTERLEAVED * lanes
+    lanes = vector_bytes // (8 if sizes == {8} else 4)
     # Counted before the guards, so that both forms of a kernel add in one order.
     is_small = len(launch.kernel.nodes) <= _MOST_INTERLEAVED_NODES
     if (
-        is_long
+        row.is_long
         and is_small
         and _waits_for_results(kernel, variation)
         and _has_plain_accesses(kernel)
     ):
         return 2 * lanes
-    if last.op is not ops.CONST:
-        return lanes
-    # Half-empty vectors would take longer to reduce and to divide than narrower ones.
-    return min(lanes, max(4, 1 << int(last.attr - 1).bit_length()))
+    return min(lanes, row.most_lanes)
 
 
 def _waits_for_results(kernel: Kernel, variation: Variation) -> bool:

@@ -12,6 +12,7 @@ from itertools import pairwise
 from opwright.compiler.schedule.indexing import Index, nests
 from opwright.compiler.schedule.statements import Buffer, Kind, Statement
 from opwright.compiler.traits import Traits
+from opwright.ir.sizes import divides, exact_quotient, magnitude
 
 _MOST_NODES = 6000
 """LLVM's time grows faster than a kernel's length."""
@@ -66,7 +67,7 @@ def fuse(statements: Sequence[Statement], traits: Traits) -> list[Group]:
             if not (group.current().product or group.call):
                 for key in relation(statement, group.current()):
                     related[key].append(group)
-        for siblings in sorted(related.values(), key=lambda x: -x[0].size):
+        for siblings in sorted(related.values(), key=lambda x: -magnitude(x[0].size)):
             _merge_siblings(siblings)
     return _run_order([group for group in groups if group.merged_into is None])
 
@@ -80,14 +81,15 @@ def obstacle(a: Group, b: Group) -> str | None:
     steps = a.readers.get(b, set()) | b.readers.get(a, set())
     if None in steps:
         return "it needs that result whole, or in another order"
-    small, large = sorted((a, b), key=lambda group: group.size)
-    widths = _widths(small, large)
+    small, large = sorted((a, b), key=lambda group: magnitude(group.size))
+    is_multiple = divides(small.size, large.size)
+    widths = _widths(small, large) if is_multiple else set()
     if product := a.product or b.product:
         if (a.product and b.product) or widths or a.size != b.size:
             return "only elementwise work can follow a matmul inside its kernel"
-        if any(1 < place < product.columns for place in a.cuts | b.cuts):
+        if any(1 < magnitude(x) < magnitude(product.columns) for x in a.cuts | b.cuts):
             return "it splits the matmul's rows"
-    if large.size % small.size or len(widths) > 1 or (small.size < large.size and small.width):
+    if not is_multiple or len(widths) > 1 or (small.size != large.size and small.width):
         return "their rows differ"
     if len({a.group_rows, b.group_rows} - {0}) > 1:
         return "they reduce over different groups of rows"
@@ -145,8 +147,8 @@ def _link(statements: Sequence[Statement], groups: Sequence[Group]) -> None:
 
 def _steps_per_value(writer: Statement, reader: Statement, index: Index | None) -> int | None:
     """1 if `reader` takes each value as it is made, n if once for each row of n, else None."""
-    steps, leftover = divmod(reader.size, writer.result_size)
-    if leftover or writer.kind in (Kind.COLUMN_REDUCTION, Kind.SCATTER, Kind.CALL):
+    steps = exact_quotient(reader.size, writer.result_size)
+    if steps is None or writer.kind in (Kind.COLUMN_REDUCTION, Kind.SCATTER, Kind.CALL):
         return None
     return steps if index == writer.index.per_row(steps) else None
 
@@ -179,7 +181,7 @@ def _try_merge(a: Group, b: Group) -> bool:
         return False
     if len(a.statements) < len(b.statements):
         a, b = b, a
-    small, large = sorted((a, b), key=lambda group: group.size)
+    small, large = sorted((a, b), key=lambda group: magnitude(group.size))
     a.width, a.cuts = next(iter(_widths(small, large)), None), _cuts(small, large)
     a.size = large.size
     a.group_rows = a.group_rows or b.group_rows
@@ -233,5 +235,5 @@ def _run_order(groups: Iterable[Group]) -> list[Group]:
 
 def axes(group: Group) -> list[tuple[int, int]]:
     """The place and length of each axis of the group's loop nest, outermost first."""
-    cuts = sorted(group.cuts | {group.width or 1})
+    cuts = sorted(group.cuts | {group.width or 1}, key=magnitude)
     return [(inner, outer // inner) for inner, outer in pairwise(cuts)][::-1]

@@ -7,10 +7,12 @@ nest and a (B*T, C) nest give equal indices for equal elements, so reshapes do n
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
+from opwright.ir.assumptions import active
 from opwright.ir.node import Shape
+from opwright.ir.sizes import divides, exact_quotient, magnitude
 
 
 class Term(NamedTuple):
@@ -21,6 +23,10 @@ class Term(NamedTuple):
     scale: int
 
 
+def _rank(term: Term) -> tuple[int, ...]:
+    return term if active.assumptions is None else tuple(map(magnitude, term))
+
+
 class Index(NamedTuple):
     offset: int = 0
     terms: tuple[Term, ...] = ()
@@ -28,7 +34,7 @@ class Index(NamedTuple):
     @staticmethod
     def of(offset: int, terms: Iterable[Term]) -> "Index":
         merged: list[Term] = []
-        for term in sorted(terms):
+        for term in sorted(terms, key=_rank):
             if term.radix == 1 or term.scale == 0:
                 continue
             if merged:
@@ -63,7 +69,7 @@ class Index(NamedTuple):
     def stride_at(self, place: int) -> int:
         """How far the index moves for one step of the axis that starts at `place`."""
         for term in self.terms:
-            if term.place <= place < term.place * term.radix:
+            if magnitude(term.place) <= magnitude(place) < magnitude(term.place * term.radix):
                 return term.scale * (place // term.place)
         return 0
 
@@ -71,10 +77,11 @@ class Index(NamedTuple):
         """Quotient and remainder, or None if a carry would pass from one to the other."""
         high, low = [], []
         for place, radix, scale in self.terms:
-            steps = divisor // abs(scale)
-            if scale % divisor == 0:
+            if divides(divisor, scale):
                 high.append(Term(place, radix, scale // divisor))
-            elif divisor % scale == 0 and radix % steps == 0:
+            elif (steps := exact_quotient(divisor, abs(scale))) is not None and divides(
+                steps, radix
+            ):
                 low.append(Term(place, steps, scale))
                 high.append(Term(place * steps, radix // steps, 1 if scale > 0 else -1))
             else:
@@ -120,4 +127,4 @@ def unflatten(index: Index, shape: Sequence[int]) -> list[Index] | None:
 
 def nests(cuts: Iterable[int]) -> bool:
     """Whether one loop nest can be cut at all of these places."""
-    return all(outer % inner == 0 for inner, outer in pairwise(sorted(cuts)))
+    return all(starmap(divides, pairwise(sorted(cuts, key=magnitude))))

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from opwright.compiler.schedule.statements import Buffer, Product, View
 from opwright.errors import Origin
 from opwright.ir import ops
+from opwright.ir.copies import Shared
 from opwright.ir.dtypes import DType, Scalar
 from opwright.ir.graph import describe, ordered
 from opwright.ir.node import Node
@@ -49,7 +50,7 @@ WATCH = Op("watch")  # (value): if it is NaN, the kernel must run again with gua
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class Kernel(Shared):
     row_lengths: tuple[Node, ...]
     column_lengths: tuple[Node, ...]
     effects: tuple[Node, ...]
@@ -132,6 +133,13 @@ class Launch(Action):
     @property
     def buffers(self) -> list[Buffer]:
         return [pointer.buffer for pointer in self.named_pointers().values()]
+
+    def column_lengths(self, kernel: Kernel) -> list[int]:
+        """Those of its kernel or of a prologue, be they a part of the code or arguments."""
+        return [
+            int(self.params[x.attr][0].real) if x.op is PARAM else x.attr
+            for x in kernel.column_lengths
+        ]
 
     def named_pointers(self, *, with_operands: bool = True) -> dict[str, Pointer]:
         pointers = {f"s{slot}": pointer for slot, pointer in enumerate(self.pointers)}

@@ -19,6 +19,7 @@ from opwright.ir.graph import ordered
 from opwright.ir.node import Node, const, where
 from opwright.ir.ops import Op
 from opwright.ir.rewrite import Rules, rewrite
+from opwright.ir.sizes import estimate, is_symbolic, magnitude
 
 _LARGEST_FIXED_STRIDE = 64
 _WANT_LITERAL = frozenset({ops.DIV, ops.REM, ops.SHL, ops.SHR})
@@ -38,7 +39,7 @@ def write_kernel(
         statement.kind in (Kind.ROW_REDUCTION, Kind.CUMSUM) for statement in statements
     )
     collides = group.scatters and writer.lane_stride(statements[0].index) == 0
-    per_row_work = any(statement.size < group.size for statement in statements)
+    per_row_work = any(statement.size != group.size for statement in statements)
     launch = Launch(
         kernel,
         list(writer.slots),
@@ -56,6 +57,8 @@ def write_kernel(
     launch.flops = flops_of({node for statement in statements for node in statement.covered})
     origins = (node.origin for statement in statements for node in statement.covered)
     launch.origins = sorted({origin for origin in origins if origin})
+    for prologue in filter(None, group.product.prologues if group.product else ()):
+        prologue.covered = []  # The plan must not keep the whole graph.
     return launch
 
 
@@ -92,12 +95,12 @@ class _KernelWriter:
         nest = axes(group)
         fixed = group.product.columns if group.product else group.width
         self.width = fixed or (nest[-1][1] if nest else 1)
-        self.rows = [axis for axis in nest if axis[0] >= self.width]
-        self.columns = [axis for axis in nest if axis[0] < self.width]
+        self.rows = [axis for axis in nest if magnitude(axis[0]) >= magnitude(self.width)]
+        self.columns = [axis for axis in nest if magnitude(axis[0]) < magnitude(self.width)]
         if not self.rows and (group.group_rows or group.product or host):
             self.rows = [(self.width, 1)]
         self.row_lengths = [self._param(length) for _, length in self.rows]
-        self.column_lengths = [const(length, dtypes.int64) for _, length in self.columns]
+        self.column_lengths = [self._literal(length) for _, length in self.columns]
         if not self.columns:
             self.column_lengths = [const(1, dtypes.int64)]
         elif not self.rows:
@@ -157,7 +160,7 @@ class _KernelWriter:
 
     def bytes_moved(self) -> int:
         total = sum(
-            min(sum(counts.values()), buffer.size) * buffer.dtype.itemsize
+            min(sum(counts.values()), buffer.size, key=estimate) * buffer.dtype.itemsize
             for (buffer, _), counts in self._touched.items()
         )
         return total + (_operand_bytes(self.group.product) if self.group.product else 0)
@@ -169,7 +172,8 @@ class _KernelWriter:
         def operand(node: Node, literal: bool = False) -> Node:
             if node.op is not ops.CONST:
                 return new[node]
-            if literal or node.attr == 0 or node.dtype == dtypes.boolean:
+            is_fixed = not is_symbolic(node.attr)
+            if is_fixed and (literal or node.attr == 0 or node.dtype == dtypes.boolean):
                 return node.with_inputs(())
             return self._shared_param((repr(node.attr), node.dtype), node.attr, node.dtype)
 
@@ -201,7 +205,7 @@ class _KernelWriter:
         start = self._shared_param(("start", index.offset), index.offset)
         position = self._outer_offset(index) + start
         if stride := self.lane_stride(index):
-            position += _leaf(k.LANE) * stride
+            position += _leaf(k.LANE) * self._literal(stride)
         return position
 
     def _checked(self, index: Node, bounds: Bounds) -> Node:
@@ -222,7 +226,7 @@ class _KernelWriter:
         slot = self.slots.setdefault(Pointer(buffer, index.offset), len(self.slots))
         self._touched.setdefault((buffer, writes), {})[index] = index.distinct_values()
         step = self.lane_stride(index)
-        if abs(step) <= _LARGEST_FIXED_STRIDE:
+        if not is_symbolic(step) and abs(step) <= _LARGEST_FIXED_STRIDE:
             return slot, self._outer_offset(index), const(step, dtypes.int64)
         return slot, self._outer_offset(index), self._shared_param(("lane", step), step)
 
@@ -244,6 +248,13 @@ class _KernelWriter:
         self.params.append((value, dtype))
         return _leaf(k.PARAM, len(self.params) - 1, dtype)
 
+    def _literal(self, value: int) -> Node:
+        """A part of the code, unless it is symbolic."""
+        is_fixed = not is_symbolic(value)
+        return (
+            const(value, dtypes.int64) if is_fixed else self._shared_param(("size", value), value)
+        )
+
     def _shared_param(self, role: Hashable, value: Scalar, dtype: DType = dtypes.int64) -> Node:
         if role not in self._shared:
             self._shared[role] = self._param(value, dtype)
@@ -255,5 +266,8 @@ def _operand_bytes(product: Product) -> int:
     sides = zip(product.operands, product.prologues, (product.rows, product.columns), strict=True)
     for (buffer, _), prologue, length in sides:
         if not prologue:
-            total += min(matrices * length * product.depth, buffer.size) * buffer.dtype.itemsize
+            total += (
+                min(matrices * length * product.depth, buffer.size, key=estimate)
+                * buffer.dtype.itemsize
+            )
     return total

@@ -28,6 +28,7 @@ from opwright.ir.graph import Graph, ordered
 from opwright.ir.loops import is_one_kernel
 from opwright.ir.node import Bundle, Node, const, where
 from opwright.ir.ops import GIVEN
+from opwright.ir.sizes import magnitude
 from opwright.ir.strides import (
     Layout,
     Strides,
@@ -312,7 +313,7 @@ def _call(call: Call) -> Statement:
 
 def _is_permutation(index: Index) -> bool:
     expected = 1
-    for term in sorted(index.terms, key=lambda term: term.scale):
+    for term in sorted(index.terms, key=lambda term: magnitude(term.scale)):
         if term.scale != expected:
             return False
         expected *= term.radix

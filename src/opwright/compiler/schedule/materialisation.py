@@ -14,6 +14,7 @@ from opwright.ir import ops
 from opwright.ir.build import is_transposed, without_reshapes
 from opwright.ir.node import Node
 from opwright.ir.ops import GIVEN
+from opwright.ir.sizes import estimate
 from opwright.ir.strides import Layout, contiguous, through_view
 
 CALLS = frozenset({ops.LOOP, ops.ARGSORT, ops.FFT})
@@ -62,7 +63,9 @@ def choose_materialised(nodes: Sequence[Node], results: Sequence[Node]) -> set[N
             )
             if node.op in ops.STRIDED_VIEWS and not here.instructions:
                 # A slice of a buffer is read at its own size, and a broadcast at the buffer's.
-                if node.op is ops.SLICE and sum(x.size for x in here.sources) > node.size:
+                if node.op is ops.SLICE and sum(estimate(x.size) for x in here.sources) > estimate(
+                    node.size
+                ):
                     inlined[node] = here._replace(sources=frozenset({node}))
                 if here.depth <= _DEEPEST:
                     continue
@@ -79,12 +82,14 @@ def choose_materialised(nodes: Sequence[Node], results: Sequence[Node]) -> set[N
 
 
 def _is_transposition(node: Node) -> bool:
-    return is_transposed(node) and min(node.shape[-1], node.inputs[0].shape[-1]) >= _LANES
+    return (
+        is_transposed(node) and min(estimate(x.shape[-1]) for x in (node, *node.inputs)) >= _LANES
+    )
 
 
 def _is_cheap(node: Node, inlined: _Inlined) -> bool:
-    reads = sum(source.size for source in inlined.sources)
-    affordable = node.size * _CHEAP_READS_PER_ELEMENT + _FREE_READS
+    reads = sum(estimate(source.size) for source in inlined.sources)
+    affordable = estimate(node.size) * _CHEAP_READS_PER_ELEMENT + _FREE_READS
     return inlined.instructions <= _CHEAP_INSTRUCTIONS and reads <= affordable
 
 

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Container, Sequence
 
-from opwright.compiler.schedule.kernel import Action
+from opwright.compiler.schedule.plan import Plan, Repeat
 from opwright.compiler.schedule.statements import Buffer
 
 ALIGNMENT = 64
@@ -13,16 +13,27 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def place_temporaries(
-    actions: Sequence[Action], elsewhere: Container[Buffer]
+def with_arena(plan: Plan) -> Plan:
+    """Completes it, and the bodies of its loops."""
+    for action in plan.actions:
+        if isinstance(action, Repeat):
+            action.frame.size = with_arena(action.body).arena_bytes
+    used = [action.buffers for action in plan.actions]
+    constants = (x for buffers in used for x in buffers if x.constant is not None)
+    plan.temporaries, plan.arena_bytes = _placed(used, {*plan.arguments, *constants})
+    return plan
+
+
+def _placed(
+    used: Sequence[list[Buffer]], elsewhere: Container[Buffer]
 ) -> tuple[dict[Buffer, int], int]:
     """The offset of each temporary, and the size of the arena."""
-    last_use = {buffer: n for n, action in enumerate(actions) for buffer in action.buffers}
+    last_use = {buffer: n for n, buffers in enumerate(used) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
     occupied: list[tuple[int, int]] = []
     arena_bytes = 0
-    for n, action in enumerate(actions):
-        temporaries = [x for x in dict.fromkeys(action.buffers) if x not in elsewhere]
+    for n, buffers in enumerate(used):
+        temporaries = [x for x in dict.fromkeys(buffers) if x not in elsewhere]
         for buffer in temporaries:
             if buffer not in offsets:
                 start = offsets[buffer] = _first_gap(occupied, aligned(buffer.bytes))

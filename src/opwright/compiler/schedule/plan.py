@@ -15,13 +15,13 @@ class Plan:
     actions: list[Action]
     arguments: dict[Buffer, int]
     """Buffers that the caller supplies, by position: the inputs, the outputs, then the records."""
-    temporaries: dict[Buffer, int]
-    """Offsets in the arena."""
-    arena_bytes: int
     checks: list[Bounds]
     """The index checks of the whole program, which `FAULT` numbers from 1."""
     first_update: int
     """The actions before this one change no state, so a run may be abandoned among them."""
+    temporaries: dict[Buffer, int] = field(default_factory=dict)
+    """Offsets in the arena."""
+    arena_bytes: int = 0
     records: list[Record] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Why wide values are stored, and which loops skip tiles."""

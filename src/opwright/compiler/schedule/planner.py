@@ -8,7 +8,7 @@ from opwright.compiler.schedule.fusion import Group, fuse, obstacle
 from opwright.compiler.schedule.kernel import Action
 from opwright.compiler.schedule.kernel_writer import flops_of, write_kernel
 from opwright.compiler.schedule.lowering import lower
-from opwright.compiler.schedule.memory import place_temporaries
+from opwright.compiler.schedule.memory import with_arena
 from opwright.compiler.schedule.plan import Plan, Repeat, Routine, TileLaunch
 from opwright.compiler.schedule.statements import Buffer, Call
 from opwright.compiler.schedule.updates import copies_onto_itself, route_updates
@@ -17,11 +17,17 @@ from opwright.ir import dtypes, ops
 from opwright.ir.build import Bounds
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.loops import Loop, TileLoop, is_one_kernel
+from opwright.ir.node import placeholder
 from opwright.ir.strides import Strides
 
 
 def make_plan(graph: Graph, strides: Sequence[Strides], traits: Traits) -> Plan:
     """Plans `graph` for inputs with these strides. Outputs are contiguous."""
+    return with_arena(plan_without_arena(graph, strides, traits))
+
+
+def plan_without_arena(graph: Graph, strides: Sequence[Strides], traits: Traits) -> Plan:
+    """Its sizes may be symbolic."""
     graph, strides, recorded = prepared(graph, strides)
     plan = _plan(graph, strides, traits, [])
     plan.records = recorded
@@ -70,17 +76,18 @@ def _plan(
         }
         actions.append(action)
 
-    constants = {x for action in actions for x in action.buffers if x.constant is not None}
-    temporaries, arena_bytes = place_temporaries(actions, {*arguments, *constants})
     state = {*in_place, *lowered.inputs}
     written = [{y for x in group.statements.values() for y in x.targets} for group in groups]
     first_update = next((n for n, x in enumerate(written) if x & state), len(actions))
     notes += [note for x in actions if isinstance(x, Repeat) for note in x.body.notes]
-    return Plan(actions, arguments, temporaries, arena_bytes, checks, first_update, notes=notes)
+    return Plan(actions, arguments, checks, first_update, notes=notes)
 
 
 def _call(call: Call, traits: Traits, checks: list[Bounds]) -> Action:
     origins = [call.node.origin] if call.node.origin else []
+    # The plan must not keep the whole graph.
+    inputs = [x if x.op is ops.CONST else placeholder(x.shape, x.dtype) for x in call.node.inputs]
+    call = call._replace(node=call.node.with_inputs(inputs))
     if call.node.op is not ops.LOOP:
         moved = call.node.size * (call.node.dtype.itemsize + call.node.inputs[0].dtype.itemsize)
         return Routine(call, bytes=moved, origins=origins)
@@ -101,5 +108,4 @@ def _call(call: Call, traits: Traits, checks: list[Bounds]) -> Action:
     body = _plan(graph, strides, traits, checks, loop=spec)
     moved = spec.iterations * sum(action.bytes for action in body.actions)
     flops = spec.iterations * sum(action.flops for action in body.actions)
-    frame = Buffer(body.arena_bytes, dtypes.uint8)
-    return Repeat(call, body, frame, bytes=moved, flops=flops, origins=origins)
+    return Repeat(call, body, Buffer(0, dtypes.uint8), bytes=moved, flops=flops, origins=origins)

@@ -92,9 +92,9 @@ def run(
 ) -> list[Tensor]:
     """Runs with no tape. A `jit` function says how many of the tensors are its `arguments`."""
     # Counted first, since an interrupt could come between the write and its count.
-    for position in operation.graph.updates:
+    for position in operation.symbolic_graph.updates:
         tensors[position]._version.count += 1
-    if device := device_for(tensors, operation.graph.updates):
+    if device := device_for(tensors, operation.symbolic_graph.updates):
         outputs = run_on(device, operation, tensors, arguments)
     else:
         outputs = [on_cpu(*empty(shape, dtype), steps) for shape, dtype, steps in operation.layouts]
@@ -109,12 +109,12 @@ def call(operation: Operation, tensors: Sequence[Tensor]) -> list[Tensor]:
     edges = [edge_of(tensor) for tensor in tensors] if current.records_gradients else []
     if not any(edges):
         return run(operation, tensors)
-    if device := device_for(tensors, operation.graph.updates):
+    if device := device_for(tensors, operation.symbolic_graph.updates):
         tensors = [moved(tensor, device) for tensor in tensors]
         edges = [edge_of(tensor) for tensor in tensors]
     split = operation.differentiable(tuple([edge is not None for edge in edges]))
     # State is about to be overwritten, but the backward pass needs it as it is now.
-    overwritten = set(split.saved).intersection(operation.graph.updates)
+    overwritten = set(split.saved).intersection(operation.symbolic_graph.updates)
     before = [private_copy(x) if n in overwritten else x for n, x in enumerate(tensors)]
     outputs = run(split.forward, tensors)
     entry = Entry(split, edges, [*before, *outputs])
@@ -226,7 +226,7 @@ def propagate(
             if not keep and entry.saved:
                 entry.saved = None
             for position, result, node in zip(
-                reaches, results, operation.graph.outputs, strict=True
+                reaches, results, operation.symbolic_graph.outputs, strict=True
             ):
                 edge = entry.edges[position]
                 assert edge is not None
@@ -264,6 +264,18 @@ class _TensorLibrary(array_libraries.ArrayLibrary):
         tensor = Tensor(array_libraries.addressable(array).view(as_dtype(array.dtype)))
         tensor._follows_any_device = True
         return tensor
+
+    def stub(self, operation: Operation, arrays: Sequence[Tensor]) -> array_libraries.Stub:
+        forms = [(x.shape, x.dtype) for x in arrays]
+
+        def run(*given: Any) -> list[Tensor] | None:
+            for x, form in zip(given, forms):  # noqa: B905
+                if type(x) not in kinds or x._array is None or (x.shape, x.dtype) != form:
+                    return None
+            return call(operation, given)
+
+        kinds = set(map(type, arrays))
+        return run
 
     def call(self, operation: Operation, arrays: Sequence[Tensor]) -> list[Tensor]:
         return call(operation, arrays)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Annotated, Any, TypeAlias
@@ -10,10 +12,13 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from opwright.errors import DeviceError, DTypeError, GradientError, ShapeError, TraceError
+from opwright.errors import DeviceError, DTypeError, GradientError, Origin, ShapeError, TraceError
 from opwright.frontend.tensor.methods import METHODS, Methods, method
+from opwright.frontend.tensor.trees import map_leaves
+from opwright.ir.assumptions import active
 from opwright.ir.dtypes import SUPPORTED, DType, is_inexact
 from opwright.ir.node import Node, Shape
+from opwright.ir.sizes import is_symbolic
 from opwright.ir.strides import Strides
 from opwright.runtime.array_libraries import register, strides_of
 from opwright.runtime.context import current, setting
@@ -55,6 +60,19 @@ class Detachment:
         """It has the gradient of the detached tensor, but not its values."""
 
 
+def _for_caller(size: Any) -> Any:
+    """The library computes with formulas. Users' code gets stand-ins, which act more like ints."""
+    is_library = Origin(sys._getframe(2).f_code.co_filename, 0).in_library
+    return size if is_library else map_leaves(METHODS["for_user"], size)
+
+
+class _SymbolicShape:
+    """A tensor's own attribute hides it, so only those whose shape has symbols come here."""
+
+    def __get__(self, tensor: Tensor | None, owner: type) -> Any:
+        return self if tensor is None else _for_caller(tensor._symbolic_shape)
+
+
 class Tensor(Methods):
     """An n-dimensional array that can record its gradient. Make one with `opwright.tensor`."""
 
@@ -73,6 +91,8 @@ class Tensor(Methods):
     _scope: Any = None
     """The body of the loop in which it was made."""
     _node: Node
+    _symbolic_shape: Shape
+    shape: Shape = _SymbolicShape()  # type: ignore[assignment]
     _node_of_base: Node | None = None
     _weak = False
     """It stands for a Python float, and takes the dtype of the tensor it meets."""
@@ -104,6 +124,12 @@ class Tensor(Methods):
             raise DTypeError("Make a tensor with ow.tensor(data), which converts the data.")
         self.shape, self.dtype, self._array = array.shape, array.dtype, array
         self._version = Version()
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        size = math.prod(self.shape)
+        return _for_caller(size) if is_symbolic(size) else size
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A copy has memory of its own, so it must not inherit the address."""
@@ -365,7 +391,10 @@ def alias(source: Tensor) -> Tensor:
 
 def traced(trace: Any, node: Node, *, weak: bool = False) -> Tensor:
     tensor = Tensor.__new__(Tensor)
-    tensor.shape, tensor.dtype = node.shape, node.dtype
+    if active.assumptions and any(map(is_symbolic, node.shape)):
+        tensor._symbolic_shape, tensor.dtype = node.shape, node.dtype
+    else:
+        tensor.shape, tensor.dtype = node.shape, node.dtype
     tensor._trace, tensor._node, tensor._weak = trace, node, weak
     tensor._scope, tensor.device = trace.scope, TRACED
     return tensor

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 from opwright.compiler.schedule import kernel as k
 from opwright.compiler.schedule.kernel import Action, Launch
 from opwright.compiler.schedule.plan import Plan, Repeat, Routine, TileLaunch
+from opwright.compiler.schedule.planner import make_plan
 from opwright.errors import ArgumentError, Origin
 from opwright.extras import extra
 from opwright.frontend.tensor.tape import TENSORS
@@ -180,7 +181,8 @@ def _add_operation(
 def _add_kernels(
     report: Report, phase: str, graph: Graph, strides: list[Strides], target: Target
 ) -> None:
-    planned, first = Planned(graph, strides, target), len(report.kernels)
+    plan = make_plan(graph, strides, target.traits)
+    planned, first = Planned(graph, plan, strides, target), len(report.kernels)
     report.arena_bytes = max(report.arena_bytes, planned.plan.arena_bytes)
     report.notes += planned.plan.notes
     _report(phase, planned.plan, 1, report.kernels)

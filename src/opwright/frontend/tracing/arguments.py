@@ -12,6 +12,7 @@ from opwright.errors import Origin, caller
 from opwright.frontend.tensor.trees import Composite, containers, map_leaves, static_key
 from opwright.frontend.tracing.outside.guard import ATOMS
 from opwright.frontend.tracing.outside.snapshot import has_identity, is_record
+from opwright.ir.node import Shape
 from opwright.runtime.array_libraries import ArrayLibrary, library_of
 from opwright.runtime.context import current, setting
 from opwright.runtime.generator import Key
@@ -67,7 +68,7 @@ class Arguments:
                 self._ids.add(id(value))
             self.values.append(value)
             self.libraries.append(library)
-            return library.describe(value)
+            return self._form(library, value)
         if may_vary and isinstance(value, float | np.floating):
             if not self.signature.floats_are_tensors:
                 self.objects.append(float(value))
@@ -77,7 +78,7 @@ class Arguments:
             return _FLOAT
         if type(value) is int and self.signature.guards_ints:
             self.objects.append(value)
-            return int
+            return self._count(value)
         if type(value) is Key:
             self.values.append(value.array)
             self.libraries.append(None)
@@ -95,6 +96,25 @@ class Arguments:
             if type(value).__hash__ is None and is_record(type(value)):
                 return type(value).__qualname__
         return static_key(value, self.signature.name)
+
+    def shapes(self) -> list[Shape]:
+        """Those of the values, and then each int that may vary as a shape of its own."""
+        pairs = zip(self.values, self.libraries, strict=True)
+        found = [library.describe(x)[0] if library else np.shape(x) for x, library in pairs]
+        return found + [(x,) for x in self.objects if type(x) is int]
+
+    def lengths(self) -> list[int]:
+        return [length for shape in self.shapes() for length in shape]
+
+    def outline(self) -> Hashable:
+        """What is left of the key without the lengths."""
+        return _Outlined(self.signature, self.args, self.kwargs).key
+
+    def _form(self, library: ArrayLibrary, array: Any) -> Hashable:
+        return library.describe(array)
+
+    def _count(self, value: int) -> Hashable:
+        return int, value
 
     def add(self, value: Any) -> None:
         """Appends a float or an array that the function takes from outside."""
@@ -117,7 +137,10 @@ class Arguments:
         )
 
     def replaced(
-        self, stand_ins: Iterator[Any], floats: Iterator[Any] | None = None
+        self,
+        stand_ins: Iterator[Any],
+        floats: Iterator[Any] | None = None,
+        ints: Iterator[Any] | None = None,
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with the next of `stand_ins` in the place of each run-time value."""
         floats = stand_ins if self.signature.floats_are_tensors else floats
@@ -127,9 +150,15 @@ class Arguments:
                 return next(stand_ins)
             if may_vary and floats and isinstance(value, float | np.floating):
                 return next(floats)
-            return map_leaves(lambda leaf: stand_in(leaf) if library_of(leaf) else leaf, value)
+            return map_leaves(stand_in, value)
 
         def stand_in(array: Any) -> Any:
+            if not library_of(array):
+                return (
+                    next(ints)
+                    if ints and type(array) is int and self.signature.guards_ints
+                    else array
+                )
             if id(array) not in given or not self.signature.is_watched:
                 given[id(array)] = next(stand_ins)
             return given[id(array)]
@@ -141,11 +170,22 @@ class Arguments:
         }
 
 
+class _Outlined(Arguments):
+    __slots__ = ()
+
+    def _form(self, library: ArrayLibrary, array: Any) -> Hashable:
+        shape, dtype = library.describe(array)
+        return len(shape), dtype
+
+    def _count(self, value: int) -> Hashable:
+        return int
+
+
 class Signature:
     """A function's parameters, and a watch on those that keep forcing a new trace."""
 
     guards_ints = False
-    """Whether its ints may change often, so that a trace for each must not be taken for granted."""
+    """Whether its ints are lengths, which a trace may take as symbols."""
     floats_are_tensors = True
     """Otherwise the code gets a real float, or a stand-in once that has been seen to change."""
 

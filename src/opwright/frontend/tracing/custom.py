@@ -1,5 +1,6 @@
 """A gradient that the user wrote, in the place of the derived one."""
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -12,9 +13,11 @@ from opwright.frontend.tensor.trees import leaves, map_leaves, static_key
 from opwright.frontend.tracing.outside import writes
 from opwright.frontend.tracing.outside.code import owner_of_module
 from opwright.frontend.tracing.outside.guard import Found
+from opwright.frontend.tracing.outside.varying import as_length
 from opwright.frontend.tracing.results import Result
 from opwright.frontend.tracing.trace import Trace, active, node_of, wrap
 from opwright.ir import build, ops
+from opwright.ir.copies import Stencil
 from opwright.ir.graph import Graph, ordered, substitute
 from opwright.ir.node import Node, apply, cast, placeholder
 from opwright.runtime.context import current, follow, unwatched
@@ -65,9 +68,16 @@ class CustomGradient:
 
     def _take(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
-            return leaf
+            return as_length(leaf) if isinstance(leaf, int) else leaf
         self.arguments.append(active().read(leaf))
         return _Slot(len(self.arguments) - 1, leaf._weak)
+
+    def with_sizes(self, change: Callable[[Any], Any]) -> "CustomGradient":
+        twin = copy.copy(self)
+        twin._graph, twin._args, twin._kwargs = Stencil(
+            (self._graph, self._args, self._kwargs)
+        ).changed(change)
+        return twin
 
     def __repr__(self) -> str:
         """Equal for calls with the same gradient, as a graph's hash needs."""

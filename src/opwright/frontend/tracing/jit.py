@@ -1,5 +1,6 @@
 """`jit`: a whole function, with its state, backward pass and optimizer step, as one program."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,8 +22,10 @@ from opwright.frontend.tracing.state import StatefulTrace, tracks_gradient
 from opwright.frontend.tracing.traced import converted, in_one_library
 from opwright.frontend.tracing.watched import Watched
 from opwright.ir import ops
+from opwright.ir.assumptions import Values
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import apply
+from opwright.ir.strides import strides_like
 from opwright.runtime import generator
 from opwright.runtime.array_libraries import (
     ArrayLibrary,
@@ -74,7 +77,7 @@ class Variant:
         trace: StatefulTrace,
         result: Result,
         pinned: dict[int, Tensor],
-        operation_for: Callable[[Graph], Operation],
+        operation_for: Callable[[Graph], Any],
     ) -> None:
         self.name, self.result, self.pinned, self.draws = trace.name, result, pinned, trace.draws
         owners = {n: trace.slots[n].stand_in for n in sorted(trace.grads_set)}
@@ -103,6 +106,17 @@ class Variant:
         self.has_state = bool(has_own or self.written or self.device)
         self.exclusive = sorted({*self.written, *trace.grads_used})
         """Inputs that must not stand for the same tensor as another."""
+
+    def at(self, values: Values, arguments: list[Tensor]) -> "Variant":
+        """For these values of its symbols, which the shapes of the arguments have given."""
+        sized, (forms, tracked) = copy.copy(self), self.facts
+        sized.operation = self.operation.at(values)
+        own = [
+            (x.shape, dtype, strides_like(shape, strides, x.shape), *rest)
+            for x, (shape, dtype, strides, *rest) in zip(arguments, forms, strict=False)
+        ]
+        sized.facts = [*own, *forms[len(own) :]], tracked
+        return sized
 
     def bind(self, call: Arguments, arguments: list[Tensor]) -> Bound | None:
         """None if this trace no longer holds."""
@@ -192,9 +206,12 @@ class Jitted(Compiled):
 
     _mixes_libraries = False
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], dynamic: bool = True) -> None:
         super().__init__(function)
-        self.signature.is_watched = True
+        self.signature.is_watched, self.dynamic = True, dynamic
+
+    def _settings(self) -> dict[str, Any]:
+        return {"dynamic": self.dynamic}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.trace:
@@ -314,6 +331,7 @@ class Jitted(Compiled):
                 partial(self._trace, call, arguments, pinned),
                 arguments,
                 runs_eagerly=runs_eagerly and not self._mixes_libraries,
+                outline=(call.outline(), *key[1:]) if self.dynamic and not pinned else None,
             )
             if prepared is None:
                 return None
@@ -333,9 +351,10 @@ class Jitted(Compiled):
         operation_for: Callable[[Graph], Operation],
     ) -> tuple[Variant, Bound]:
         trace = StatefulTrace(self.signature.name)
-        pairs = zip(arguments, call.libraries, strict=True)
+        shapes = watched.symbols.shapes if watched.symbols else [x.shape for x in arguments]
         trace.arguments = [
-            trace.bind(tensor, None, weak=library is None) for tensor, library in pairs
+            trace.bind(tensor, None, shape, weak=library is None)
+            for tensor, library, shape in zip(arguments, call.libraries, shapes, strict=True)
         ]
         copies = watched.arguments(call, [pinned.get(n, x) for n, x in enumerate(trace.arguments)])
         result = watched.run(
@@ -357,10 +376,11 @@ class Jitted(Compiled):
         return variant, (tensors, watched.snapshot.guard.found)
 
 
-def jit(function: Callable[..., Any]) -> Jitted:
+def jit(function: Callable[..., Any], *, dynamic: bool = True) -> Jitted:
     """Compiles a whole function, including `.backward()`, optimizer steps and random draws.
 
     Each call does what the plain function would: it reads and updates tensors and Python objects
     from outside as they then are. Code that no program can stand for runs unfused, with a warning.
+    Without `dynamic`, each shape has its own trace, so no digit depends on earlier calls' shapes.
     """
-    return Jitted(function)
+    return Jitted(function, dynamic)

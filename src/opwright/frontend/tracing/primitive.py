@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
+from opwright.cache import Cache
 from opwright.errors import ArgumentError, DTypeError, TraceError, UnfusableError
 from opwright.frontend.tensor.tape import TENSORS
 from opwright.frontend.tensor.tensor import Tensor, traced
@@ -17,22 +18,27 @@ from opwright.frontend.tracing import dynamo
 from opwright.frontend.tracing.arguments import Arguments
 from opwright.frontend.tracing.compiled import Compiled
 from opwright.frontend.tracing.custom import CustomGradient
+from opwright.frontend.tracing.families import Symbols
 from opwright.frontend.tracing.outside.guard import Found
-from opwright.frontend.tracing.outside.varying import computed, fixed
+from opwright.frontend.tracing.outside.varying import as_length, computed
 from opwright.frontend.tracing.results import Result
 from opwright.frontend.tracing.shapes import Shapes
+from opwright.frontend.tracing.shortcuts import Shortcut, shortcut_for
 from opwright.frontend.tracing.trace import Stream, Trace, active, node_of, without_gradient
 from opwright.frontend.tracing.traced import Traced
 from opwright.frontend.tracing.watched import Watched
 from opwright.ir import build, dtypes
 from opwright.ir.graph import Graph, ordered
-from opwright.ir.node import cast
+from opwright.ir.node import Shape, cast
 from opwright.runtime.array_libraries import ArrayLibrary, common_library, library_of
 from opwright.runtime.context import current, follow, recording_gradients, unwatched
 from opwright.runtime.generator import Key, scrambled
 from opwright.runtime.operation import Operation
 
 _BACKENDS = {"torch": "PyTorch", "jax": "JAX", "mlx": "MLX", "numpy": "NumPy"}
+_MOST_SHAPES, _MOST_SHORTCUTS = 64, 4
+_CALLS_FOR_A_SHORTCUT = 64
+"""A trace's second call makes one, and later calls that it has not served only now and then."""
 _KEY_SALT = 0x9E3779B97F4A7C15
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -49,6 +55,8 @@ class Primitive(Compiled):
         super().__init__(function)
         name, parameters = self.signature.name, self.signature.positional
         self.shapes = None if shapes is None else Shapes(shapes, name, parameters)
+        self._shortcuts = Cache[Hashable, tuple[Shortcut, ...]](_MOST_SHAPES)
+        """By the shape of the first argument."""
         self._gradient: Callable[..., Any] | None = None
         self._attaching: Primitive | None = None
         self._by_backend: dict[str, Callable[..., Any]] = {}
@@ -68,6 +76,14 @@ class Primitive(Compiled):
             if current.autocast is not None:  # The graph would outlive the setting.
                 return dynamo.call_outside_graph(self.run, args, kwargs)
             return dynamo.call_primitive(self.number, args, kwargs)
+        try:
+            shortcuts = self._shortcuts[args[0].shape]
+        except (LookupError, AttributeError, TypeError):
+            return self.run(args, kwargs)
+        if not (current.autocast or current.capture or current.portable or current.debugging):
+            for shortcut in shortcuts:
+                if (result := shortcut(args, kwargs)) is not None:
+                    return result
         return self.run(args, kwargs)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, closed: bool = False) -> Any:
@@ -91,7 +107,20 @@ class Primitive(Compiled):
     def _run_sorted(self, call: Arguments, closed: bool) -> Any:
         bound = self.bound(call, closed=closed)
         assert bound
-        return bound[0].run(call, bound[1])
+        traced, found = bound
+        result = traced.run(call, found)
+        traced.calls += 1
+        if traced.calls % _CALLS_FOR_A_SHORTCUT == 2 and not closed:
+            self._add_shortcut(traced, call)
+        return result
+
+    def _add_shortcut(self, traced: Traced, call: Arguments) -> None:
+        is_special = current.autocast or current.portable or current.debugging or self._by_backend
+        has_key = call.args and library_of(call.args[0]) and not current.capture
+        if has_key and not is_special and (shortcut := shortcut_for(traced, call)):
+            key = call.shapes()[0]
+            others = self._shortcuts.pop(key, ())[: _MOST_SHORTCUTS - 1]
+            self._shortcuts.add(key, (shortcut, *others))
 
     def sorted(self, args: tuple[Any, ...], kwargs: dict[str, Any], flags: Any = None) -> Arguments:
         """`flags` are the call's `gradient_flags`, if its arrays only stand for others."""
@@ -113,7 +142,7 @@ class Primitive(Compiled):
         if found := self._found(key, call):
             return found
         if not self.signature.is_watched:
-            trace = self._new_trace(call, closed)
+            trace = self._new_trace(call, closed, None)
             traced = Traced(
                 trace, trace.run(self._body, *call.replaced(iter(trace.arguments)), True)
             )
@@ -121,7 +150,13 @@ class Primitive(Compiled):
             return traced, ()
         attempt = functools.partial(self._trace, call, closed)
         runs_eagerly = not (closed or fused) and self._runs_eagerly(call)
-        return self._made(key, call, attempt, runs_eagerly=runs_eagerly, lends=not closed)
+        outline = None if closed else (self._outline(call), current.autocast)
+        return self._made(
+            key, call, attempt, runs_eagerly=runs_eagerly, lends=not closed, outline=outline
+        )
+
+    def _outline(self, call: Arguments) -> Hashable:
+        return call.outline()
 
     def _key(self, call: Arguments, closed: bool) -> Hashable:
         return call.key, current.autocast, closed
@@ -136,9 +171,9 @@ class Primitive(Compiled):
         """Whether the function itself can take these arguments."""
         return False
 
-    def _new_trace(self, call: Arguments, closed: bool) -> Trace:
+    def _new_trace(self, call: Arguments, closed: bool, symbols: Symbols | None) -> Trace:
         trace = Trace(self.signature.name)
-        trace.is_closed, trace.arguments = closed, stand_ins(trace, call)
+        trace.is_closed, trace.arguments = closed, stand_ins(trace, call, symbols)
         return trace
 
     def _trace(
@@ -149,7 +184,10 @@ class Primitive(Compiled):
         operation_for: Callable[[Graph], Operation],
         may_retry: bool = True,
     ) -> tuple[Traced, Found]:
-        trace, is_recording = self._new_trace(call, closed), current.records_gradients
+        trace, is_recording = (
+            self._new_trace(call, closed, watched.symbols),
+            current.records_gradients,
+        )
 
         def gradient_flags() -> Any:
             with recording_gradients(is_recording):
@@ -187,6 +225,7 @@ class Primitive(Compiled):
 
         def decorate(function: _Function) -> _Function:
             self._by_backend[_BACKENDS[backend]] = function
+            self._shortcuts.clear()
             return function
 
         return decorate
@@ -202,6 +241,8 @@ class Primitive(Compiled):
         """
         self._gradient = rule
         self._traces.clear()
+        self._families.clear()
+        self._shortcuts.clear()
         self._attaching = None
         return rule
 
@@ -222,7 +263,7 @@ class Primitive(Compiled):
         def own_copy(value: Any) -> Any:
             """The body may update it in place, and the caller must not see that."""
             if not library_of(value):
-                return fixed(value) if is_op and isinstance(value, int) else value
+                return as_length(value) if is_op and isinstance(value, int) else value
             tensor = trace.adopt(value)
             return traced(trace, trace.read(tensor), weak=tensor._weak)
 
@@ -323,13 +364,14 @@ def _with_gradient(op: Primitive, result: Any, /, *args: Any, **kwargs: Any) -> 
     return CustomGradient(op.signature.name, op._gradient, call).attach(result, is_given=True)
 
 
-def stand_ins(trace: Trace, call: Arguments) -> list[Tensor]:
-    def stand_in(value: Any, library: ArrayLibrary | None) -> Tensor:
+def stand_ins(trace: Trace, call: Arguments, symbols: Symbols | None = None) -> list[Tensor]:
+    def stand_in(value: Any, library: ArrayLibrary | None, shape: Shape) -> Tensor:
         if library:
-            return trace.input(*library.describe(value))
-        return trace.input(np.shape(value), np.asarray(value).dtype, weak=isinstance(value, float))
+            return trace.input(shape, library.describe(value)[1])
+        return trace.input(shape, np.asarray(value).dtype, weak=isinstance(value, float))
 
-    return list(map(stand_in, call.values, call.libraries))
+    shapes = symbols.shapes if symbols else call.shapes()
+    return list(map(stand_in, call.values, call.libraries, shapes))
 
 
 _detached = Primitive(without_gradient)

@@ -12,7 +12,7 @@ from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tensor.trees import map_leaves
 from opwright.frontend.tracing.outside.guard import ATOMS, Found
 from opwright.frontend.tracing.outside.template import Template
-from opwright.frontend.tracing.outside.varying import VaryingNumber, fixed, is_live
+from opwright.frontend.tracing.outside.varying import fixed, for_user, is_live, is_varying_number
 from opwright.ir import dtypes, ops
 from opwright.ir.node import Node, cast
 from opwright.runtime.array_libraries import library_of
@@ -47,7 +47,8 @@ class Viewed(_Fetched):
     """A view of a real tensor, which must go on sharing its memory."""
 
     def __init__(self, position: int, steps: Sequence[Node]) -> None:
-        self.position, self.steps = position, [(x.op, x.attr, x.shape) for x in steps]
+        self.position = position
+        self.steps = map_leaves(fixed, [(x.op, x.attr, x.shape) for x in steps])
 
     def of(self, x: Any) -> Any:
         x = x[...]  # Under `no_grad`, even a view of the whole has no gradient.
@@ -96,7 +97,8 @@ class Result:
         assert self._trace
         if library_of(leaf):
             return self._output(self._trace.adopt(leaf))
-        if type(leaf) is VaryingNumber and not (self._trace.watch and is_live(leaf)):
+        leaf = for_user(leaf)
+        if is_varying_number(leaf) and not (self._trace.watch and is_live(leaf)):
             return fixed(leaf)
         if issubclass(type(leaf), ATOMS):
             return leaf
@@ -119,7 +121,7 @@ class Result:
             if id(part.source) not in self._finished:
                 self._finished[id(part.source)] = self._output(part.source)
             return _Finished(self._finished[id(part.source)], part.finish)
-        part = trace.originals.get(id(part), part)
+        part = for_user(trace.originals.get(id(part), part))
         if trace.watch and (is_live(part) or id(part) in trace.watch.snapshot.visits):
             return _Fetched(trace.watch.snapshot.export(part))
         if trace.has_made(part):
@@ -135,6 +137,10 @@ class Result:
         if any(map(self._trace.has_made, held)):
             raise UnfusableError(self._trace.name, "keeps a function that holds one of its tensors")
         return template
+
+    @property
+    def is_one_array(self) -> bool:
+        return type(self._template) is _Output
 
     def fill(self, outputs: Sequence[Any], found: Found = ()) -> Any:
         if type(self._template) is _Output:

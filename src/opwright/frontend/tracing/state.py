@@ -14,7 +14,8 @@ from opwright.frontend.tracing.outside.guard import Found
 from opwright.frontend.tracing.outside.varying import present
 from opwright.frontend.tracing.trace import Captured, Trace
 from opwright.ir import dtypes
-from opwright.ir.node import Node
+from opwright.ir.node import Node, Shape
+from opwright.ir.strides import strides_like
 from opwright.runtime.array_libraries import library_of, readable_or_blank
 
 Source = Callable[[Sequence[Tensor], Found], Any]
@@ -49,9 +50,12 @@ class StatefulTrace(Trace):
         self._outdated: set[Hashable] = set()
         self._positions: dict[int, int] = {}
 
-    def bind(self, value: Tensor, source: Source | None, *, weak: bool = False) -> Tensor:
-        stand_in = self.input(value.shape, value.dtype, weak=weak)
-        stand_in._strides = value._strides
+    def bind(
+        self, value: Tensor, source: Source | None, shape: Shape = (), *, weak: bool = False
+    ) -> Tensor:
+        """`shape` may have symbols in the place of its lengths."""
+        stand_in = self.input(shape := shape or value.shape, value.dtype, weak=weak)
+        stand_in._strides = strides_like(value.shape, value._strides, shape)
         stand_in._is_leaf_with_grad = value._is_leaf_with_grad
         if tracks_gradient(value):
             self.leaves[stand_in._node] = stand_in

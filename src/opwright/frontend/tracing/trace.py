@@ -14,10 +14,11 @@ from opwright.frontend.tensor.tensor import Array, Live, Tensor, escaped_error, 
 from opwright.frontend.tensor.trees import leaves, map_leaves
 from opwright.frontend.tracing.outside.guard import Found
 from opwright.frontend.tracing.outside.varying import (
-    VaryingNumber,
+    as_length,
     fixed,
     is_live,
     is_varying,
+    is_varying_number,
     present,
 )
 from opwright.frontend.tracing.outside.watch import Watch
@@ -26,6 +27,7 @@ from opwright.ir import build, dtypes, ops
 from opwright.ir.dtypes import DType, default_dtype
 from opwright.ir.graph import Graph, ordered, set_origin
 from opwright.ir.node import Node, Shape, apply, const, placeholder, rounded
+from opwright.ir.sizes import is_symbolic
 from opwright.runtime.array_libraries import ArrayLibrary, library_for, library_of, settled
 from opwright.runtime.context import current, recording_gradients, setting
 from opwright.runtime.stages import Handover
@@ -169,9 +171,11 @@ class Trace:
         """Any array or number, as a tensor that `read` accepts."""
         if isinstance(value, Tensor):
             return value
-        if type(value) is VaryingNumber:
+        if is_varying_number(value):
             is_float = isinstance(value, float | np.floating)
-            return self.captured(value) if is_float else self.adopt(fixed(value))
+            return self.captured(value) if is_float else self.adopt(as_length(value))
+        if is_symbolic(value):
+            return self.wrap(const(value, dtypes.int64))
         if isinstance(value, float | np.floating):
             return self.wrap(const(float(value), dtypes.float64), weak=True)
         if isinstance(value, list | tuple) and any(isinstance(x, Tensor) for x in leaves(value)):
@@ -314,7 +318,7 @@ class Trace:
         return stand_in
 
     def constant(self, array: Array) -> Tensor:
-        if type(array) is VaryingNumber:
+        if is_varying_number(array):
             return self.adopt(fixed(array))
         library = library_for(array := fixed(array))
         self.mixes_libraries |= not (library.yields or isinstance(array, Tensor))

@@ -1,5 +1,6 @@
 """One trace of a primitive, and how it runs on a call's arrays."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from opwright.frontend.tracing.outside.guard import Found, Guard
 from opwright.frontend.tracing.results import Result, Viewed, perform
 from opwright.frontend.tracing.trace import Trace
 from opwright.ir import ops
+from opwright.ir.assumptions import Values
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Node, apply
 from opwright.runtime.array_libraries import (
@@ -24,7 +26,7 @@ from opwright.runtime.array_libraries import (
 )
 from opwright.runtime.devices import made_on
 from opwright.runtime.operation import Operation
-from opwright.runtime.stages import Stages
+from opwright.runtime.stages import Handover, Stages
 
 
 class OverlapError(UnfusableError):
@@ -33,12 +35,14 @@ class OverlapError(UnfusableError):
 
 class Traced:
     guard: Guard | None = None
-    operation: Operation
+    operation: Any
+    """An `Operation` or, if the sizes are symbolic, a `SymbolicGraph`."""
+    calls = 0
     stages: Stages | None = None
     """It takes the place of `operation` if some ops are left to PyTorch."""
 
     def __init__(
-        self, trace: Trace, result: Result, operation_for: Callable[[Graph], Operation] = Operation
+        self, trace: Trace, result: Result, operation_for: Callable[[Graph], Any] = Operation
     ) -> None:
         if not (result.nodes or trace.runs_on_torch):
             raise TraceError(f"The primitive {trace.name} must return an array.")
@@ -69,8 +73,17 @@ class Traced:
         else:
             self.operation = operation_for(graph)
         for work in [x.work for x in self.stages.stages] if self.stages else [self.operation]:
-            if isinstance(work, Operation):
+            if not isinstance(work, Handover):
                 work.name = trace.name
+
+    def at(self, values: Values) -> "Traced":
+        """For these values of its symbols."""
+        sized = copy.copy(self)
+        if self.stages:
+            sized.stages = self.stages.at(values)
+        else:
+            sized.operation = self.operation.at(values)
+        return sized
 
     def bind(self, call: Arguments) -> Found | None:
         return self.guard.check(call) if self.guard else ()
@@ -108,8 +121,8 @@ class Traced:
             if (copies := library_for(targets[0]).overwriting(targets, others)) is None:
                 cause = "writes to a tensor whose memory it also reaches through another"
                 raise OverlapError(call.signature.name, cause)
-            for n, copy in zip(self.written, copies, strict=True):
-                values[n] = copy
+            for n, private in zip(self.written, copies, strict=True):
+                values[n] = private
             call.values[:] = values[:count]
         given = [library for library in call.libraries if library]
         first = next(

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from opwright.compiler.dump import is_dumping
 from opwright.errors import UnfusableError
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tensor.trees import Copies
 from opwright.frontend.tracing.arguments import Arguments
+from opwright.frontend.tracing.families import Symbols
 from opwright.frontend.tracing.outside import writes
 from opwright.frontend.tracing.outside.conditions import require_unchanged
 from opwright.frontend.tracing.outside.guard import Guard
@@ -19,6 +22,7 @@ from opwright.frontend.tracing.outside.varying import is_varying, present
 from opwright.frontend.tracing.outside.watch import Watch, print_later
 from opwright.frontend.tracing.results import Deferred, Result, Stored
 from opwright.frontend.tracing.trace import Trace
+from opwright.ir.assumptions import assuming
 from opwright.runtime.context import setting
 
 _Made = TypeVar("_Made")
@@ -31,9 +35,17 @@ class StandInError(Exception):
 class Watched:
     """One attempt to trace a call. Afterwards, outside objects are as they were before it."""
 
-    def __init__(self, history: History, *, lends: bool, is_reused: bool = True) -> None:
+    def __init__(
+        self,
+        history: History,
+        symbols: Symbols | None = None,
+        *,
+        lends: bool,
+        is_reused: bool = True,
+    ) -> None:
         self.watch = Watch(history, self._defer, lends=lends, is_reused=is_reused)
-        self.snapshot = self.watch.snapshot
+        self.snapshot, self.symbols = self.watch.snapshot, symbols
+        self.snapshot.symbols = symbols
         self.writes: list[writes.Write] = []
         self.trace: Trace | None = None
         self._given: set[int] = set()
@@ -48,8 +60,12 @@ class Watched:
 
     def arguments(self, call: Arguments, stand_ins: Sequence[Any]) -> Copies:
         """The call's arguments, as the traced code gets them."""
-        given = [self.snapshot.add_argument(x, n) for n, x in enumerate(call.objects)]
-        return Copies(call.replaced(iter(stand_ins), (x for x in given if isinstance(x, float))))
+        objects = ((n, x) for n, x in enumerate(call.objects) if type(x) is not int)
+        given = [self.snapshot.add_argument(x, n) for n, x in objects]
+        floats, ints = (x for x in given if isinstance(x, float)), None
+        if self.symbols:
+            ints = (length for (length,) in self.symbols.shapes[len(call.values) :])
+        return Copies(call.replaced(iter(stand_ins), floats, ints))
 
     def run(
         self,
@@ -80,7 +96,7 @@ class Watched:
         finally:
             writes.return_loans(self.snapshot)
             trace.given_values = ()
-        if self.snapshot.has_lent and self.snapshot.names.tests_types:
+        if (self.snapshot.has_lent or self.symbols) and self.snapshot.names.tests_types:
             raise StandInError
         changed = self.watch.changed_arrays()
         if changed and self.snapshot.lends and (self.snapshot.has_lent or trace.captures):
@@ -154,11 +170,27 @@ def _holds_stand_ins(trace: Trace, value: Any, outside: Any = ()) -> bool:
     return any(Template(value, is_stand_in).holes.values())
 
 
-def attempted(history: History, attempt: Callable[[Watched], _Made], *, lends: bool) -> _Made:
-    """Traces with stand-ins for what varies outside or, if the code cannot take them, without."""
+def attempted(
+    history: History,
+    attempt: Callable[[Watched], _Made],
+    symbols: Symbols | None = None,
+    *,
+    lends: bool,
+) -> _Made:
+    """Traces with stand-ins for what varies or, if the code cannot take them, without."""
+    if symbols:
+        watched = Watched(history, symbols, lends=lends and history.takes_stand_ins)
+        try:
+            with assuming(symbols.assumptions):
+                return attempt(watched)
+        except Exception:  # If the fault is the code's own, it comes again with plain sizes.
+            if is_dumping():
+                traceback.print_exc()
+            watched.watch.rewind()
     watched = Watched(history, lends=lends and history.takes_stand_ins)
     try:
-        return attempt(watched)
+        with assuming(None):
+            return attempt(watched)
     except UnfusableError:
         watched.watch.rewind()
         raise

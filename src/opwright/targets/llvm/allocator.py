@@ -1,7 +1,9 @@
 """Memory for results. Large blocks are reused, because fresh pages cost more than a kernel."""
 
+import ctypes
 import itertools
 import math
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,11 +19,15 @@ from opwright.targets.recording import observer
 POOLED_FROM = 1 << 16
 _MOST_IDLE_BYTES = 1 << 30
 _MOST_SIZES = 64
+_SIZE_BITS = 4
+"""A block's size has so many significant bits. What rounding adds is never touched."""
 
 # Arrays that start at the same place in a page compete for the same cache sets, and make loads
 # wait for unrelated stores. So each new block starts a little further along.
 _PAGE = 4096
 _shifts = itertools.cycle(range(9 * ALIGNMENT, _PAGE, 9 * ALIGNMENT))
+
+_read_pointer = ctypes.c_void_p.from_address
 
 _Block = tuple[NDArray[np.uint8], int]
 """Memory, and its address."""
@@ -34,13 +40,18 @@ def aligned_bytes(size: int, alignment: int = ALIGNMENT) -> NDArray[np.uint8]:
     return block[start : start + size]
 
 
+def address_of(array: NDArray[Any]) -> int:
+    """`array.ctypes.data`, in a fifth of the time: the first field of NumPy's C structure."""
+    return _read_pointer(id(array) + object.__basicsize__).value or 0
+
+
 def empty(shape: Shape, dtype: DType) -> tuple[NDArray[Any], int]:
     """An array, and its address."""
     size = math.prod(shape) * dtype.itemsize
     owner: Any
     if size < POOLED_FROM:
         array = owner = np.empty(shape, dtype)
-        address = array.ctypes.data
+        address = address_of(array)
     else:
         owner = _Lease(_pool.take(size), shape, dtype)
         array, address = np.asarray(owner), owner.block[1]
@@ -78,13 +89,17 @@ class _Pool:
         """Idle or lent."""
 
     def take(self, size: int) -> _Block:
-        try:
-            return self.idle[size].pop()
-        except (KeyError, IndexError):
-            shift = next(_shifts)
-            memory = aligned_bytes(shift + size, _PAGE)[shift:]
-            self.owned_bytes += size
-            return memory, memory.ctypes.data
+        """A block of up to twice that size will do, so that ever new lengths reuse blocks too."""
+        step = 1 << size.bit_length() - _SIZE_BITS
+        size = -(-size // step) * step
+        for larger in range(size, 2 * size + 1, step):
+            if blocks := self.idle.get(larger):
+                with suppress(IndexError):
+                    return blocks.pop()
+        shift = next(_shifts)
+        memory = aligned_bytes(shift + size, _PAGE)[shift:]
+        self.owned_bytes += size
+        return memory, memory.ctypes.data
 
     def give_back(self, block: _Block) -> None:
         size = block[0].size

@@ -41,6 +41,13 @@
   [0 x ptr] ; 8 bases
 }
 
+%Call = type {
+  ptr,  ; 0 the %Team
+  ptr,  ; 1 GOMP_parallel, or null for threads of our own
+  ptr,  ; 2 omp_get_thread_num
+  %Job  ; 3
+}
+
 ; Now and then, the leader lets Python handle its signals. Everyone else has a null one.
 %Watch = type {
   i64,  ; 0 the work left until the next time
@@ -69,6 +76,9 @@ declare $clock_declaration
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare i32 @PyErr_CheckSignals()
+declare ptr @PyErr_Occurred()
+declare ptr @PyBytes_AsString(ptr)
+declare ptr @PyLong_FromLongLong(i64)
 declare i64 @llvm.umin.i64(i64, i64)
 
 define internal void @relax(i64 %spins) nounwind {
@@ -531,7 +541,28 @@ helper:
 
 ; Runs a job: inside an OpenMP region if `gomp_parallel` is given, else with whoever is in `help`.
 ; Its caller holds the GIL.
-define i64 @run(ptr %team, ptr %job, ptr %gomp_parallel, ptr %thread_number) nounwind {
+; A built-in function of Python's, which takes the bytes of a %Call. Through ctypes, that call
+; would cost as much as a small op does.
+define ptr @run(ptr %self, ptr %bytes) nounwind {
+  %call = call ptr @PyBytes_AsString(ptr %bytes)
+  %team = load ptr, ptr %call
+  %gomp_parallel.at = getelementptr %Call, ptr %call, i64 0, i32 1
+  %gomp_parallel = load ptr, ptr %gomp_parallel.at
+  %thread_number.at = getelementptr %Call, ptr %call, i64 0, i32 2
+  %thread_number = load ptr, ptr %thread_number.at
+  %job = getelementptr %Call, ptr %call, i64 0, i32 3
+  %stopped = call i64 @run_job(ptr %team, ptr %job, ptr %gomp_parallel, ptr %thread_number)
+  %error = call ptr @PyErr_Occurred()
+  %fine = icmp eq ptr %error, null
+  br i1 %fine, label %answer, label %raise
+answer:
+  %number = call ptr @PyLong_FromLongLong(i64 %stopped)
+  ret ptr %number
+raise:
+  ret ptr null
+}
+
+define internal i64 @run_job(ptr %team, ptr %job, ptr %gomp_parallel, ptr %thread_number) nounwind {
   %watch = alloca %Watch
   %thread = call ptr @PyEval_SaveThread()
   %fresh = insertvalue %Watch {i64 $work_between_signals, ptr null}, ptr %thread, 1

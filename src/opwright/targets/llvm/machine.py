@@ -3,7 +3,7 @@
 import itertools
 import os
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ class Machine:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 
-    @property
+    @cached_property
     def vector_bytes(self) -> int:
         features = self.features.split(",")
         return 64 if "+avx512vl" in features else 32 if "+avx" in features else 16

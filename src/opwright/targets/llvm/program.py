@@ -19,6 +19,9 @@ from opwright.targets.recording import observer
 from opwright.targets.reference.evaluator import out_of_bounds
 
 _HUGE_PAGE = 1 << 21
+_pack_job = struct.Struct(f"{8 + abi.FIRST_ARGUMENT_BASE}Q").pack
+_NO_CALL: tuple[object, bytes, Table | None] = None, b"", None
+"""A call for one thread differs from the last in its workspace's memory only by its arrays."""
 
 
 class _Workspace:
@@ -34,7 +37,7 @@ class _Workspace:
         size = -(-size // _HUGE_PAGE) * _HUGE_PAGE + _HUGE_PAGE
         self.words = aligned_bytes(size, _HUGE_PAGE).view(np.int64)
         self.words[: status.REFUSED_VALUES] = 0
-        self.size, self.address = size, self.words.ctypes.data
+        self.size, self.address, self.identity = size, self.words.ctypes.data, object()
 
     def grow(self, size: int, *, keep_arena: bool) -> None:
         old = self.words
@@ -56,8 +59,8 @@ class Program:
         )
         self._scratch_start = self._arena_start + plan.arena_bytes
         self._make_table(streams=True)
-        bases = abi.FIRST_ARGUMENT_BASE + len(set(plan.arguments.values()))
-        self._pack_job = struct.Struct(f"{8 + bases}Q").pack
+        self._pack_bases = struct.Struct(f"{len(set(plan.arguments.values()))}Q").pack
+        self._driver, self._steps = team.driver(), len(plan.actions)
 
     def _make_table(self, *, streams: bool) -> None:
         plan, cores = self.plan, team.cores()
@@ -65,7 +68,7 @@ class Program:
             make_step(plan, x, retry_from(plan, n) is None, cores, streams)
             for n, x in enumerate(plan.actions)
         ]
-        self._table = table_of(steps)
+        self._table, self._last = table_of(steps), _NO_CALL
         bases = {base - abi.FIRST_ARGUMENT_BASE for step in steps for base in step.aligned_bases}
         self._aligned_arguments = [n for n in bases if n >= 0]
 
@@ -78,20 +81,19 @@ class Program:
             self._run(addresses, openmp)
 
     def _run(self, addresses: Sequence[int], openmp: team.OpenMP | None) -> None:
-        for n in self._aligned_arguments:
-            if addresses[n] % LINE_BYTES:  # Memory from another library's allocator.
-                self._make_table(streams=False)
-                break
         try:
             space = _idle.pop()
         except IndexError:
             space = _Workspace()
-        launch = self._launch_timed if observer.recording else self._launch
-        first, count = 0, len(self.plan.actions)
         space.is_complete.value = False
         try:
-            while (first := launch(space, self._table, first, addresses, openmp)) < count:
-                first = self._recover(space, first)
+            memory, start, _ = self._last
+            if memory is space.identity and not observer.recording:
+                stopped = self._driver(start + self._pack_bases(*addresses))
+            else:
+                stopped = self._launch(space, 0, addresses, openmp)
+            while stopped < self._steps:
+                stopped = self._launch(space, self._recover(space, stopped), addresses, openmp)
         except BaseException as error:
             if not space.is_complete:
                 raise  # The workspace is dropped, as its status words may be set.
@@ -99,6 +101,16 @@ class Program:
         _idle.append(space)
 
     def _launch(
+        self, space: _Workspace, first: int, addresses: Sequence[int], openmp: team.OpenMP | None
+    ) -> int:
+        for n in self._aligned_arguments:
+            if addresses[n] % LINE_BYTES:  # Memory from another library's allocator.
+                self._make_table(streams=False)
+                break
+        launch = self._launch_timed if observer.recording else self._launch_table
+        return launch(space, self._table, first, addresses, openmp)
+
+    def _launch_table(
         self,
         space: _Workspace,
         table: Table,
@@ -112,15 +124,16 @@ class Program:
         if (size := self._scratch_start + members * table.scratch_bytes) > space.size:
             space.grow(size, keep_arena=first > 0)
         base, committed = space.address, steps_per_action * self.plan.first_update
-        job = self._pack_job(
+        job = _pack_job(
             *(table.address, first, len(table.words)),
             *(base + self._scratch_start, table.scratch_bytes, members),
             first if first > committed else committed,
             ctypes.addressof(space.is_complete),
             *(base, 0, base + self._arena_start),
-            *addresses,
         )
-        return team.run(job, members, space.team, openmp)
+        if table is self._table and not (first or table.shared or self._aligned_arguments):
+            self._last = space.identity, space.team.head + job, table
+        return team.run(job + self._pack_bases(*addresses), members, space.team, openmp)
 
     def _launch_timed(
         self,
@@ -131,7 +144,7 @@ class Program:
         openmp: team.OpenMP | None,
     ) -> int:
         timed, stamps = with_stamps(table)
-        stopped = self._launch(space, timed, 2 * first, addresses, openmp, 2) // 2
+        stopped = self._launch_table(space, timed, 2 * first, addresses, openmp, 2) // 2
         used = self._scratch_start + team.size(openmp) * table.scratch_bytes
         assert observer.recording
         observer.recording.ran(self.plan.actions[first:stopped], stamps[first : stopped + 1], used)
@@ -150,5 +163,5 @@ class Program:
             )
         steps = list(self._table.steps)
         steps[stopped] = make_step(self.plan, self.plan.actions[stopped], True, team.cores())
-        self._table = table_of(steps)
+        self._table, self._last = table_of(steps), _NO_CALL
         return retry_from(self.plan, stopped) or 0

@@ -13,18 +13,19 @@ from numpy.typing import NDArray
 from opwright.compiler.loops.passes import lower
 from opwright.compiler.loops.schedule import Binding
 from opwright.compiler.loops.staging import BAND_ROWS
-from opwright.compiler.loops.vectors import streamed_slots
+from opwright.compiler.loops.vectors import row_class, streamed_slots
 from opwright.compiler.schedule.indexing import Index
 from opwright.compiler.schedule.kernel import Launch, Pointer
 from opwright.compiler.schedule.memory import aligned
 from opwright.compiler.schedule.statements import READ, Product, Read
-from opwright.ir import ops
-from opwright.ir.dtypes import DType, Scalar, widened
+from opwright.ir.dtypes import DType, Scalar, int64, widened
+from opwright.ir.node import Shape
+from opwright.ir.strides import Strides
 from opwright.targets.llvm import abi, cache, matmul_kernel, micro_kernel, tiling
 from opwright.targets.llvm.machine import Machine, host
 from opwright.targets.llvm.matmul_kernel import Variant
 from opwright.targets.llvm.micro_kernel import register_tile
-from opwright.targets.llvm.target import Llvm
+from opwright.targets.llvm.target import Llvm, on_host
 from opwright.targets.llvm.tiling import Outline
 
 Locate = Callable[[Pointer], tuple[int, int]]
@@ -57,17 +58,16 @@ def kernel_step(
 ) -> DriverStep:
     if launch.product:
         return _product_step(launch, launch.product, locate, guarded, cores)
-    target = Llvm()
+    target = on_host()
     streamed = streamed_slots(launch, target.core) if streams else frozenset()
     code = _compile(launch, target, Binding(retries=not guarded, streamed=streamed))
     outline: Outline = code.note
     args = _row_arguments(launch, locate)
     tiles = tiling.tile_rows(launch, outline, target.traits, cores)
-    *segments, last = launch.kernel.column_lengths
+    *segments, last = launch.column_lengths(launch.kernel)
     vectors = math.ceil(tiles.block_columns / outline.lanes)
     if segments:
-        assert last.op is ops.CONST
-        vectors = launch.width // last.attr * math.ceil(last.attr / outline.lanes)
+        vectors = math.prod(segments) * math.ceil(last / outline.lanes)
     words = (code[abi.ENTRY], args.ctypes.data, *tiles)
     bases = frozenset(locate(launch.pointers[slot])[0] for slot in streamed)
     return DriverStep(
@@ -84,7 +84,8 @@ def _compile(launch: Launch, target: Llvm, binding: Binding) -> cache.MachineCod
             schedule.columns, instructions, cell_bytes, together
         )
 
-    return cache.machine_code((launch.kernel.text, binding.retries, binding.streamed), write)
+    key = launch.kernel.text, row_class(launch, target.core), binding.retries, binding.streamed
+    return cache.machine_code(key, write)
 
 
 def _row_arguments(launch: Launch, locate: Locate) -> NDArray[np.int64]:
@@ -93,6 +94,8 @@ def _row_arguments(launch: Launch, locate: Locate) -> NDArray[np.int64]:
 
 
 def _as_word(value: Scalar, dtype: DType) -> int:
+    if dtype is int64 and type(value) is int:
+        return value
     return int.from_bytes(dtype.type(value).tobytes(), "little", signed=True)
 
 
@@ -134,13 +137,13 @@ def _product_step(
     staged = (slab + padding) * (matmul_kernel.STAGED_COLUMNS + padding)
     result_start = staging_start + staged * any(product.prologues)
     kernels = [
-        _compile(replace(launch, kernel=x), Llvm(), Binding()) if x and runs else None
+        _compile(replace(launch, kernel=x), on_host(), Binding()) if x and runs else None
         for x, runs in zip(launch.prologues, variant.prologues, strict=True)
     ]
     if launch.stores_product_only:
         epilogue, stride, result_rows = None, product.columns, 0
     else:
-        epilogue = _compile(launch, Llvm(), Binding(retries=not guarded))
+        epilogue = _compile(launch, on_host(), Binding(retries=not guarded))
         stride, result_rows = tiles.block_columns + padding, tiles.chunk_rows
     pointers = launch.named_pointers()
     axes = [np.zeros(1, np.int64)] * 2
@@ -191,8 +194,14 @@ def _axes_between(index: Index, low: int, high: int) -> NDArray[np.int64]:
 
 def _batch_offsets(product: Product) -> NDArray[np.int64]:
     """A grouped matmul has a pair for each group, and an operand with no batch axis stays."""
+    left, right = ((*x.layout.strides[:-2], 0) for x in product.operands)
+    return _offsets((product.groups,) if product.bounds else product.batch, left, right)
+
+
+@lru_cache(32)
+def _offsets(batch: Shape, left: Strides, right: Strides) -> NDArray[np.int64]:
+    """A model's layers share these."""
     found = np.zeros(2, np.int64)
-    for axis, length in enumerate((product.groups,) if product.bounds else product.batch):
-        strides = [(*x.layout.strides[:-2], 0)[axis] for x in product.operands]
+    for length, *strides in zip(batch, left, right, strict=False):
         found = found[..., None, :] + np.outer(np.arange(length, dtype=np.int64), strides)
     return found.ravel()

@@ -1,5 +1,6 @@
 """The CPU as a target."""
 
+import functools
 import math
 
 from opwright.compiler.graph import narrow_rows
@@ -32,3 +33,12 @@ class Llvm(Target):
 
     def render(self, function: Function) -> str:
         return print_function(function)
+
+
+def on_host() -> Llvm:
+    return _made(machine.host(), machine.caches())
+
+
+@functools.cache
+def _made(cpu: Machine, caches: machine.Caches) -> Llvm:
+    return Llvm(cpu)

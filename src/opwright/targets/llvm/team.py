@@ -5,6 +5,7 @@ Two teams would fight: PyTorch's idle workers spin on the very cores that ours n
 
 import ctypes
 import os
+import struct
 import sys
 import threading
 from collections.abc import Callable
@@ -30,6 +31,9 @@ _SECONDS_FOR_A_TURN = 1
 """After that, a caller does without the workers."""
 
 
+_pack_head = struct.Struct("3Q").pack
+
+
 class OpenMP(NamedTuple):
     """The entry points of a runtime that is already loaded."""
 
@@ -39,7 +43,7 @@ class OpenMP(NamedTuple):
 
 
 class _Runtime(NamedTuple):
-    run: Any
+    run: Callable[[bytes], int]
     help: Any
     call_back: int
     stamp: int
@@ -84,18 +88,38 @@ def runtime_source(is_x86: bool) -> str:
     )
 
 
+_METH_O = 8
+_NAME = ctypes.create_string_buffer(b"run")
+_definitions: list[Any] = []
+"""Python keeps only the address of a `PyMethodDef`."""
+
+
+def _built_in(address: int) -> Callable[[bytes], int]:
+    _definitions.append((ctypes.c_int64 * 4)(ctypes.addressof(_NAME), address, _METH_O, 0))
+    kind = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+    function: Callable[[bytes], int] = kind(("PyCFunction_NewEx", ctypes.pythonapi))(
+        _definitions[-1], None, None
+    )
+    return function
+
+
 @cache
 def _runtime() -> _Runtime:
     names = ("run", "help", "call_back", "stamp")
     symbols = code_cache.machine_code("runtime", lambda: runtime_source(host().is_x86), names)
     pointer, word = ctypes.c_void_p, ctypes.c_int64
     return _Runtime(
-        ctypes.PYFUNCTYPE(word, pointer, ctypes.c_char_p, pointer, pointer)(symbols["run"]),
+        _built_in(symbols["run"]),
         ctypes.CFUNCTYPE(None, pointer, word, word)(symbols["help"]),
         symbols["call_back"],
         symbols["stamp"],
         symbols,
     )
+
+
+def driver() -> Callable[[bytes], int]:
+    """It takes a team's `head` and a job, and gives the number of the step at which it stopped."""
+    return _runtime().run
 
 
 def call_back_kernel() -> int:
@@ -113,6 +137,8 @@ class Team:
         self.memory = aligned_bytes(_TEAM_BYTES)
         self.memory.view(np.int64)[:] = 0
         self.address = self.memory.ctypes.data
+        self.head = _pack_head(self.address, 0, 0)
+        """What precedes a job that needs no OpenMP: see `%Call`."""
 
 
 class _Pool(Team):
@@ -131,7 +157,7 @@ class _Pool(Team):
                     return self._lead(job, members)
             finally:
                 self.turn.release()
-        return int(_runtime().run(private.address, job, None, None))
+        return _runtime().run(private.head + job)
 
     def _lead(self, job: bytes, members: int) -> int:
         try:
@@ -143,7 +169,7 @@ class _Pool(Team):
             for alarm in self.alarms[: members - 1]:
                 if alarm.locked():
                     alarm.release()
-            return int(_runtime().run(self.address, job, None, None))
+            return _runtime().run(self.head + job)
         finally:
             self.is_running = False
 
@@ -219,7 +245,8 @@ def size(openmp: OpenMP | None = None) -> int:
 def run(job: bytes, members: int, private: Team, openmp: OpenMP | None) -> int:
     """Runs a packed `%Job`, and returns the number of the step at which it stopped."""
     if members == 1:
-        return int(_runtime().run(private.address, job, None, None))
+        return _runtime().run(private.head + job)
     if openmp is None or _forked:
         return _pool.run(job, members, private)
-    return int(_runtime().run(private.address, job, openmp.gomp_parallel, openmp.thread_number))
+    head = _pack_head(private.address, openmp.gomp_parallel, openmp.thread_number)
+    return _runtime().run(head + job)

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
+from opwright.bridges.torch.aten import sizes
 from opwright.bridges.torch.aten.checks import COMPOSITES
 from opwright.bridges.torch.aten.fakes import Fakes, NeedsValuesError
 from opwright.bridges.torch.aten.handovers import hand_over
@@ -18,9 +19,9 @@ from opwright.errors import TraceError, UnfusableError
 from opwright.frontend.tensor.trees import leaves, map_leaves
 from opwright.frontend.tracing.outside.varying import (
     VaryingArray,
-    VaryingNumber,
     fixed,
     is_live,
+    is_varying_number,
     stand_in_for,
 )
 from opwright.frontend.tracing.trace import Trace
@@ -144,7 +145,7 @@ class Calls(TorchFunctionMode):
                 return self.leave(str(func), "it is a custom op", func, func, args, kwargs)
             if name in _READS and (value := self._value_of(args[0])) is not None:
                 return _READS[name](value)
-            return COMPOSITES.get(func, func)(*args, **kwargs)
+            return sizes.shown(COMPOSITES.get(func, func)(*args, **kwargs))
 
     def leave(
         self, name: str, reason: str, function: Any, on_fakes: Any, args: Any, kwargs: Any
@@ -189,7 +190,9 @@ class Calls(TorchFunctionMode):
         return stand_in
 
     def _faked(self, value: Any) -> Any:
-        return self._fakes.for_real(value) if isinstance(value, torch.Tensor) else fixed(value)
+        return (
+            self._fakes.for_real(value) if isinstance(value, torch.Tensor) else sizes.theirs(value)
+        )
 
     def _gradient(self, args: Any, kwargs: Any) -> Any:
         if self.has_hidden_gradients:
@@ -207,7 +210,7 @@ class Calls(TorchFunctionMode):
         dtype = torch.promote_types(model.dtype, torch.float32)
 
         def is_wanted(x: Any) -> bool:
-            is_varying = type(x) is VaryingNumber and is_live(x) and isinstance(x, float)
+            is_varying = is_varying_number(x) and is_live(x) and isinstance(x, float)
             return is_varying or (all_of_them and isinstance(x, int | float))
 
         return [self._fakes.for_varying(x, dtype) if is_wanted(x) else x for x in args]

@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.utils._python_dispatch import _disable_current_modes
 
-from opwright.bridges.torch.aten import layouts
+from opwright.bridges.torch.aten import layouts, sizes
 from opwright.bridges.torch.aten.calls import Calls, refuse
 from opwright.bridges.torch.aten.fakes import Fakes, NeedsValuesError
 from opwright.bridges.torch.aten.mirror import Mirror
@@ -26,7 +26,7 @@ from opwright.errors import Origin, TraceError
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tensor.trees import Copies, leaves, map_leaves
 from opwright.frontend.tracing.trace import active
-from opwright.runtime.context import current, setting
+from opwright.runtime.context import current, setting, unwatched
 
 # A fake's error is raised again, or the code runs as it is. Logging it too would only alarm.
 logging.getLogger("torch._subclasses.fake_tensor").addFilter(lambda _: not current.capture)
@@ -39,6 +39,8 @@ class Capture:
         self._is_recording = self._switches.grad or self.trace.untracked is None
         self._is_outermost = self.trace.runs_on_torch and not self.trace.fakes
         self.fakes = Fakes(self.trace)
+        with unwatched():
+            self._twins = sizes.twins()
         self.calls = Calls(self.fakes)
         self._mirror = Mirror(self.fakes, is_recording=self._is_recording)
 
@@ -62,15 +64,18 @@ class Capture:
                 ) from None
             self._refuse_lost_effects(result)
         copies.write_back(self.fakes.translated)
-        if not self._is_outermost:
-            return self.fakes.translated(result)
-        finished = layouts.for_results(self.fakes, self.fakes.found_in(result))
+        found = self.fakes.found_in(result) if self._is_outermost else []
+        finished = layouts.for_results(self.fakes, found)
+        if self._twins:
+            with unwatched():
+                self._twins.take_guards()
         return self.fakes.translated(result, lambda y: finished.get(id(y)) or self.fakes.ours(y))
 
     @contextmanager
     def _faking(self) -> Iterator[None]:
         """Whatever PyTorch was doing when this primitive was called must not see its inside."""
         autocast = self._switches.autocast
+        environment = self._twins.environment if self._twins else None
         with ExitStack() as stack:
             for context in (_disable_current_modes, temporarily_clear_interpreter_stack):
                 stack.enter_context(context())
@@ -80,7 +85,7 @@ class Capture:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self._is_recording))
             stack.enter_context(torch.autocast("cpu", autocast, bool(autocast), False))
-            stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+            stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True, shape_env=environment))
             stack.enter_context(setting("trace", None))
             stack.enter_context(setting("capture", self))
             stack.enter_context(setting("portable", False))

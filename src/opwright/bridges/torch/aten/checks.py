@@ -7,8 +7,9 @@ import torch
 from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from opwright.bridges.torch.aten.sizes import present
 from opwright.bridges.torch.eager.memory import TO_TORCH
 from opwright.errors import BoundsError, Error, TraceError
 from opwright.frontend.tensor.tensor import Tensor
@@ -16,6 +17,8 @@ from opwright.frontend.tracing.trace import node_of, source_line, wrap
 from opwright.ir import build, dtypes
 from opwright.ir.dtypes import DType
 from opwright.ir.node import cast
+from opwright.ir.sizes import is_symbolic
+from opwright.ir.strides import strides_like
 from opwright.ops.checks import checked, integers
 
 
@@ -50,6 +53,8 @@ def is_probability(p: Any) -> Any:
 
 def held(value: Any, dtype: DType) -> Any:
     """A number as PyTorch converts it to fill a tensor of `dtype`. One that overflows raises."""
+    if is_symbolic(value):
+        return dtypes.as_scalar(value, dtype)
     if not isinstance(value, Tensor):
         return torch.empty(2, dtype=TO_TORCH[dtype], device="cpu").fill_(value)[0].item()
     if dtype.kind not in "bc" and value.dtype.kind not in "bc" and value.dtype != dtype:
@@ -100,7 +105,9 @@ def rehearse(func: Any, args: Any, kwargs: Any, result: Any) -> tuple[int, ...] 
         and isinstance(result, torch.Tensor)
         and any(suggest_memory_format(x) != torch.contiguous_format for x in tensors)
     )
-    is_large = sum(x.numel() for x in tensors) > _MOST_REHEARSED_ELEMENTS and not compares_strides
+    is_large = (
+        sum(present(x.numel()) for x in tensors) > _MOST_REHEARSED_ELEMENTS and not compares_strides
+    )
     if is_large and not (is_elementwise or name in _OF_ANY_SIZE.split()):
         return None
     if torch.Tag.nondeterministic_seeded in tags:
@@ -110,16 +117,14 @@ def rehearse(func: Any, args: Any, kwargs: Any, result: Any) -> tuple[int, ...] 
 
     def harmless(x: torch.Tensor) -> torch.Tensor:
         """An integer may be an index, or in arithmetic a divisor."""
-        value = is_elementwise or x.is_floating_point()
+        value, (shape, strides) = is_elementwise or x.is_floating_point(), _layout(x)
         if compares_strides:
-            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu").fill_(
-                value
-            )
-        lengths = [min(n, 2) for n in x.shape] if is_large else x.shape
+            return torch.empty_strided(shape, strides, dtype=x.dtype, device="cpu").fill_(value)
+        lengths = [min(n, 2) for n in shape] if is_large else shape
         return torch.full(lengths, value, dtype=x.dtype, device="cpu")
 
     with _disable_current_modes():
-        args, kwargs = tree_map_only(torch.Tensor, harmless, (args, kwargs))
+        args, kwargs = tree_map(present, tree_map_only(torch.Tensor, harmless, (args, kwargs)))
         try:
             real = func(*args, **kwargs)
         except RuntimeError as error:
@@ -130,15 +135,20 @@ def rehearse(func: Any, args: Any, kwargs: Any, result: Any) -> tuple[int, ...] 
     # Later results are by-products, whose form varies with the device.
     for x, fake in zip(tree_leaves(real)[:1], tree_leaves(result), strict=False):
         is_compared = isinstance(x, torch.Tensor) and isinstance(fake, torch.Tensor)
-        if is_compared and (x.dtype != fake.dtype or not (is_large or x.shape == fake.shape)):
+        if is_compared and (x.dtype != fake.dtype or not (is_large or x.shape == _layout(fake)[0])):
             raise TraceError(
                 f"from_torch cannot translate {func} of these arguments, for which PyTorch's fake "
                 "tensors give the wrong shape or dtype."
             )
     if not compares_strides:
         return None
-    axes = zip(real.shape, real.stride(), result.stride(), strict=True)
-    return real.stride() if any(n > 1 and a != b for n, a, b in axes) else None
+    axes = zip(real.shape, real.stride(), _layout(result)[1], strict=True)
+    differs = any(n > 1 and a != b for n, a, b in axes)
+    return strides_like(real.shape, real.stride(), result.shape) if differs else None
+
+
+def _layout(x: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(map(present, x.shape)), tuple(map(present, x.stride()))
 
 
 def check_positions(index: torch.Tensor, size: int) -> None:

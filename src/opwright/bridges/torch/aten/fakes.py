@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,17 +11,18 @@ from torch._C import _functorch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from opwright.bridges.torch.aten import sizes
 from opwright.bridges.torch.eager import TORCH
 from opwright.bridges.torch.eager.memory import FROM_TORCH, TO_TORCH
 from opwright.errors import NewParameterError, TraceError, UnfusableError
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tensor.trees import map_leaves
 from opwright.frontend.tracing.outside.template import Template
-from opwright.frontend.tracing.outside.varying import is_varying
+from opwright.frontend.tracing.outside.varying import fixed, for_user, is_varying
 from opwright.frontend.tracing.trace import Trace, node_of, wrap
 from opwright.ir import ops
 from opwright.ir.node import Node, cast
-from opwright.ir.strides import contiguous
+from opwright.ir.strides import contiguous, strides_like
 from opwright.runtime.context import current, recording_gradients, setting
 
 
@@ -56,7 +58,8 @@ class View(NamedTuple):
     """How a fake was made from another whose memory it shares."""
 
     parent: torch.Tensor
-    recipe: Callable[[torch.Tensor], torch.Tensor]
+    recipe: Callable[[], Callable[[torch.Tensor], torch.Tensor]]
+    """Gives the function that makes it again, and fixes any sizes that this takes."""
     layouts: tuple[Any, ...]
     """Its parent's and its own at that time. An op such as `t_` changes them."""
     is_detached: bool
@@ -66,8 +69,8 @@ def _layout(x: torch.Tensor) -> tuple[Any, ...]:
     return x.shape, x.stride()
 
 
-def _view_recipe(func: Any, args: Any, kwargs: Any, position: int | None) -> Any:
-    records = torch.is_grad_enabled()
+def _view_recipe(func: Any, args: Any, kwargs: Any, position: int | None, records: bool) -> Any:
+    args, kwargs = map_leaves(lambda x: fixed(sizes.ours(x)), (args, kwargs))
 
     def recipe(x: torch.Tensor) -> Any:
         y = func(x if records else x.detach(), *args, **kwargs)
@@ -124,10 +127,11 @@ class Fakes:
     def made_for(self, ours: Tensor, *, wants_gradient: bool, like: Any = None) -> torch.Tensor:
         """`like` is the tensor whose strides it has, if PyTorch will give it that tensor."""
         with self.unmirrored(), torch.enable_grad():
-            strides = contiguous(ours.shape) if like is None else like.stride()
-            fake = torch.empty_strided(
-                ours.shape, strides, dtype=TO_TORCH[ours.dtype], device="cpu"
-            )
+            shape = tuple(map(sizes.theirs, ours.shape))
+            strides = contiguous(shape) if like is None else like.stride()
+            if like is not None and not isinstance(like, FakeTensor):
+                strides = strides_like(like.shape, strides, shape)
+            fake = torch.empty_strided(shape, strides, dtype=TO_TORCH[ours.dtype], device="cpu")
             if wants_gradient and (fake.is_floating_point() or fake.is_complex()):
                 # A leaf could not be written to. A copy keeps only dense strides.
                 copy = fake.requires_grad_().clone()
@@ -157,7 +161,10 @@ class Fakes:
         several = isinstance(result, list | tuple)
         if id(parent) in self._storages and not any(isinstance(x, torch.Tensor) for x in rest):
             for n, y in enumerate(result if several else [result]):
-                recipe = _view_recipe(func, rest, kwargs, n if several else None)
+                position = n if several else None
+                recipe = partial(
+                    _view_recipe, func, rest, kwargs, position, torch.is_grad_enabled()
+                )
                 is_detached = func is torch.ops.aten.detach.default
                 self._views[id(y)] = View(
                     parent, recipe, (_layout(parent), _layout(y)), is_detached
@@ -178,7 +185,7 @@ class Fakes:
 
     def for_argument(self, x: Any) -> Any:
         if not isinstance(x, Tensor):
-            return x
+            return for_user(x)
         if id(x) not in self._for_ours:
             self._for_ours[id(x)] = self._new_argument(x)
         return self._for_ours[id(x)]

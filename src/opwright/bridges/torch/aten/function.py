@@ -1,6 +1,6 @@
 """A PyTorch function as a primitive."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,17 +12,20 @@ from opwright.errors import DTypeError, UnfusableError, abridged, caller
 from opwright.extras import extra
 from opwright.frontend.tensor.trees import leaves
 from opwright.frontend.tracing.arguments import Arguments
+from opwright.frontend.tracing.families import Symbols
 from opwright.frontend.tracing.outside.watch import Cause
 from opwright.frontend.tracing.primitive import Primitive
 from opwright.frontend.tracing.trace import Trace
 from opwright.frontend.tracing.traced import OverlapError
 from opwright.frontend.tracing.watched import StandInError, Watched
 from opwright.ir.graph import ordered
-from opwright.ir.node import Node
+from opwright.ir.node import Node, Shape
+from opwright.ir.strides import Strides, strides_like
 from opwright.runtime.array_libraries import library_of
 
-_MOST_NEW_SIZES = 4
-"""With more in a row, as when a cache grows, a size is traced only once it has come often."""
+_ANY_SHAPE = tuple(range(1_000_003, 1_000_003 + 64))
+_MOST_NEW_SIZES = 8
+"""If more in a row need a trace of their own, a size is traced only once it has come often."""
 
 
 class _TraceFailedError(UnfusableError):
@@ -64,11 +67,20 @@ class Translated(Primitive):
         call.key = (*call.key, tuple(strides), flags[0] if flags else _tracked(call))
         return call
 
+    def _outline(self, call: Arguments) -> Hashable:
+        key: Any = call.key
+        *_, layouts, flags = key
+        general = (
+            (_order(x.shape, strides), *rest)
+            for x, (strides, *rest) in zip(call.values, layouts, strict=False)
+        )
+        return call.outline(), *general, flags
+
     def _is_on_torch(self, call: Arguments) -> bool:
         return call.libraries.count(TORCH) == len(call.libraries)
 
-    def _new_trace(self, call: Arguments, closed: bool) -> Trace:
-        trace = super()._new_trace(call, closed)
+    def _new_trace(self, call: Arguments, closed: bool, symbols: Symbols | None) -> Trace:
+        trace = super()._new_trace(call, closed, symbols)
         if isinstance(flags := call.key[-1], tuple):
             trace.untracked = {x for x, flag in zip(trace.inputs, flags, strict=False) if not flag}
         if self._is_on_torch(call) and not (closed or self._gradient):
@@ -110,6 +122,7 @@ class Translated(Primitive):
         operation_for: Any,
         may_retry: bool = True,
     ) -> Any:
+        self._new_in_a_row += 1
         try:
             return super()._trace(call, closed, watched, operation_for, may_retry)
         except (UnfusableError, StandInError):
@@ -123,12 +136,13 @@ class Translated(Primitive):
 
     def _run_sorted(self, call: Arguments, closed: bool) -> Any:
         key, failure = self._key(call, closed), None
-        if self._is_from_dynamo and not self.fullgraph:
-            self._new_in_a_row = 0 if key in self._traces else self._new_in_a_row + 1
-            if self._new_in_a_row > _MOST_NEW_SIZES:
-                self._variants(key, call).pause(Cause("gets new sizes on every call", caller()))
+        may_pause = self._is_from_dynamo and not self.fullgraph
+        if may_pause and self._new_in_a_row > _MOST_NEW_SIZES and key not in self._traces:
+            self._variants(key, call).pause(Cause("gets new sizes on every call", caller()))
         try:
+            traces = self._new_in_a_row
             if bound := self.bound(call, closed=closed):
+                self._new_in_a_row *= self._new_in_a_row > traces
                 return bound[0].run(call, bound[1])
         except (NeedsValuesError, OverlapError, _TraceFailedError) as error:
             if closed or not self._runs_eagerly(call):
@@ -155,6 +169,11 @@ class Translated(Primitive):
         return self._dynamo[1]
 
     _dynamo: tuple[Any, Callable[..., Any]] | None = None
+
+
+def _order(shape: Shape, strides: Strides) -> Strides:
+    """The same for strides that differ only as the lengths do."""
+    return strides_like(shape, strides, _ANY_SHAPE[: len(shape)])
 
 
 def _is_transformed() -> bool:

@@ -1,12 +1,13 @@
 """Leaves an op to PyTorch, between two of our fused parts."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from opwright.bridges.torch.aten import layouts
+from opwright.bridges.torch.aten import layouts, sizes
 from opwright.bridges.torch.aten.fakes import Fakes
 from opwright.bridges.torch.aten.float8 import FORMATS, HELD_AS
 from opwright.bridges.torch.eager import modes
@@ -15,6 +16,7 @@ from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tensor.trees import leaves, map_leaves
 from opwright.frontend.tracing.trace import node_of, source_line, wrap
 from opwright.ir.node import next_serial, placeholder
+from opwright.ir.sizes import is_symbolic
 from opwright.ops.sort import MOST_PICKED
 from opwright.runtime.stages import Handover
 
@@ -61,7 +63,15 @@ class _Call:
     ) -> None:
         self._function, self._given, self._switches = function, given, switches
         self._returned = returned
-        self._layouts = [(y.shape, y.stride()) for y in results]
+        self._layouts = [(sizes.shape_of(y), tuple(map(sizes.ours, y.stride()))) for y in results]
+
+    def with_sizes(self, change: Callable[[Any], Any]) -> "_Call":
+        def changed(x: Any) -> Any:
+            return change(x.terms) if is_symbolic(x) else x
+
+        twin = copy.copy(self)
+        twin._given, twin._layouts = map_leaves(changed, (self._given, self._layouts))
+        return twin
 
     def __call__(self, arrays: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         written = []
@@ -93,7 +103,7 @@ class _Call:
             return [y.float() if y.dtype in FORMATS else y for y in laid_out]
 
 
-def _laid_out(y: torch.Tensor | None, layout: tuple[torch.Size, tuple[int, ...]]) -> Any:
+def _laid_out(y: torch.Tensor | None, layout: tuple[Any, tuple[int, ...]]) -> Any:
     """A fake may promise other strides than the kernel gives, and views of it rely on them."""
     shape, strides = layout
     if y is None or y.shape != shape:  # Such as a workspace, which only a backward op reads.
@@ -127,7 +137,7 @@ def hand_over(
 
     def argument(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
-            return x
+            return sizes.ours(x)
         leaving = layouts.for_handover(fakes, fakes.for_real(x))
         inputs.append(node_of(leaving.ours))
         return _Argument(len(inputs) - 1, leaving.finisher(), id(x) in changed)
@@ -141,7 +151,7 @@ def hand_over(
         targets = [x for x in leaves(given) if id(x) in changed]
         results = [*(found[n] for n in returned), *targets]
         serial, origin = next_serial(), source_line()
-        outputs = [placeholder(tuple(y.shape), HELD_AS[y.dtype]) for y in results]
+        outputs = [placeholder(sizes.shape_of(y), HELD_AS[y.dtype]) for y in results]
         action = _Call(function, template, switches, results, returned)
         fakes.trace.handovers.append(
             Handover(name, reason, origin, action, inputs, outputs, serial)

@@ -24,7 +24,7 @@ class Exit(NamedTuple):
     dtype: torch.dtype
 
     def finisher(self) -> Callable[[torch.Tensor], torch.Tensor]:
-        order, views = self.order, [view.recipe for view in self.views]
+        order, views = self.order, [view.recipe() for view in self.views]
         if self.dtype in FORMATS:
             views.insert(0, operator.methodcaller("to", self.dtype))
 

@@ -1,14 +1,15 @@
 """Mirrors each ATen op that is run on fake tensors in the current trace."""
 
+import math
 from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from opwright.bridges.torch.aten import float8
+from opwright.bridges.torch.aten import float8, sizes
 from opwright.bridges.torch.aten.checks import rehearse
 from opwright.bridges.torch.aten.decompositions import DECOMPOSITIONS
 from opwright.bridges.torch.aten.entries import Entry
@@ -148,6 +149,9 @@ class Mirror(TorchDispatchMode):
             return lambda lengths, dtype, x: float8.converted(x, args[0].dtype, result.dtype)
         return BY_RESULT.get(name) or TABLE[name]
 
+    def _ours(self, x: Any) -> Any:
+        return self._fakes.ours(x) if isinstance(x, torch.Tensor) else sizes.ours(x)
+
     def _mirror(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name == "index" and any(x is not None and x.dtype is torch.bool for x in args[1]):
             raise NeedsValuesError(self._fakes.trace.name, "selects with a boolean mask")
@@ -167,12 +171,10 @@ class Mirror(TorchDispatchMode):
             if name == "lift_fresh" and not isinstance(args[0], FakeTensor):
                 self._fakes.pair(result, self._fakes.for_constant(args[0]))
                 return result
-            given, options = tree_map_only(
-                torch.Tensor, self._fakes.ours, (_with_defaults(func, args), kwargs)
-            )
+            given, options = tree_map(self._ours, (_with_defaults(func, args), kwargs))
             try:
                 if name in BY_RESULT:
-                    found = entry(tuple(result.shape), HELD_AS[result.dtype], *given)
+                    found = entry(sizes.shape_of(result), HELD_AS[result.dtype], *given)
                 else:
                     if dtype := options.pop("dtype", None):
                         given[0] = given[0].astype(HELD_AS[dtype])
@@ -203,7 +205,8 @@ def _with_defaults(func: Any, args: Any) -> list[Any]:
 
 def _conformed(ours: Tensor, fake: torch.Tensor) -> Tensor:
     """PyTorch has the last word on dtypes."""
-    assert ours.size == fake.numel(), f"{ours.shape} is not {fake.shape}"
+    shape = sizes.shape_of(fake)
+    assert ours.size == math.prod(shape), f"{ours.shape} is not {shape}"
     if ours._weak or ours.dtype != HELD_AS[fake.dtype]:
         ours = wrap(cast(node_of(ours), HELD_AS[fake.dtype]))
-    return ours if ours.shape == fake.shape else ours.reshape(fake.shape)
+    return ours if ours.shape == shape else ours.reshape(shape)

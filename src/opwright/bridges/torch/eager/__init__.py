@@ -99,6 +99,11 @@ class _TorchLibrary(array_libraries.ArrayLibrary):
     def take_keys(self, count: int, arrays: Sequence[torch.Tensor]) -> torch.Tensor:
         return memory.new_key()
 
+    def stub(
+        self, operation: Operation, arrays: Sequence[torch.Tensor]
+    ) -> array_libraries.Stub | None:
+        return autograd.stub(operation, arrays) or super().stub(operation, arrays)
+
     def call(self, operation: Operation, arrays: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         return autograd.call(operation, arrays)
 

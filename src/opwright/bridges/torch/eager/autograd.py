@@ -1,7 +1,7 @@
 """Operations in PyTorch's autograd, and under `torch.func`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from opwright.bridges.torch.eager import compiling, memory, portable, routes
+from opwright.bridges.torch.eager import compiling, memory, portable, routes, stubs
 from opwright.bridges.torch.eager.frames import unread
 from opwright.errors import GradientError, Origin, TraceError, caller
 from opwright.ir import ops
 from opwright.ir.dtypes import uint64
-from opwright.ir.graph import Graph
 from opwright.ir.loops import all_nodes
 from opwright.runtime import derived
+from opwright.runtime.array_libraries import Stub
 from opwright.runtime.context import current, setting
 from opwright.runtime.derived import Tangent
 from opwright.runtime.operation import Differentiable, Operation
@@ -27,13 +27,63 @@ Tensors = Sequence[torch.Tensor]
 _PROBE = "telemetry_probe"
 _NOTHING = nullcontext()
 _functorch = torch._C._functorch
+_CALLS_FOR_A_STUB = 64
+"""The second call makes one. Later ones that it does not serve replace it only now and then."""
+_forward_ad = torch.autograd.forward_ad
+_is_grad_enabled = torch.is_grad_enabled
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
 def call(operation: Operation, tensors: Tensors) -> Tensors:
+    if current.portable or current.debugging:
+        return _call(operation, tensors)
+    if (quick := operation.stub) and (outputs := quick(*tensors)) is not None:
+        return outputs  # type: ignore[no-any-return]
+    outputs = _call(operation, tensors)
+    operation.calls += 1
+    if operation.calls % _CALLS_FOR_A_STUB == 2:
+        operation.stub = stub(operation, tensors) or quick
+    return outputs
+
+
+def stub(operation: Operation, tensors: Tensors) -> Stub | None:
+    """What `_call` comes to for ordinary tensors like these, when nothing is watching."""
+    is_special = _is_transformed() or _is_being_recorded(tensors) or not current.records_gradients
+    if is_special or not all(memory.is_plain(x) and memory.readable(x) is x for x in tensors):
+        return None
+    if not (tensors and (matches := stubs.matcher(tensors))):
+        return None
+    wanted = tuple([x.requires_grad for x in tensors])
+    is_tracked, count = any(wanted) and torch.is_grad_enabled(), len(operation.outputs)
+    split = operation.differentiable(wanted) if is_tracked else None
+    run = stubs.runner(split.forward if split else operation, tensors)
+    # The base class's, since all that `Function.apply` adds is for `torch.func`.
+    apply = super(torch.autograd.Function, _named(operation.name)).apply
+
+    def without_gradients(*given: torch.Tensor) -> Tensors | None:
+        if not matches(*given) or _is_profiling() or _forward_ad._current_level >= 0:
+            return None
+        return None if may_be_tracked and _is_grad_enabled() else run(given)
+
+    def with_gradients(*given: torch.Tensor) -> Tensors | None:
+        if not (matches(*given) and _is_grad_enabled() and current.records_gradients):
+            return None
+        if _forward_ad._current_level >= 0 or observer.recording:
+            return None
+        return apply(how, *given)[:count]  # type: ignore[no-any-return]
+
+    may_be_tracked, how = any(wanted), split and _Call(split, False, None, run, None)
+    return with_gradients if is_tracked else without_gradients
+
+
+def _is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or _forward_ad._current_level >= 0
+
+
+def _call(operation: Operation, tensors: Tensors) -> Tensors:
     if not current.records_gradients:
         tensors = [tensor.detach() for tensor in tensors]
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if _is_transformed():
         _refuse_nested_forward_mode()
         # A wrapped tensor does not say whether a transform further out wants its gradient.
         split = operation.differentiable(derived.floats_of(operation))
@@ -88,6 +138,8 @@ class _Call:
     split: Differentiable
     portable: bool
     line: Origin | None
+    run: Callable[[Tensors], Tensors] | None = None
+    """The forward half, if a stub has it ready."""
     recording: Recording | None = field(default_factory=lambda: observer.recording)
 
     def as_then(self) -> Any:
@@ -112,17 +164,17 @@ def _keep(ctx: Any, how: _Call, tensors: Tensors, outputs: Tensors) -> list[torc
     return saved
 
 
-def _restored(ctx: Any, graph: Graph) -> list[torch.Tensor]:
+def _restored(saved: Tensors, operation: Operation) -> list[torch.Tensor]:
     """A hook, or a change of `.data` as in `Module.to`, may have replaced what was saved."""
-    tensors = list(ctx.saved_tensors)
-    for n, (x, node) in enumerate(zip(tensors, graph.inputs, strict=False)):
-        if x.shape != node.shape:
+    tensors = list(saved)
+    for n, (x, (shape, ours)) in enumerate(zip(tensors, operation.inputs, strict=False)):
+        if x.shape != shape:
             raise GradientError(
-                f"A tensor of shape {node.shape} has the shape {tuple(x.shape)} by the time of "
+                f"A tensor of shape {shape} has the shape {tuple(x.shape)} by the time of "
                 "the backward pass."
             )
         # A random key is an int64 that kernels read as a uint64.
-        if x.dtype is not (dtype := memory.TO_TORCH[node.dtype]) and node.dtype != uint64:
+        if x.dtype is not (dtype := memory.TO_TORCH[ours]) and ours != uint64:
             tensors[n] = x.to(dtype)
     return tensors
 
@@ -134,7 +186,11 @@ def _backward(ctx: Any, *given: torch.Tensor | None) -> Any:
     present = [x for x in given if x is not None]
     # The backward half is called like any other operation, so it is differentiable too.
     with ctx.how.as_then():
-        results = call(operation, [*_restored(ctx, operation.graph), *present]) if reaches else ()
+        # Saved tensors may be unpacked only once.
+        saved, quick = ctx.saved_tensors if reaches else (), operation.stub
+        is_plain = quick and not (current.portable or current.debugging)
+        if not is_plain or (results := quick(*saved, *present)) is None:
+            results = call(operation, [*_restored(saved, operation), *present]) if reaches else ()
     for position, result in zip(reaches, results, strict=True):
         gradients[1 + position] = result
     return tuple(gradients)
@@ -145,8 +201,11 @@ class _Quick(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, how: _Call, *tensors: torch.Tensor) -> Any:
-        with how.as_then():
-            outputs = routes.run(how.split.forward, tensors)
+        if how.run:
+            outputs = how.run(tensors)
+        else:
+            with how.as_then():
+                outputs = routes.run(how.split.forward, tensors)
         _keep(ctx, how, tensors, outputs)
         return outputs
 
@@ -185,7 +244,7 @@ class _Transformable(torch.autograd.Function):
             else x
             for n in tangent.moving
         ]
-        saved = _restored(ctx, tangent.operation.graph)
+        saved = _restored(ctx.saved_tensors, tangent.operation)
         slopes = iter(call(tangent.operation, [*saved, *tangents]))
         return tuple(next(slopes) if tracked else None for tracked in ctx.how.split.tracked)
 

@@ -36,10 +36,10 @@ def _find_openmp() -> OpenMP | None:
     return OpenMP(parallel, thread_number, torch.get_num_threads)
 
 
-_OPENMP = _find_openmp()
+OPENMP = _find_openmp()
 
 
-def _empty(shape: Shape, dtype: DType) -> torch.Tensor:
+def empty(shape: Shape, dtype: DType) -> torch.Tensor:
     if math.prod(shape) * dtype.itemsize < allocator.POOLED_FROM:
         return torch.empty(size=shape, dtype=TO_TORCH[dtype], device=_CPU)
     return shared(allocator.empty(shape, dtype)[0])
@@ -92,7 +92,7 @@ def new_key() -> torch.Tensor:
 
 def run(operation: Operation, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     inputs = tuple(map(readable, tensors))
-    outputs = tuple(starmap(_empty, operation.outputs))
+    outputs = tuple(starmap(empty, operation.outputs))
     program = operation.program(tuple(map(torch.Tensor.stride, inputs)))
-    program.run(list(map(torch.Tensor.data_ptr, inputs + outputs)), _OPENMP)
+    program.run(list(map(torch.Tensor.data_ptr, inputs + outputs)), OPENMP)
     return outputs

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from opwright.compiler.graph.wide.chains import Chain
 from opwright.ir import ops
 from opwright.ir.node import Node
+from opwright.ir.sizes import divides, exact_quotient, magnitude
 from opwright.ir.strides import contiguous
 
 
@@ -67,13 +68,13 @@ def labels_of(node: Node) -> list[list[int | None]]:
 def _reshaped(old: Node, new: Node, place: Place, extent: int) -> Place | None:
     step = contiguous(old.shape)[place.axis] * place.inner
     for axis, (length, stride) in enumerate(zip(new.shape, contiguous(new.shape), strict=True)):
-        if stride <= step < stride * length:
-            room, rest = divmod(stride * length, step)
-            if rest or step % stride:
+        if magnitude(stride) <= magnitude(step) < magnitude(stride * length):
+            room, inner = exact_quotient(stride * length, step), exact_quotient(step, stride)
+            if room is None or inner is None:
                 return None
-            if room % extent and extent % room == 0:
+            if not divides(extent, room) and divides(room, extent):
                 raise SplitError(room)
-            return None if room % extent else Place(axis, step // stride)
+            return Place(axis, inner) if divides(extent, room) else None
     return None
 
 

@@ -17,9 +17,11 @@ from opwright.compiler.graph.partition import Partition
 from opwright.compiler.graph.wide import masks
 from opwright.compiler.traits import Costs
 from opwright.ir import ops
+from opwright.ir.assumptions import assume_near
 from opwright.ir.graph import ordered
 from opwright.ir.node import Node, Shape
 from opwright.ir.rewrite import rewrite
+from opwright.ir.sizes import estimate, is_symbolic
 
 _OPAQUE = ops.GIVEN | {ops.LOOP, ops.CUSTOM, ops.RESULT, ops.RECORD} | ops.PRODUCTS - {ops.MATMUL}
 _STORED = frozenset({ops.REDUCE, ops.CUMSUM, ops.ARGSORT, *ops.SCATTERS})
@@ -64,10 +66,16 @@ def work(op: ops.Op, size: int, first: Shape) -> float:
 
 
 def may_be_wide(nodes: Sequence[Node], costs: Costs) -> bool:
-    return any(
-        x.op in (ops.MATMUL, ops.REDUCE) and max(y.size for y in (x, *x.inputs)) > costs.tile
-        for x in nodes
-    )
+    candidates = (y for x in nodes if x.op in (ops.MATMUL, ops.REDUCE) for y in (x, *x.inputs))
+    large = [x for x in candidates if _is_large(x, costs)]
+    if any(is_symbolic(x.size) for x in large):
+        assume_near()
+    return bool(large)
+
+
+def _is_large(node: Node, costs: Costs) -> bool:
+    """Tiles suit only some sizes, so a symbolic value waits until it has to have them."""
+    return node.size > (costs.budget if is_symbolic(node.size) else costs.tile)
 
 
 def find_regions(nodes: Sequence[Node], results: Sequence[Node], costs: Costs) -> list[Region]:
@@ -76,16 +84,16 @@ def find_regions(nodes: Sequence[Node], results: Sequence[Node], costs: Costs) -
     regions = [
         Region(members, anchor)
         for members in _connected(wide, anchors)
-        if (anchor := max(filter(anchors.__contains__, members), key=_rank)).size > costs.tile
+        if _is_large(anchor := max(filter(anchors.__contains__, members), key=_rank), costs)
     ]
     owners = {x: region for region in regions for x in region.wide}
     for node in nodes:
         for region in {owners[x] for x in (node, *node.inputs) if x in owners}:
-            if node.size >= region.anchor.size and node in kept:
+            if _size(node) >= _size(region.anchor) and node in kept:
                 region.obstacle = (
                     "it is a result, or goes to a loop, a convolution or a grouped matmul"
                 )
-            elif node.size >= region.anchor.size and owners.get(node) is not region:
+            elif _size(node) >= _size(region.anchor) and owners.get(node) is not region:
                 region.obstacle = region.obstacle or "it is used at its full size"
     _find_chains(nodes, [x for x in regions if not x.obstacle], free)
     for region in regions:
@@ -94,11 +102,11 @@ def find_regions(nodes: Sequence[Node], results: Sequence[Node], costs: Costs) -
 
 
 def _rank(anchor: Node) -> tuple[int, bool]:
-    return anchor.size, anchor.op is ops.MATMUL
+    return _size(anchor), anchor.op is ops.MATMUL
 
 
 def _size(node: Node) -> int:
-    return node.size
+    return int(estimate(node.size))
 
 
 def _classified(
@@ -116,20 +124,20 @@ def _classified(
     for node in nodes:
         sources = [x for x in node.inputs if x in wide and x not in kept]
         if node.op is ops.MATMUL:
-            basis[node] = sum(x.size for x in node.inputs) // _GROWTH
+            basis[node] = sum(map(_size, node.inputs)) // _GROWTH
         else:
             basis[node] = max((basis[x] for x in sources or node.inputs), default=0)
-        if node.op in _OPAQUE or node.size <= _GROWTH * basis[node]:
-            basis[node] = node.size
+        if node.op in _OPAQUE or _size(node) <= _GROWTH * basis[node]:
+            basis[node] = _size(node)
             continue
         is_operand = node in operands and node.op not in ops.VIEWS and node.op is not ops.CONST
         if node.op is ops.MATMUL or (not sources and (node.op in _STORED or is_operand)):
             anchors.add(node)
         if node in kept and node not in anchors and node.op is not ops.CHECK_INDEX:
-            basis[node] = node.size
+            basis[node] = _size(node)
         elif sources or node in anchors:
             wide[node] = None
-            basis[node] = node.size if node in kept else basis[node]
+            basis[node] = _size(node) if node in kept else basis[node]
         else:
             free.add(node)
     return anchors, wide, free
@@ -181,9 +189,9 @@ def _find_chains(nodes: Sequence[Node], regions: Sequence[Region], free: set[Nod
 
 def _obstacle(region: Region, costs: Costs) -> str:
     grown = _GROWTH * max(map(_size, region.anchor.inputs))
-    if sum(x.size for x in region.chains[0].exits) >= region.anchor.size:
+    if sum(map(_size, region.chains[0].exits)) >= _size(region.anchor):
         return "what is made from it is as large"
-    if region.anchor.op is ops.MATMUL and region.anchor.size <= min(costs.budget, grown):
+    if region.anchor.op is ops.MATMUL and _size(region.anchor) <= min(costs.budget, grown):
         return "it is little larger than its operands"
     if len(region.chains) > 1 and not _is_worth_recomputing(region, costs):
         return "computing it again would take longer"
@@ -194,12 +202,12 @@ def _is_worth_recomputing(region: Region, costs: Costs) -> bool:
     anchor, first = region.anchor, region.chains[0]
     neighbours = list(first.exits)
     neighbours += [min(anchor.inputs, key=_size)] if anchor.op is ops.MATMUL else []
-    is_too_large = anchor.size > max(costs.budget, _HIDDEN_LAYER * max(map(_size, neighbours)))
+    is_too_large = _size(anchor) > max(costs.budget, _HIDDEN_LAYER * max(map(_size, neighbours)))
     if first.is_masked or is_too_large:
         return True
-    again = work(anchor.op, anchor.size, anchor.inputs[0].shape)
+    again = work(anchor.op, _size(anchor), tuple(map(estimate, anchor.inputs[0].shape)))
     reductions = sum(x.op is ops.REDUCE for x in first.exits)
-    return again < (_TRIPS_IF_KEPT + 2 * reductions) * costs.move * anchor.size
+    return again < (_TRIPS_IF_KEPT + 2 * reductions) * costs.move * _size(anchor)
 
 
 def recomputed(outputs: Sequence[Node], candidates: Collection[Node]) -> set[Node]:

@@ -9,6 +9,8 @@ from opwright.compiler.graph.wide.chains import Chain, work
 from opwright.compiler.graph.wide.sweeps import Part, Sweep, UncuttableError, sweeps_of
 from opwright.compiler.traits import Costs
 from opwright.ir import ops
+from opwright.ir.assumptions import estimating
+from opwright.ir.sizes import divides, is_symbolic, magnitude
 
 _SIDES = (1 / 8, 1 / 2, 1, 2, 4, 8)
 """Those to try, beside that of a square that fills the nearest cache."""
@@ -33,7 +35,7 @@ class Tiling(NamedTuple):
 
     @property
     def counts(self) -> list[int]:
-        return [math.ceil(x / y) for x, y in zip(self.extents, self.blocks, strict=True)]
+        return [-(-x // y) for x, y in zip(self.extents, self.blocks, strict=True)]
 
     def size(self, part: Part) -> int:
         return math.prod(part.shape(self.extents, self.blocks))
@@ -44,7 +46,10 @@ def best_tiling(chain: Chain, costs: Costs) -> Tiling:
     may_skip = costs.is_native and chain.is_masked
     known: dict[tuple[int, ...], list[Sweep] | None] = {}
     scored = []
-    for digits, blocks, is_square in _candidates(chain, costs):
+    plane = _plane(chain)
+    with estimating():
+        candidates = list(_candidates(*plane, costs))
+    for digits, blocks, is_square in candidates:
         if (key := tuple(map(id, digits))) not in known:
             try:
                 known[key] = sweeps_of(chain, digits)
@@ -52,8 +57,9 @@ def best_tiling(chain: Chain, costs: Costs) -> Tiling:
                 known[key] = None
         if sweeps := known[key]:
             tiling = Tiling(digits, blocks, sweeps, may_skip and is_square)
-            held = max(_held(chain, tiling, sweep) for sweep in sweeps)
-            time = sum(_time(chain, tiling, sweep, costs) for sweep in sweeps)
+            with estimating():
+                held = int(max(_held(chain, tiling, sweep) for sweep in sweeps))
+                time = float(sum(_time(chain, tiling, sweep, costs) for sweep in sweeps))
             scored.append((max(held, costs.budget), time * (_MARGIN if digits else 1), tiling))
     return _with_enough_tasks(chain, min(scored, key=lambda x: x[:2])[2], costs)
 
@@ -68,7 +74,7 @@ def kernel_tiling(chain: Chain, costs: Costs) -> Tiling | None:
         return None
     blocks = [1] * len(digits)
     for n in (0, len(columns)):
-        dividing = (x for x in range(side, side * 3 // 4 - 1, -1) if digits[n].extent % x == 0)
+        dividing = (x for x in range(side, side * 3 // 4 - 1, -1) if divides(x, digits[n].extent))
         blocks[n] = min(next(dividing, side), digits[n].extent)
     try:
         return Tiling(digits[::-1], blocks[::-1], sweeps_of(chain, digits[::-1]), chain.is_masked)
@@ -80,21 +86,24 @@ def _plane(chain: Chain) -> tuple[list[Digit], list[Digit], list[Digit]]:
     """The digits of the anchor's rows, of its columns and of its batch, innermost first."""
     anchor, digits = chain.anchor, digits_of(chain)
     axes = range(anchor.ndim)
-    by_length = axes if anchor.op is ops.MATMUL else sorted(axes, key=anchor.shape.__getitem__)
+    by_length = (
+        axes if anchor.op is ops.MATMUL else sorted(axes, key=lambda n: magnitude(anchor.shape[n]))
+    )
     plane = sorted(by_length[-2:])
     batch = [x for axis in reversed(axes) if axis not in plane for x in digits[axis]]
     return digits[plane[0]] if plane[1:] else [], digits[plane[-1]], batch
 
 
-def _candidates(chain: Chain, costs: Costs) -> Iterator[tuple[list[Digit], list[int], bool]]:
+def _candidates(
+    rows: list[Digit], columns: list[Digit], batch: list[Digit], costs: Costs
+) -> Iterator[tuple[list[Digit], list[int], bool]]:
     yield [], [], False
-    rows, columns, batch = _plane(chain)
     sides = [max(2, round(math.sqrt(costs.tile) * x)) for x in _SIDES]
     shapes = [(x, _ALL) for x in sides] + [(_ALL, x) for x in sides] + [(x, x) for x in sides[1:]]
     seen = set()
     for height, width in [*shapes, (sides[1], sides[2])]:
         down, across = _blocks(rows, height), _blocks(columns, width)
-        room = max(costs.tile // 4 // math.prod([*down, *across]), 1)
+        room = max(costs.tile // 4 // int(math.prod([*down, *across])), 1)
         pairs = [
             *zip([*columns, *rows, *batch], [*across, *down, *_blocks(batch, room)], strict=True)
         ]
@@ -108,10 +117,10 @@ def _candidates(chain: Chain, costs: Costs) -> Iterator[tuple[list[Digit], list[
 def _blocks(digits: Sequence[Digit], wanted: int) -> list[int]:
     """Whose product is about `wanted`. The inner digits fill up first."""
     blocks = []
-    wanted = max(wanted // math.prod(x.extent for x in digits if not x.places), 1)
+    wanted = max(wanted // int(math.prod(x.extent for x in digits if not x.places)), 1)
     for extent, places in digits:
         blocks.append(_block(extent, wanted) if places else extent)
-        wanted = max(wanted // blocks[-1], 1) if places else wanted
+        wanted = max(wanted // int(blocks[-1]), 1) if places else wanted
     return blocks
 
 
@@ -119,7 +128,7 @@ def _block(extent: int, wanted: int) -> int:
     """A remainder needs kernels of its own, and a ragged block needs masks."""
     if extent <= wanted * 3 // 2:
         return extent
-    dividing = [n for n in range(wanted // 2 + 1, wanted * 3 // 2 + 1) if extent % n == 0]
+    dividing = [n for n in range(wanted // 2 + 1, wanted * 3 // 2 + 1) if divides(n, extent)]
     return min(dividing, key=lambda n: (n % 16 > 0, n % 8 > 0, abs(n - wanted)), default=wanted)
 
 
@@ -176,10 +185,12 @@ def _with_enough_tasks(chain: Chain, tiling: Tiling, costs: Costs) -> Tiling:
     """If sums leave too few independent iterations, deals a digit's blocks out to several."""
     if not tiling.digits or not costs.is_native:
         return tiling
-    tasks = min(
-        math.prod(tiling.counts[n] for n in independent(tiling, x, costs)) for x in tiling.sweeps
-    )
+    with estimating():
+        counts = list(map(int, tiling.counts))
+    tasks = min(math.prod(counts[n] for n in independent(tiling, x, costs)) for x in tiling.sweeps)
     for n, ((extent, places), block) in enumerate(zip(tiling.digits, tiling.blocks, strict=True)):
+        if is_symbolic(extent):
+            continue
         groups = math.gcd(extent // block, _FEWEST_TASKS // tasks or 1)
         if block > 1 and extent % block == 0 and 1 < groups < extent // block:
             halves = [
@@ -192,6 +203,7 @@ def _with_enough_tasks(chain: Chain, tiling: Tiling, costs: Costs) -> Tiling:
     return tiling
 
 
+@estimating()
 def independent(tiling: Tiling, sweep: Sweep, costs: Costs) -> list[int]:
     """The digits whose blocks can run at the same time.
 

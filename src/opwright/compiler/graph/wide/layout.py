@@ -6,6 +6,7 @@ from typing import NamedTuple
 from opwright.compiler.graph.wide.sweeps import Part
 from opwright.ir import build, ops
 from opwright.ir.node import Node, Shape, const
+from opwright.ir.sizes import magnitude
 
 
 class Span(NamedTuple):
@@ -32,7 +33,7 @@ class Layout:
         """By the number of the digit."""
         for axis, length in enumerate(part.node.shape):
             here = [(x.inner, n) for n, x in enumerate(part.cut) if x and x.axis == axis]
-            for inner, n in sorted(here, reverse=True):
+            for inner, n in sorted(here, key=lambda x: magnitude(x[0]), reverse=True):
                 self.axes[n] = len(self.shape) + 1
                 self.shape += [length // inner // extents[n], extents[n]]
                 length = inner

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from opwright.ir import ops
 from opwright.ir.node import Node
+from opwright.ir.sizes import magnitude
 
 _PRODUCTS = (ops.MUL, ops.MUL0, ops.FMA, ops.FMA0)
 _FILL = -1000
@@ -13,7 +14,7 @@ _FILL = -1000
 def is_masked(exits: Sequence[Node], wide: set[Node], free: set[Node], anchor: Node) -> bool:
     """Whether a mask lies before every exit. Otherwise looking for hidden tiles would be waste."""
     masked: set[Node] = set()
-    shared = range(math.prod(sorted(anchor.shape)[-2:]), anchor.size)
+    shared = range(math.prod(sorted(map(magnitude, anchor.shape))[-2:]), magnitude(anchor.size))
     for node in sorted(wide, key=lambda x: x.serial):
         sources = [x for x in node.inputs if x in wide]
         factors = node.inputs[:2] if node.op in _PRODUCTS else ()
@@ -34,7 +35,8 @@ def _is_mask(x: Node, free: set[Node], shared: range, selects: bool) -> bool:
     for y in sources:
         sources += [z for z in y.inputs if y in free and z not in sources]
     return not any(y.op is ops.SHR for y in sources) and any(
-        (y.dtype.kind == "b" if selects else _fills(y)) or (y not in free and y.size in shared)
+        (y.dtype.kind == "b" if selects else _fills(y))
+        or (y not in free and magnitude(y.size) in shared)
         for y in sources
     )
 

@@ -53,7 +53,8 @@ def _magnitude(node: Node, *given: int) -> int | None:
         case ops.IOTA:
             return node.size
         case ops.CONST:
-            return abs(int(node.attr))
+            value: int = node.attr
+            return abs(value)
         case ops.ADD | ops.SUB:
             return sum(given)
         case ops.MUL:

@@ -123,6 +123,7 @@ class Guard:
         self._lines, self._constants, self._subjects = lines, constants, subjects
         self.check: Callable[[Any], Found | None] = self._function(lines, "None")
         """Takes the call's `Arguments`, and gives None if the trace does not hold."""
+        self.reads_call = any("call" in line for line in lines)
 
     def _function(self, lines: list[str], on_error: str) -> Any:
         # Whatever fails here, such as a name that is gone, fails again when the code is traced.

@@ -156,12 +156,15 @@ class Snapshot:
             self._visit(value, None, None, None)
             self._drain()
 
+    symbols: Any = None
+    """Those of a trace whose sizes are symbolic."""
+
     def add_argument(self, value: Any, position: int) -> Any:
         """Gives what the code gets in its place. The call's key vouches for a pinned one."""
         self.blame(None)
         expression = f"call.objects[{position}]"
         fetch = functools.partial(self.guard.assign, expression)
-        if not isinstance(value, float | int):
+        if not isinstance(value, float):
             visit = self._visit(value, None, expression, fetch, weakly=True)
             self._drain()
             if not visit.is_pinned and visit.variable() != fetch():

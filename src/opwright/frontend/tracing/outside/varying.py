@@ -16,11 +16,13 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.frontend.tensor.methods import Methods
+from opwright.frontend.tensor.methods import METHODS, Methods
 from opwright.frontend.tensor.trees import leaves, map_leaves
 from opwright.frontend.tracing.outside.guard import GuardWriter
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Shape
+from opwright.ir.polynomials import evaluated
+from opwright.ir.sizes import Size, estimate, is_symbolic
 from opwright.runtime import array_libraries
 from opwright.runtime.context import current
 from opwright.runtime.operation import Operation
@@ -30,6 +32,7 @@ class Observer(Protocol):
     """What a stand-in needs of the snapshot that lends it."""
 
     guard: GuardWriter
+    symbols: Any
 
     def blame(self, name: str | None) -> None: ...
     def expect_kind(self, variable: str, value: Any) -> None: ...
@@ -38,6 +41,11 @@ class Observer(Protocol):
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _OTHERS = "lt le gt ge eq ne neg pos abs invert"
+_OF_SIZES = {
+    bool,
+    *(getattr(operator, x) for x in "add sub mul floordiv mod lt le gt ge eq ne neg abs".split()),  # noqa: SIM905
+}
+"""These take formulas, and what they assume becomes a condition on the sizes."""
 _FORM = ("shape", "dtype", "ndim", "size")
 _PURE_METHODS = frozenset(
     "astype clip copy flatten item max mean min ravel reshape squeeze std sum transpose".split()  # noqa: SIM905
@@ -46,10 +54,14 @@ _WRITING_FUNCTIONS = ("copyto", "fill_diagonal", "place", "put", "save", "nan_to
 
 
 class Varying:
-    __slots__ = ("_snapshot", "_value", "_variable")
+    __slots__ = ("_size", "_snapshot", "_value", "_variable")
 
-    def __init__(self, snapshot: Observer, value: Any, variable: Callable[[], str]) -> None:
+    def __init__(
+        self, snapshot: Observer, value: Any, variable: Callable[[], str], size: Size | None = None
+    ) -> None:
         self._snapshot, self._value, self._variable = snapshot, value, variable
+        self._size = size
+        """Its formula, if it is a symbolic size."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -120,7 +132,11 @@ class VaryingArray(Varying):
 
 
 def is_varying(value: Any) -> bool:
-    return type(value) in (VaryingNumber, VaryingArray)
+    return issubclass(type(value), Varying)
+
+
+def is_varying_number(value: Any) -> bool:
+    return issubclass(type(value), VaryingNumber)
 
 
 def is_live(value: Any) -> bool:
@@ -135,10 +151,35 @@ def present(value: Any) -> Any:
 
 def fixed(value: Any) -> Any:
     """Its value, for which alone the trace then holds."""
+    if is_symbolic(length := _formula(value)):
+        return operator.index(length)
     if is_live(value):
         value._snapshot.blame(None)
         value._snapshot.expect_value(value._variable(), value._value)
     return present(value)
+
+
+def _formula(value: Any) -> Any:
+    return value._size if is_live(value) and value._size is not None else value
+
+
+def as_length(value: Any) -> Any:
+    """What the library gets for a user's number: a symbolic size stays one."""
+    return length if is_symbolic(length := _formula(value)) else fixed(value)
+
+
+def for_user(value: Any) -> Any:
+    """What users' code gets for a symbolic size. Unlike that, it may be kept, or be a key."""
+    if not is_symbolic(value):
+        return value
+    snapshot = current.watch.snapshot
+
+    def variable() -> str:
+        guard = snapshot.guard
+        values = guard.assign(guard.call(snapshot.symbols.pattern.values_for, "call.lengths()"))
+        return str(guard.assign(guard.call(evaluated, guard.constant(value.terms), values)))
+
+    return snapshot.symbols.stand_in_class(snapshot, estimate(value), variable, value)
 
 
 def stand_in_for(snapshot: Observer, value: Any, variable: Callable[[], str]) -> Varying | None:
@@ -153,7 +194,10 @@ def stand_in_for(snapshot: Observer, value: Any, variable: Callable[[], str]) ->
 
 def computed(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, which the guard computes again for each call."""
-    args = tuple(x if is_varying(x) else map_leaves(fixed, x) for x in args)
+    lengths = list(map(_formula, args))
+    if function in _OF_SIZES and all(type(x) in (int, Size) for x in lengths):
+        return for_user(function(*lengths))
+    args = tuple(x if is_varying(x) else map_leaves(fixed, x) for x in map(for_user, args))
     result = function(*map(present, args))
     if not (live := [x for x in args if is_live(x)]):
         return result
@@ -233,4 +277,5 @@ class _VaryingLibrary(array_libraries.ArrayLibrary):
         return array_libraries.library_for(given[0]).call(operation, given)
 
 
+METHODS["for_user"] = for_user
 array_libraries.register(VaryingArray, _VaryingLibrary())
