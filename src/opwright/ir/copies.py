@@ -51,7 +51,7 @@ class Stencil(Generic[_Value]):
             filling[n] = change(terms)
         for n in self._owners:
             filling[n] = filling[n].with_sizes(change)
-        reader = _Reader(io.BytesIO(self._data))
+        reader = Reader(io.BytesIO(self._data))
         reader.persistent_load = filling.__getitem__  # type: ignore[method-assign]
         value: _Value = reader.load()
         return value
@@ -65,7 +65,7 @@ def _substituted(known: dict[int, Polynomial], terms: Polynomial) -> Any:
     return sized(polynomials.substituted(terms, known))
 
 
-class _Reader(pickle.Unpickler):
+class Reader(pickle.Unpickler):
     """Unlike its base, it takes attributes."""
 
 
@@ -75,7 +75,7 @@ class GraphPickler(pickle.Pickler):
     def reducer_override(self, x: Any) -> Any:
         if type(x) is Graph:
             nodes = ordered([*x.inputs, *x.results])
-            return _after, (nodes, Graph, x.inputs, x.outputs, x.updates, x.effects)
+            return after_nodes, (nodes, Graph, x.inputs, x.outputs, x.updates, x.effects)
         if type(x) is Bundle:
             forms = [(y.shape, y.dtype) for y in x.results]
             return Bundle, (x.op, x.inputs, forms, x.attr, x.origin)
@@ -87,7 +87,8 @@ class GraphPickler(pickle.Pickler):
         return make, (x.op, x.inputs, x.shape, x.dtype, x.attr, x.origin)
 
 
-def _after(nodes: list[Node], make: Callable[..., _Value], *arguments: Any) -> _Value:
+def after_nodes(nodes: list[Node], make: Callable[..., _Value], *arguments: Any) -> _Value:
+    """Unpickling its arguments has made the nodes, each after its inputs."""
     return make(*arguments)
 
 

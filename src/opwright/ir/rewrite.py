@@ -20,6 +20,10 @@ class Rules:
             for op, rules in other._by_op.items():
                 self._by_op.setdefault(op, []).extend(rules)
 
+    def __repr__(self) -> str:
+        names = {rule.__qualname__: None for rules in self._by_op.values() for rule in rules}
+        return f"Rules({', '.join(names)})"
+
     def on(self, *matched: Op) -> Callable[[Rule], Rule]:
         def register(rule: Rule) -> Rule:
             for op in matched:

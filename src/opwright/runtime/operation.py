@@ -25,6 +25,7 @@ from opwright.ir.strides import Strides, contiguous
 from opwright.runtime.context import collector_paused, current, unwatched
 from opwright.runtime.debug import EvaluatedProgram
 from opwright.runtime.on_device import DeviceProgram
+from opwright.runtime.plan_cache import PlanEntry
 from opwright.targets.device import Device
 from opwright.targets.llvm.program import Program
 from opwright.targets.llvm.target import Llvm
@@ -61,7 +62,10 @@ class Operation:
         self._differentiable: dict[Flags, Differentiable] = {}
 
     def plan(self, strides: Sequence[Strides], traits: Traits) -> Plan:
-        return make_plan(self.graph, strides, traits)
+        entry = PlanEntry(self.graph, strides, traits)
+        if not (plan := entry.read()):
+            entry.write(plan := make_plan(self.graph, strides, traits))
+        return typing.cast(Plan, plan)
 
     def program(self, strides: tuple[Strides, ...]) -> Program | EvaluatedProgram:
         if current.debugging or current.portable:

@@ -20,6 +20,7 @@ from opwright.ir.sizes import is_symbolic, terms_of
 from opwright.ir.strides import Strides, strides_like
 from opwright.runtime.context import collector_paused
 from opwright.runtime.operation import Backward, Cut, Differentiable, Flags, Operation
+from opwright.runtime.plan_cache import PlanEntry
 from opwright.runtime.versions import Versions
 
 _MOST_KINDS = 64
@@ -47,7 +48,7 @@ class Symbolic:
 
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
-        self.plans = Cache[Hashable, Versions[Stencil[Plan]]](_MOST_KINDS)
+        self.plans = Cache[Hashable, Versions[_SymbolicPlan]](_MOST_KINDS)
         self.splits = Cache[Flags, Versions[_SymbolicSplit]](_MOST_KINDS)
 
     @cached_property
@@ -81,9 +82,10 @@ class SizedOperation(Operation):
         forms = zip(self.inputs, strides, graph.inputs, strict=True)
         general = [strides_like(shape, steps, x.shape) for (shape, _), steps, x in forms]
         key = traits, *(tuple(map(terms_of, x)) for x in general)
-        versions = self._symbolic.plans.get(key) or self._symbolic.plans.add(key, Versions())
-        stencil, values = versions.at(self._values, partial(_plan, traits), graph, general)
-        return with_arena(stencil.at(values))
+        if not (versions := self._symbolic.plans.get(key)):
+            versions = self._symbolic.plans.add(key, Versions(PlanEntry(graph, general, traits)))
+        made, values = versions.at(self._values, partial(_plan, traits), graph, general)
+        return with_arena(made.stencil.at(values))
 
     def _split(self, wanted: Flags) -> Differentiable:
         versions = self._symbolic.splits.get(wanted) or self._symbolic.splits.add(
@@ -93,8 +95,20 @@ class SizedOperation(Operation):
         return _SizedSplit(*versions.at(self._values, make, self.symbolic_graph), self.name)
 
 
-def _plan(traits: Traits, graph: Graph, strides: Sequence[Strides]) -> Stencil[Plan]:
-    return Stencil(plan_without_arena(graph, strides, traits))
+def _plan(traits: Traits, graph: Graph, strides: Sequence[Strides]) -> "_SymbolicPlan":
+    return _SymbolicPlan(plan_without_arena(graph, strides, traits))
+
+
+class _SymbolicPlan:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def __getstate__(self) -> dict[str, Plan]:
+        return {"_plan": self._plan}
+
+    @cached_property
+    def stencil(self) -> Stencil[Plan]:
+        return Stencil(self._plan)
 
 
 class _SymbolicSplit:

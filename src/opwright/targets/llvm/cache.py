@@ -1,7 +1,9 @@
 """Machine code in this process. It stays while a program uses it, and for a while after."""
 
 import os
+import pickle
 import threading
+import typing
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -63,8 +65,8 @@ def machine_code(
             _stats.cache_hits += 1
         else:
             _unused.clear()
-            text, note = (written, None) if isinstance(written := write(), str) else written
-            found = _in_use[key] = MachineCode(machine.load(_object_code(text), symbols), note)
+            code, note = _object_code(key, write)
+            found = _in_use[key] = MachineCode(machine.load(code, symbols), note)
         _recent[key] = found
         _recent.move_to_end(key)
         if len(_recent) > _MOST_RECENT:
@@ -72,13 +74,14 @@ def machine_code(
         return found
 
 
-def _object_code(text: str) -> bytes:
-    # The recipe covers everything that the code depends on, so an entry cannot go stale.
-    recipe = f"{machine.host()} {machine.llvm_version()} {machine.RECIPE}\n{text}"
-    if code := disk_cache.read(recipe):
+def _object_code(key: Hashable, write: Callable[[], str | tuple[str, Any]]) -> tuple[bytes, Any]:
+    cpu = machine.host()
+    recipe = f"{cpu} {cpu.vector_bytes} {cpu.vector_registers} {machine.llvm_version()} {key}"
+    if entry := disk_cache.read(recipe):
         _stats.cache_hits += 1
-        return code
-    code = machine.object_code(text, machine.host())
+        return typing.cast(tuple[bytes, Any], pickle.loads(entry))
+    text, note = (written, None) if isinstance(written := write(), str) else written
+    found = machine.object_code(text, cpu), note
     _stats.compiles += 1
-    disk_cache.write(recipe, code)
-    return code
+    disk_cache.write(recipe, pickle.dumps(found))
+    return found

@@ -1,10 +1,12 @@
-"""Object code on disk, for later processes. They run it, so only its owner may write there."""
+"""Object code and plans, for later processes. Those run them, so only the owner may write here."""
 
 import contextlib
 import errno
+import functools
 import hashlib
 import os
 import stat
+import sys
 import warnings
 from pathlib import Path
 
@@ -59,8 +61,18 @@ def _folder() -> Path:
 
 
 def _entry(recipe: str) -> Path:
-    digest = hashlib.sha256(recipe.encode()).digest()
+    digest = hashlib.sha256(_compiler_digest() + recipe.encode(errors="surrogatepass")).digest()
     return _folder() / f"{digest[0] % _SHELVES:02}" / f"{digest.hex()}.kernel"
+
+
+@functools.cache
+def _compiler_digest() -> bytes:
+    """With it, a recipe covers all that its entry depends on, so none can go stale."""
+    digest, root = hashlib.sha256(sys.version.encode()), Path(__file__).parents[2]
+    for package in ("ir", "compiler", "targets", "runtime"):
+        for path in sorted((root / package).rglob("*.[pl][yl]")):
+            digest.update(path.read_bytes())
+    return digest.digest()
 
 
 def _limit() -> int:

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 _ANY_DISTANCE = {"reloc": "static", "codemodel": "jitdefault", "jit": True}
 """For Windows, which lacks JITLink. The older linker may put code far from its constants."""
-RECIPE = 2
-"""Part of every cache key. Raise it when the passes or the options below change."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ from opwright.targets.llvm import allocator
 
 Tensors = Sequence[torch.Tensor]
 
+_empty_strided = guards._empty_strided_cpu  # type: ignore[attr-defined]
+"""What Inductor's code allocates with. It takes half the time of `torch.empty`."""
 _ADDRESS = torch.Tensor.data_ptr
 
 
@@ -55,4 +57,4 @@ def runner(operation: Operation, tensors: Tensors) -> Callable[[Tensors], tuple[
 def _maker(shape: Shape, dtype: DType) -> Callable[[], torch.Tensor]:
     if not 0 < math.prod(shape) * dtype.itemsize < allocator.POOLED_FROM:
         return partial(memory.empty, shape, dtype)
-    return partial(guards._empty_strided_cpu, shape, contiguous(shape), memory.TO_TORCH[dtype])
+    return partial(_empty_strided, shape, contiguous(shape), memory.TO_TORCH[dtype])
