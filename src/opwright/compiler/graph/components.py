@@ -264,6 +264,8 @@ def short_reduction(node: Node) -> Node | None:
 def broadcast_over_components(node: Node) -> Node | None:
     """A value made from components and spread over them again is computed once, not per copy."""
     (x,) = node.inputs
+    if magnitude(x.size) < _MIN_COMPONENT_SIZE:
+        return None  # As a mask's position is: its other axis has that length only by chance.
     for axis, length in enumerate(node.shape):
         if _is_short(length) and x.shape[axis] < length and _comes_from_components(x, length):
             copy = build.broadcast(x, build.resized(node.shape, axis, 1))

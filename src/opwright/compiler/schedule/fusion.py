@@ -14,7 +14,7 @@ from opwright.compiler.schedule.statements import Buffer, Kind, Statement
 from opwright.compiler.traits import Traits
 from opwright.ir.sizes import divides, exact_quotient, magnitude
 
-_MOST_NODES = 6000
+_MOST_NODES = 1500
 """LLVM's time grows faster than a kernel's length."""
 _PARTNERS_TRIED = 8
 

@@ -90,7 +90,7 @@ class _Pool:
 
     def take(self, size: int) -> _Block:
         """A block of up to twice that size will do, so that ever new lengths reuse blocks too."""
-        step = 1 << size.bit_length() - _SIZE_BITS
+        step = 1 << max(size.bit_length() - _SIZE_BITS, 0)
         size = -(-size // step) * step
         for larger in range(size, 2 * size + 1, step):
             if blocks := self.idle.get(larger):
