@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 GRAPH_FUZZERS := tests/fuzz/test_fuzzed_graphs.py tests/fuzz/test_random_graphs.py
-TILE_FUZZERS := tests/fuzz/test_fuzzed_chains.py tests/fuzz/test_fuzzed_layers.py
+TILE_FUZZERS := tests/fuzz/test_fuzzed_chains.py tests/fuzz/test_fuzzed_layers.py tests/fuzz/test_fuzzed_sizes.py
 
 .PHONY: demo test lint wheel-check fuzz fuzz-targets bench gpu-check arm-check
 
@@ -47,6 +47,7 @@ fuzz-targets: .venv/test
 bench: .venv/bench
 	$(BIN)/python -m bench $(or $(ARGS),--chart docs/speed.png)
 	$(if $(ARGS),,$(BIN)/python -m bench.costs)
+	$(if $(ARGS),,$(BIN)/python -m bench.lengths)
 	$(if $(ARGS),,$(BIN)/python -m bench.candidates)
 	$(if $(ARGS),,$(BIN)/python -m bench.architectures)
 

@@ -22,9 +22,10 @@ from bench.ops import WORKLOADS
 from bench.report import print_table
 from bench.spellings import library
 from opwright.frontend.tracing.arguments import Arguments
+from opwright.gpt import GPTConfig
 
 
-def _in_new_process(function: Callable[..., Any], *arguments: Any, cache: str = "") -> Any:
+def in_new_process(function: Callable[..., Any], *arguments: Any, cache: str = "") -> Any:
     with (
         tempfile.TemporaryDirectory() as empty,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
@@ -116,27 +117,32 @@ def _compile_seconds(function: Callable[..., Any], count: int) -> float:
     return time.perf_counter() - started
 
 
+def _gpt_seconds(length: int) -> float:
+    ow.primitive(lambda x: x @ x + 1)(np.ones((64, 64), np.float32))
+    config = GPTConfig(vocab_size=65, context=length, layers=1, heads=2, width=32)
+    step = steps.StepWorkload("", length, config).prepare("opwright")
+    return timeit.timeit(step, number=1)
+
+
 def _rows() -> Iterator[list[str]]:
-    seconds, eager_ops = _in_new_process(_small_call)
+    seconds, eager_ops = in_new_process(_small_call)
     yield [
         "A forward call on 8 numbers in PyTorch tensors",
         f"{seconds * 1e6:.1f} µs, or {eager_ops:.1f} eager additions",
     ]
-    small, large, step = _in_new_process(_guards)
+    small, large, step = in_new_process(_guards)
     yield ["The guard of an op that captures only `ow`", f"{small * 1e6:.2f} µs"]
     yield ["That of the 4-layer GPT's step", f"{large * 1e6:.0f} µs, or {large / step:.1%} of it"]
     with tempfile.TemporaryDirectory() as cache:
-        cold, warm, resized = (
-            _in_new_process(_compiles, n, cache=cache) for n in (4096, 4096, 999)
-        )
+        cold, warm, resized = (in_new_process(_compiles, n, cache=cache) for n in (4096, 4096, 999))
     yield ["Kernels compiled for the Cl(3,0) product, with an empty cache", str(cold)]
     yield ["The same in a new process, and then at a new batch size", f"{warm} and {resized}"]
 
     shapes = WORKLOADS["product3d"].shapes
-    peak, needed = _in_new_process(_memory, "product3d", [(8, 2, 512)] * 2 + shapes[2:], shapes)
+    peak, needed = in_new_process(_memory, "product3d", [(8, 2, 512)] * 2 + shapes[2:], shapes)
     yield ["Its peak memory beyond inputs, output and gradients", f"{peak / needed - 1:.1%}"]
     short, long = (
-        _in_new_process(_memory, "attention", [(1, 4, 64, 64)] * 3, [(1, 4, length, 64)] * 3)[0]
+        in_new_process(_memory, "attention", [(1, 4, 64, 64)] * 3, [(1, 4, length, 64)] * 3)[0]
         for length in (4096, 16_384)
     )
     yield [
@@ -145,13 +151,16 @@ def _rows() -> Iterator[list[str]]:
     ]
     for title, function in (("elementwise steps", _chain), ("residual layers", _layers)):
         few, many = (
-            statistics.median(_in_new_process(_compile_seconds, function, n) for _ in range(3))
+            statistics.median(in_new_process(_compile_seconds, function, n) for _ in range(3))
             for n in (100, 1000)
         )
         yield [
             f"Tracing and compiling 100 and 1,000 {title}",
             f"{few:.2f} s and {many:.2f} s, or {many / few:.1f}\N{MULTIPLICATION SIGN}",
         ]
+    wide, narrow = (in_new_process(_gpt_seconds, n) for n in (48, 8))
+    title = "Compiling a one-layer GPT's step, with a batch and a context of 48, and of 8"
+    yield [title, f"{wide:.2f} s and {narrow:.2f} s"]
 
 
 def main() -> None:

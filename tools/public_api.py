@@ -87,7 +87,7 @@ def _member(kind: type, name: str) -> Entry | None:
     if isinstance(static, property | functools.cached_property):
         readable = getattr(static, "fget", True)
         return Entry(name, "", inspect.getdoc(value) or "") if readable else None
-    if not inspect.isroutine(value):
+    if not (inspect.isroutine(value) and callable(value)):
         return None
     if value.__qualname__.startswith("method."):  # A tensor's, which stands for a function.
         value = METHODS[value.__name__]

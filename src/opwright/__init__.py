@@ -6,6 +6,7 @@ from opwright import bridges as _bridges  # noqa: F401
 from opwright import telemetry
 from opwright.bridges.torch import from_torch
 from opwright.errors import Error, ShapeError
+from opwright.exporting import export, load_exported
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tools.compare import compare
 from opwright.frontend.tools.explain import explain
@@ -285,6 +286,7 @@ __all__ = [
     "expand_dims",
     "explain",
     "expm1",
+    "export",
     "eye",
     "fft",
     "flip",
@@ -327,6 +329,7 @@ __all__ = [
     "linear",
     "linspace",
     "load",
+    "load_exported",
     "log",
     "log1p",
     "log2",

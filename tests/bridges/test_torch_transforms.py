@@ -272,6 +272,7 @@ def test_distributed_data_parallel_and_dtensor(tmp_path):
 
 def test_one_of_our_modules_trains_with_a_pytorch_optimizer():
     ow.seed(0)
+    torch.manual_seed(0)
     ours = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Dropout(0.01), nn.Linear(4, 4))
     ours[3].weight = ours[0].weight
     module, x = ours.to_torch(), torch.tensor(normal(64, 4))

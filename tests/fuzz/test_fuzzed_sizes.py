@@ -151,3 +151,35 @@ def test_any_size_gives_what_pytorch_does(seed, request, monkeypatch):
             found = derivatives(compiled, arrays, torch.float64, order=1)
         for ours, theirs in zip(found, expected, strict=True):
             assert_close(ours, theirs, 1e-9)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_an_export_gives_what_pytorch_does(seed, tmp_path):
+    rng = random.Random(seed)
+    steps = rng.choices(STEPS, k=rng.randint(1, 3))
+
+    def program(xp, x, y, w):
+        for step in steps:
+            x = step(xp, x, y, w)
+        return x
+
+    def arrays(batch, length):
+        shapes = (batch, length, WIDTH), (batch, length, WIDTH), (WIDTH, WIDTH)
+        return [normal(*shape, dtype=float, seed=n) / 2 for n, shape in enumerate(shapes)]
+
+    function, path = lambda *x: program(OURS, *x), tmp_path / "f.safetensors"
+    try:
+        ow.export(function, path, *arrays(3, 9), shapes="b t _, b t _, _ _")
+    except ow.Error as error:
+        assert "needs a trace for each length" in str(error)
+        ow.export(function, path, *arrays(3, 9))
+        sizes = [(3, 9)]
+    else:
+        sizes = [(rng.choice((1, 2, 8)), rng.choice(LENGTHS[1:])) for _ in range(4)]
+    loaded = ow.load_exported(path)
+    for given in (arrays(*x) for x in sizes):
+        expected = derivatives(lambda *x: program(THEIRS, *x), given, torch.float64, order=1)
+        for ours, theirs in zip(
+            derivatives(loaded, given, torch.float64, 1), expected, strict=True
+        ):
+            assert_close(ours, theirs, 1e-9)

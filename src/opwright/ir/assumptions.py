@@ -14,6 +14,11 @@ Values: TypeAlias = tuple[int, ...]
 """Of the symbols, by number."""
 Relation: TypeAlias = Literal[">=", "==", "!="]
 """Of a polynomial to 0."""
+HOLDS: dict[str, Callable[[Any], Any]] = {
+    ">=": lambda x: x > -1,  # Compared with 0, a size that is now 0 or 1 would be fixed.
+    "==": lambda x: x == 0,
+    "!=": lambda x: x != 0,
+}
 
 
 @dataclass(frozen=True)

@@ -164,7 +164,7 @@ def broadcast(x: Node, shape: Shape) -> Node:
 def slice_axis(x: Node, axis: int, start: int, length: int, step: int = 1) -> Node:
     if length <= 1:
         start, step = start * length, 1
-    assert length == 0 or all(0 <= i < x.shape[axis] for i in (start, start + (length - 1) * step))
+    assert length == 0 or all(-1 < i < x.shape[axis] for i in (start, start + (length - 1) * step))
     if same(length, x.shape[axis]) and step == 1:
         return x
     return Node(ops.SLICE, (x,), resized(x.shape, axis, length), x.dtype, (axis, start, step))

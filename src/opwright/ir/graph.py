@@ -105,20 +105,20 @@ def verify(graph: Graph) -> None:
     declared = set(graph.inputs)
     for node in ordered(graph.results):
         assert node.op is not ops.INPUT or node in declared, f"{node} is not a declared input"
-        assert _is_well_formed(node), f"{node} does not follow from {list(node.inputs)}"
+        assert is_well_formed(node), f"{node} does not follow from {list(node.inputs)}"
     for position, new in graph.updates.items():
         old = graph.inputs[position]
         assert (old.shape, old.dtype) == (new.shape, new.dtype), f"{new} cannot replace {old}"
 
 
-def _is_well_formed(node: Node) -> bool:
+def is_well_formed(node: Node) -> bool:
     if node.op is ops.LOOP:
         verify(node.attr.body)
         return bool(node.attr.operand_forms == [(x.shape, x.dtype) for x in node.inputs])
     if node.op is ops.CUSTOM:
         return True
     if not node.op.elementwise:
-        again = _built_again(node) if node.inputs else node
+        again = built_again(node) if node.inputs else node
         return (again.shape, again.dtype) == (node.shape, node.dtype)
     if any(source.shape != node.shape for source in node.inputs):
         return False
@@ -132,7 +132,7 @@ def _is_well_formed(node: Node) -> bool:
     return node.op in (ops.CAST, ops.BITCAST) or set(given) == {node.dtype}
 
 
-def _built_again(node: Node) -> Node:
+def built_again(node: Node) -> Node:
     """What the op's constructor, which holds its shape rule, makes of the same inputs."""
     x, *others = node.inputs
     match node.op:

@@ -31,7 +31,7 @@ def _positions(layer: Module, x: Array, width: int, positions: Array) -> Array:
     check_axes(layer, "positions", positions, (time,), *batched)
     if positions.ndim == 1:
         return positions
-    return positions.reshape(len(positions), *[1] * (x.ndim - 3), time)
+    return positions.reshape(positions.shape[0], *[1] * (x.ndim - 3), time)
 
 
 def _checked_base(layer: Module, base: float) -> float:
@@ -72,9 +72,9 @@ class LearnedPositions(Module):
 
     def forward(self, input: Array, positions: Array = None) -> Array:
         rows = _positions(self, input, self.embedding_dim, positions)
-        if positions is None and len(rows) > self.max_length:
+        if positions is None and rows.shape[0] > self.max_length:
             raise ShapeError(
-                f"LearnedPositions has a max_length of {self.max_length}, but got {len(rows)} "
+                f"LearnedPositions has a max_length of {self.max_length}, but got {rows.shape[0]} "
                 "steps."
             )
         return input + embedding(rows, self.weight)

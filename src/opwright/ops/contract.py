@@ -106,7 +106,9 @@ def dot(a: Array, b: Array) -> Array:
     b = b.permute(inner, *(axis for axis in range(b.ndim) if axis != inner)) if b.ndim > 1 else b
     if a.ndim == b.ndim == 1 and dtypes.is_inexact((terms := a * b).dtype):
         return terms.sum()
-    return matmul(a, b.reshape(len(b), math.prod(b.shape[1:]))).reshape(a.shape[:-1] + b.shape[1:])
+    return matmul(a, b.reshape(b.shape[0], math.prod(b.shape[1:]))).reshape(
+        a.shape[:-1] + b.shape[1:]
+    )
 
 
 @primitive
@@ -151,5 +153,7 @@ def embedding(ids: Array, table: Array) -> Array:
     """The rows of `table` that `ids` name."""
     if table.ndim != 2:
         raise ShapeError(f"embedding needs a table with two axes, not shape {table.shape}.")
-    index = checked_index("The id", integers("embedding", "ids", ids), len(table), from_end=False)
+    index = checked_index(
+        "The id", integers("embedding", "ids", ids), table.shape[0], from_end=False
+    )
     return wrap(rows_at(node_of(table), index, 0))

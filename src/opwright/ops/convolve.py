@@ -20,14 +20,14 @@ def filtered(
 ) -> Tensor:
     """`x` is the image of a convolution, or the output of one that is transposed."""
     (source, filters), _ = promoted((x, weight))
-    source = build.reshape(source, (len(x), groups, x.shape[1] // groups, *x.shape[2:]))
+    source = build.reshape(source, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
     filters = build.reshape(filters, (groups, len(weight) // groups, *weight.shape[1:]))
 
     def product(a: Node, b: Node) -> Node:
         return convolve({role: a, Role.FILTER: b}, tuple(x.slide for x in frames), space)
 
     y = by_parts(product, source, filters)
-    return wrap(build.reshape(y, (len(x), groups * y.shape[2], *space)))
+    return wrap(build.reshape(y, (x.shape[0], groups * y.shape[2], *space)))
 
 
 def _finished(op: str, y: Tensor, bias: Tensor | None, given: Tensor) -> Tensor:

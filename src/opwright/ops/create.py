@@ -74,7 +74,7 @@ def full(
     if isinstance(fill_value, Tensor):
         dtype = dtype or (dtypes.float32 if fill_value._weak else fill_value.dtype)
         return made(device, requires_grad, _filled, fill_value, lengths, as_dtype(dtype))
-    if np.ndim(fill_value):
+    if not isinstance(fill_value, int) and np.ndim(fill_value):
         raise DTypeError("full needs a single number to fill with. See ow.broadcast_to.")
     dtype = array_from_python(fill_value).dtype if dtype is None else as_dtype(dtype)
     value = dtypes.as_scalar(fill_value, dtype)

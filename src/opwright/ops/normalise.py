@@ -87,7 +87,7 @@ def group_norm(
     weight, bias = _by_channel(op, x, weight=weight, bias=bias)
     if x.shape[1] % at_least(op, "num_groups", num_groups, 1):
         raise ShapeError(f"{op} cannot cut the channels of {x.shape} into {num_groups} groups.")
-    groups = floats(op, x).reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
+    groups = floats(op, x).reshape(x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups)
     return _scaled(x, _standardised(groups, [2], eps)[0].reshape(x.shape), weight, bias)
 
 

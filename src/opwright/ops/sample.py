@@ -53,7 +53,7 @@ def grid_sample(
     one_of(op, "mode", mode, ("bilinear", "nearest"))
     one_of(op, "padding_mode", padding_mode, ("zeros", "border", "reflection"))
     fits = axes in (2, 3) and grid.ndim == input.ndim and grid.shape[-1] == axes
-    if not fits or len(grid) != len(input) or 0 in input.shape[2:]:
+    if not fits or grid.shape[0] != input.shape[0] or 0 in input.shape[2:]:
         raise ShapeError(
             f"{op} needs an input (batch, channels, height, width) and a grid (batch, rows, "
             f"columns, 2), or both with a depth, but got {input.shape} and {grid.shape}."

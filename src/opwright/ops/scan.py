@@ -76,7 +76,7 @@ class TracedStep:
     """A step over the first axis of `xs`."""
 
     def __init__(self, op: str, step: Step, carry: Any, xs: Any) -> None:
-        self.op, self.carry, self.length = op, carry, len(_arrays(xs)[0])
+        self.op, self.carry, self.length = op, carry, _arrays(xs)[0].shape[0]
         trace, starts = active(), _arrays(carry)
         given = (x for x in leaves(carry) if x is not None)
         numbers = {n for n, x in enumerate(given) if not library_of(x) or starts[n]._weak}

@@ -23,7 +23,7 @@ from opwright.targets.llvm import disk_cache
 _FEWEST_NODES = 200
 """A smaller graph is planned in the time that it takes to write a file."""
 _MODULES = (ops, operands, reductions, statements, kernel)
-_SINGLE = [x for module in _MODULES for x in vars(module).values() if type(x) is ops.Op]
+_SINGLE: list[Any] = [x for module in _MODULES for x in vars(module).values() if type(x) is ops.Op]
 _SINGLE += sorted(dtypes.SUPPORTED, key=str)
 """The objects of which a process has only one."""
 

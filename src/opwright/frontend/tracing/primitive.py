@@ -1,4 +1,4 @@
-"""`primitive`: a Python function over tensors, traced once for each shape and run as kernels."""
+"""`primitive`: a Python function over tensors, which is traced and then runs as kernels."""
 
 import functools
 import itertools
@@ -79,7 +79,7 @@ class Primitive(Compiled):
         try:
             shortcuts = self._shortcuts[args[0].shape]
         except (LookupError, AttributeError, TypeError):
-            return self.run(args, kwargs)
+            shortcuts = ()
         if not (current.autocast or current.capture or current.portable or current.debugging):
             for shortcut in shortcuts:
                 if (result := shortcut(args, kwargs)) is not None:

@@ -251,9 +251,10 @@ class Trace:
             self.values_written[id(target)].append(node)
         target._node = node
 
-    def random_key(self) -> Node:
-        self._stream.draws += 1
-        return self._stream.first + (self._stream.draws - 1)
+    def random_key(self, count: int = 1) -> Node:
+        """The first of so many in a row."""
+        self._stream.draws += count
+        return self._stream.first + (self._stream.draws - count)
 
     @contextmanager
     def drawing_from(self, stream: Stream) -> Iterator[None]:

@@ -115,6 +115,14 @@ class Calls(TorchFunctionMode):
         kwargs, name = kwargs or {}, name_of(func)
         if current.trace or not current.capture or current.capture.calls is not self:
             return func(*args, **kwargs)
+        try:
+            return self._handle(func, name, args, kwargs)
+        except Exception:
+            if twins := sizes.twins():  # The fault may be the symbols', and the code may catch it.
+                twins.has_raised = True
+            raise
+
+    def _handle(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         if func is torch.autograd.grad:
             return self._gradient(*map_leaves(self._faked, (args, kwargs), True))
         with unwatched():

@@ -26,6 +26,7 @@ from opwright.errors import Origin, TraceError
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tensor.trees import Copies, leaves, map_leaves
 from opwright.frontend.tracing.trace import active
+from opwright.frontend.tracing.watched import StandInError
 from opwright.runtime.context import current, setting, unwatched
 
 # A fake's error is raised again, or the code runs as it is. Logging it too would only alarm.
@@ -69,6 +70,8 @@ class Capture:
         if self._twins:
             with unwatched():
                 self._twins.take_guards()
+            if self._twins.has_raised:
+                raise StandInError
         return self.fakes.translated(result, lambda y: finished.get(id(y)) or self.fakes.ours(y))
 
     @contextmanager
@@ -79,6 +82,7 @@ class Capture:
         with ExitStack() as stack:
             for context in (_disable_current_modes, temporarily_clear_interpreter_stack):
                 stack.enter_context(context())
+            stack.enter_context(modes.unexported())
             # Under `torch.compile`, it would decompose some ops before the table could see them.
             stack.enter_context(no_python_dispatcher())
             stack.enter_context(_without_saved_tensor_hooks())

@@ -134,7 +134,7 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
 
 def _embedding(table: Tensor, ids: Tensor, padding: int, by_frequency: bool, sparse: bool) -> Any:
     only_if(not by_frequency, "with scale_grad_by_freq")
-    rows = contract.embedding(position(ids, len(table), "The id"), table)
+    rows = contract.embedding(position(ids, table.shape[0], "The id"), table)
     return rows if padding < 0 else each.where((ids == padding)[..., None], rows.detach(), rows)
 
 

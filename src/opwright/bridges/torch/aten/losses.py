@@ -45,7 +45,7 @@ def _rows(x: Tensor) -> Tensor:
 def _multi_margin(x: Tensor, target: Tensor, p: int, margin: float, weight: Any, how: int) -> Any:
     x = _rows(x)
     classes = x.shape[1]
-    labels = position(target.reshape(len(x), 1), classes, "The label")
+    labels = position(target.reshape(x.shape[0], 1), classes, "The label")
     gaps = margin - indexing.take_along_axis(x, labels, 1) + x
     losses = each.where((gaps > 0) & (create.arange(classes) != labels), gaps**p, 0)
     losses = losses if weight is None else losses * weight.reshape(-1)[labels]

@@ -157,7 +157,8 @@ class Mirror(TorchDispatchMode):
             raise NeedsValuesError(self._fakes.trace.name, "selects with a boolean mask")
         if _has_float8((args, kwargs)) and not float8.is_translated(func):
             raise self._refusal(" for 8-bit floats")
-        result = func(*args, **kwargs)
+        with sizes.shape_rules():
+            result = func(*args, **kwargs)
         entry = self._entry(name, args, result)
         fakes = tree_leaves(result)
         if func.is_view and self._fakes.is_by_product(args[0]):

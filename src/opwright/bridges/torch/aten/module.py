@@ -121,10 +121,10 @@ class _Forward:
             given = state | {name: x.clone() for name, x in self.source.named_buffers()}
         modes = tuple([part.training for part in self.source.modules()])
         result, updates = self._with_state(given, modes, args, kwargs)
-        with torch.no_grad():
-            for old, new in zip(state.values(), updates, strict=True):
-                if new is not None:
-                    old.copy_(new)
+        # Not under `no_grad`: PyTorch cannot load an export in which such a block has no result.
+        for old, new in zip(state.values(), updates, strict=True):
+            if new is not None:
+                (old.detach() if old.requires_grad else old).copy_(new.detach())
         return result
 
     def _forward_with_state(self, state: dict[str, Any], modes: Any, args: Any, kwargs: Any) -> Any:

@@ -7,10 +7,12 @@ makes them conditions of the trace.
 import math
 import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
@@ -45,6 +47,9 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 class _Length(VaryingNumber, torch.SymInt):
     """Python code takes it for an int. PyTorch's parser does not ask for its value."""
 
+    # With one, the parser would take it for the whole list in `x.expand(batch, -1)`.
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
     @cached_property
     def node(self) -> Any:
         return theirs(self._size).node
@@ -70,12 +75,18 @@ class _Lengths(tuple[Any, ...]):
     def __repr__(self) -> str:
         return f"torch.Size({list(self)})"
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """One that was kept as a key is saved and copied as what it stands for."""
+        return torch.Size, (tuple(map(int, self)),)
+
     def numel(self) -> Any:
         return math.prod(self)
 
 
 class Twins:
     """PyTorch's symbol for each of a trace's."""
+
+    has_raised = False
 
     def __init__(self, symbols: Symbols) -> None:
         self.environment = environment = ShapeEnv()
@@ -119,6 +130,11 @@ def twins() -> Twins | None:
     if symbols and not symbols.twins:
         symbols.twins = Twins(symbols)
     return symbols.twins if symbols else None
+
+
+def shape_rules() -> AbstractContextManager[None]:
+    """Some of PyTorch's in C++ take only plain sizes. Those in Python take symbols too."""
+    return enable_python_dispatcher() if twins() else nullcontext()
 
 
 def theirs(value: Any) -> Any:

@@ -321,8 +321,8 @@ TABLE: dict[str, Entry] = {
     **for_all("addmm baddbmm", _add_product),
     "addbmm": lambda c, a, b, **scales: _add_product(
         c,
-        a.swapaxes(0, 1).reshape(a.shape[1], len(a) * a.shape[2]),
-        b.reshape(len(b) * b.shape[1], b.shape[2]),
+        a.swapaxes(0, 1).reshape(a.shape[1], a.shape[0] * a.shape[2]),
+        b.reshape(b.shape[0] * b.shape[1], b.shape[2]),
         **scales,
     ),
     "_cdist_forward": _distances,

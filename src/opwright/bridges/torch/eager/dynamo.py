@@ -4,17 +4,20 @@ Importing this loads PyTorch's compiler, which takes seconds, so eager code must
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
-from opwright.bridges.torch.eager import memory, modes
-from opwright.bridges.torch.eager.compiling import Forms, forms_of, named, recorded
+from opwright.bridges.torch.eager import memory, modes, shipping, sizes
+from opwright.bridges.torch.eager.compiling import Forms, Recipe, forms_of, named, recorded
 from opwright.cache import Cache
 from opwright.errors import TraceError
+from opwright.frontend.exported.writing import Writer
 from opwright.frontend.tensor.trees import leaves, map_leaves
 from opwright.frontend.tracing.primitive import BY_NUMBER, Primitive
+from opwright.ir.encoding import UnexportableError
 from opwright.runtime.array_libraries import blank, library_of
 from opwright.runtime.context import current, setting
 from opwright.runtime.operation import Operation
@@ -106,7 +109,30 @@ def _for_any_sizes(primitive: Primitive, args: tuple[Any, ...], kwargs: dict[str
             last.add(key, again.operation)
         return last[key]
 
+    rules = Cache[Any, sizes.ShapeRule](_MOST_FORMS)
+    graphs, needs_guards = "", True
+
+    def shape_rule(forms: Forms, labels: sizes.Labels) -> sizes.ShapeRule:
+        given = tuple(forms[n] for n in places)
+        if not (rule := rules.get((given, labels))):
+            with setting("autocast", None), modes.restored(switches):
+                rule = sizes.shape_rule(primitive, sorted_for(given), labels)
+            rules.add((given, labels), rule)
+        return rule if needs_guards else rule._replace(relations=[])
+
+    if is_exported:
+        forms, (labels, symbols) = forms_of(inputs), sizes.labelled(inputs)
+        writer = Writer(primitive.signature.name, labels)
+        with suppress(UnexportableError):
+            writer.cover(
+                primitive,
+                lambda values: sorted_for([writer.resized(forms, values)[n] for n in places]),
+                sizes.present(symbols),
+                closed=True,
+            )
+            graphs, needs_guards = shipping.packed(writer), not writer.has_one_shape_rule
+    identity = primitive.number, call.key, switches
     name = named(
-        primitive.signature.name, (primitive.number, call.key, switches), traced.operation, recipe
+        primitive.signature.name, identity, traced.operation, Recipe(recipe, shape_rule), graphs
     )
     return traced.result.fill(recorded(name, inputs))

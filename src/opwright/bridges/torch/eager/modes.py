@@ -39,11 +39,19 @@ def present() -> Switches:
 def restored(switches: Switches) -> AbstractContextManager[Any]:
     if switches == (now := present()):
         return _NOTHING
-    stack = ExitStack()
+    stack = unexported()
     if switches.grad != now.grad:
         stack.enter_context(torch.set_grad_enabled(switches.grad))
     if switches.autocast != now.autocast:
         stack.enter_context(torch.autocast("cpu", switches.autocast, bool(switches.autocast)))
+    return stack
+
+
+def unexported() -> ExitStack:
+    """An export would record the switches that we set, as parts of the user's program."""
+    stack = ExitStack()
+    while torch.compiler.is_exporting() and torch._C._len_torch_function_stack():
+        stack.enter_context(torch.overrides._pop_mode_temporarily())
     return stack
 
 

@@ -170,7 +170,7 @@ def as_length(value: Any) -> Any:
 
 def for_user(value: Any) -> Any:
     """What users' code gets for a symbolic size. Unlike that, it may be kept, or be a key."""
-    if not is_symbolic(value):
+    if not (is_symbolic(value) and current.watch):  # A gradient's rule may run after the trace.
         return value
     snapshot = current.watch.snapshot
 
