@@ -7,7 +7,7 @@ total, the two are one sum in two orders, and large scores would magnify the rou
 import math
 from collections.abc import Container
 
-import ml_dtypes
+import numpy as np
 
 from opwright.ir import build, dtypes, ops
 from opwright.ir.exponentials import Term, after_sum, by_rows, terms_of, viewed
@@ -34,7 +34,7 @@ class Saturation:
         if not error or not total or total.shape != error.shape:
             return cotangent
         error = build.broadcast(where(total.equals(1), error, -1), node.shape)
-        return where(node.equals(1) & (abs(cotangent) <= error), 0, cotangent)
+        return where(abs(cotangent) <= error, 0, cotangent)
 
 
 def _rounding_error(term: Term, product: Node, side: int, cotangent: Node) -> Node | None:
@@ -60,4 +60,4 @@ def _rounding_error(term: Term, product: Node, side: int, cotangent: Node) -> No
 
 
 def _epsilon(dtype: dtypes.DType) -> float:
-    return float(ml_dtypes.finfo(dtype).eps)  # type: ignore[no-untyped-call]
+    return 2**-7 if dtype.kind == "V" else float(np.finfo(dtype).eps)  # NumPy lacks bfloat16.

@@ -24,6 +24,8 @@ from opwright.ir.loops import TileLoop
 from opwright.ir.node import Node, const, placeholder
 from opwright.ir.rewrite import rewrite
 
+_MOST_LIGHT_PRODUCTS = 3
+"""With more products in a tile, as for attention's keys, a full group's threads would spill."""
 _SHORTEST_DOT = 16
 
 
@@ -90,7 +92,8 @@ class TileWriter:
             return min(max(map(ir.length_of, self._lengths), default=1), self._group.threads), 1
         # More threads each hold less of a tile, but may have only half as many registers.
         is_long = max(map(ir.length_of, self._lengths), default=1) == LONGEST_AXIS
-        threads = 2 * self._group.threads if is_long else self._group.most_threads
+        is_heavy = is_long or sum(x.op is ops.MATMUL for x in nodes) > _MOST_LIGHT_PRODUCTS
+        threads = 2 * self._group.threads if is_heavy else self._group.most_threads
         across = min(_SHORTEST_DOT, threads)
         return threads // across, across
 
