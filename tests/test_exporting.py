@@ -47,7 +47,7 @@ class Encoder(torch.nn.Module):
 
 def test_a_pytorch_model_runs_at_other_sizes(tmp_path):
     model, ids = Encoder().eval(), torch.randint(11, (3, 41))
-    loaded = shipped(tmp_path, ow.from_torch(model), ids[:2, :9], shapes="batch time")
+    loaded = shipped(tmp_path, model, ids[:2, :9], shapes="batch time")
     for batch, time in [(2, 9), (1, 1), (3, 3), (1, 8), (3, 40)]:
         found, expected = loaded(ids[:batch, :time].numpy()), model(ids[:batch, :time])
         assert_close(found["pooled"], expected["pooled"], 1e-5)
@@ -55,7 +55,7 @@ def test_a_pytorch_model_runs_at_other_sizes(tmp_path):
         assert found["rest"][1] is None
     with pytest.raises(ow.ShapeError, match=r"not exported for \[3, 41\]"):
         loaded(ids)
-    with pytest.raises(ow.ShapeError, match=r"takes shapes \[s0, s1\], not \[41\]"):
+    with pytest.raises(ow.ShapeError, match=r"takes shapes \[batch, time\], not \[41\]"):
         loaded(ids[0])
     with pytest.raises(DTypeError, match="must be int64, not float32"):
         loaded(ids.float())
@@ -71,6 +71,39 @@ def test_branches_on_a_length_are_all_kept(tmp_path):
     loaded = shipped(tmp_path, function, normal(6), shapes="n")
     for n in (1, 2, 4, 5, 8, 299, 301, 400):
         assert_close(loaded(normal(n)), function(normal(n)), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * x.shape[0] ** -0.5 + (1 - 1 / x.shape[0]) * 3,
+        lambda x: (x * 1j).sum(0) / x.shape[0],
+    ],
+)
+def test_floats_follow_the_length_that_they_come_from(tmp_path, function):
+    loaded = shipped(tmp_path, function, normal(4), shapes="n")
+    for n in (1, 4, 16):
+        assert_close(loaded(normal(n)), function(normal(n)), 1e-6)
+
+
+def test_pools_take_other_image_sizes(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 3, padding=1), torch.nn.MaxPool2d(2))
+    loaded = shipped(tmp_path, model, torch.ones(1, 1, 8, 12), shapes="_ _ h _")
+    for x in (torch.randn(1, 1, 5, 12), torch.randn(1, 1, 16, 12)):
+        assert_close(loaded(x), model(x), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: (x, x.shape[0]), lambda x: (x[: 2 if x.shape[0] ** 0.5 > 2.5 else 1], 0)],
+)
+def test_pytorchs_compiler_guards_whatever_follows_from_a_length(function):
+    op = ow.primitive(function)
+    outer = lambda x: (y := op(x))[0] * y[1] + y[0].shape[0]  # noqa: E731
+    torch.compiler.reset()
+    compiled = torch.compile(outer, backend="aot_eager", dynamic=True, fullgraph=True)
+    for n in (4, 9):
+        assert_close(compiled(torch.ones(n)), outer(torch.ones(n)))
 
 
 def test_our_modules_loops_groups_and_draws(tmp_path):
@@ -195,18 +228,26 @@ def test_format_1():
         assert_close(loaded(x), expected_of_fixture(x), 1e-6)
 
 
+class Scaled(torch.nn.Module):
+    def forward(self, x):
+        if x.shape[0] > 50:
+            raise ValueError("too long")
+        return x * x.shape[0] ** -0.5
+
+
 class Shipped(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.op, self.encoder = reversed_gradient(), ow.from_torch(Encoder())
+        self.scaled = ow.from_torch(torch.nn.Sequential(Scaled()))
 
     def forward(self, ids, x):
-        return self.encoder(ids)["pooled"], self.op(x).reshape(-1, 1) + 1
+        return self.encoder(ids)["pooled"], self.op(x).reshape(-1, 1) + 1, self.scaled(x)
 
 
 def test_a_torch_export_runs_in_another_process(tmp_path):
     model, ids, dim = Shipped(), torch.randint(11, (3, 20)), torch.export.Dim
-    sizes = [{0: dim("batch", max=64), 1: dim("time", min=3, max=40)}, {0: dim("n")}]
+    sizes = [{0: dim("batch", max=64), 1: dim("time", min=3, max=40)}, {0: dim("n", max=50)}]
     program = torch.export.export(model, (ids[:2, :9].clone(), torch.ones(4)), dynamic_shapes=sizes)
     torch.export.save(program, tmp_path / "model.pt2")
     expected = [(x, Encoder()(x)["pooled"].detach()) for x in (ids, ids[:1, :3].clone())]
@@ -216,7 +257,8 @@ def test_a_torch_export_runs_in_another_process(tmp_path):
         module = torch.export.load({str(tmp_path / "model.pt2")!r}).module()
         for ids, expected in torch.load({str(tmp_path / "expected.pt")!r}):
             x = torch.linspace(0, 1, 7, requires_grad=True)
-            pooled, y = module(ids, x)
+            pooled, y, scaled = module(ids, x)
+            torch.testing.assert_close(scaled, x / 7**0.5)
             y.sum().backward()
             torch.testing.assert_close(pooled, expected)
             torch.testing.assert_close(x.grad, -7 * x.tanh())

@@ -13,10 +13,10 @@ from opwright.errors import ArgumentError, DTypeError, ShapeError
 from opwright.frontend.exported import MOST_TEXT
 from opwright.frontend.exported.reading import as_primitive
 from opwright.frontend.exported.writing import Slot, Writer
+from opwright.frontend.tensor.methods import METHODS
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tensor.trees import map_leaves
 from opwright.frontend.tracing.arguments import Arguments
-from opwright.frontend.tracing.outside.varying import fixed, is_varying_number
 from opwright.frontend.tracing.primitive import Primitive
 from opwright.ir.encoding import UnexportableError
 from opwright.ir.node import Shape
@@ -34,15 +34,22 @@ def export(
     `shapes` names the axes of each array, as in "batch time _, batch time". Those with a name may
     have other lengths later.
     """
+    if not isinstance(path, str | os.PathLike) or not isinstance(shapes, str):
+        raise ArgumentError('Call ow.export(function, path, x, y, shapes="batch _, batch").')
     forms = [library.describe(x) for x in arrays if (library := library_of(x))]
     if len(forms) != len(arrays):
-        raise DTypeError("ow.export takes arrays. Bind other arguments with functools.partial.")
+        raise DTypeError(
+            "ow.export takes each array by itself. Bind other arguments with a lambda."
+        )
+    name = getattr(function, "__name__", type(function).__name__)
+    if any(x.__module__.startswith("torch.") for x in type(function).__mro__):
+        function = METHODS["from_torch"](function)
     labels, lengths = _symbols(shapes, [shape for shape, _ in forms])
 
     def body(*given: Any) -> Any:
-        return map_leaves(lambda x: fixed(x) if is_varying_number(x) else x, function(*given))
+        return function(*given)
 
-    body.__name__ = name = getattr(function, "__name__", type(function).__name__)
+    body.__name__ = name
     op, writer = Primitive(body), Writer(name, labels)
 
     def call_at(values: Sequence[int]) -> Arguments:
@@ -51,12 +58,14 @@ def export(
     with suppress(Exception):  # A first call may fill a table. Any fault comes again below.
         op.traced(call_at([*lengths.values()]))
     writer.cover(op, call_at, tuple(lengths.values()), closed=False)
-    if not writer.is_complete:
+    if writer.fixed_symbol is not None:
         raise UnexportableError(
-            f"{name} needs a trace for each length of {' or '.join(lengths)}, as a Python loop "
-            "over it or len() does. Use ow.scan and .shape, or mark that axis with _."
+            f"{name} needs a trace for each length of {[*lengths][writer.fixed_symbol]}, as a "
+            "Python loop over it, len() or an op that needs its value does. Use ow.scan and "
+            ".shape, or mark that axis with _."
         )
-    if len(text := json.dumps(writer.contents(), separators=(",", ":"))) > MOST_TEXT:
+    text = json.dumps(writer.contents() | {"names": [*lengths]}, separators=(",", ":"))
+    if len(text) > MOST_TEXT:
         raise UnexportableError(f"The graphs of {name} are over the limit of 64 MiB.")
     weights = [x.array for x in writer.arrays]
     save({_KEY: text, "arrays": weights, "results": list(map(_plain, writer.results))}, path)
@@ -66,7 +75,10 @@ def _symbols(text: str, shapes: Sequence[Shape]) -> tuple[list[list[Any]], dict[
     """The symbol of each axis, and the length that each name has in the example."""
     names = [part.split() for part in text.split(",")] if text else [["_"] * len(x) for x in shapes]
     if list(map(len, names)) != list(map(len, shapes)):
-        raise ShapeError(f"shapes={text!r} must give a name or _ for each axis of {list(shapes)}.")
+        raise ShapeError(
+            f"shapes={text!r} must give a name or _ for each axis of {list(shapes)}, "
+            'with spaces between axes and commas between arrays, as in "batch _, batch".'
+        )
     lengths: dict[str, int] = {}
     for words, shape in zip(names, shapes, strict=True):
         for word, length in zip(words, shape, strict=True):

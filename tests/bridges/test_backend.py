@@ -286,7 +286,7 @@ def test_a_result_whose_length_stops_following():
 
 
 def test_sizes_that_each_need_a_trace_are_not_traced_for_ever():
-    compiled = torch.compile(lambda x: x.cumprod(0) + 2, backend="opwright", dynamic=True)
+    compiled = torch.compile(lambda x: x + x.prod(0) + 2, backend="opwright", dynamic=True)
     with pytest.warns(RuntimeWarning, match="new sizes on every call"):
         for length in range(2, 14):
             assert compiled(torch.zeros(length)).tolist() == [2] * length

@@ -52,6 +52,7 @@ def fence_everything(monkeypatch, rng):
         workspace.words = fenced_bytes(max(size, 64), rng).view(np.int64)
         workspace.words[: status.REFUSED_VALUES] = 0
         workspace.size, workspace.address = size, workspace.words.ctypes.data
+        workspace.identity = object()
 
     usual_locate, usual_run = tables._locate, program.Program.run
     blocks, outermost = {}, []

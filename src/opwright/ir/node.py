@@ -242,7 +242,8 @@ def parts(x: Node) -> tuple[Node, Node]:
         return x.inputs[0], x.inputs[1]
     dtype = dtypes.real_of(x.dtype)
     if x.op is ops.CONST:
-        return const(x.attr.real, dtype, x.shape), const(x.attr.imag, dtype, x.shape)
+        imag = 0 if isinstance(x.attr, int) else x.attr.imag  # A symbolic size stays one.
+        return const(x.attr.real, dtype, x.shape), const(imag, dtype, x.shape)
     return Node(ops.REAL, (x,), x.shape, dtype), Node(ops.IMAG, (x,), x.shape, dtype)
 
 

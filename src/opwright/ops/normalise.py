@@ -139,7 +139,8 @@ def _batch_norm(
         )
     y, centre, variance = _standardised(x, [0, *range(2, x.ndim)], eps)
     with no_grad():
-        news = (centre.reshape(-1), variance.reshape(-1) * (count / (count - 1)))
+        variance = variance.reshape(-1)
+        news = (centre.reshape(-1), variance + variance / (count - 1))
         moved = [
             old + momentum * (new - old)
             for old, new in zip(running, news, strict=True)

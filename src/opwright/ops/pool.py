@@ -13,6 +13,7 @@ from opwright.frontend.tracing.primitive import primitive
 from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import build, ops
 from opwright.ir.convolution import Role
+from opwright.ir.sizes import is_symbolic
 from opwright.ops.checks import floats, real_numbers, whole
 from opwright.ops.convolve import filtered
 from opwright.ops.create import arange, ones
@@ -59,11 +60,17 @@ def _greatest(op: str, x: Tensor, frames: list[Frame]) -> Any:
     """The first greatest of each window, or its last NaN."""
     space = positions_in(op, x, frames)
     # A whole number of strides, so that each axis can be seen as (positions, stride).
-    widths = [
-        (frame.before, frame.after + -(frame.before + n + frame.after) % frame.stride)
-        for frame, n in zip(frames, x.shape[2:], strict=True)
-    ]
+    widths, cuts = [], []
+    for frame, n in zip(frames, x.shape[2:], strict=True):
+        whole_strides = (frame.before + n + frame.after + frame.stride - 1) // frame.stride
+        after = whole_strides * frame.stride - frame.before - n
+        # A symbolic width would need a trace for each remainder.
+        widths.append(
+            (frame.before, frame.after + frame.stride - 1 if is_symbolic(after) else after)
+        )
+        cuts.append(slice(whole_strides * frame.stride))
     x = pad(x, [(0, 0), (0, 0), *widths], constant_values=build.identity(ops.MAX, x.dtype))
+    x = x[:, :, *cuts]
     for axis, frame in enumerate(frames):
         if frame.taps > _MOST_COMPARED:
             return _gathered_greatest(x, 2 + axis, frame, space[axis])

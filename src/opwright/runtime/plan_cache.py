@@ -24,7 +24,7 @@ _FEWEST_NODES = 200
 """A smaller graph is planned in the time that it takes to write a file."""
 _MODULES = (ops, operands, reductions, statements, kernel)
 _SINGLE: list[Any] = [x for module in _MODULES for x in vars(module).values() if type(x) is ops.Op]
-_SINGLE += sorted(dtypes.SUPPORTED, key=str)
+_SINGLE += dtypes.SUPPORTED.builtin
 """The objects of which a process has only one."""
 
 
@@ -39,7 +39,8 @@ class PlanEntry:
             origins = [x.origin for x in nodes]
             self._recipe = f"plan {traits} {strides} {graph} {origins}"
         arrays = [x.attr.array for x in nodes if x.op is ops.ARRAY]
-        self._named = [*_SINGLE, *arrays, *(x.attr for x in nodes if x.op is ops.CUSTOM)]
+        others = {x.dtype for x in nodes} - dtypes.SUPPORTED.builtin  # At most bfloat16.
+        self._named = [*_SINGLE, *others, *arrays, *(x.attr for x in nodes if x.op is ops.CUSTOM)]
 
     def read(self) -> Any:
         """None if there is none."""

@@ -100,11 +100,10 @@ class _KernelWriter:
         if not self.rows and (group.group_rows or group.product or host):
             self.rows = [(self.width, 1)]
         self.row_lengths = [self._param(length) for _, length in self.rows]
-        self.column_lengths = [self._literal(length) for _, length in self.columns]
-        if not self.columns:
-            self.column_lengths = [const(1, dtypes.int64)]
-        elif not self.rows:
-            self.column_lengths[0] = self._param(self.columns[0][1])
+        self.column_lengths = [
+            self._literal(length) if n or self.rows else self._param(length)
+            for n, (_, length) in enumerate(self.columns)
+        ] or [const(1, dtypes.int64)]
 
     def add(self, statement: Statement, stored: bool) -> None:
         steps = self.group.size // statement.size

@@ -39,6 +39,7 @@ class _Exported:
         first = self._variants[0]
         self._example = Decoder(self._arrays, first["at"]).graph(first["graph"]).inputs
         self._values = first["at"]
+        self._names = contents.get("names") or [f"s{n}" for n in range(len(self._values))]
 
     def applied(self, arrays: Sequence[Any]) -> tuple[int, list[Any]]:
         given = self._inputs(arrays)
@@ -47,7 +48,7 @@ class _Exported:
         if values is None:
             wanted = [
                 [
-                    n if symbol is None else f"s{symbol}"
+                    n if symbol is None else self._names[symbol]
                     for n, symbol in zip(x.shape, xs, strict=True)
                 ]
                 for x, xs in zip(self._example, self._symbols, strict=False)
@@ -63,7 +64,7 @@ class _Exported:
                     return number, [wrap(x) for x in graph.outputs]
         raise ShapeError(
             f"{self.name} was not exported for {_shapes(given)}. Its own code refused such sizes, "
-            "or they take a branch that no size near the example's did."
+            "or they take a branch that no size near the example's did. Named lengths start at 1."
         )
 
     def _inputs(self, arrays: Sequence[Any]) -> list[Node]:

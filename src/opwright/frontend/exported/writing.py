@@ -21,6 +21,7 @@ from opwright.ir.sizes import terms_of
 from opwright.runtime.array_libraries import library_for
 from opwright.runtime.operation import Form
 
+_EFFECT = "prints, or changes something outside itself, as a batch norm does in training"
 _MOST_TRACES = 48
 _PROBES = (*range(1, 130), *((1 << n) + step for n in range(8, 21) for step in (-1, 0, 1)))
 
@@ -28,14 +29,19 @@ _PROBES = (*range(1, 130), *((1 << n) + step for n in range(8, 21) for step in (
 class Slot:
     """Where an output stands in what a function returns."""
 
-    def __init__(self, position: int) -> None:
-        self.position = position
+    def __init__(self, position: int, dtype: object = None) -> None:
+        self.position, self.dtype = position, dtype
+
+    def __repr__(self) -> str:
+        return f"<output {self.position} of {self.dtype}>"
 
 
 class _Region(NamedTuple):
     conditions: Conditions
     shapes: Any = None
     """Of the outputs, as polynomials. None where the function refuses its arguments."""
+    rest: str = ""
+    """What else it returns: the outputs' dtypes, and any plain values."""
 
 
 class Writer:
@@ -46,7 +52,9 @@ class Writer:
         self.variants: list[dict[str, Any]] = []
         self.results: list[Any] = []
         """What each variant returns, with a `Slot` for each array."""
-        self.is_complete = self.has_one_shape_rule = True
+        self.fixed_symbol: int | None = None
+        """One that took all the traces, though no other length had changed."""
+        self.has_one_shape_rule = True
         self._name, self._labels = name, labels
         self._regions: list[_Region] = []
         self._captured: dict[int, tuple[Any, Node]] = {}
@@ -75,7 +83,9 @@ class Writer:
             region = next((x for x in self._regions if x.conditions.check(*values)), None)
             if region is None:
                 if len(self._regions) == _MOST_TRACES:
-                    self.is_complete = self.has_one_shape_rule = False
+                    changed = [n for n, x in enumerate(values) if x != first[n]]
+                    if len(changed) == 1:
+                        self.fixed_symbol, self.has_one_shape_rule = changed[0], False
                     return
                 with suppress(Exception):  # The user's own code may refuse a size in any way.
                     self._add(op, call_at, values, closed)
@@ -83,28 +93,28 @@ class Writer:
                 region = self._regions[-1]
             if region.shapes and min(values) > 1:
                 ours, usual = (_evaluated(x.shapes, values) for x in (region, self._regions[0]))
-                self.has_one_shape_rule &= ours == usual
+                self.has_one_shape_rule &= ours == usual and region.rest == self._regions[0].rest
 
     def _add(
         self, op: Primitive, call_at: Callable[[Values], Arguments], values: Values, closed: bool
     ) -> None:
         general = GeneralTrace(call_at(values), [x for xs in self._labels for x in xs])
         try:
-            shapes = self._trace(op, general, values, closed)
+            results = self._trace(op, general, values, closed)
         except Exception:
             refused = general.relations()
             general.fix()
             try:
-                shapes = self._trace(op, general, values, closed)
+                results = self._trace(op, general, values, closed)
             except Exception:
                 self._regions.append(_Region(_conditions(values, refused)))
                 raise
-        self._regions.append(_Region(_conditions(values, general.relations()), shapes))
+        self._regions.append(_Region(_conditions(values, general.relations()), *results))
 
     def _trace(self, op: Primitive, general: GeneralTrace, values: Values, closed: bool) -> Any:
         with general.made(op, closed=closed) as (traced, found, cause):
             if cause or traced.deferred or traced.written or traced.stages:
-                what = cause.what if cause else "prints, or changes something outside itself"
+                what = cause.what if cause else _EFFECT
                 raise UnexportableError(f"{self._name} cannot be exported, because it {what}.")
             graph: Graph = traced.operation.graph
             count = len(graph.inputs) - len(traced.captures) - bool(traced.draws)
@@ -118,9 +128,9 @@ class Writer:
         draws = 0 if closed else traced.draws
         where = general.relations()
         self.variants.append({"at": values, "where": where, "draws": draws, "graph": encoded})
-        if not closed:
-            self.results.append(traced.result.fill([*map(Slot, range(len(graph.outputs)))], found))
-        return [[encoder.terms(terms_of(n)) for n in x.shape] for x in graph.outputs]
+        slots = [Slot(n, x.dtype) for n, x in enumerate(graph.outputs)]
+        self.results.append(result := traced.result.fill(slots, found))
+        return [[encoder.terms(terms_of(n)) for n in x.shape] for x in graph.outputs], repr(result)
 
     def _constant(self, array: Any) -> Node:
         if id(array) not in self._captured:

@@ -39,6 +39,7 @@ class Symbols:
     """Those of a trace that is being made."""
 
     stand_in_class: type = VaryingNumber
+    is_guarded = True
     twins: Any = None
     """Another library's symbols for them."""
 

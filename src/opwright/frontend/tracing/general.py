@@ -13,7 +13,7 @@ from opwright.frontend.tracing.primitive import Primitive
 from opwright.frontend.tracing.traced import Traced
 from opwright.frontend.tracing.watched import Watched
 from opwright.ir import polynomials
-from opwright.ir.assumptions import Relation, assuming
+from opwright.ir.assumptions import Assumptions, Relation, assuming
 from opwright.ir.graph import Graph
 from opwright.ir.polynomials import Polynomial
 
@@ -39,7 +39,9 @@ class GeneralTrace:
         """For each symbol of the trace, that of its label."""
         self._call, self._values = call, {x: n for x, n in pairs if x is not None}
         self._symbols = Symbols(Pattern(places), call) if numbers else None
-        self._assumptions = self._symbols.assumptions if self._symbols else None
+        self._assumptions: Assumptions | None = None
+        if self._symbols:
+            self._assumptions, self._symbols.is_guarded = self._symbols.assumptions, False
 
     @contextmanager
     def made(self, primitive: Primitive, *, closed: bool) -> Iterator[tuple[Traced, Found, Any]]:

@@ -12,7 +12,13 @@ from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tensor.trees import map_leaves
 from opwright.frontend.tracing.outside.guard import ATOMS, Found
 from opwright.frontend.tracing.outside.template import Template
-from opwright.frontend.tracing.outside.varying import fixed, for_user, is_live, is_varying_number
+from opwright.frontend.tracing.outside.varying import (
+    fixed,
+    for_user,
+    is_live,
+    is_unguarded,
+    is_varying_number,
+)
 from opwright.ir import dtypes, ops
 from opwright.ir.node import Node, cast
 from opwright.runtime.array_libraries import library_of
@@ -98,7 +104,7 @@ class Result:
         if library_of(leaf):
             return self._output(self._trace.adopt(leaf))
         leaf = for_user(leaf)
-        if is_varying_number(leaf) and not (self._trace.watch and is_live(leaf)):
+        if is_varying_number(leaf) and (is_unguarded(leaf) or not is_live(leaf)):
             return fixed(leaf)
         if issubclass(type(leaf), ATOMS):
             return leaf
@@ -122,6 +128,8 @@ class Result:
                 self._finished[id(part.source)] = self._output(part.source)
             return _Finished(self._finished[id(part.source)], part.finish)
         part = for_user(trace.originals.get(id(part), part))
+        if is_unguarded(part):
+            fixed(part)
         if trace.watch and (is_live(part) or id(part) in trace.watch.snapshot.visits):
             return _Fetched(trace.watch.snapshot.export(part))
         if trace.has_made(part):

@@ -172,6 +172,9 @@ class Trace:
         if isinstance(value, Tensor):
             return value
         if is_varying_number(value):
+            if is_live(value) and value._steps:
+                function, *operands = value._steps
+                return self.wrap(self.read(function(*map(self._as_float, operands))), weak=True)
             is_float = isinstance(value, float | np.floating)
             return self.captured(value) if is_float else self.adopt(as_length(value))
         if is_symbolic(value):
@@ -190,6 +193,11 @@ class Trace:
         if (library := library_of(value)) is None:
             raise DTypeError(f"Expected an array or a number, but got {type(value).__name__}.")
         return self.adopt(settled(value)) if library.defers else self.captured(value)
+
+    def _as_float(self, number: Any) -> Tensor:
+        if isinstance(number, float):
+            return self.adopt(number)
+        return self.wrap(const(as_length(number), dtypes.float64), weak=True)
 
     def stand_in(self, base: Tensor) -> Tensor:
         """The traced tensor that holds the present value of one that is not a view."""

@@ -37,7 +37,7 @@ def _gathered(x: Tensor, windows: Sequence[Tensor], fill: float) -> tuple[Any, A
     count = len(windows)
     space, places = x.shape[-count:], create.zeros((), dtypes.int64)
     for axis, (window, length) in enumerate(zip(windows, space, strict=True)):
-        at = window.reshape(len(window), *[1] * (count - 1), -1, *[1] * (count - 1 - axis))
+        at = window.reshape(window.shape[0], *[1] * (count - 1), -1, *[1] * (count - 1 - axis))
         is_inside = (places >= 0) & (at >= 0) & (at < length)
         places = each.where(is_inside, places * length + at, -1)
     places = places.reshape(*places.shape[:count], -1)

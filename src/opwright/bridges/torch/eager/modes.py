@@ -50,7 +50,14 @@ def restored(switches: Switches) -> AbstractContextManager[Any]:
 def unexported() -> ExitStack:
     """An export would record the switches that we set, as parts of the user's program."""
     stack = ExitStack()
-    while torch.compiler.is_exporting() and torch._C._len_torch_function_stack():
+    if not torch.compiler.is_exporting():
+        return stack
+    from torch.fx.experimental import proxy_tensor  # An eager call must not wait for this.
+
+    if tracer := getattr(proxy_tensor._CURRENT_MAKE_FX_TRACER, "fx_tracer", None):
+        # A module that refuses one of our trial sizes would stay on this stack.
+        stack.callback(setattr, tracer, "module_stack", tracer.module_stack.copy())
+    while torch._C._len_torch_function_stack():
         stack.enter_context(torch.overrides._pop_mode_temporarily())
     return stack
 

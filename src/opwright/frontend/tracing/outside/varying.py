@@ -46,6 +46,7 @@ _OF_SIZES = {
     *(getattr(operator, x) for x in "add sub mul floordiv mod lt le gt ge eq ne neg abs".split()),  # noqa: SIM905
 }
 """These take formulas, and what they assume becomes a condition on the sizes."""
+_OF_FLOATS = {getattr(operator, x) for x in ("add", "sub", "mul", "truediv", "pow", "neg")}
 _FORM = ("shape", "dtype", "ndim", "size")
 _PURE_METHODS = frozenset(
     "astype clip copy flatten item max mean min ravel reshape squeeze std sum transpose".split()  # noqa: SIM905
@@ -54,7 +55,7 @@ _WRITING_FUNCTIONS = ("copyto", "fill_diagonal", "place", "put", "save", "nan_to
 
 
 class Varying:
-    __slots__ = ("_size", "_snapshot", "_value", "_variable")
+    __slots__ = ("_size", "_snapshot", "_steps", "_value", "_variable")
 
     def __init__(
         self, snapshot: Observer, value: Any, variable: Callable[[], str], size: Size | None = None
@@ -62,6 +63,8 @@ class Varying:
         self._snapshot, self._value, self._variable = snapshot, value, variable
         self._size = size
         """Its formula, if it is a symbolic size."""
+        self._steps: tuple[Any, ...] = ()
+        """A function and its operands, if the graph must compute it from sizes."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -154,6 +157,7 @@ def fixed(value: Any) -> Any:
     if is_symbolic(length := _formula(value)):
         return operator.index(length)
     if is_live(value):
+        map_leaves(fixed, value._steps[1:])
         value._snapshot.blame(None)
         value._snapshot.expect_value(value._variable(), value._value)
     return present(value)
@@ -202,6 +206,8 @@ def computed(function: Callable[..., Any], *args: Any) -> Any:
     if not (live := [x for x in args if is_live(x)]):
         return result
     snapshot, guard = live[0]._snapshot, live[0]._snapshot.guard
+    if is_unguarded(live[0]):
+        return _without_guard(snapshot, function, args, result)
     snapshot.blame(None)
     operands = [x._variable() if is_live(x) else guard.constant(_private(x)) for x in args]
     variable = guard.assign(guard.call(function, *operands))
@@ -213,6 +219,23 @@ def computed(function: Callable[..., Any], *args: Any) -> Any:
     else:
         map_leaves(fixed, live)
     return result
+
+
+def is_unguarded(value: Any) -> bool:
+    """Whether it stands in a trace for a file or another compiler, where only conditions count."""
+    symbols = value._snapshot.symbols if is_live(value) else None
+    return bool(symbols and not symbols.is_guarded)
+
+
+def _without_guard(snapshot: Observer, function: Any, args: Any, result: Any) -> Any:
+    """The graph repeats arithmetic on floats. Anything else fixes the sizes that it comes from."""
+    are_numbers = all(type(present(x)) in (int, float) for x in (*args, result))
+    if function not in _OF_FLOATS or not are_numbers or type(result) is not float:
+        map_leaves(fixed, args)
+        return result
+    stand_in = VaryingNumber(snapshot, result, lambda: snapshot.guard.constant(result))
+    stand_in._steps = (function, *args)
+    return stand_in
 
 
 def _private(value: Any) -> Any:
