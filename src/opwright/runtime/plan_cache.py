@@ -35,9 +35,9 @@ class PlanEntry:
         nodes, self._recipe = list(all_nodes(graph)), ""
         # These two hold objects of this process.
         is_tied = any(x.op in (ops.LIVE, ops.RECORD) for x in nodes)
-        if len(nodes) >= _FEWEST_NODES and not (is_tied or is_dumping()):
-            origins = [x.origin for x in nodes]
-            self._recipe = f"plan {traits} {strides} {graph} {origins}"
+        if len(nodes) < _FEWEST_NODES or is_tied or is_dumping():
+            return
+        self._recipe = f"plan {traits} {strides} {graph} {[x.origin for x in nodes]}"
         arrays = [x.attr.array for x in nodes if x.op is ops.ARRAY]
         others = {x.dtype for x in nodes} - dtypes.SUPPORTED.builtin  # At most bfloat16.
         self._named = [*_SINGLE, *others, *arrays, *(x.attr for x in nodes if x.op is ops.CUSTOM)]

@@ -39,9 +39,12 @@ class GeneralTrace:
         """For each symbol of the trace, that of its label."""
         self._call, self._values = call, {x: n for x, n in pairs if x is not None}
         self._symbols = Symbols(Pattern(places), call) if numbers else None
-        self._assumptions: Assumptions | None = None
         if self._symbols:
-            self._assumptions, self._symbols.is_guarded = self._symbols.assumptions, False
+            self._symbols.is_guarded = False
+
+    @property
+    def _assumptions(self) -> Assumptions | None:
+        return self._symbols.assumptions if self._symbols else None
 
     @contextmanager
     def made(self, primitive: Primitive, *, closed: bool) -> Iterator[tuple[Traced, Found, Any]]:
@@ -59,7 +62,7 @@ class GeneralTrace:
 
     def fix(self) -> None:
         """For code that cannot take symbols."""
-        self._symbols = self._assumptions = None
+        self._symbols = None
         self.renamed = {}
 
     def relations(self) -> Relations:

@@ -21,16 +21,14 @@ from opwright.frontend.tracing.arguments import Arguments
 from opwright.frontend.tracing.primitive import Primitive
 from opwright.ir import ops
 from opwright.ir.convolution import multiplications
-from opwright.ir.dtypes import DType
 from opwright.ir.encoding import UnexportableError
 from opwright.ir.graph import Graph, ordered
-from opwright.ir.node import Shape
 from opwright.runtime import derived
 from opwright.runtime.array_libraries import blank
 from opwright.runtime.context import current, setting
-from opwright.runtime.operation import Flags, Operation
+from opwright.runtime.operation import Flags, Form, Operation
 
-Forms = Sequence[tuple[Shape, DType]]
+Forms = Sequence[Form]
 
 
 class Recipe(NamedTuple):
