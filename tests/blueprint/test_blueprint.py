@@ -532,3 +532,29 @@ def test_a_grafted_layer_may_be_read_as_well_as_called_and_need_not_always_run()
     bp.graft(host, "inner", bp.load(TRIPLE)).alpha = 1
     assert_close(host(x[:1]), before[0])
     assert_close(host(x), 3 * before[1])
+
+
+def two_lengths(*nodes):
+    inputs = {"x": {"shape": ["batch", 8]}, "y": {"shape": ["time", 8]}}
+    return document(*nodes) | {"inputs": inputs}
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, y: ow.concat([x, y]), ("batch+time", 8)),
+        (lambda x, y: ow.concat([x, y, y])[1:], ("batch+2*time-1", 8)),
+        (lambda x, y: (x @ y.T).reshape(-1, 2), ("batch*time/2", 2)),
+        (lambda x, y: x.reshape(len(x), 2, -1), ("batch", 2, 4)),
+        (lambda x, y: ow.zeros((len(x) + len(y), len(x) * len(y))), ("batch+time", "batch*time")),
+        (lambda x, y: x[: int(len(x) ** 0.5)], (None, 8)),
+    ],
+)
+def test_an_ops_shapes_are_formulas_of_the_named_lengths(own_ops, function, expected):
+    bp.register(ow.primitive(function), name="own")
+    assert bp.load(two_lengths(node("z", "own", "x", "y"))).shapes()["z"] == expected
+
+
+def test_a_complaint_speaks_of_named_lengths_by_their_names():
+    with pytest.raises(bp.BlueprintError, match=r"the shape \(batch\*time, 3\) from \(batch, 8\)"):
+        bp.load(two_lengths(node("z", "reshape", "x", shape=["batch*time", 3])))

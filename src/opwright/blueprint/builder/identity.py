@@ -5,10 +5,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from opwright.blueprint.format import sizes
 from opwright.blueprint.format.entries import CatalogueEntry
 from opwright.blueprint.format.flow import FlowStep, Number
 from opwright.blueprint.run.parameters import starts
+from opwright.blueprint.shapes.lengths import Names
 from opwright.blueprint.shapes.solver import Solution
 from opwright.frontend.tensor.trees import map_leaves
 from opwright.runtime.array_libraries import library_of
@@ -44,13 +44,13 @@ class _Walk:
         self.numbers: dict[str | FlowStep, int] = {}
         self.starts = starts(solution)
         self.lines: list[Any] = []
-        self.names = sizes.Names(solution.names.unit)
+        self.names = Names(solution.names.unit)
         axes = (
             x.value for edge in self.flow.having("data") for x in solution.facts.axes(edge) or ()
         )
-        named = solution.names.sizes.values()
+        named = solution.names.lengths.values()
         in_order = dict.fromkeys(x for x in (*axes, *named) if x in named)
-        self.names.sizes = {f"n{n}": x for n, x in enumerate(in_order)}
+        self.names.lengths = {f"n{n}": x for n, x in enumerate(in_order)}
 
     def visit(self, edges: Iterable[str]) -> list[Any]:
         pending: list[str | FlowStep] = []

@@ -47,7 +47,7 @@ def written(solution: Solution, steps: list[FlowStep]) -> dict[str, Any]:
 
 def _declaration(solution: Solution, edge: str, references: dict[str, str]) -> dict[str, Any]:
     free, shape = solution.flow.free[edge], solution.pattern(edge)
-    plain = [x if type(x) is int or x in solution.names.sizes else None for x in shape or ()]
+    plain = [x if type(x) is int or x in solution.names.lengths else None for x in shape or ()]
     found = {"shape": None if shape is None else plain, "dtype": str(solution.facts.dtype(edge))}
     if isinstance(free.start, np.ndarray) and free.start.dtype.kind == "c":
         raise DTypeError(f"JSON cannot hold the complex numbers of {edge!r}.")
@@ -66,7 +66,7 @@ def _node(
     fixed = solution.options(step)
     if step.weights and implied.issuperset(step.weights.values()):
         sizes = solution.sizes.get(step, {}).items()
-        fixed |= {name: x.root.value[0] for name, x in sizes if x.root.value}
+        fixed |= {name: x.root.value.number for name, x in sizes if x.root.value}
     inputs: list[Any] = []
     for port in step.op.inputs:
         wired = step.inputs.get(port)

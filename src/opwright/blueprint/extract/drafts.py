@@ -3,9 +3,6 @@
 Each option that differs between the recordings must be one formula of the named lengths.
 """
 
-import math
-from fractions import Fraction
-from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +10,10 @@ import numpy as np
 import opwright as ow
 from opwright.blueprint.errors import BlueprintError
 from opwright.blueprint.extract.recording import unrecordable
-from opwright.blueprint.format.sizes import evaluate, formula_for
+from opwright.blueprint.format.sizes import evaluate, formula_for, line_through
 from opwright.frontend.tensor.tensor import Array
 from opwright.frontend.tensor.trees import map_leaves
 from opwright.ir.node import Shape
-
-_MOST_FACTORS = 3
 
 
 class BlueprintDraft(NamedTuple):
@@ -44,9 +39,9 @@ def generalised(drafts: list[BlueprintDraft]) -> dict[str, Any]:
         if all(x == first for x in items):
             return first
         if all(isinstance(x, int | np.integer) for x in items) and (
-            formula := _formula(list(map(int, items)), [x.lengths for x in drafts])
+            line := line_through(list(map(int, items)), [x.lengths for x in drafts])
         ):
-            return formula
+            return formula_for([line[:2]], line[2])
         raise unrecordable(_varies(where, drafts[0].lengths))
 
     general: dict[str, Any] = merged([x.document for x in drafts], "what it computes")
@@ -78,21 +73,6 @@ def other_branch(lengths: dict[str, int], why: str = "") -> BlueprintError:
 def _varies(what: str, lengths: dict[str, int]) -> str:
     names = ", ".join(lengths)
     return f"No formula says how {what} depends on {names}. Give the inputs fixed lengths."
-
-
-def _formula(values: list[int], points: list[dict[str, int]]) -> str | None:
-    """A multiple of a product of names, plus a number."""
-    at = next(n for n, value in enumerate(values) if value != values[0])
-    for count in range(1, _MOST_FACTORS + 1):
-        for names in combinations_with_replacement(points[0], count):
-            products = [math.prod(point[x] for x in names) for point in points]
-            if products[at] == products[0]:
-                continue
-            factor = Fraction(values[at] - values[0], products[at] - products[0])
-            rests = {y - int(factor * x) for x, y in zip(products, values, strict=True)}
-            if len(rests) == 1:
-                return formula_for(factor, names, rests.pop())
-    return None
 
 
 def merge_modes(

@@ -95,13 +95,16 @@ class FlowStep:
         wired = (y for x in self.inputs.values() for y in ([x] if isinstance(x, str) else x))
         return [x for x in wired if isinstance(x, str)]
 
+    @property
+    def formulas(self) -> list[str]:
+        op = self.op
+        return options.formulas(op, self.options) if isinstance(op, CatalogueEntry) else []
+
     @cached_property
     def names(self) -> list[str]:
         """The named sizes that its options use."""
-        used = (
-            options.names_used(self.op, self.options) if isinstance(self.op, CatalogueEntry) else []
-        )
-        return [self.scope + name for name in used]
+        used = (name for x in self.formulas for name in sizes.names_in(x))
+        return [self.scope + name for name in dict.fromkeys(used)]
 
     @cached_property
     def weights(self) -> dict[str, str]:

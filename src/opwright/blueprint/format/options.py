@@ -105,9 +105,8 @@ def with_lengths(entry: CatalogueEntry, name: str, value: Any, length: Callable[
     return map_leaves(lambda x: length(x) if _is_formula(entry, name, x) else x, value)
 
 
-def names_used(entry: CatalogueEntry, options: Mapping[str, Any]) -> list[str]:
-    formulas = (x for name, y in options.items() for x in leaves(y) if _is_formula(entry, name, x))
-    return list(dict.fromkeys(name for x in formulas for name in sizes.names_in(x)))
+def formulas(entry: CatalogueEntry, options: Mapping[str, Any]) -> list[str]:
+    return [x for name, y in options.items() for x in leaves(y) if _is_formula(entry, name, x)]
 
 
 def divisors(options: Mapping[str, Any]) -> list[int]:

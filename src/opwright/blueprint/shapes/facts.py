@@ -8,7 +8,7 @@ from typing import Any
 
 from opwright.blueprint.errors import BlueprintError, Code, refusal
 from opwright.blueprint.format.flow import Flow
-from opwright.blueprint.format.sizes import Names, Size
+from opwright.blueprint.shapes.lengths import Length, Names
 from opwright.ir.dtypes import DType
 
 
@@ -45,7 +45,7 @@ class Facts:
         found = self.shapes[edge].value
         return None if found is None else [axis.root for axis in found]
 
-    def shape(self, edge: str) -> list[Size] | None:
+    def shape(self, edge: str) -> list[Length] | None:
         """If all of it is known."""
         axes = self.axes(edge)
         return None if axes is None or not all(x.value for x in axes) else [x.value for x in axes]
@@ -71,7 +71,7 @@ class Facts:
         """Whether two lengths can be equal. From now on they are."""
         a, b = a.root, b.root
         if a is b or (a.value and b.value):
-            return bool(a.value == b.value)
+            return a is b or bool(a.value.equals(b.value))
         if a.value or (not b.value and len(a.watchers) > len(b.watchers)):
             a, b = b, a
         a._parent = b

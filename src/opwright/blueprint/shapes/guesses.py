@@ -12,6 +12,7 @@ from opwright.blueprint import limits
 from opwright.blueprint.errors import BlueprintError
 from opwright.blueprint.format.flow import Flow, FlowStep, Foreign
 from opwright.blueprint.shapes.facts import Facts, Unknown
+from opwright.blueprint.shapes.lengths import EXAMPLE, fixed
 from opwright.blueprint.shapes.trial import Assumed, Trial
 from opwright.ir import dtypes
 from opwright.ir.dtypes import DType
@@ -83,7 +84,7 @@ class Guesser:
             if isinstance(model, Unknown):
                 size = model.value or next(islice(self.facts.names.spare(), limits.AXES, None))
                 rest = {x: Unknown(size) for x in (model, *assumed) if assumed.get(x, x) is model}
-                for other in ((size[0] + n, size[1] + n) for n in (-1, 1) if size[0] + n > 1):
+                for other in (size.plus(n) for n in (-1, 1) if size.at(EXAMPLE) + n > 1):
                     if self._fits(step, {**assumed, **rest, axis: Unknown(other)}):
                         return False
         return True
@@ -102,13 +103,13 @@ class Guesser:
         shapes = [(self.facts.axes(edge) or [])[::-1] for edge in step.edges]
         aligned: dict[Unknown, Any] = {}
         for place in range(max(map(len, shapes), default=0)):
-            column = [x[place] for x in shapes if place < len(x) and x[place].value != (1, 1)]
+            column = [x[place] for x in shapes if place < len(x) and x[place].value != fixed(1)]
             if column:
                 model = next((x for x in column if x.value), column[0])
                 aligned |= {x: model for x in column if not x.value and x is not model}
         yield {}
         yield from ({axis: model} for axis, model in aligned.items())
-        others = {x.value or x: x for shape in shapes for x in shape if x.value != (1, 1)}
+        others = {x.value or x: x for shape in shapes for x in shape if x.value != fixed(1)}
         yield from ({x: y} for x in plain.open for y in others.values() if x is not y)
         yield aligned
 
@@ -118,14 +119,9 @@ class Guesser:
         """A known length of a result may be linear in one that is unknown, as for a concat."""
         for known, found in self._paired(step, results):
             if known.value and found in plain.derived:
-                first, second, changed = plain.derived[found]
-                for axis, pair in plain.open.items():
-                    shifts = zip(pair, known.value, (first, second), strict=True)
-                    size = tuple(
-                        x + (goal - got) * (pair[1] - pair[0]) // (changed - first)
-                        for x, goal, got in shifts
-                    )
-                    if min(size) > 0:
+                for axis, spare in plain.open.items():
+                    size = plain.derived[found].solved(spare, known.value)
+                    if size and not plain.is_open(size):
                         yield {axis: Unknown(size, known.source)}
         yield {}
 
@@ -147,9 +143,10 @@ class Guesser:
             axes, dtype = self.facts.axes(edge), self.facts.dtype(edge)
             if n >= len(results) or (axes is not None and len(axes) != len(results[n])):
                 return False
-            if dtype is not None and dtype != trial.outcomes[0].results[n].dtype:
+            if dtype is not None and dtype != trial.outcome.results[n].dtype:
                 return False
-        return not any(
-            known.value and known.value != found.value and found not in trial.open
+        return all(
+            found.value and known.value.equals(found.value)
             for known, found in self._paired(step, results)
+            if known.value and found not in trial.open
         )

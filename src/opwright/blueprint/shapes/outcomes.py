@@ -2,20 +2,23 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opwright.blueprint import limits
 from opwright.blueprint.errors import BlueprintError, Code, refusal
 from opwright.blueprint.format.entries import CatalogueEntry
+from opwright.blueprint.shapes.lengths import EXAMPLE
 from opwright.errors import BoundsError, DTypeError, Error, ShapeError
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tracing.trace import Trace
 from opwright.ir import ops
+from opwright.ir.assumptions import Assumptions, active, assuming, estimating
 from opwright.ir.convolution import multiplications
 from opwright.ir.dtypes import DType
 from opwright.ir.graph import ordered
 from opwright.ir.node import Node, Shape
+from opwright.ir.polynomials import Polynomial
 from opwright.runtime.context import setting
 
 
@@ -58,11 +61,14 @@ def outcome(entry: CatalogueEntry, arguments: Mapping[str, Any]) -> Outcome:
     # As text, 1 differs from 1.0 and from True.
     kinds = repr([x for x in arguments.values() if type(x) is not Form])
     try:
-        return _traced(entry, tuple(arguments.items()), kinds)
+        found, solved = _traced(entry, tuple(arguments.items()), kinds)
     except BlueprintError:
         raise
     except Exception as error:  # Options come from anywhere, and so does a user's op.
         raise refusal(code_of(error), None, text_of(error)) from error
+    if active.assumptions:
+        active.assumptions.solved |= solved
+    return found
 
 
 def code_of(error: Exception) -> Code:
@@ -76,8 +82,11 @@ def text_of(error: Exception) -> str:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _traced(entry: CatalogueEntry, arguments: tuple[tuple[str, Any], ...], kinds: str) -> Outcome:
-    trace = _BoundedTrace(entry.name)
+def _traced(
+    entry: CatalogueEntry, arguments: tuple[tuple[str, Any], ...], kinds: str
+) -> tuple[Outcome, dict[int, Polynomial]]:
+    """With the symbols that it has fixed."""
+    trace, assumptions = _BoundedTrace(entry.name), Assumptions(EXAMPLE, is_exact=True)
 
     def stand_in(value: Any) -> Any:
         if type(value) is Form:
@@ -85,8 +94,13 @@ def _traced(entry: CatalogueEntry, arguments: tuple[tuple[str, Any], ...], kinds
         return tuple(map(stand_in, value)) if type(value) is tuple else value
 
     given = {name: stand_in(value) for name, value in arguments}
-    with setting("autocast", None):
+    with setting("autocast", None), assuming(assumptions):
         results = trace.run(entry.call, (given,), {}, gradients=True).nodes
+        with estimating():
+            return _summary(entry, trace, results), assumptions.solved
+
+
+def _summary(entry: CatalogueEntry, trace: Trace, results: Sequence[Node]) -> Outcome:
     nodes = ordered([*results, *trace.effects])
     forms = tuple(Form(x.shape, x.dtype) for x in results)
     is_view = all(x.op is ops.INPUT or x.op in ops.VIEWS for x in nodes)

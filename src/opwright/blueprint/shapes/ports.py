@@ -12,8 +12,10 @@ from opwright.blueprint.errors import refusal
 from opwright.blueprint.format.flow import Constraint, pattern_of
 from opwright.blueprint.format.weights import Start
 from opwright.blueprint.shapes.facts import Facts, Unknown
+from opwright.blueprint.shapes.lengths import EXAMPLE, examples, read_off
 from opwright.blueprint.shapes.outcomes import text_of
 from opwright.errors import DTypeError
+from opwright.ir.assumptions import Values
 from opwright.ir.dtypes import DType, as_dtype
 from opwright.ir.node import Shape
 
@@ -109,25 +111,25 @@ class Port:
 
 
 def constrained(constraint: Constraint, facts: Facts) -> None:
-    """Learns what a layer's `set_constraints` says, once for each stand-in of the named sizes."""
+    """Learns what a layer's `set_constraints` says, from examples of the named lengths."""
     node, edges = constraint.id, constraint.edges
-    first, second = (_said(constraint, facts, run) for run in (0, 1))
-    if [port for port, _ in first] != [port for port, _ in second]:
+    known = [x for edge in edges.values() for x in facts.shape(edge) or () if x.number is None]
+    runs = {x: _said(constraint, facts, x) for x in examples(known)}
+    forms = ([(port, isinstance(x, tuple) and len(x)) for port, x in y] for y in runs.values())
+    if len(set(map(tuple, forms))) > 1:
         return  # It branches on a length that is still open.
-    for (port, a), (_, b) in zip(first, second, strict=True):
-        if port in edges and isinstance(a, tuple):
-            pairs = zip(a, b, strict=False)
-            facts.set_shape(
-                edges[port], [Unknown(None if None in x else x, node) for x in pairs], node
-            )
+    for n, (port, said) in enumerate(runs[EXAMPLE]):
+        if port in edges and isinstance(said, tuple):
+            (shape,) = read_off({x: [y[n][1]] for x, y in runs.items()}, known, facts.names)
+            facts.set_shape(edges[port], [Unknown(x, node) for x in shape], node)
         elif port in edges:
-            facts.set_dtype(edges[port], a, node)
+            facts.set_dtype(edges[port], said, node)
 
 
-def _said(constraint: Constraint, facts: Facts, run: int) -> list[tuple[str, Any]]:
+def _said(constraint: Constraint, facts: Facts, values: Values) -> list[tuple[str, Any]]:
     shapes = {port: facts.shape(edge) for port, edge in constraint.edges.items()}
     view = _View(
-        {port: None if x is None else tuple(n[run] for n in x) for port, x in shapes.items()},
+        {port: None if x is None else tuple(n.at(values) for n in x) for port, x in shapes.items()},
         {port: facts.dtype(edge) for port, edge in constraint.edges.items()},
     )
     layer = copy.copy(constraint.layer)

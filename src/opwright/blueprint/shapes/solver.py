@@ -28,11 +28,22 @@ from opwright.blueprint.format.flow import (
 from opwright.blueprint.format.options import divisors, with_lengths
 from opwright.blueprint.shapes.facts import Facts, Unknown
 from opwright.blueprint.shapes.guesses import Guesser
+from opwright.blueprint.shapes.lengths import (
+    EXAMPLE,
+    SMALL_UNIT,
+    Length,
+    Names,
+    examples,
+    fixed,
+    unit_for,
+)
 from opwright.blueprint.shapes.outcomes import Form, Outcome
 from opwright.blueprint.shapes.ports import constrained
 from opwright.blueprint.shapes.trial import Probe, Trial
 from opwright.ir import dtypes
+from opwright.ir.assumptions import Assumptions, assuming
 from opwright.ir.dtypes import DType
+from opwright.ir.sizes import sized, terms_of
 
 
 class Solution:
@@ -47,10 +58,8 @@ class Solution:
     ) -> None:
         self.flow, self._default, self._probe = flow, default, probe
         runs_code = probe and any(isinstance(step.op, Foreign) for step in flow.steps)
-        unit = sizes.unit_for(
-            sizes.LARGE_UNIT, (n for x in flow.steps for n in divisors(x.options))
-        )
-        self.names = sizes.Names(sizes.SMALL_UNIT if runs_code else unit)
+        unit = unit_for(n for x in flow.steps for n in divisors(x.options))
+        self.names = Names(SMALL_UNIT if runs_code else unit)
         self.facts = Facts(flow, self.names)
         self.outcomes: dict[FlowStep, Outcome] = {}
         """For the steps that are solved."""
@@ -60,7 +69,7 @@ class Solution:
         self._core_ops, self._given, self._left_open = 0, given, set[str]()
 
         for name, length in given.items():
-            self.facts.fix(self.facts.named[name], (length, length), name)
+            self.facts.fix(self.facts.named[name], fixed(length), name)
         for declared in flow.declared:
             self._declare(declared)
         self._solve()
@@ -69,7 +78,7 @@ class Solution:
         def axis(length: int | str | None) -> Unknown:
             if isinstance(length, str):
                 return self.facts.named[x.scope + length]
-            return Unknown() if length is None else Unknown((length, length), x.by)
+            return Unknown() if length is None else Unknown(fixed(length), x.by)
 
         if x.shape is not None:
             self.facts.set_shape(x.edge, list(map(axis, x.shape)), x.by)
@@ -108,7 +117,7 @@ class Solution:
                 name += "_"
             self._left_open.add(name)
             length = self._given.get(name)
-            self.facts.fix(axis, self.names.add(name) if length is None else (length, length), edge)
+            self.facts.fix(axis, self.names.add(name) if length is None else fixed(length), edge)
 
     def _default_dtypes(self, edges: Iterable[str]) -> None:
         for edge in edges:
@@ -158,7 +167,7 @@ class Solution:
             return
         if step not in self.sizes:
             given = {name: step.options.get(name) for name in step.op.sizes}
-            self.sizes[step] = {name: Unknown(n and (n, n), step.id) for name, n in given.items()}
+            self.sizes[step] = {x: Unknown(n and fixed(n), step.id) for x, n in given.items()}
         trial = Trial(self.facts, step, self._default)
         try:
             usual = trial.weights(self.sizes[step])
@@ -187,7 +196,7 @@ class Solution:
                 raise self._blamed(step, error) from error
             return
         self._check_arity(step, len(results))
-        found = trial.outcomes[0]
+        found = trial.outcome
         has_dtypes = all(self.facts.dtype(edge) is not None for edge in step.edges)
         for n, edge in step.outputs.items():
             self.facts.set_shape(edge, results[n], step.id)
@@ -210,8 +219,8 @@ class Solution:
 
     def _check_size(self, edge: str, by: str) -> None:
         axes = self.facts.axes(edge) or []
-        fixed = [x.value[0] for x in axes if x.value and x.value[0] == x.value[1]]
-        if len(axes) > limits.AXES or math.prod(filter(None, fixed)) > limits.ELEMENTS:
+        numbers = [x.value.number for x in axes if x.value]
+        if len(axes) > limits.AXES or math.prod(filter(None, numbers)) > limits.ELEMENTS:
             raise BlueprintError(
                 "limit",
                 by,
@@ -219,7 +228,7 @@ class Solution:
             )
 
     def _blamed(self, step: FlowStep, error: BlueprintError) -> BlueprintError:
-        """The op's own complaint, with the nodes behind its inputs, and names for stand-ins."""
+        """The op's own complaint, with the nodes behind its inputs, and names for examples."""
         facts, inputs, sources = self.facts, [], []
         for edge in step.edges[: limits.AXES]:
             axes, maker = facts.axes(edge) or [], self._producers.get(edge)
@@ -227,12 +236,21 @@ class Solution:
             inputs.append(f"{facts.dtype(edge) or ''}{facts.text(axes)} {origin}")
             sources += [x.source for x in axes]
         seen = {x.value for edge in step.edges for x in facts.axes(edge) or () if x.value}
-        texts = {str(n): self.names.describe(x) for x in seen if x[0] != x[1] for n in x}
+        if step.names and all(facts.named[name].root.value for name in step.names):
+            seen |= {self._length(step, x) for x in step.formulas}
+        named_lengths = [x for x in seen if x.number is None]
+        points = reversed(examples(named_lengths))
+        texts = {str(x.at(y)): self.names.describe(x) for y in points for x in named_lengths}
         complaint = re.sub(r"\d+", lambda x: str(texts.get(x[0], x[0]) or "?"), error.message)
         named = [step.id, *step.edges, *(x.id for e in step.edges if (x := self._producers.get(e)))]
         takes = f"cannot take {' and '.join(inputs)}" if inputs else "fails"
         message = f"Node {step.id!r} {takes}. {complaint}{facts.origins(sources, named)}"
         return refusal(error.code, step.id, message)
+
+    def _length(self, step: FlowStep, formula: str) -> Length:
+        with assuming(Assumptions(EXAMPLE, is_exact=True)):
+            size = step.length(formula, lambda x: sized(self.facts.named[x].root.value.terms))
+        return Length(terms_of(size))
 
     @cached_property
     def _producers(self) -> dict[str, FlowStep]:
@@ -254,7 +272,7 @@ class Solution:
         found = self.outcomes.get(step)
         return len(found.results) == 1 if found and found.results else list(step.outputs) == [0]
 
-    def options(self, step: FlowStep, names: sizes.Names | None = None) -> dict[str, Any]:
+    def options(self, step: FlowStep, names: Names | None = None) -> dict[str, Any]:
         """With its formulas in the model's own names, or in `names`."""
 
         def restated(formula: str) -> int | str:
@@ -264,8 +282,7 @@ class Solution:
             describe = (names or self.names).describe
             texts = {x: describe(lengths[step.scope + x]) for x in sizes.names_in(formula)}
             if (found := sizes.substituted(formula, texts)) is None:
-                pair = (step.length(formula, lambda x: lengths[x][n]) for n in (0, 1))  # noqa: B023
-                found = describe((next(pair), next(pair)))
+                found = describe(self._length(step, formula))
             return formula if found is None else found
 
         if not step.names or not isinstance(op := step.op, CatalogueEntry):
