@@ -45,6 +45,12 @@ def test_the_second_trace_and_its_plan_serve_all_later_sizes(door, plans):
         lambda x: torch.ones(x.size(0), x.size(0)).tril() @ x,
         lambda x: torch.full((x.shape[0], 1), x.shape[0]) * x * x.shape[0] ** -0.5,
         lambda x: functional.conv1d(x[:, None], torch.ones(2, 1, 2)),
+        lambda x: functional.pad(x.T, (2, 3), "reflect") + functional.pad(x.T, (4, 1), "circular"),
+        lambda x: functional.pad(x.T, (1, 2), "replicate"),
+        lambda x: functional.pad(x, (0, 0, 0, 50 - x.shape[0])),
+        lambda x: functional.binary_cross_entropy_with_logits(x, x.sigmoid()),
+        lambda x: torch.fft.ifft(x, dim=0).real,
+        lambda x: x.unflatten(1, (3, 1)) * 2,
     ],
 )
 def test_pytorch_code_that_uses_a_length_does_not_fix_it(function):

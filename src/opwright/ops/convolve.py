@@ -21,7 +21,7 @@ def filtered(
     """`x` is the image of a convolution, or the output of one that is transposed."""
     (source, filters), _ = promoted((x, weight))
     source = build.reshape(source, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    filters = build.reshape(filters, (groups, len(weight) // groups, *weight.shape[1:]))
+    filters = build.reshape(filters, (groups, weight.shape[0] // groups, *weight.shape[1:]))
 
     def product(a: Node, b: Node) -> Node:
         return convolve({role: a, Role.FILTER: b}, tuple(x.slide for x in frames), space)
@@ -34,7 +34,7 @@ def _finished(op: str, y: Tensor, bias: Tensor | None, given: Tensor) -> Tensor:
     if bias is not None:
         if bias.shape != y.shape[1:2]:
             raise ShapeError(f"{op} needs a bias of shape {y.shape[1:2]}, not {bias.shape}.")
-        y = y + bias.reshape(len(bias), *[1] * (y.ndim - 2))
+        y = y + bias.reshape(bias.shape[0], *[1] * (y.ndim - 2))
     return y.reshape(y.shape[-given.ndim :])
 
 
@@ -44,7 +44,7 @@ def _convolve(
     op = f"conv{axes}d"
     x, groups = batched(op, given, axes), at_least(op, "groups", groups, 1)
     fits = weight.ndim == x.ndim and weight.shape[1] * groups == x.shape[1]
-    if not fits or len(weight) % groups or 0 in weight.shape[2:]:
+    if not fits or weight.shape[0] % groups or 0 in weight.shape[2:]:
         raise ShapeError(
             f"{op} needs a weight of shape (out_channels, in_channels / groups, *kernel), but got "
             f"{weight.shape} for an input of shape {given.shape} and groups={groups}."
@@ -65,8 +65,8 @@ def _convolve_transposed(
 ) -> Tensor:
     op, (stride, padding, dilation) = f"conv_transpose{axes}d", moves
     x, groups = batched(op, given, axes), at_least(op, "groups", groups, 1)
-    fits = weight.ndim == x.ndim and len(weight) == x.shape[1]
-    if not fits or len(weight) % groups or 0 in weight.shape[2:]:
+    fits = weight.ndim == x.ndim and weight.shape[0] == x.shape[1]
+    if not fits or weight.shape[0] % groups or 0 in weight.shape[2:]:
         raise ShapeError(
             f"{op} needs a weight of shape (in_channels, out_channels / groups, *kernel), but got "
             f"{weight.shape} for an input of shape {given.shape} and groups={groups}."

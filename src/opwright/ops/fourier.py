@@ -2,6 +2,7 @@
 
 from opwright.errors import ShapeError
 from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tracing.outside.varying import for_user
 from opwright.frontend.tracing.primitive import primitive
 from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import build, dtypes
@@ -27,8 +28,8 @@ def _transform(
     node = build.pad(node, axis, 0, needed - node.shape[axis])
     y = wrap(build.fft(node, build.Transform(axis, inverse, n, is_real)))
     power = _SCALES[norm or "backward"]
-    factor = n ** (power if inverse else 1 - power)
-    return y if factor == 1 else y * factor
+    power = power if inverse else 1 - power
+    return y * for_user(n) ** power if power else y
 
 
 @primitive

@@ -3,20 +3,21 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any
 
 import numpy as np
 
 from opwright.errors import DTypeError, ShapeError
 from opwright.frontend.tensor.tensor import Array, Tensor
-from opwright.frontend.tensor.trees import map_leaves
+from opwright.frontend.tensor.trees import leaves, map_leaves
 from opwright.frontend.tracing.primitive import primitive
 from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.frontend.tracing.views import view
 from opwright.ir import build, dtypes
 from opwright.ir.dtypes import default_dtype
 from opwright.ir.node import Node, cast, const
+from opwright.ir.sizes import is_symbolic
 from opwright.ops.checks import (
     Axes,
     as_shape,
@@ -207,15 +208,17 @@ def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: fl
 @primitive
 def _pad(x: Array, pad_width: Any, mode: str, *, constant_values: float) -> Array:
     one_of("pad", "mode", mode, ("constant", "edge", "reflect", "symmetric", "wrap"))
-    try:
-        widths = np.broadcast_to(pad_width, (x.ndim, 2))
+    given = [whole("pad", "a width", width) for width in leaves(pad_width)]
+    try:  # By their positions, since NumPy would fix a symbolic width.
+        numbers = count()
+        pairs = np.broadcast_to(map_leaves(lambda _: next(numbers), pad_width), (x.ndim, 2))
     except ValueError:
         raise ShapeError(f"pad cannot apply the widths {pad_width} to shape {x.shape}.") from None
-    if (widths < 0).any():
+    if not all(width > -1 for width in given):
         raise ShapeError(f"pad needs widths of 0 or more, but got {pad_width}.")
     padded, inside = node_of(x), const(True, dtypes.boolean, x.shape)
-    for axis, pair in enumerate(widths):
-        before, after = (whole("pad", "a width", width) for width in pair)
+    for axis, pair in enumerate(pairs):
+        before, after = (given[n] for n in pair)
         if mode == "constant":
             padded, inside = (build.pad(node, axis, before, after) for node in (padded, inside))
         elif before or after:
@@ -229,17 +232,23 @@ def _pad(x: Array, pad_width: Any, mode: str, *, constant_values: float) -> Arra
 
 def _sources(length: int, before: int, after: int, mode: str) -> Node:
     """For each position of a padded axis, the one that it copies."""
+    reach = max(before, after)
+    # All lengths beyond the margins' reach copy the same places, as counted from their ends.
+    size = 2 * int(reach) + 2 if is_symbolic(length) and length > reach else int(length)
 
     def margin(places: Any) -> Node:
-        if mode == "edge" or length == 1:
-            return build.array(places.clip(0, length - 1))
-        if mode == "wrap":
-            return build.array(places % length)
-        period = 2 * length - 2 * (mode == "reflect")
-        places = places % period
-        return build.array(np.minimum(places, period - (mode == "symmetric") - places))
+        if mode == "edge" or size == 1:
+            places = places.clip(0, size - 1)
+        elif mode == "wrap":
+            places = places % size
+        else:
+            period = 2 * size - 2 * (mode == "reflect")
+            places = np.minimum(places % period, period - (mode == "symmetric") - places % period)
+        if not is_symbolic(length):
+            return build.array(places)
+        return build.array(places) + build.array(np.where(places > reach, 1, 0)) * (length - size)
 
-    left, right = margin(np.arange(-before, 0)), margin(np.arange(length, length + after))
+    left, right = margin(np.arange(-before, 0)), margin(np.arange(size, size + after))
     return build.concat([left, build.iota(length), right], 0)
 
 
