@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_close, assert_equal, normal, run_python
+from ops import test_ops
 from torch.nn import functional
 
 import opwright as ow
@@ -270,3 +271,31 @@ def test_a_torch_export_runs_in_another_process(tmp_path):
 def test_our_op_is_known_if_pytorchs_loader_was_imported_first():
     code = "import torch._export.serde.serialize, opwright; print(torch.ops.opwright.call)"
     assert run_python(code) == "opwright.call"
+
+
+@pytest.mark.parametrize(
+    ("function", "length"),
+    [
+        (lambda x: (x, 2 if x.shape[0] == 1 else 3), 1),
+        (lambda x: (x, 2 if x.shape[0] == 5000 else 3), 5000),
+        (lambda x: (x[:7] if x.shape[0] == 5000 else x, 3), 5000),
+    ],
+)
+def test_an_export_refuses_a_length_at_which_its_recorded_results_are_wrong(function, length):
+    op, module = ow.primitive(function), torch.nn.Module()
+    module.forward = lambda x: (y := op(x))[0].sum() * y[1] + y[0].shape[0]
+    sizes = [{0: torch.export.Dim("n")}]
+    exported = torch.export.export(module, (torch.ones(4),), dynamic_shapes=sizes).module()
+    assert exported(torch.ones(9)) == 36
+    with pytest.raises(ow.ShapeError, match="was not exported for"):
+        exported(torch.ones(length))
+
+
+def test_each_op_comes_back_from_a_file(tmp_path):
+    for case in (x for x in test_ops.CASES if x.name != "telemetry_probe"):
+        arrays = test_ops.inputs_of(case)
+        with ow.portable():
+            loaded = shipped(tmp_path, case.ours, *arrays)
+            results = (test_ops.as_list(op(*arrays)) for op in (loaded, ow.primitive(case.ours)))
+            for found, expected in zip(*results, strict=True):
+                assert_close(found, expected, 1e-12)

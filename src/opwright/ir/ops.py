@@ -35,6 +35,8 @@ MUL = _elementwise("mul", commutative=True)
 # Zero when either factor is zero, even against infinity or NaN. The chain rule multiplies so.
 MUL0 = _elementwise("mul0", commutative=True)
 # a * b + c, rounded once. The compiler places these itself, so that recomputing is exact.
+ROUNDED = "rounded"
+"""The attr of a product that must not become part of an FMA."""
 FMA = _elementwise("fma")
 FMA0 = _elementwise("fma0")
 # On integers these two truncate as in C, and give 0 for a zero divisor.

@@ -15,7 +15,6 @@ from opwright.ir.graph import Graph, ordered
 from opwright.ir.loops import with_body
 from opwright.ir.node import Node, apply
 
-ROUNDED = "rounded"
 _FUSED = {ops.MUL: ops.FMA, ops.MUL0: ops.FMA0}
 
 
@@ -28,7 +27,7 @@ def place_fmas(graph: Graph) -> Graph:
         if node.op is ops.LOOP:
             return with_body(node, place_fmas, copy.inputs)
         if node in shared and (product := _product(copy)):
-            product.attr = ROUNDED
+            product.attr = ops.ROUNDED
         return copy
 
     return graph.rebuilt(place)
@@ -66,7 +65,7 @@ def _fuse(node: Node) -> Node:
     left_negated, right_negated = left.op is ops.NEG, subtract != (right.op is ops.NEG)
     if left_product and right_product and left_negated != right_negated:
         # Equal products must cancel exactly, as in a cross product or a variance.
-        left_product.attr = right_product.attr = ROUNDED
+        left_product.attr = right_product.attr = ops.ROUNDED
     elif right_product:
         a, b = right_product.inputs
         return apply(_FUSED[right_product.op], -a if right_negated else a, b, left)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,6 +95,18 @@ class Writer:
             if region.shapes and min(values) > 1:
                 ours, usual = (_evaluated(x.shapes, values) for x in (region, self._regions[0]))
                 self.has_one_shape_rule &= ours == usual and region.rest == self._regions[0].rest
+
+    def keep_to_first_rule(self) -> None:
+        """For a caller that has recorded the first trace's shapes and plain values for good."""
+        first, *_ = regions = [x for x in self._regions if x.shapes is not None]
+        kept = []
+        for variant, region in zip(self.variants, regions, strict=True):
+            ours, usual = (_evaluated(x.shapes, variant["at"]) for x in (region, first))
+            if ours == usual and region.rest == first.rest:
+                pairs = zip(chain(*region.shapes), chain(*first.shapes), strict=True)
+                same = [(polynomials.add(a, b, -1), "==") for a, b in pairs if a != b]
+                kept.append(variant | {"where": [*variant["where"], *same]})
+        self.variants = kept
 
     def _add(
         self, op: Primitive, call_at: Callable[[Values], Arguments], values: Values, closed: bool

@@ -52,11 +52,11 @@ def _recipe(name: str) -> Recipe:
                 f"The op {name} was recorded in another process, and without its graph: not by "
                 "torch.export, or with a telemetry probe inside."
             )
-        _recipes[name] = _recipe_of(shipping.unpacked(name))
+        _recipes[name] = recipe_of(shipping.unpacked(name))
     return _recipes[name]
 
 
-def _recipe_of(op: Primitive) -> Recipe:
+def recipe_of(op: Primitive) -> Recipe:
     def call_for(forms: Forms) -> Arguments:
         return op.sorted(tuple(blank(*form) for form in forms), {})
 

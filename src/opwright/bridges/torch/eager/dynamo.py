@@ -11,7 +11,14 @@ import numpy as np
 import torch
 
 from opwright.bridges.torch.eager import memory, modes, shipping, sizes
-from opwright.bridges.torch.eager.compiling import Forms, Recipe, forms_of, named, recorded
+from opwright.bridges.torch.eager.compiling import (
+    Forms,
+    Recipe,
+    forms_of,
+    named,
+    recipe_of,
+    recorded,
+)
 from opwright.cache import Cache
 from opwright.errors import TraceError
 from opwright.frontend.exported.writing import Writer
@@ -130,9 +137,13 @@ def _for_any_sizes(primitive: Primitive, args: tuple[Any, ...], kwargs: dict[str
                 sizes.present(symbols),
                 closed=True,
             )
+            if writer.has_one_shape_rule:
+                writer.keep_to_first_rule()
             graphs, needs_guards = shipping.packed(writer), not writer.has_one_shape_rule
     identity = primitive.number, call.key, switches
+    # With no guard of PyTorch's, only the stored graphs know where its recorded shapes hold.
+    operation = recipe if needs_guards else recipe_of(shipping.unpacked(graphs)).operation
     name = named(
-        primitive.signature.name, identity, traced.operation, Recipe(recipe, shape_rule), graphs
+        primitive.signature.name, identity, traced.operation, Recipe(operation, shape_rule), graphs
     )
     return traced.result.fill(recorded(name, inputs))
