@@ -95,19 +95,24 @@ ARCHITECTURES = {
 }
 
 
-def measure(name: str, rounds: int) -> Outcome:
+def built(name: str) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
     """In `eval` mode, so that no dropout stands between the two sides' gradients."""
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     architecture = ARCHITECTURES[name]
     kind, inputs = getattr(transformers, architecture.model), architecture.inputs()
+    return kind(kind.config_class(**architecture.settings)).eval(), inputs
+
+
+def measure(name: str, rounds: int) -> Outcome:
+    eager, inputs = built(name)
 
     def step(model: Any) -> list[torch.Tensor]:
         model.zero_grad()
         model(**inputs).loss.backward()
         return tensors_in([x.grad for x in model.parameters()])
 
-    return compare(kind(kind.config_class(**architecture.settings)).eval(), step, rounds)
+    return compare(eager, step, rounds)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """What changing lengths and new processes cost a PyTorch model. It needs `transformers`."""
 
 import argparse
+import gc
 import os
 import random
 import statistics
@@ -16,7 +17,7 @@ from bench.costs import in_new_process
 from bench.report import print_table
 
 _BATCHES, _EARLY = 200, 10
-_DOORS: dict[str, Callable[[Any], Any]] = {
+DOORS: dict[str, Callable[[Any], Any]] = {
     "from_torch": ow.from_torch,
     "the backend": lambda model: torch.compile(model, backend="opwright"),
     "Inductor": torch.compile,
@@ -34,7 +35,7 @@ def _encoder_step(door: str) -> Callable[[int], None]:
     layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
     encoder = torch.nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
     encoder(torch.randn(1, 2, 256)).sum().backward()  # Loads PyTorch's own parts.
-    model = _DOORS[door](encoder)
+    model = DOORS[door](encoder)
     return lambda length: model(torch.randn(8, length, 256)).sum().backward()
 
 
@@ -49,7 +50,9 @@ def _new_length() -> float:
 
 def _first_call(door: str) -> float:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["OPWRIGHT_CACHE_DIR"] + "/inductor"
-    return _seconds(_encoder_step(door), 64)
+    step = _encoder_step(door)
+    gc.collect()  # The imports leave a full collection due, at a time that is down to chance.
+    return _seconds(step, 64)
 
 
 def _batches(door: str) -> list[float]:
@@ -58,7 +61,7 @@ def _batches(door: str) -> list[float]:
 
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["OPWRIGHT_CACHE_DIR"] + "/inductor"
     eager = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
-    model, rng, times = _DOORS[door](eager), random.Random(0), []
+    model, rng, times = DOORS[door](eager), random.Random(0), []
     for _ in range(_BATCHES):
         length = rng.randint(8, 128)
         ids = torch.randint(1000, 20_000, (8, length))
@@ -72,14 +75,14 @@ def _batches(door: str) -> list[float]:
 
 def _rows() -> Iterator[list[str]]:
     yield ["A new length for the encoder, in steady calls", f"{in_new_process(_new_length):.2f}"]
-    for door in _DOORS:
+    for door in DOORS:
         with tempfile.TemporaryDirectory() as cache:
             cold, warm = (in_new_process(_first_call, door, cache=cache) for _ in range(2))
         yield [
             f"Its first call under {door}: empty cache, then warm",
             f"{cold:.1f} s, {warm:.1f} s",
         ]
-    for door in _DOORS:
+    for door in DOORS:
         total, later, eager = in_new_process(_batches, door)
         text = f"{total:.1f} s; {later:.1f} s, and eager {eager:.1f} s"
         yield [f"MiniLM under {door}: {_BATCHES} batches; all but the first {_EARLY}", text]

@@ -21,7 +21,7 @@ from opwright.frontend.tracing.outside.watch import Cause
 from opwright.frontend.tracing.variants import Variants
 from opwright.frontend.tracing.watched import Watched, attempted
 from opwright.ir.graph import Graph
-from opwright.runtime.context import follow
+from opwright.runtime.context import collector_paused, follow
 from opwright.runtime.operation import Operation, operation_for
 from opwright.runtime.sized import SymbolicGraph
 
@@ -161,7 +161,8 @@ class Compiled(ABC):
 
             symbols = family.symbols_for(call) if family and not is_paused else None
             try:
-                return attempted(self._history, once, symbols, lends=lends and not is_paused)
+                with collector_paused():
+                    return attempted(self._history, once, symbols, lends=lends and not is_paused)
             except UnfusableError as error:
                 if not runs_eagerly or error.needs_caller:
                     raise

@@ -49,7 +49,8 @@ class Capture:
         if current.watch:
             current.watch.require_modes("torch")
         with self._faking():
-            copies = Copies((args, kwargs), self.fakes.for_argument)
+            with unwatched():
+                copies = Copies((args, kwargs), self.fakes.for_argument)
             try:
                 with self._mirror, self.calls:
                     result = function(*copies.tree[0], **copies.tree[1])
@@ -63,7 +64,8 @@ class Capture:
                     f"{str(error).partition('. ')[0]}, and here from_torch cannot tell that it "
                     "needs no gradient. Call .detach() on it inside the function."
                 ) from None
-            self._refuse_lost_effects(result)
+            with unwatched():
+                self._refuse_lost_effects(result)
         copies.write_back(self.fakes.translated)
         found = self.fakes.found_in(result) if self._is_outermost else []
         finished = layouts.for_results(self.fakes, found)

@@ -10,6 +10,7 @@ import logging
 import os
 import random
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType, FunctionType
@@ -18,7 +19,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright.errors import Origin, caller
-from opwright.frontend.tracing.outside.code import OWN_BOOKKEEPING, Owner, names_of, owner_of_file
+from opwright.frontend.tracing.outside.code import (
+    OWN_BOOKKEEPING,
+    Owner,
+    names_of,
+    owner_of_file,
+    owner_of_module,
+)
 from opwright.frontend.tracing.outside.guard import content
 from opwright.frontend.tracing.outside.loans import History
 from opwright.frontend.tracing.outside.snapshot import MOST_OBJECTS, Holding, Snapshot
@@ -111,10 +118,8 @@ class Watch:
             finally:
                 if sys.getprofile() is not hook:
                     self.serves_once("starts a profiler")
-                elif callable(profiler) or profiler is None:
-                    sys.setprofile(profiler)
                 else:
-                    profiler.enable()  # cProfile's hook is not a function.
+                    _resume(profiler)
         self._note_hidden_effects()
 
     # Events
@@ -127,7 +132,8 @@ class Watch:
             if owner is Owner.STANDARD:
                 self._enter_standard_library(frame)
             elif owner is not Owner.MACHINERY:
-                self._enter(frame, owner)
+                if not _is_generated_for_machinery(frame):
+                    self._enter(frame, owner)
             elif _package_of(frame) == "scipy":
                 self._widen_arguments(frame, deep=True)
             elif frame.f_code.co_name in _SEEDING and frame.f_back and _responsible(frame.f_back):
@@ -244,8 +250,26 @@ class Watch:
             memory[...] = before.reshape(memory.shape)
 
 
+def _resume(profiler: Any) -> None:
+    """A hook that is written in C is no function, and only its own profiler can put it back."""
+    sys.setprofile(profiler if callable(profiler) else None)
+    if callable(profiler) or profiler is None:
+        return
+    if hasattr(profiler, "enable"):
+        profiler.enable()
+    else:
+        message = "Tracing has stopped your profiler. Call the function once before you start it."
+        warnings.warn_explicit(message, RuntimeWarning, *caller())
+
+
 def _package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_generated_for_machinery(frame: FrameType) -> bool:
+    """As the methods of its dataclasses are, which have no file."""
+    is_generated = frame.f_code.co_filename == "<string>"
+    return is_generated and owner_of_module(frame.f_globals.get("__name__")) is Owner.MACHINERY
 
 
 def _package_of_object(value: Any) -> str:
