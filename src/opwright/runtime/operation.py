@@ -21,6 +21,7 @@ from opwright.ir.formulas import with_better_formulas
 from opwright.ir.graph import Graph, ordered, substitute
 from opwright.ir.loops import all_nodes
 from opwright.ir.node import Bundle, Node, Shape, cast, placeholder
+from opwright.ir.sizes import is_symbolic
 from opwright.ir.strides import Strides, contiguous
 from opwright.runtime.context import collector_paused, current, unwatched
 from opwright.runtime.debug import EvaluatedProgram
@@ -35,6 +36,8 @@ Flags = tuple[bool, ...]
 Form = tuple[Shape, DType]
 
 _MOST_LAYOUTS = 256
+_TINY = 1 << 14
+"""Elements in all of a graph, whose reductions are then quicker to repeat than to hand over."""
 _MOST_SHARED = 1024
 _Maker = TypeVar("_Maker", bound=Callable[..., Any])
 
@@ -151,6 +154,8 @@ class Differentiable:
         nodes = ordered([*nodes, *(y for x in nodes if isinstance(x, Bundle) for y in x.results)])
         costly = {node for node in nodes if _is_costly(node)}
         costly -= recomputed(graph.outputs, costly)
+        if not any(is_symbolic(x.size) for x in nodes) and sum(x.size for x in nodes) < _TINY:
+            costly = {node for node in costly if node.op is not ops.REDUCE}
         _, gradients = _gradients(graph, [x for x in graph.outputs if x in active], chosen)
         needed = set(ordered(gradients.values(), stop=costly))
 

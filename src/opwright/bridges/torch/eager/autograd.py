@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -54,11 +55,7 @@ def stub(operation: Operation, tensors: Tensors) -> Stub | None:
     if not (tensors and (matches := stubs.matcher(tensors))):
         return None
     wanted = tuple([x.requires_grad for x in tensors])
-    is_tracked, count = any(wanted) and torch.is_grad_enabled(), len(operation.outputs)
-    split = operation.differentiable(wanted) if is_tracked else None
-    run = stubs.runner(split.forward if split else operation, tensors)
-    # The base class's, since all that `Function.apply` adds is for `torch.func`.
-    apply = super(torch.autograd.Function, _named(operation.name)).apply
+    may_be_tracked, count = any(wanted), len(operation.outputs)
 
     def without_gradients(*given: torch.Tensor) -> Tensors | None:
         if not matches(*given) or _is_profiling() or _forward_ad._current_level >= 0:
@@ -70,10 +67,39 @@ def stub(operation: Operation, tensors: Tensors) -> Stub | None:
             return None
         if _forward_ad._current_level >= 0 or observer.recording:
             return None
-        return apply(how, *given)[:count]  # type: ignore[no-any-return]
+        return apply(*given)[:count]  # type: ignore[no-any-return]
 
-    may_be_tracked, how = any(wanted), split and _Call(split, False, None, run, None)
-    return with_gradients if is_tracked else without_gradients
+    if not (may_be_tracked and _is_grad_enabled()):
+        run = stubs.runner(operation, tensors)
+        return without_gradients
+    split = operation.differentiable(wanted)
+    function = _function_for(split, stubs.runner(split.forward, tensors), len(tensors))
+    # The base class's, since all that `Function.apply` adds is for `torch.func`.
+    apply = super(torch.autograd.Function, function).apply
+    return with_gradients
+
+
+def _function_for(split: Differentiable, run: Callable[[Tensors], Tensors], inputs: int) -> Any:
+    """`_Quick`, with all looked up that is the same for each call."""
+    untracked = [n for n, flag in enumerate(split.tracked) if not flag]
+    saved = itemgetter(*split.saved) if len(split.saved) > 1 else None
+
+    def forward(ctx: Any, *tensors: torch.Tensor) -> Tensors:
+        values = (*tensors, *(outputs := run(tensors)))
+        ctx.to_save = saved(values) if saved else tuple(map(values.__getitem__, split.saved))
+        ctx.materialize_grads = False
+        if untracked:
+            ctx.non_differentiable = tuple(map(outputs.__getitem__, untracked))
+        return outputs
+
+    @unread
+    def backward(ctx: Any, *given: torch.Tensor | None) -> Any:
+        return _gradients(ctx, split, given, inputs)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"opwright.{split.forward.name}", (torch.autograd.Function,), methods)
+    function._backward_cls.apply = backward  # It would only look `backward` up.
+    return function
 
 
 def _is_transformed() -> bool:
@@ -138,8 +164,6 @@ class _Call:
     split: Differentiable
     portable: bool
     line: Origin | None
-    run: Callable[[Tensors], Tensors] | None = None
-    """The forward half, if a stub has it ready."""
     recording: Recording | None = field(default_factory=lambda: observer.recording)
 
     def as_then(self) -> Any:
@@ -179,21 +203,29 @@ def _restored(saved: Tensors, operation: Operation) -> list[torch.Tensor]:
     return tensors
 
 
+def _gradients(ctx: Any, split: Differentiable, given: Sequence[Any], inputs: int) -> Any:
+    flags: tuple[bool, ...]
+    if len(given) == 1:
+        flags, present = (given[0] is not None,), given
+    else:
+        flags, present = tuple([x is not None for x in given]), [x for x in given if x is not None]
+    operation, reaches = split.backward(flags)
+    if not reaches:
+        return (None,) * inputs
+    # The backward half is called like any other operation, so it is differentiable too.
+    saved, quick = ctx.saved_tensors, operation.stub  # They may be unpacked only once.
+    is_plain = quick and not (current.portable or current.debugging)
+    if not is_plain or (results := quick(*saved, *present)) is None:
+        results = call(operation, [*_restored(saved, operation), *present])
+    if len(reaches) == inputs:
+        return tuple(results)
+    return tuple(map(dict(zip(reaches, results, strict=True)).get, range(inputs)))
+
+
 @unread
 def _backward(ctx: Any, *given: torch.Tensor | None) -> Any:
-    gradients: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
-    operation, reaches = ctx.how.split.backward(tuple([x is not None for x in given]))
-    present = [x for x in given if x is not None]
-    # The backward half is called like any other operation, so it is differentiable too.
     with ctx.how.as_then():
-        # Saved tensors may be unpacked only once.
-        saved, quick = ctx.saved_tensors if reaches else (), operation.stub
-        is_plain = quick and not (current.portable or current.debugging)
-        if not is_plain or (results := quick(*saved, *present)) is None:
-            results = call(operation, [*_restored(saved, operation), *present]) if reaches else ()
-    for position, result in zip(reaches, results, strict=True):
-        gradients[1 + position] = result
-    return tuple(gradients)
+        return None, *_gradients(ctx, ctx.how.split, given, len(ctx.needs_input_grad) - 1)
 
 
 class _Quick(torch.autograd.Function):
@@ -201,11 +233,8 @@ class _Quick(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, how: _Call, *tensors: torch.Tensor) -> Any:
-        if how.run:
-            outputs = how.run(tensors)
-        else:
-            with how.as_then():
-                outputs = routes.run(how.split.forward, tensors)
+        with how.as_then():
+            outputs = routes.run(how.split.forward, tensors)
         _keep(ctx, how, tensors, outputs)
         return outputs
 
