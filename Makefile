@@ -8,7 +8,7 @@ TILE_FUZZERS := tests/fuzz/test_fuzzed_chains.py tests/fuzz/test_fuzzed_layers.p
 demo: .venv/base
 	$(BIN)/opwright demo
 
-test: .venv/test
+test: .venv/opencl
 	$(MAKE) -j 2 lint wheel-check
 	$(BIN)/pytest -n 2
 
@@ -22,7 +22,7 @@ lint: .venv/test
 wheel-check: | $(BIN)/python
 	$(BIN)/python tools/check_install.py
 
-fuzz: .venv/test
+fuzz: .venv/opencl
 	OPWRIGHT_TEST_SEEDS=0:20000 $(BIN)/pytest -q -n auto tests/fuzz/test_fuzzed_graphs.py
 	OPWRIGHT_TEST_SEEDS=20000:26000 OPWRIGHT_TEST_CPU=avx2 $(BIN)/pytest -q -n auto tests/fuzz/test_fuzzed_graphs.py
 	OPWRIGHT_TEST_SEEDS=26000:27000 OPWRIGHT_TEST_CPU=sse2 $(BIN)/pytest -q -n auto tests/fuzz/test_fuzzed_graphs.py
@@ -35,7 +35,7 @@ fuzz: .venv/test
 	$(MAKE) fuzz-targets
 
 # PoCL's optimiser is on for the last seeds, as it is for users.
-fuzz-targets: .venv/test
+fuzz-targets: .venv/opencl
 	OPWRIGHT_TEST_SEEDS=1000:1200 OPWRIGHT_TEST_TARGET=interpreter $(BIN)/pytest -q -n auto $(TILE_FUZZERS)
 	OPWRIGHT_TEST_SEEDS=1200:1300 OPWRIGHT_TEST_TARGET=triton $(BIN)/pytest -q -n auto $(TILE_FUZZERS)
 	OPWRIGHT_TEST_SEEDS=1300:1400 OPWRIGHT_TEST_TARGET=opencl $(BIN)/pytest -q -n auto $(TILE_FUZZERS)
@@ -82,4 +82,11 @@ $(BIN)/python:
 
 .venv/test .venv/bench: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[$*]'
+	touch $@
+
+# The PoCL that pip installs cannot compile for the newest CPUs. conda-forge's then takes its place.
+.venv/opencl: .venv/test
+	$(BIN)/python -c 'import opwright as ow; (ow.ones(2, device="opencl") * 2).tolist()' 2> /dev/null || { \
+		micromamba create --yes --quiet --prefix $(CURDIR)/.venv/pocl --channel conda-forge pocl-cpu=7.1 && \
+		cp .venv/pocl/etc/OpenCL/vendors/pocl.icd .venv/lib/*/site-packages/pyopencl/.libs/; }
 	touch $@
