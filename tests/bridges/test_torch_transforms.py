@@ -299,3 +299,36 @@ def test_an_eager_call_does_not_load_pytorchs_compiler():
         print("torch._dynamo" in sys.modules)
     """
     assert run_python(code) == "False"
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_make_fx_records_an_op_that_has_run_before(requires_grad):
+    op, x = ow.primitive(lambda x: ow.tanh(x) * x), torch.randn(5, requires_grad=requires_grad)
+    for _ in range(4):
+        op(x)
+    assert_close(make_fx(lambda x: op(x))(x)(2 * x), (2 * x).tanh() * 2 * x, 1e-6)
+
+
+def test_a_sparse_gradient_reaches_an_op():
+    x = torch.ones(4, 3, requires_grad=True)
+    table = ow.primitive(lambda x: x * x)(x)
+    torch.nn.functional.embedding(torch.tensor([1]), table, sparse=True).sum().backward()
+    assert x.grad.sum(1).tolist() == [0, 6, 0, 0]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_records_an_op_that_has_run_before():
+    op, x = ow.primitive(lambda x: ow.tanh(x @ x)), torch.randn(4, 4)
+    op(x), op(x)
+    assert_close(torch.jit.trace(lambda x: op(x), x)(2 * x), (4 * x @ x).tanh(), 1e-5)
+
+
+def test_the_first_call_of_a_process_counts_its_flops():
+    code = """
+        import torch, opwright as ow
+        from torch.utils.flop_counter import FlopCounterMode
+        with FlopCounterMode(display=False) as counter:
+            ow.primitive(lambda x: x @ x)(torch.ones(4, 4))
+        print(counter.get_total_flops())
+    """
+    assert run_python(code) == "128"

@@ -32,6 +32,8 @@ _CALLS_FOR_A_STUB = 64
 """The second call makes one. Later ones that it does not serve replace it only now and then."""
 _forward_ad = torch.autograd.forward_ad
 _is_grad_enabled = torch.is_grad_enabled
+_modes = torch._C._len_torch_dispatch_stack
+"""Tensors that match can still meet a tracer's mode, or that of fake tensors."""
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
@@ -58,14 +60,14 @@ def stub(operation: Operation, tensors: Tensors) -> Stub | None:
     may_be_tracked, count = any(wanted), len(operation.outputs)
 
     def without_gradients(*given: torch.Tensor) -> Tensors | None:
-        if not matches(*given) or _is_profiling() or _forward_ad._current_level >= 0:
+        if not matches(*given) or _is_profiling() or _forward_ad._current_level >= 0 or _modes():
             return None
         return None if may_be_tracked and _is_grad_enabled() else run(given)
 
     def with_gradients(*given: torch.Tensor) -> Tensors | None:
         if not (matches(*given) and _is_grad_enabled() and current.records_gradients):
             return None
-        if _forward_ad._current_level >= 0 or observer.recording:
+        if _forward_ad._current_level >= 0 or observer.recording or _modes():
             return None
         return apply(*given)[:count]  # type: ignore[no-any-return]
 
@@ -216,7 +218,8 @@ def _gradients(ctx: Any, split: Differentiable, given: Sequence[Any], inputs: in
     saved, quick = ctx.saved_tensors, operation.stub  # They may be unpacked only once.
     is_plain = quick and not (current.portable or current.debugging)
     if not is_plain or (results := quick(*saved, *present)) is None:
-        results = call(operation, [*_restored(saved, operation), *present])
+        dense = [x if x.layout is torch.strided else x.to_dense() for x in present]
+        results = call(operation, [*_restored(saved, operation), *dense])
     if len(reaches) == inputs:
         return tuple(results)
     return tuple(map(dict(zip(reaches, results, strict=True)).get, range(inputs)))

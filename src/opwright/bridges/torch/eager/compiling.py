@@ -11,7 +11,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.flop_counter import register_flop_formula
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.flop_counter import FlopCounterMode, flop_registry, register_flop_formula
 
 from opwright.bridges.torch.eager import memory, portable, routes, shipping, sizes
 from opwright.bridges.torch.eager.frames import unread
@@ -102,6 +103,12 @@ def _(name: str, tensors: list[torch.Tensor], **_: Any) -> int:
     return _product_flops(operation_named(name, forms_of(tensors)).graph)
 
 
+# A counter that is already running has made its own copy of the formulas.
+for _mode in _get_current_dispatch_mode_stack():
+    if isinstance(_counter := getattr(_mode, "counter", None), FlopCounterMode):
+        _counter.flop_registry[torch.ops.opwright.call] = flop_registry[torch.ops.opwright.call]
+
+
 def _product_flops(graph: Graph) -> int:
     total = 0
     for node in ordered(graph.results):
@@ -166,6 +173,7 @@ def record(operation: Operation, tensors: Sequence[torch.Tensor]) -> list[torch.
 
 
 def recorded(name: str, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    tracked = torch.is_grad_enabled() and current.records_gradients
+    # `torch.jit.trace` must record the same under `no_grad`, where it checks itself.
+    tracked = (torch.is_grad_enabled() or torch.jit.is_tracing()) and current.records_gradients
     outputs: list[torch.Tensor] = _op(name, [x if tracked else x.detach() for x in tensors])
     return outputs

@@ -31,14 +31,14 @@ class ShapeRule(NamedTuple):
 
 def present(shape: Sequence[Any]) -> Shape:
     """Reading a length this way does not fix it."""
-    return tuple(n if isinstance(n, int) else n.node.hint for n in shape)
+    return tuple(n.node.hint if isinstance(n, torch.SymInt) else int(n) for n in shape)
 
 
 def labelled(tensors: Sequence[torch.Tensor]) -> tuple[Labels, list[torch.SymInt]]:
     found: dict[Any, tuple[int, torch.SymInt]] = {}
 
     def label(length: Any) -> int | None:
-        if isinstance(length, int) or length.node.expr.is_number:
+        if not isinstance(length, torch.SymInt) or length.node.expr.is_number:
             return None
         return found.setdefault(length.node.expr, (len(found), length))[0]
 
