@@ -299,3 +299,11 @@ def test_each_op_comes_back_from_a_file(tmp_path):
             results = (test_ops.as_list(op(*arrays)) for op in (loaded, ow.primitive(case.ours)))
             for found, expected in zip(*results, strict=True):
                 assert_close(found, expected, 1e-12)
+
+
+def test_a_refusal_names_the_line_that_needs_a_plain_length(tmp_path):
+    def function(x):
+        return x / len(x)
+
+    with pytest.raises(ow.Error, match=r"return x / len\(x\)"):
+        shipped(tmp_path, function, normal(3), shapes="n")

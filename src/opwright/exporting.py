@@ -60,9 +60,10 @@ def export(
     writer.cover(op, call_at, tuple(lengths.values()), closed=False)
     if writer.fixed_symbol is not None:
         raise UnexportableError(
-            f"{name} needs a trace for each length of {[*lengths][writer.fixed_symbol]}, as a "
-            "Python loop over it, len() or an op that needs its value does. Use ow.scan and "
-            ".shape, or mark that axis with _."
+            f"{name} needs a trace for each length of {[*lengths][writer.fixed_symbol]}, since "
+            "the line below needs that as a plain number, as len() and Python's loops do. Use "
+            ".shape and ow.scan, or mark that axis with _.",
+            writer.fixed_at.get(writer.fixed_symbol),
         )
     text = json.dumps(writer.contents() | {"names": [*lengths]}, separators=(",", ":"))
     if len(text) > MOST_TEXT:

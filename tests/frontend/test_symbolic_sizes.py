@@ -50,6 +50,9 @@ def test_the_second_trace_and_its_plan_serve_all_later_sizes(door, plans):
         lambda x: functional.pad(x, (0, 0, 0, 50 - x.shape[0])),
         lambda x: functional.binary_cross_entropy_with_logits(x, x.sigmoid()),
         lambda x: torch.fft.ifft(x, dim=0).real,
+        lambda x: x.roll(x.shape[0] - 3, 0) + x.chunk(2, 1)[1],
+        lambda x: functional.interpolate(x.T[None], scale_factor=2),
+        lambda x: functional.interpolate(x[:, None], size=5, mode="linear"),
         lambda x: x.unflatten(1, (3, 1)) * 2,
     ],
 )

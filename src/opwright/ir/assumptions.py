@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
+from opwright.errors import Origin, caller
 from opwright.ir import polynomials
 from opwright.ir.polynomials import QUOTIENT, Polynomial
 
@@ -61,6 +62,8 @@ class Assumptions:
         self.values, self.is_exact, self._given = list(values), is_exact, len(values)
         self.solved: dict[int, Polynomial] = {}
         """What the equations so far say of some symbols, in terms of the others."""
+        self.fixed_at: dict[int, Origin] = {}
+        """The line of a trace that has reduced each symbol to a number."""
         self._derived: list[Polynomial] = []
         self._relations: dict[tuple[Polynomial, Relation], None] = {}
         self._known: dict[Polynomial, int] = {}
@@ -116,6 +119,8 @@ class Assumptions:
             known = {number: value}
             self.solved = {x: polynomials.substituted(y, known) for x, y in self.solved.items()}
             self.solved |= known
+            if self.is_exact and polynomials.as_number(value) is not None:
+                self.fixed_at[number] = caller()
 
     def _in_blocks(self, number: int, size: int) -> Polynomial:
         blocks, rest = divmod(self.values[number], size)

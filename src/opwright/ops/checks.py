@@ -93,8 +93,6 @@ def one_of(op: str, name: str, value: Any, choices: Sequence[str]) -> None:
 
 
 def common_shape(op: str, shapes: Sequence[Shape]) -> Shape:
-    if shapes and shapes.count(shapes[0]) == len(shapes):
-        return shapes[0]
     if (shape := broadcast_together(shapes)) is None:
         listed = " and ".join(map(str, shapes))
         raise ShapeError(f"{op} cannot broadcast the shapes {listed} together.")

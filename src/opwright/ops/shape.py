@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from itertools import count, pairwise
+from itertools import count, cycle, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -291,7 +291,7 @@ def roll(x: Array, shift: int | Sequence[int], axis: Axes = None) -> Array:
     shifts, axes = wholes("roll", "a shift", shift), wholes("roll", "an axis", axis)
     if len({len(shifts), len(axes)} - {1}) > 1:
         raise ShapeError(f"roll needs one shift for each axis, but got {shift} for {axis}.")
-    for steps, n in np.broadcast(shifts, axes):
+    for steps, n in islice(zip(cycle(shifts), cycle(axes)), max(len(shifts), len(axes))):
         n = one_axis("roll", n, x.shape)
         x = concat(split(x, [-steps % max(x.shape[n], 1)], n)[::-1], n)
     return x

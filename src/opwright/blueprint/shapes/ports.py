@@ -120,7 +120,7 @@ def constrained(constraint: Constraint, facts: Facts) -> None:
         return  # It branches on a length that is still open.
     for n, (port, said) in enumerate(runs[EXAMPLE]):
         if port in edges and isinstance(said, tuple):
-            (shape,) = read_off({x: [y[n][1]] for x, y in runs.items()}, known, facts.names)
+            (shape,) = read_off({x: [y[n][1]] for x, y in runs.items()}, known, None)
             facts.set_shape(edges[port], [Unknown(x, node) for x in shape], node)
         elif port in edges:
             facts.set_dtype(edges[port], said, node)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opwright.errors import Origin
 from opwright.frontend.exported import FORMAT
 from opwright.frontend.tracing.arguments import Arguments
 from opwright.frontend.tracing.general import GeneralTrace, Relations
@@ -55,6 +56,7 @@ class Writer:
         """What each variant returns, with a `Slot` for each array."""
         self.fixed_symbol: int | None = None
         """One that took all the traces, though no other length had changed."""
+        self.fixed_at: dict[int, Origin] = {}
         self.has_one_shape_rule = True
         self._name, self._labels = name, labels
         self._regions: list[_Region] = []
@@ -140,6 +142,7 @@ class Writer:
         # Another compiler passes the key as it does any argument.
         draws = 0 if closed else traced.draws
         where = general.relations()
+        self.fixed_at |= general.lines_that_fix()
         self.variants.append({"at": values, "where": where, "draws": draws, "graph": encoded})
         slots = [Slot(n, x.dtype) for n, x in enumerate(graph.outputs)]
         self.results.append(result := traced.result.fill(slots, found))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from opwright.errors import Origin
 from opwright.frontend.tracing.arguments import Arguments
 from opwright.frontend.tracing.families import Pattern, Symbols
 from opwright.frontend.tracing.outside.guard import Found
@@ -64,6 +65,11 @@ class GeneralTrace:
         """For code that cannot take symbols."""
         self._symbols = None
         self.renamed = {}
+
+    def lines_that_fix(self) -> dict[int, Origin]:
+        """By label."""
+        found = self._assumptions.fixed_at if self._assumptions else {}
+        return {polynomials.symbols(p)[0]: found[n] for n, p in self.renamed.items() if n in found}
 
     def relations(self) -> Relations:
         """Over the labels: where the code does what it has done so far."""

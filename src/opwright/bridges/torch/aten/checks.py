@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from opwright.bridges.torch.aten.interpolating import interpolate
 from opwright.bridges.torch.aten.sizes import present
 from opwright.bridges.torch.eager.memory import TO_TORCH
 from opwright.errors import BoundsError, Error, TraceError
@@ -172,6 +173,7 @@ def _quantile(function: Any, input: torch.Tensor, q: Any, *args: Any, **kwargs: 
 _QUANTILES = (torch.quantile, torch.nanquantile, torch.Tensor.quantile, torch.Tensor.nanquantile)
 COMPOSITES: dict[Any, Any] = {
     functional.one_hot: _one_hot,
+    functional.interpolate: interpolate,
     **{function: functools.partial(_quantile, function) for function in _QUANTILES},
 }
-"""What to call in the place of functions that lose their checks before any op is dispatched."""
+"""What to call in the place of functions that lose checks or symbols before an op is dispatched."""

@@ -17,6 +17,7 @@ from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tracing.custom import graded
 from opwright.frontend.tracing.trace import wrap
 from opwright.ir import build, dtypes
+from opwright.ir.sizes import same
 from opwright.ops import create, sample
 from opwright.ops.checks import unrounded
 
@@ -27,7 +28,11 @@ def _on_axis(values: Any, axis: int, count: int) -> Tensor:
 
 def _nearest(name: str, x: Tensor, lengths: Sequence[int], *scales: Any) -> Any:
     """The kernel itself says which element each result copies, as that depends on its rounding."""
-    space = x.shape[2:]
+    if same(tuple(lengths), tuple(2 * n for n in x.shape[2:])) and {*scales} <= {None, 2}:
+        apart = (*x.shape[:2], *(m for n in x.shape[2:] for m in (n, 1)))
+        doubled = (*x.shape[:2], *(m for n in x.shape[2:] for m in (n, 2)))
+        return x.reshape(apart).broadcast_to(doubled).reshape(*x.shape[:2], *lengths).clone()
+    space, lengths = list(map(int, x.shape[2:])), list(map(int, lengths))
     dtype = torch.float64 if x.dtype == dtypes.float64 else torch.float32
     indices, backward = [], []
     for axis, length in enumerate(space):

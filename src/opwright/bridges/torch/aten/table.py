@@ -109,7 +109,7 @@ def _vector_norm(x: Tensor, order: float, dims: Any, keepdim: bool) -> Any:
 
 def _split(x: Tensor, sizes: Any, dim: int) -> list[Tensor]:
     if isinstance(sizes, int):
-        sizes = [sizes] * max(1, math.ceil(x.shape[dim] / sizes))
+        sizes = [sizes] * max(1, -(-x.shape[dim] // sizes))
     return [along(x, dim, slice(sum(sizes[:n]), sum(sizes[: n + 1]))) for n in range(len(sizes))]
 
 

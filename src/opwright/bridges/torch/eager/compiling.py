@@ -174,6 +174,8 @@ def record(operation: Operation, tensors: Sequence[torch.Tensor]) -> list[torch.
 
 def recorded(name: str, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     # `torch.jit.trace` must record the same under `no_grad`, where it checks itself.
-    tracked = (torch.is_grad_enabled() or torch.jit.is_tracing()) and current.records_gradients
+    tracked = (
+        torch.is_grad_enabled() or bool(torch._C._get_tracing_state())
+    ) and current.records_gradients
     outputs: list[torch.Tensor] = _op(name, [x if tracked else x.detach() for x in tensors])
     return outputs
