@@ -16,7 +16,7 @@ from opwright.ir.strides import check_size
 from opwright.targets.device import Allocation, Device, DeviceArray, Launcher
 from opwright.targets.steps import KernelStep
 from opwright.targets.target import Source
-from opwright.targets.triton import library, toolchain
+from opwright.targets.triton import launching, library, toolchain
 from opwright.targets.triton.target import Triton
 
 _TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.SUPPORTED}
@@ -127,7 +127,7 @@ class Cuda(TorchDevice):
         return torch.cuda.device(self.memory)
 
     def launcher(self, source: Source) -> toolchain.Launcher:
-        return toolchain.on_gpu(source, self.memory.index)
+        return launching.on_gpu(source, self.memory.index)
 
     def stream(self) -> int | None:
         is_captured = torch.cuda.is_current_stream_capturing()

@@ -92,10 +92,6 @@ def target_named(arch: str) -> GPUTarget:
     raise ArgumentError(f"An architecture is named like 'sm_90' or 'gfx942', not {arch!r}.")
 
 
-def present_target() -> GPUTarget:
-    return triton.runtime.driver.active.get_current_target()
-
-
 @functools.lru_cache(_MOST_KERNELS)
 def compiled(source: Source, target: GPUTarget, device: int | None = None) -> Any:
     """Triton keeps the result on disk. Loaded code belongs to one `device`."""
@@ -159,13 +155,6 @@ def _output(command: list[str], content: bytes) -> str:
         return subprocess.check_output(
             [*command, "kernel"], cwd=folder, stderr=subprocess.STDOUT, text=True
         )
-
-
-def on_gpu(source: Source, device: int) -> Launcher:
-    """It launches on the current stream of the current device, which must be `device`."""
-    kernel = compiled(source, present_target(), device)
-    kernel[1, 1, 1]  # This loads it, which would otherwise wait for a launch, perhaps in a capture.
-    return lambda programs, arguments: kernel[programs, 1, 1](*arguments)
 
 
 _HELD_AS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.float64}
