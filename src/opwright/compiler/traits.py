@@ -90,6 +90,8 @@ class Traits(NamedTuple):
     most_row_reductions: float = math.inf
     """In one kernel. On a GPU, each needs registers of its own."""
     most_buffers: int | None = None
+    shares_launches: bool = False
+    """It needs tiles that any number of threads can hold."""
     widest_finished_sum: int = 1 << 14
     """A weight's gradient always gets a finishing stage, so a larger batch needs no new kernel."""
 

@@ -12,12 +12,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.compiler.loops.passes import lower, lower_tiles
+from opwright.compiler.loops.passes import lower_for_grid
 from opwright.compiler.loops.schedule import ALIGNMENT, Binding
 from opwright.compiler.schedule import kernel as k
 from opwright.compiler.schedule.kernel import Action, Launch, Pointer
 from opwright.compiler.schedule.memory import aligned
-from opwright.compiler.schedule.plan import Plan, Repeat, Routine, TileLaunch, all_actions
+from opwright.compiler.schedule.plan import (
+    Plan,
+    Repeat,
+    Routine,
+    SharedLaunch,
+    TileLaunch,
+    all_actions,
+)
 from opwright.compiler.schedule.statements import Buffer
 from opwright.ir import dtypes
 from opwright.ir.build import Bounds
@@ -60,7 +67,7 @@ class Location(NamedTuple):
 
 
 class KernelStep(NamedTuple):
-    action: Launch | TileLaunch
+    action: Launch | TileLaunch | SharedLaunch
     source: Source
     locations: list[Location]
     """Of its memories, but for the status words."""
@@ -155,10 +162,10 @@ class Steps:
             return self._loop(action, frame)
         if isinstance(action, Routine):
             return LibraryStep(action, [self._locate(x, frame) for x in action.pointers])
-        assert isinstance(action, Launch | TileLaunch)
+        assert isinstance(action, Launch | TileLaunch | SharedLaunch)
         located = {name: self._locate(x, frame) for name, x in action.named_pointers().items()}
         bases = [x.base for x in located.values()]
-        slots = (name for name in located if name.startswith("s"))
+        slots = (name for name in located if name not in ("left", "right", "bounds"))
         state = [name for name in slots if located[name].base in self._planned.state]
         side_by_side = len(frame.arena.starts)
         is_plain = side_by_side == 1 and not state
@@ -182,17 +189,21 @@ class Steps:
         return self._kernel(action, binding, list(located.values()))
 
     def _kernel(
-        self, launch: Launch | TileLaunch, binding: Binding, locations: list[Location]
+        self,
+        launch: Launch | TileLaunch | SharedLaunch,
+        binding: Binding,
+        locations: list[Location],
     ) -> KernelStep:
         target, checks = self._planned.target, self._planned.plan.checks
-        if isinstance(launch, TileLaunch):
-            function, interface = lower_tiles(launch, target.traits, binding)
-            programs, values = interface.programs, interface.values
-        else:
-            function, *_, programs, values = lower(launch, target.traits, binding)
-            for n in {x.inputs[1].attr for x in launch.kernel.effects if x.op is k.FAULT}:
-                bounds = checks[int(launch.params[n][0].real) - 1]
-                values[f"p{n}"] = CHECKS.setdefault(bounds, len(CHECKS) + 1)
+        function, interface = lower_for_grid(launch, target.traits, binding)
+        programs, values = interface.programs, interface.values
+        members = launch.prefixed if isinstance(launch, SharedLaunch) else {"": launch}
+        for prefix, member in members.items():
+            effects = member.kernel.effects if isinstance(member, Launch) else ()
+            for name in {f"{prefix}p{x.inputs[1].attr}" for x in effects if x.op is k.FAULT}:
+                bounds = checks[int(values[name].real) - 1]
+                values[name] = CHECKS.setdefault(bounds, len(CHECKS) + 1)
+        values["programs_each"] = programs
         source = target.source(function)
         iterations = len(locations[0].starts) if binding.is_spread else 1
         values["programs"] = programs = programs * iterations

@@ -27,6 +27,7 @@ _ROW_BLOCK = 4096
 _LONGEST_SCATTER = 4096
 _DEEPEST_PRODUCT = 1 << 16
 _USEFUL_ROW = 32
+_FEW_PARTIAL_SUMS, _MOST_PARTIAL_SUMS = 64, 1024
 
 
 class Reduction(NamedTuple):
@@ -103,6 +104,8 @@ def _along_rows(x: Node, combine: Op) -> Node:
 
 def _down_columns(x: Node, combine: Op, traits: Traits) -> Node:
     groups, _, width = x.shape
+    if not traits.costs.is_native:
+        return _down_a_grid(x, combine, traits)
     stages_owed = 2 if groups == 1 and width <= traits.widest_finished_sum else 1
     while x.shape[1] > 1 or stages_owed > 0:
         rows = x.shape[1]
@@ -110,6 +113,20 @@ def _down_columns(x: Node, combine: Op, traits: Traits) -> Node:
         x = Node(COLUMN_REDUCTION, (x,), shape, x.dtype, Reduction(combine, width, rows))
         stages_owed -= 1
     return x
+
+
+def _down_a_grid(x: Node, combine: Op, traits: Traits) -> Node:
+    """Each column of partial sums is finished as a row, so that what follows it fuses."""
+    groups, rows, width = x.shape
+    source = x
+    while source.op in ops.VIEWS:
+        (source,) = source.inputs
+    is_stored = source.op in (ops.MATMUL, ops.RESULT) and rows <= _FEW_PARTIAL_SUMS
+    while not is_stored or rows > _MOST_PARTIAL_SUMS:
+        shape = (groups, -(-rows // traits.chunk_rows(rows, width)), width)
+        x = Node(COLUMN_REDUCTION, (x,), shape, x.dtype, Reduction(combine, width, rows))
+        rows, is_stored = shape[1], True
+    return _along_rows(build.reshape(build.transpose_matrices(x), (groups * width, rows)), combine)
 
 
 @_RULES.on(ops.SCATTER_ADD)

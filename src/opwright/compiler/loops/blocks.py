@@ -15,7 +15,7 @@ from opwright.ir.node import Node
 _REGISTER_FILE = 1 << 16
 _USUAL_REGISTERS, _MOST_REGISTERS = 64, 160
 """For the values of a thread's elements. It has 255, and needs the rest for addresses and masks."""
-_SECTOR_COLUMNS = 32
+_SECTOR_ROWS, _SECTOR_COLUMNS = 8, 32
 _TOLERATED_PADDING = 1.15
 _TILES_PER_SUM = 32
 _SLAB_BYTES = 64
@@ -57,6 +57,15 @@ def row_schedule(
     most_rows = (chunk_rows if launch.group_rows else tile) if kernel.row_lengths else 1
     if any(node.op in (k.REDUCE_ROW, ops.CUMSUM) for node in kernel.nodes):
         columns = _ceil2(launch.width)
+        if (
+            most_rows > 1
+            and tile < _SECTOR_ROWS * columns
+            and _reads_across_rows(kernel, variation)
+        ):
+            columns = min(columns, max(2 * tile // _SECTOR_ROWS, _SECTOR_COLUMNS))
+            return _holding(_SECTOR_ROWS, columns, 2 * group.threads)._replace(
+                sweeps=True, sum_block=_TILES_PER_SUM
+            )
         if threads := _threads_to_hold(columns, tile, registers, group):
             return _holding(min(tile // columns, most_rows), columns, threads)
         return _holding(1, 2 * tile, 2 * group.threads)._replace(

@@ -1,5 +1,6 @@
 """What a kernel's function takes, and which rows and columns one of its tasks does."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from opwright.compiler.loops import ir
 from opwright.compiler.loops.addressing import digits
-from opwright.compiler.loops.builder import Builder
+from opwright.compiler.loops.builder import Builder, Variable
 from opwright.compiler.loops.ir import TRUE, AxisKind, Memory, Value
 from opwright.compiler.loops.schedule import ALIGNMENT, Binding, Schedule
 from opwright.compiler.loops.status import FAILED_CHECK
@@ -47,6 +48,17 @@ class Interface:
             memory = b.memory(name, buffer.dtype, alignment, binding.allocations.get(name))
             self.arrays[name] = Array(memory, self.number(0), TRUE)
         self.params: list[Value] = []
+        self._prefix = ""
+        self._share: tuple[Value, Variable] | None = None
+        """In a shared launch: the program's number, and where the next member's programs start."""
+
+    def member(self, prefix: str, program: Value, start: Variable) -> "Interface":
+        """For one kernel of a shared launch, inside the grid."""
+        member = copy.copy(self)
+        own = (x for x in self.arrays if x.startswith(prefix))
+        member.arrays = {x.removeprefix(prefix): self.arrays[x] for x in own}
+        member._prefix, member._share = prefix, (program, start)
+        return member
 
     def take_params(self, launch: Launch, *, on_grid: bool) -> None:
         strides = _strides(launch) if on_grid else set()
@@ -66,8 +78,8 @@ class Interface:
         return self._argument(name, value, self.binding.offsets, _divisor(value))
 
     def _argument(self, name: str, value: Scalar, dtype: dtypes.DType, divisor: int) -> Value:
-        self.values[name] = value
-        return self._b.argument(name, dtype, divisor)
+        self.values[self._prefix + name] = value
+        return self._b.argument(self._prefix + name, dtype, divisor)
 
     def task_from_driver(self) -> Task:
         return Task(*map(self._b.argument, Task._fields))
@@ -83,6 +95,12 @@ class Interface:
         """Gives the number of a program, among those of one iteration."""
         self.programs = programs
         b, total = self._b, self.count("programs", programs)
+        if self._share:
+            program, start = self._share
+            first, start.value = start.value, b.place(start.value + total)
+            with b.when((first <= program) & (program < start.value)):
+                yield program - first
+            return
         with b.loop("program", 0, total, kind=AxisKind.GRID) as program:
             if self.binding.state:
                 is_healthy = b.load(self.status, self.number(FAILED_CHECK)).equals(0)

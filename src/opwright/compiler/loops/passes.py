@@ -1,5 +1,6 @@
 """From a launch to a function of the loop IR: the passes, in order."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from opwright.compiler.dump import dumped, is_dumping, run_passes
 from opwright.compiler.loops import blocks, guards, vectors
 from opwright.compiler.loops.addressing import narrow_offsets
-from opwright.compiler.loops.builder import Builder
+from opwright.compiler.loops.builder import Builder, Variable
 from opwright.compiler.loops.interface import Interface
 from opwright.compiler.loops.ir import Function
 from opwright.compiler.loops.printer import text_of
@@ -19,9 +20,8 @@ from opwright.compiler.loops.tiles import TileWriter
 from opwright.compiler.loops.variation import Variation, classify
 from opwright.compiler.loops.verifier import verify
 from opwright.compiler.schedule.kernel import Kernel, Launch
-from opwright.compiler.schedule.plan import TileLaunch
-from opwright.compiler.traits import Core, Traits
-from opwright.ir.dtypes import Scalar
+from opwright.compiler.schedule.plan import SharedLaunch, TileLaunch
+from opwright.compiler.traits import Core, ThreadGroup, Traits
 
 
 class Lowered(NamedTuple):
@@ -30,9 +30,6 @@ class Lowered(NamedTuple):
     sweeps: Sweeps
     cell_bytes: int
     """The scratch memory for each tile of a task's columns."""
-    programs: int
-    values: dict[str, Scalar]
-    """Of the arguments."""
 
 
 def kernel_passes(
@@ -47,50 +44,80 @@ def kernel_passes(
 
 
 def lower(launch: Launch, traits: Traits, binding: Binding) -> Lowered:
-    """On a core, a matmul is the target's own routine, and this gives its epilogue."""
+    """For a core. A matmul is the target's own routine, and this gives its epilogue."""
+    b = Builder()
+    interface = Interface(b, launch.named_pointers(with_operands=False), binding)
+    kernel, schedule, sweeps = _scheduled(launch, traits, binding)
+    interface.take_params(launch, on_grid=False)
+    writer = RowWriter(b, interface, kernel, schedule, sweeps)
+    writer.write(interface.task_from_driver())
+    function = _finished(b, _kind(launch), schedule.threads)
+    return Lowered(function, schedule, sweeps, writer.cells.bytes if writer.cells else 0)
+
+
+def lower_for_grid(
+    launch: Launch | TileLaunch | SharedLaunch, traits: Traits, binding: Binding
+) -> tuple[Function, Interface]:
+    b = Builder()
+    interface = Interface(b, launch.named_pointers(), binding)
+    if not isinstance(launch, SharedLaunch):
+        return _finished(b, _kind(launch), _write(b, interface, launch, traits)), interface
+    group = traits.processor
+    assert isinstance(group, ThreadGroup)
+    traits = traits._replace(processor=group._replace(most_threads=2 * group.threads))
+    shapes, start = [], Variable(interface.number(0))
+    with interface.grid(0) as program:
+        for prefix, kernel in launch.prefixed.items():
+            member = interface.member(prefix, program, start)
+            shapes.append(_write(b, member, kernel, traits))
+            interface.programs += member.programs
+    return _finished(b, _kind(launch.members[0]), max(shapes, key=math.prod)), interface
+
+
+def _write(
+    b: Builder, interface: Interface, launch: Launch | TileLaunch, traits: Traits
+) -> tuple[int, int]:
+    """Gives the threads along each side of a tile."""
+    if isinstance(launch, TileLaunch):
+        return TileWriter(b, interface, launch.call, traits).write()
+    assert isinstance(traits.processor, ThreadGroup)
+    kernel, schedule, sweeps = _scheduled(launch, traits, interface.binding)
+    interface.take_params(launch, on_grid=True)
+    if launch.product:
+        passes = kernel_passes(launch, traits, interface.binding)
+        widening = None if traits.processor.multiplies_half_floats else traits.kernel_rules
+        prologues = [x and run_passes(passes.items(), x) for x in launch.prologues]
+        product = ProductWriter(b, interface, kernel, schedule, launch.product, prologues)
+        product.write(sweeps, widening)
+        return schedule.threads
+    rows = (
+        traits.chunk_rows(launch.group_rows, launch.width) if launch.group_rows else schedule.rows
+    )
+    with interface.tasks_on_grid(launch, schedule, rows) as task:
+        writer = RowWriter(b, interface, kernel, schedule, sweeps)
+        writer.write(task, holds_rows=rows <= schedule.rows)
+    return schedule.threads
+
+
+def _scheduled(launch: Launch, traits: Traits, binding: Binding) -> tuple[Kernel, Schedule, Sweeps]:
     passes = kernel_passes(launch, traits, binding)
     kernel = run_passes(passes.items(), dumped("kernel", launch.kernel))
     variation = classify(kernel)
     schedule = dumped("schedule", _schedule(launch, kernel, variation, traits, binding))
-    sweeps = dumped("sweeps", Sweeps(kernel, variation, schedule))
+    return kernel, schedule, dumped("sweeps", Sweeps(kernel, variation, schedule))
 
-    b, processor, cell_bytes = Builder(), traits.processor, 0
-    on_grid = not isinstance(processor, Core)
-    interface = Interface(b, launch.named_pointers(with_operands=on_grid), binding)
-    interface.take_params(launch, on_grid=on_grid)
-    if isinstance(processor, Core):
-        writer = RowWriter(b, interface, kernel, schedule, sweeps)
-        writer.write(interface.task_from_driver())
-        cell_bytes = writer.cells.bytes if writer.cells else 0
-    elif launch.product:
-        widening = None if processor.multiplies_half_floats else traits.kernel_rules
-        prologues = [x and run_passes(passes.items(), x) for x in launch.prologues]
-        ProductWriter(b, interface, kernel, schedule, launch.product, prologues).write(
-            sweeps, widening
-        )
-    else:
-        chunk_rows = schedule.rows
-        if launch.group_rows:
-            chunk_rows = traits.chunk_rows(launch.group_rows, launch.width)
-        with interface.tasks_on_grid(launch, schedule, chunk_rows) as task:
-            writer = RowWriter(b, interface, kernel, schedule, sweeps)
-            writer.write(task, holds_rows=chunk_rows <= schedule.rows)
 
-    kind = "matmul" if launch.product else "scatter" if launch.rows_in_order else "rows"
-    function = dumped("loops", b.function(kind, schedule.threads), text_of)
+def _kind(launch: Launch | TileLaunch) -> str:
+    if isinstance(launch, TileLaunch):
+        return "tiles"
+    return "matmul" if launch.product else "scatter" if launch.rows_in_order else "rows"
+
+
+def _finished(b: Builder, kind: str, threads: tuple[int, int]) -> Function:
+    function = dumped("loops", b.function(kind, threads), text_of)
     if is_dumping():
         verify(function)
-    return Lowered(function, schedule, sweeps, cell_bytes, interface.programs, interface.values)
-
-
-def lower_tiles(launch: TileLaunch, traits: Traits, binding: Binding) -> tuple[Function, Interface]:
-    b = Builder()
-    interface = Interface(b, launch.named_pointers(), binding)
-    threads = TileWriter(b, interface, launch.call, traits).write()
-    function = dumped("loops", b.function("tiles", threads), text_of)
-    if is_dumping():
-        verify(function)
-    return function, interface
+    return function
 
 
 def _schedule(

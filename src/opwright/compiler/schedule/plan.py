@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from opwright.compiler.graph.records import Record
-from opwright.compiler.schedule.kernel import Action, Pointer, start_of
+from opwright.compiler.schedule.kernel import Action, Launch, Pointer, start_of
 from opwright.compiler.schedule.statements import Buffer, Call
+from opwright.ir import ops
 from opwright.ir.build import Bounds
+from opwright.ir.graph import ordered
 from opwright.ir.loops import Loop, TileLoop
 
 
@@ -53,9 +55,35 @@ class TileLaunch(Action):
     def buffers(self) -> list[Buffer]:
         return [pointer.buffer for pointer in self.named_pointers().values()]
 
+    @property
+    def products(self) -> int:
+        return sum(x.op is ops.MATMUL for x in ordered(self.call.node.attr.body.outputs))
+
     def named_pointers(self) -> dict[str, Pointer]:
         stacked = (Pointer(x, 0) for x in self.call.targets[self.call.node.attr.carried :])
         return {f"s{n}": x for n, x in enumerate([*map(start_of, self.call.operands), *stacked])}
+
+
+@dataclass
+class SharedLaunch(Action):
+    """Kernels that need nothing of one another, as one."""
+
+    members: list[Launch | TileLaunch]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [buffer for member in self.members for buffer in member.buffers]
+
+    @property
+    def prefixed(self) -> dict[str, Launch | TileLaunch]:
+        """By what the names of their arrays and arguments begin with."""
+        return {f"k{n}_": member for n, member in enumerate(self.members)}
+
+    def named_pointers(self) -> dict[str, Pointer]:
+        members = self.prefixed.items()
+        return {
+            start + x: y for start, kernel in members for x, y in kernel.named_pointers().items()
+        }
 
 
 @dataclass
@@ -91,6 +119,6 @@ class Repeat(Action):
 
 def all_actions(plan: Plan) -> Iterator[Action]:
     for action in plan.actions:
-        yield action
+        yield from action.members if isinstance(action, SharedLaunch) else [action]
         if isinstance(action, Repeat):
             yield from all_actions(action.body)

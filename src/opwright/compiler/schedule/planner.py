@@ -10,6 +10,7 @@ from opwright.compiler.schedule.kernel_writer import flops_of, write_kernel
 from opwright.compiler.schedule.lowering import lower
 from opwright.compiler.schedule.memory import with_arena
 from opwright.compiler.schedule.plan import Plan, Repeat, Routine, TileLaunch
+from opwright.compiler.schedule.sharing import as_one, shared_launches
 from opwright.compiler.schedule.statements import Buffer, Call
 from opwright.compiler.schedule.updates import copies_onto_itself, route_updates
 from opwright.compiler.traits import Traits
@@ -63,22 +64,26 @@ def _plan(
         made_here = {statement.target for statement in group.statements.values()}
         read = {buffer for x in group.statements.values() for buffer, _ in x.reads}
         needed |= read if group.scatters or group.call else read - made_here
-    positions = {group: n for n, group in enumerate(groups)}
-    actions = []
+    actions: list[Action] = []
     for group in groups:
         overwrites = any(x.target in in_place for x in group.statements.values())
         if group.call:
-            action = _call(group.call, traits, checks)
+            actions.append(_call(group.call, traits, checks))
         else:
-            action = write_kernel(group, needed, checks, overwrites=overwrites)
+            actions.append(write_kernel(group, needed, checks, overwrites=overwrites))
+    launches = [[n] for n in range(len(actions))]
+    if traits.shares_launches:
+        launches = shared_launches(actions, groups, arguments, len(lowered.inputs))
+    positions = {groups[x]: n for n, members in enumerate(launches) for x in members}
+    for action, group in zip(actions, groups, strict=True):
         action.obstacles = {
             positions[x]: obstacle(x, group) or "" for x in group.writers if x in positions
         }
-        actions.append(action)
+    actions = [as_one([actions[n] for n in members]) for members in launches]
 
     state = {*in_place, *lowered.inputs}
-    written = [{y for x in group.statements.values() for y in x.targets} for group in groups]
-    first_update = next((n for n, x in enumerate(written) if x & state), len(actions))
+    updates = (x for x in groups if any(state & {*y.targets} for y in x.statements.values()))
+    first_update = min(map(positions.__getitem__, updates), default=len(actions))
     notes += [note for x in actions if isinstance(x, Repeat) for note in x.body.notes]
     return Plan(actions, arguments, checks, first_update, notes=notes)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 
 from opwright.compiler.schedule import kernel as k
 from opwright.compiler.schedule.kernel import Action, Launch
-from opwright.compiler.schedule.plan import Plan, Repeat, Routine, TileLaunch
+from opwright.compiler.schedule.plan import Plan, Repeat, Routine, SharedLaunch, TileLaunch
 from opwright.compiler.schedule.planner import make_plan
 from opwright.errors import ArgumentError, Origin
 from opwright.extras import extra
@@ -19,9 +19,8 @@ from opwright.frontend.tracing.arguments import Arguments
 from opwright.frontend.tracing.jit import Jitted
 from opwright.frontend.tracing.primitive import Primitive
 from opwright.frontend.tracing.traced import converted
-from opwright.ir import ops
 from opwright.ir.dtypes import is_inexact
-from opwright.ir.graph import Graph, ordered
+from opwright.ir.graph import Graph
 from opwright.ir.strides import Strides, contiguous
 from opwright.runtime.devices import target_named
 from opwright.runtime.operation import Flags, Operation
@@ -237,9 +236,11 @@ def kind_of(launch: Action) -> str:
     if isinstance(launch, Repeat):
         return f"{launch.call.node.attr.iterations} times {len(launch.body.actions)} kernels"
     if isinstance(launch, TileLaunch):
-        spec = launch.call.node.attr
-        products = sum(x.op is ops.MATMUL for x in ordered(spec.body.outputs))
+        spec, products = launch.call.node.attr, launch.products
         return f"tiles {'x'.join(map(str, spec.counts))}, {products} matmul" + "s" * (products != 1)
+    if isinstance(launch, SharedLaunch):
+        kinds = Counter(map(kind_of, launch.members))
+        return "; ".join(f"{n} of " * (n > 1) + kind for kind, n in kinds.items())
     assert isinstance(launch, Launch)
     if product := launch.product:
         sizes = "x".join(map(str, (*product.batch, product.rows, product.depth, product.columns)))

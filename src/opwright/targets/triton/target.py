@@ -34,7 +34,9 @@ def round_to_even(node: Node) -> Node:
 
 class Triton(Target):
     name, library = "triton", "in PyTorch"
-    traits = GRID._replace(last_rules=atomics.RULES, kernel_rules=_KERNEL_RULES)
+    traits = GRID._replace(
+        last_rules=atomics.RULES, kernel_rules=_KERNEL_RULES, shares_launches=True
+    )
 
     def render(self, function: Function) -> str:
         return print_function(function)
