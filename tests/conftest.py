@@ -76,13 +76,15 @@ def small_tiles(request, monkeypatch):
     )
     monkeypatch.setattr(Costs.__new__, "__defaults__", tuple(small))
     monkeypatch.setattr(
-        Triton, "traits", Triton.traits._replace(costs=small._replace(kernel_side=16))
+        Triton, "traits", Triton.traits._replace(costs=small._replace(kernel_side=16, half_side=16))
     )
     if os.environ.get("OPWRIGHT_TEST_TARGET") == "opencl" or request.path.name == "test_opencl.py":
         from on_device import device_of
 
         opencl = device_of("opencl").target
-        monkeypatch.setattr(opencl, "traits", opencl.traits._replace(costs=Triton.traits.costs))
+        monkeypatch.setattr(
+            opencl, "traits", opencl.traits._replace(costs=small._replace(kernel_side=16))
+        )
     monkeypatch.setattr(exponentials, "SMALLEST_HOISTED", 0)
     monkeypatch.setattr(chunks, "_SHORTEST_CHUNK", 4)
     monkeypatch.setattr(groups, "_SMALLEST_MATRIX", 2)

@@ -229,7 +229,8 @@ def test_the_interpreter_runs_a_cores_schedule():
     lowered = lower(launch, Llvm().traits, Binding())
     assert "transpose" in text_of(lowered.function) and lowered.sweeps.rounds[1].kept
     task = {"chunk": 0, "first_row": 0, "end_row": 37, "first_column": 0, "end_column": 45}
-    numbers = [(task | lowered.values)[x.name] for x in lowered.function.arguments]
+    values = {f"p{n}": value for n, (value, _) in enumerate(launch.params)}
+    numbers = [(task | values)[x.name] for x in lowered.function.arguments]
     given = np.zeros(2, int), x.T, np.empty((37, 45), "f"), *numbers
     assert_close(run("interpreter", lowered.function, 1, *given), torch.tensor(x).softmax(1))
 

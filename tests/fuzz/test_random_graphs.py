@@ -11,7 +11,7 @@ import torch
 from fuzz.random_graphs import RandomProgram, strided_array
 
 import opwright as ow
-from opwright.compiler.graph.passes import PROGRAM_PASSES, graph_passes
+from opwright.compiler.graph.passes import graph_passes, program_passes
 from opwright.frontend.tracing.arguments import Arguments
 from opwright.ir.graph import verify
 from opwright.ir.strides import contiguous
@@ -53,7 +53,7 @@ def test_random_program(seed):
     verify(graph)
     every = graph_passes([contiguous(x.shape) for x in graph.inputs], Llvm().traits)
     passes = list(every.values())[: list(every).index("copy transposed tables")]  # Core ops alone.
-    for graph_pass in (*PROGRAM_PASSES.values(), *passes):
+    for graph_pass in (*program_passes().values(), *passes):
         verify(graph := graph_pass(graph))
 
     # The evaluator shares the derivative rules with the compiler, so PyTorch checks those.

@@ -53,6 +53,8 @@ class Costs(NamedTuple):
     """No wide value of more than this is stored, if it can be tiled at all."""
     kernel_side: int = 0
     """Of the tiles that one kernel can hold in registers. With 0, a loop runs several kernels."""
+    half_side: int = 0
+    """The same for 16-bit products, if those go to tensor cores."""
     lanes: int = 1024
     """The elements of a recurrence's state that keep the machine busy."""
     fewest_chunks: int = 128

@@ -171,6 +171,17 @@ def _with_room(values: Node, count: int, opaque: Container[Node]) -> tuple[Node,
     return values * build.broadcast(1 / room, values.shape), room
 
 
+def makes_room(factor: Node) -> bool:
+    """Whether it is one of the factors that `hoisted` puts around a product."""
+    pending = [factor]
+    for x in pending:
+        is_room = x.op is ops.WHERE and x.inputs[1].is_const(1) and x.inputs[2].op is ops.CONST
+        if is_room and x.inputs[0].op is ops.LE and x.inputs[0].inputs[1].op is ops.CONST:
+            return bool(x.inputs[0].inputs[1].attr > math.sqrt(largest(x)) / 2)
+        pending += x.inputs if x.op in (ops.MUL, ops.DIV, *ops.VIEWS) else ()
+    return False
+
+
 def _bits_of(count: int) -> int:
     """No symbolic length is beyond 40 bits, since it counts elements in memory."""
     return 40 if is_symbolic(count) else (count - 1).bit_length()

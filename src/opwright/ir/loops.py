@@ -46,13 +46,22 @@ class Loop:
         """So many in a row must take their turns. Such runs do not depend on one another."""
         return self.iterations if self.carried else 1
 
+    @property
+    def stacked(self) -> range:
+        """The positions of the body's outputs that are stacked."""
+        return range(self.carried, len(self.body.outputs))
+
+    def stacked_shape(self, output: int) -> Shape:
+        """The loop's axes, and then those of a slice."""
+        return self.counts + self.body.outputs[output].shape
+
     def stacking(self, output: int) -> Sequence[int]:
         """The order in which a stacked result has the loop's axes and then those of its slices."""
         return range(len(self.counts) + self.body.outputs[output].ndim)
 
     def stacked_strides(self, output: int) -> Strides:
         """Along the loop's axes, and then along those of a slice."""
-        lengths, order = self.counts + self.body.outputs[output].shape, self.stacking(output)
+        lengths, order = self.stacked_shape(output), self.stacking(output)
         strides = contiguous(tuple(lengths[axis] for axis in order))
         return tuple(strides[order.index(axis)] for axis in range(len(order)))
 
@@ -62,8 +71,8 @@ class Loop:
 
     def over(self, operands: Sequence[Node], origin: Origin | None = None) -> Bundle:
         stacked = [
-            (tuple((self.counts + y.shape)[axis] for axis in self.stacking(n)), y.dtype)
-            for n, y in enumerate(self.body.outputs[self.carried :], self.carried)
+            (tuple(self.stacked_shape(n)[x] for x in self.stacking(n)), self.body.outputs[n].dtype)
+            for n in self.stacked
         ]
         forms = self.operand_forms[: self.carried] + stacked
         return Bundle(ops.LOOP, operands, forms, self, origin)
@@ -85,6 +94,26 @@ class TileLoop(Loop):
     programs: int | None = None
     """If it is one kernel: how many of its axes are the grid. What it carries spans just those."""
     stackings: tuple[Shape, ...] = ()
+    finals: int = 0
+    """So many of a kernel's last results are computed once, from what it has carried to the end."""
+    is_ranged: bool = False
+    """Whether a kernel's body has `turns` as its last outputs."""
+
+    @property
+    def turns(self) -> tuple[Node, ...]:
+        """A program's first tile, how many it runs, and the start and length of a gap in them."""
+        return self.body.outputs[self.stacked.stop :]
+
+    @property
+    def stacked(self) -> range:
+        return range(self.carried, len(self.body.outputs) - 4 * self.is_ranged)
+
+    def is_final(self, output: int) -> bool:
+        return output < self.carried or output >= self.stacked.stop - self.finals
+
+    def stacked_shape(self, output: int) -> Shape:
+        counts = self.counts[: self.programs] if self.is_final(output) else self.counts
+        return (*counts, *[1] * (len(self.counts) - len(counts)), *self.body.outputs[output].shape)
 
     def leading(self, operand: int) -> Shape:
         return self.spans[operand]
@@ -104,6 +133,7 @@ class TileLoop(Loop):
 
     def __repr__(self) -> str:
         own = f"spans={self.spans} skips={self.skips} programs={self.programs}"
+        own += f" finals={self.finals} is_ranged={self.is_ranged}"
         return f"{own} stackings={self.stackings} {super().__repr__()}"
 
 

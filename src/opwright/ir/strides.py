@@ -1,5 +1,6 @@
 """Where the elements of a view lie in memory. Strides count elements, not bytes."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
@@ -95,3 +96,23 @@ def through_view(view: Node, source: Layout) -> Layout | None:
             new[axis] = stride
             stride *= view.shape[axis]
     return Layout(offset, tuple(new))
+
+
+def undone(x: Node, views: Sequence[Node]) -> Node:
+    """`x` as it would be before these reshapes and permutes, whose shape it has."""
+    for view in reversed(views):
+        order = view.attr and tuple(sorted(range(view.ndim), key=view.attr.__getitem__))
+        x = Node(view.op, (x,), view.inputs[0].shape, x.dtype, order)
+    return x
+
+
+def strides_from(view: Node, source: Node) -> Strides | None:
+    """Those of a chain of views in a contiguous `source`. None unless it starts at its start."""
+    views = []
+    while view is not source:
+        views.append(view)
+        (view,) = view.inputs
+    layout: Layout | None = Layout(0, contiguous(source.shape))
+    for step in reversed(views):
+        layout = layout and through_view(step, layout)
+    return layout.strides if layout and not layout.offset else None

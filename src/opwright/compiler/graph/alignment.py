@@ -43,7 +43,7 @@ class Alignment:
                 # One constant may serve axes that have nothing else in common.
                 elif node.inputs[n].op is not ops.CONST or node.op is ops.MATMUL:
                     self._classes.join((node.inputs[n], axis), (node, label))
-            if node.op not in (ops.INPUT, ops.CONST, ops.BROADCAST):
+            if node.op not in (ops.INPUT, ops.CONST, ops.IOTA, ops.BROADCAST):
                 whole += [(node, axis) for axis in long_axes(node) if axis not in reached]
         for variable, following in zip(body.inputs[: spec.carried], body.outputs, strict=False):
             for axis in long_axes(variable):

@@ -4,20 +4,22 @@
 or explicitly cast.
 """
 
+from opwright.compiler.graph.half_products import as_rounded
 from opwright.ir import dtypes, ops
+from opwright.ir.convolution import Role, arrays_of
 from opwright.ir.dtypes import HALF_FLOATS, float32
 from opwright.ir.graph import Graph, ordered, set_origin
 from opwright.ir.loops import all_nodes, with_body
 from opwright.ir.node import Node, cast, placeholder, rounded
-from opwright.ir.rewrite import Rules
-
-RULES = Rules()
 
 _MOVES = ops.VIEWS | {ops.GATHER}
 
 
-def widen(graph: Graph, *, inside_loop: bool = False) -> Graph:
-    """A loop takes and gives float32, so that long sums of gradients do not stall."""
+def widen(graph: Graph, *, inside_loop: bool = False, rounds: bool = False) -> Graph:
+    """A loop takes and gives float32, so that long sums of gradients do not stall.
+
+    If it `rounds`, the operands of 16-bit products are rounded, or marked to be so later.
+    """
     if not any(node.dtype in HALF_FLOATS for node in (*graph.inputs, *all_nodes(graph))):
         return graph
     wide: dict[Node, Node] = {}
@@ -34,7 +36,7 @@ def widen(graph: Graph, *, inside_loop: bool = False) -> Graph:
         inputs = [wide[source] for source in node.inputs]
         if node.op is ops.BITCAST and (source := node.inputs[0]).dtype in HALF_FLOATS:
             inputs = [narrow.get(source) or rounded(inputs[0], source.dtype)]
-        wide[node] = cast(stored, float32) if stored else _wide(node, inputs)
+        wide[node] = cast(stored, float32) if stored else _wide(node, inputs, rounds)
         set_origin(wide[node], node.origin)
     if inside_loop:
         return Graph(tuple(wide[x] for x in graph.inputs), tuple(wide[y] for y in graph.outputs))
@@ -68,26 +70,18 @@ def _copied(node: Node, wide: dict[Node, Node], narrow: dict[Node, Node]) -> Nod
     return None
 
 
-def _wide(node: Node, inputs: list[Node]) -> Node:
+def _wide(node: Node, inputs: list[Node], rounds: bool) -> Node:
     dtype = dtypes.widened(node.dtype)
     if node.op is ops.LOOP:
-        return with_body(node, lambda body: widen(body, inside_loop=True), inputs)
+        rounds &= not node.attr.carried  # A recurrence would round its weights in every step.
+        return with_body(node, lambda body: widen(body, inside_loop=True, rounds=rounds), inputs)
+    if rounds and node.dtype in HALF_FLOATS and node.op in ops.PRODUCTS:
+        if node.op is ops.MATMUL:
+            return Node(node.op, tuple(inputs), node.shape, dtype, node.dtype)
+        is_depthwise = node.op is ops.CONVOLVE and arrays_of(node)[Role.FILTER].shape[1] == 1
+        inputs[:2] = inputs[:2] if is_depthwise else [as_rounded(x, node.dtype) for x in inputs[:2]]
     if node.op is ops.CAST:
         return cast(inputs[0], dtype)
     if node.op in (ops.RESULT, ops.INPUT):
         return node.with_inputs(inputs) if inputs else node
     return Node(node.op, tuple(inputs), node.shape, dtype, node.attr)
-
-
-@RULES.on(ops.MATMUL, ops.GROUPED_MATMUL)
-def narrow_operands(node: Node) -> Node | None:
-    """A matmul kernel reads them as they are stored, and adds up in float32."""
-    stored = tuple(x.inputs[0] for x in node.inputs[:2] if x.op is ops.CAST)
-    is_narrow = (
-        len(stored) == 2 and stored[0].dtype == stored[1].dtype and stored[0].dtype in HALF_FLOATS
-    )
-    return (
-        node.with_inputs([*stored, *node.inputs[2:]])
-        if is_narrow and node.dtype == float32
-        else None
-    )

@@ -8,12 +8,14 @@ from opwright.compiler.graph import (
     complex_parts,
     components,
     half_precision,
+    half_products,
     records,
     reductions,
     simplify,
     thin_products,
 )
 from opwright.compiler.graph.convolutions.lowering import lower_convolutions
+from opwright.compiler.graph.endings import absorb_endings
 from opwright.compiler.graph.layouts import copy_transposed_tables, sum_channels_in_memory_order
 from opwright.compiler.graph.operands import compute_while_packing
 from opwright.compiler.graph.pruning import prune_loops
@@ -28,12 +30,14 @@ from opwright.ir.strides import Strides
 
 Passes = dict[str, Callable[[Graph], Graph]]
 
-PROGRAM_PASSES: Passes = {
-    "prune loops": prune_loops,
-    "split complex values": complex_parts.as_real,
-    "widen half floats": half_precision.widen,
-}
-"""These change what goes in and out of a loop, and so deal with its body too."""
+
+def program_passes(*, rounds: bool = False) -> Passes:
+    """These change what goes in and out of a loop, and so deal with its body too."""
+    return {
+        "prune loops": prune_loops,
+        "split complex values": complex_parts.as_real,
+        "widen half floats": partial(half_precision.widen, rounds=rounds),
+    }
 
 
 def tiling_passes(traits: Traits, notes: list[str]) -> Passes:
@@ -42,17 +46,20 @@ def tiling_passes(traits: Traits, notes: list[str]) -> Passes:
         "tile wide values": partial(tile_wide_values, costs=traits.costs, notes=notes),
         "chunk linear recurrences": partial(chunk_recurrences, costs=traits.costs),
         "tile recurrences": partial(tile_recurrences, costs=traits.costs),
+        "absorb endings": absorb_endings,
     }
 
 
 def graph_passes(strides: Sequence[Strides], traits: Traits) -> Passes:
     """These run for the program, and again for the body of each loop."""
     first = Rules(simplify.RULES, components.RULES, traits.first_rules)
-    last = Rules(simplify.RULES, reductions.rules(traits), half_precision.RULES, traits.last_rules)
+    halves = half_products.FOR_TENSOR_CORES if traits.costs.half_side else half_products.RULES
+    last = Rules(simplify.RULES, reductions.rules(traits), halves, traits.last_rules)
     return {
         "thin products as sums": partial(
             thin_products.as_sums, strides=strides, costs=traits.costs
         ),
+        "round operands": half_products.round_operands,
         "split reductions": components.split_reductions,
         "take short axes apart": partial(components.take_apart, rules=first),
         "sum channels in memory order": partial(sum_channels_in_memory_order, strides=strides),
@@ -63,8 +70,10 @@ def graph_passes(strides: Sequence[Strides], traits: Traits) -> Passes:
     }
 
 
-def prepared(graph: Graph, strides: Sequence[Strides]) -> tuple[Graph, list[Strides], list[Record]]:
+def prepared(
+    graph: Graph, strides: Sequence[Strides], *, rounds: bool = False
+) -> tuple[Graph, list[Strides], list[Record]]:
     """The same program over the same memory, with only real arithmetic in 32 or 64 bits."""
     strides = list(map(complex_parts.real_strides, graph.inputs, strides))
     graph, recorded = records.as_outputs(dumped("trace", graph))
-    return run_passes(PROGRAM_PASSES.items(), graph), strides, recorded
+    return run_passes(program_passes(rounds=rounds).items(), graph), strides, recorded

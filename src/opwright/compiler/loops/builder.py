@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from opwright.compiler.loops import ir
+from opwright.compiler.loops import hoisting, ir
 from opwright.compiler.loops.addressing import Address, split
 from opwright.compiler.loops.ir import (
     SCALAR,
@@ -110,6 +110,10 @@ class Builder:
 
     def barrier(self) -> None:
         self.place(Value(ir.BARRIER, (), SCALAR, dtypes.boolean))
+
+    def hoist_loads(self) -> None:
+        """Out of the loop that has just ended."""
+        hoisting.hoist_loads(self._body)
 
     # Blocks
 

@@ -4,11 +4,13 @@ A graph's tile has up to two long axes. Each user says on which sides it wants t
 passes up to the loads, so a transposed operand is simply computed transposed.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 from opwright.compiler.graph.alignment import Dimension, long_axes
+from opwright.compiler.graph.half_products import stored_as
 from opwright.compiler.graph.wide.registers import LONGEST_AXIS, tile_axes
 from opwright.compiler.loops import ir
 from opwright.compiler.loops.addressing import digits
@@ -18,10 +20,10 @@ from opwright.compiler.loops.ir import TRUE, Axes, Axis, AxisKind, Value
 from opwright.compiler.schedule.statements import Call
 from opwright.compiler.traits import ThreadGroup, Traits
 from opwright.ir import build, ops
-from opwright.ir.dtypes import HALF_FLOATS
+from opwright.ir.dtypes import DType, float32
 from opwright.ir.graph import ordered
 from opwright.ir.loops import TileLoop
-from opwright.ir.node import Node, const, placeholder
+from opwright.ir.node import Node, const, placeholder, rounded
 from opwright.ir.rewrite import rewrite
 
 _MOST_LIGHT_PRODUCTS = 3
@@ -39,75 +41,80 @@ class TileWriter:
         self._axes: dict[Dimension, Axis] = {}
         self._lengths: dict[Axis, int] = {}
         """A tile is padded to a power of two, and these are the lengths that exist."""
-        stacked = range(self._spec.carried, len(self._spec.body.outputs))
-        self._arrays = [
-            *zip(self._spec.body.inputs, (x.layout.strides for x in call.operands), strict=True),
-            *((self._spec.body.outputs[n], self._spec.stacked_strides(n)) for n in stacked),
-        ]
-        """Each operand and each stacked result: its tile, and the strides of the whole."""
-        self._starts: list[Value] = []
+        self._views = dict(zip(call.places, call.operands, strict=True))
+        self._starts: dict[int, Value] = {}
         self._strides: dict[str, Value] = {}
         self._values: dict[tuple[Node, Axes], Value] = {}
+        self._nodes = ordered(self._spec.body.outputs[: self._spec.stacked.stop])
+        self._products = [x for x in self._nodes if x.op is ops.MATMUL]
+        self._is_half = any(x.attr is not None for x in self._products)
 
     def write(self) -> tuple[int, int]:
         """Gives the threads along each side of a tile."""
         b, interface, spec = self._b, self._interface, self._spec
-        inputs, split = spec.body.inputs, spec.programs or 0
-        carried = inputs[: spec.carried]
+        split, outputs = spec.programs or 0, spec.body.outputs
         with interface.grid(math.prod(spec.counts[:split])) as program:
             counts = [interface.count(f"count{n}", x) for n, x in enumerate(spec.counts)]
-            self._starts = [interface.arrays[f"s{n}"].start for n in range(len(self._arrays))]
+            self._starts = {n: interface.arrays[f"s{n}"].start for n in self._views}
             self._move(digits(program, counts[:split]) if split else [], 0)
+            starts, carried = dict(self._starts), spec.body.inputs[: spec.carried]
             variables = [Variable(self._first(n, x)) for n, x in enumerate(carried)]
             tiles = interface.count("tiles", math.prod(spec.counts[split:]))
-            skips_each = spec.skips and max(spec.spans[-1][split:], default=1) > 1
-            if spec.skips and not skips_each:
-                tiles = ir.where(self._load(inputs[-1], ir.SCALAR), tiles, 0)
-            kind = AxisKind.SERIAL if spec.body.outputs[spec.carried :] else AxisKind.REDUCE
-            with b.loop("tile", 0, tiles, 1, variables, kind) as turn:
-                tile = tiles - 1 - turn if spec.reverse else turn
+            given = (self._value(x, ir.SCALAR).astype(tiles.dtype) for x in spec.turns)
+            first, turns, *gap = [*map(b.place, given)] or [tiles.like(0), tiles]
+            each = [n for n in spec.stacked if not spec.is_final(n)]
+            kind = AxisKind.SERIAL if each else AxisKind.REDUCE
+            with b.loop("tile", 0, turns, 1, variables, kind) as turn:
+                tile = first + turn
+                tile = ir.where(tile < gap[0], tile, tile + gap[1]) if gap else tile
+                tile = tiles - 1 - tile if spec.reverse else tile
                 self._move(digits(tile, counts[split:]) if counts[split:] else [], split)
-                needed = self._value(inputs[-1], ir.SCALAR) if skips_each else None
-                with b.when(needed, variables) if needed else nullcontext():
-                    self._step(variables)
-            if any(x.op is not ops.CONST for x in self._call.node.inputs[: spec.carried]):
-                b.barrier()  # Other threads may not have loaded the first values yet.
-            for n, variable in enumerate(variables):
-                self._store(n, variable.value)
+                self._start_from(variables)
+                values = [self._value(y, self._upright(y)) for y in outputs[: spec.carried]]
+                for n in each:
+                    self._store(n, outputs[n])
+                for variable, value in zip(variables, values, strict=True):
+                    variable.value = value
+            b.hoist_loads()
+            self._starts = starts
+            self._start_from(variables)
+            for n in filter(spec.is_final, range(spec.stacked.stop)):
+                self._store(n, carried[n] if n < spec.carried else outputs[n])
         return self._threads()
 
-    def _step(self, variables: Sequence[Variable]) -> None:
-        inputs, outputs = self._spec.body.inputs, self._spec.body.outputs
-        pairs = zip(inputs, variables, strict=False)
+    def _start_from(self, variables: Sequence[Variable]) -> None:
+        pairs = zip(self._spec.body.inputs, variables, strict=False)
         self._values = {(x, y.value.axes): y.value for x, y in pairs}
-        values = [self._value(y, self._upright(y)) for y in outputs]
-        for n, value in enumerate(values[len(variables) :], len(inputs)):
-            self._store(n, value)
-        for variable, value in zip(variables, values, strict=False):
-            variable.value = value
 
     def _threads(self) -> tuple[int, int]:
-        nodes = self._leaders.nodes
-        if all(len(long_axes(x)) < 2 for x in nodes):
-            return min(max(map(ir.length_of, self._lengths), default=1), self._group.threads), 1
+        longest = max((n for x in self._nodes for n in x.shape), default=1)
+        longest = max(1 << (longest - 1).bit_length(), _SHORTEST_DOT)
+        if all(len(long_axes(x)) < 2 for x in self._nodes):
+            return min(longest, self._group.threads), 1
         # More threads each hold less of a tile, but may have only half as many registers.
-        is_long = max(map(ir.length_of, self._lengths), default=1) == LONGEST_AXIS
-        is_heavy = is_long or sum(x.op is ops.MATMUL for x in nodes) > _MOST_LIGHT_PRODUCTS
-        threads = 2 * self._group.threads if is_heavy else self._group.most_threads
+        is_long, has_many = longest == LONGEST_AXIS, len(self._products) > _MOST_LIGHT_PRODUCTS
+        threads = 2 * self._group.threads if is_long or has_many else self._group.most_threads
+        if self._is_half:
+            threads = self._group.threads * (2 if is_long else 1)
         across = min(_SHORTEST_DOT, threads)
         return threads // across, across
 
     def _move(self, positions: Sequence[Value], first: int) -> None:
         """Moves each operand along some of the loop's axes."""
-        for n in range(len(self._arrays)):
+        spec, inputs = self._spec, len(self._spec.body.inputs)
+        for n, start in self._starts.items():
+            span = spec.spans[n] if n < inputs else spec.stacked_shape(n - inputs)
             for axis, position in enumerate(positions, first):
-                if (*self._spec.spans, self._spec.counts)[min(n, len(self._spec.spans))][axis] > 1:
-                    self._starts[n] = self._b.place(
-                        self._starts[n] + position * self._stride(n, axis)
+                if span[axis] > 1:
+                    start = self._starts[n] = self._b.place(
+                        start + position * self._stride(n, axis)
                     )
 
     def _stride(self, n: int, axis: int) -> Value:
-        stride, name = self._arrays[n][1][axis], f"s{n}_stride{axis}"
+        """Along one of the loop's axes or, after those, of the tile's."""
+        output, name = n - len(self._spec.body.inputs), f"s{n}_stride{axis}"
+        axis = self._spec.stacking(output).index(axis) if output >= self._spec.carried else axis
+        stride = self._views[n].layout.strides[axis]
         if name not in self._strides:
             interface = self._interface
             self._strides[name] = (
@@ -155,8 +162,8 @@ class TileWriter:
 
     # Values
 
-    def _index(self, n: int, axes: Axes) -> Value:
-        operand, index = self._arrays[n][0], self._starts[n]
+    def _index(self, n: int, operand: Node, axes: Axes) -> Value:
+        index = self._starts[n]
         for axis in long_axes(operand):
             stride = self._stride(n, len(self._spec.counts) + axis)
             index += self._positions(self._axis(operand, axis), axes) * stride
@@ -165,12 +172,13 @@ class TileWriter:
     def _load(self, operand: Node, axes: Axes) -> Value:
         n = self._spec.body.inputs.index(operand)
         memory = self._interface.arrays[f"s{n}"].memory
-        return self._b.load(memory, self._index(n, axes), self._exists(axes))
+        return self._b.load(memory, self._index(n, operand, axes), self._exists(axes))
 
-    def _store(self, n: int, value: Value) -> None:
-        array, axes = self._interface.arrays[f"s{n}"], self._upright(self._arrays[n][0])
-        mask = self._exists(axes) & array.is_writable
-        self._b.store(array.memory, self._index(n, axes), value.over(axes), mask)
+    def _store(self, output: int, node: Node) -> None:
+        if (n := len(self._spec.body.inputs) + output) in self._views:
+            array, axes = self._interface.arrays[f"s{n}"], self._upright(node)
+            value, mask = self._value(node, axes).over(axes), self._exists(axes) & array.is_writable
+            self._b.store(array.memory, self._index(n, node, axes), value, mask)
 
     def _value(self, node: Node, wanted: Axes) -> Value:
         """It may lack an axis along which it is constant."""
@@ -187,33 +195,54 @@ class TileWriter:
     def _computed(self, node: Node, axes: Axes) -> Value:
         if node.op is ops.INPUT:
             return self._load(node, axes)
+        if node.op is ops.IOTA:
+            return self._positions(self._axis(node, 0), axes).astype(node.dtype)
         if node.op in ops.VIEWS:
             return self._value(node.inputs[0], axes)
         if node.op is ops.MATMUL:
             return self._product(node, axes)
         if node.op is ops.REDUCE:
             return self._reduced(node, axes)
-        return self._elementwise(node, [self._value(x, axes) for x in node.inputs])
+        if self._is_half and node.op in (ops.ADD, ops.FMA) and node.inputs[-1].op is ops.MATMUL:
+            *rest, product = node.inputs  # A tensor core adds to it for free.
+            total = functools.reduce(operator.mul, (self._value(x, axes) for x in rest))
+            return self._product(product, axes, total.over(axes))
+        inputs = [self._value(x, axes) for x in node.inputs]
+        if self._is_half and node.op is ops.EXP and all(axes) and node.dtype == float32:
+            return self._b.place(ir.apply(ops.EXP2, inputs[0] * math.log2(math.e)))
+        return self._elementwise(node, inputs)
 
     def _whole(self, node: Node, axes: Axes, padding: float, along: Sequence[Axis]) -> Value:
         """With all of `axes`, and `padding` where those that are summed `along` run out."""
         value = self._value(node, axes).over(axes)
-        if node in self._spec.body.inputs[self._spec.carried :] and not padding:
+        if not padding and (value.inputs[0] if value.op is ir.TRANSPOSE else value).op is ir.LOAD:
             return value  # It was loaded under a mask.
         summed = axes[0] if axes[0] in along else None, axes[1] if axes[1] in along else None
         return ir.where(self._exists(summed), value, ir.const(padding, value.dtype))
 
-    def _product(self, node: Node, axes: Axes) -> Value:
+    def _product(self, node: Node, axes: Axes, total: Value | None = None) -> Value:
         left, right = node.inputs
         inner = self._axis(left, left.ndim - 1)
         if axes[0] is not self._axis(node, node.ndim - 2):
             left, right = right, left
-        narrow = {x.inputs[0].dtype if x.op is ops.CAST else x.dtype for x in node.inputs}
-        if self._group.multiplies_half_floats and len(narrow) == 1 and narrow <= set(HALF_FLOATS):
-            left, right = left.inputs[0], right.inputs[0]
-        a = self._whole(left, (axes[0], inner), 0, [inner])
-        c = self._whole(right, (inner, axes[1]), 0, [inner])
-        return ir.dot(a, c, ir.const(0.0, node.dtype, axes), self._interface.binding.precision)
+        dtype = stored_as(left) if stored_as(left) is stored_as(right) else None
+        dtype = dtype if node.attr is None else node.attr
+        dtype = dtype if self._group.multiplies_half_floats else None
+        a = self._operand(left, (axes[0], inner), inner, dtype)
+        c = self._operand(right, (inner, axes[1]), inner, dtype)
+        total = total or ir.const(0.0, node.dtype, axes)
+        return ir.dot(a, c, total, self._interface.binding.precision)
+
+    def _operand(self, node: Node, axes: Axes, inner: Axis, dtype: DType | None) -> Value:
+        """In the 16-bit `dtype`, if there is one."""
+        if dtype is not None and stored_as(node) is dtype:
+            while node.op in ops.VIEWS:
+                (node,) = node.inputs
+            (node,) = node.inputs
+        value = self._whole(node, axes, 0, [inner])
+        if dtype is None or value.dtype == dtype:
+            return value
+        return self._elementwise(rounded(node, dtype), [value]).over(axes)
 
     def _reduced(self, node: Node, axes: Axes) -> Value:
         (source,), (combine, reduced) = node.inputs, node.attr

@@ -35,7 +35,9 @@ from opwright.ir.strides import (
     contiguous,
     is_contiguous,
     reshape_groups,
+    strides_from,
     through_view,
+    undone,
 )
 
 Indices = tuple[Index, ...]
@@ -45,6 +47,7 @@ _REDUCTIONS = {
     COLUMN_REDUCTION: Kind.COLUMN_REDUCTION,
     ops.CUMSUM: Kind.CUMSUM,
 }
+_REARRANGING = (ops.RESHAPE, ops.PERMUTE)
 _NO_OFFSET = const(0, dtypes.int64)
 _ALWAYS = const(True, dtypes.boolean)
 
@@ -70,6 +73,8 @@ def lower(graph: Graph, strides: Sequence[Strides], *, scatters_tiles: bool) -> 
     for node in nodes:
         if node.op in (ops.ARRAY, ops.LIVE):
             lowering.store(node).buffer.constant = node.attr.array
+
+    lowering.place_results(nodes, graph.results)
 
     # Users go first, because lowering one may find that an earlier value has to be stored.
     backwards: list[Statement] = []
@@ -116,6 +121,7 @@ class _Lowering:
         self.stored: dict[Node, View] = {}
         self.products: set[Buffer] = set()
         self.read_in_loops: set[Buffer] = set()
+        self.written_in_place: set[Node] = set()
         for node in materialised:
             self.store(node)
 
@@ -151,7 +157,7 @@ class _Lowering:
 
     def define(self, value: Node) -> list[Statement]:
         target = self.stored[value]
-        if value.size == 0 or value.op is ops.RESULT:
+        if value.size == 0 or value.op is ops.RESULT or value in self.written_in_place:
             return []
         if value.op in CALLS:
             return self._loop(value) if isinstance(value, Bundle) else self._routine(value, target)
@@ -247,14 +253,37 @@ class _Lowering:
 
     def _loop(self, value: Bundle) -> list[Statement]:
         """The carried values start in their results' buffers, and are updated there."""
+        if is_one_kernel(value.attr):
+            return [self._kernel(value)]
         results = [self.stored.get(result) or self.store(result) for result in value.results]
         carried = results[: value.attr.carried]
         firsts = list(zip(value.inputs, carried, strict=False))
-        if is_one_kernel(value.attr):  # It starts from a constant in its registers.
-            firsts = [(x, to) for x, to in firsts if x.op is not ops.CONST]
         starts = [statement for x, to in firsts for statement in self.write(x, to)]
         operands = [*carried, *map(self.in_memory, value.inputs[len(carried) :])]
         return [*starts, _call(Call(value, operands, [view.buffer for view in results]))]
+
+    def _kernel(self, value: Bundle) -> Statement:
+        inputs = enumerate(value.inputs)
+        given = {n: x for n, x in inputs if n >= value.attr.carried or x.op is not ops.CONST}
+        views = {n: self.in_memory(x) for n, x in given.items()}
+        results = enumerate(value.results, len(value.inputs))
+        made = {n: self.stored[x] for n, x in results if x in self.stored}
+        targets = [view.buffer for view in made.values()]
+        return _call(Call(value, [*views.values(), *made.values()], targets, (*views, *made)))
+
+    def place_results(self, nodes: Sequence[Node], results: Sequence[Node]) -> None:
+        """A kernel stores in any order. So it does that of a copy, which is then not needed."""
+        fixed = set(map(without_reshapes, results))
+        for node in (x for x in nodes if x in self.stored and x.op in _REARRANGING):
+            views, source = [node], node.inputs[0]
+            while source.op in _REARRANGING and source not in self.stored:
+                views, source = [source, *views], source.inputs[0]
+            if source.op is not ops.RESULT or not is_one_kernel(source.inputs[0].attr):
+                continue
+            if source not in fixed and (strides := strides_from(undone(node, views), node)):
+                self.stored[source] = View(self.stored[node].buffer, Layout(0, strides))
+                self.written_in_place.add(node)
+                fixed.add(source)
 
     def _routine(self, value: Node, target: View) -> list[Statement]:
         """A library's operand is contiguous."""
@@ -306,7 +335,8 @@ class _Lowering:
 
 
 def _call(call: Call) -> Statement:
-    reads = [Read(operand.buffer, None) for operand in call.operands]
+    count = len(call.operands) - len(call.targets) * bool(call.places)
+    reads = [Read(operand.buffer, None) for operand in call.operands[:count]]
     target, covered = call.targets[0], [call.node]
     return Statement(Kind.CALL, 1, target, Index(), _NO_OFFSET, reads, set(), covered, call=call)
 

@@ -12,6 +12,7 @@ from opwright.compiler.graph.operands import COPY, PROLOGUE, prologue_behind
 from opwright.compiler.graph.reductions import COLUMN_REDUCTION, ROW_REDUCTION
 from opwright.ir import ops
 from opwright.ir.build import is_transposed, without_reshapes
+from opwright.ir.loops import is_one_kernel
 from opwright.ir.node import Node
 from opwright.ir.ops import GIVEN
 from opwright.ir.sizes import estimate
@@ -124,6 +125,8 @@ def _required(nodes: Sequence[Node], results: Sequence[Node], uses: Counter[Node
         elif node.op is ops.WINDOW:
             materialised.add(_storage_behind(_unpadded(node)))
         elif node.op is ops.LOOP:
+            firsts = node.inputs[: node.attr.carried] if is_one_kernel(node.attr) else ()
+            materialised.update(_storage_behind(x) for x in firsts if x.op is not ops.CONST)
             materialised.update(map(_storage_behind, node.inputs[node.attr.carried :]))
         elif node.op is ops.GATHER:
             materialised.add(_storage_behind(node.inputs[0]))

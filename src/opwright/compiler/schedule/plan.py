@@ -47,7 +47,7 @@ class Routine(Action):
 
 @dataclass
 class TileLaunch(Action):
-    """A loop over tiles as one kernel, with an array for each operand and each stacked result."""
+    """A loop over tiles as one kernel, with an array for each operand and each result."""
 
     call: Call
 
@@ -60,8 +60,8 @@ class TileLaunch(Action):
         return sum(x.op is ops.MATMUL for x in ordered(self.call.node.attr.body.outputs))
 
     def named_pointers(self) -> dict[str, Pointer]:
-        stacked = (Pointer(x, 0) for x in self.call.targets[self.call.node.attr.carried :])
-        return {f"s{n}": x for n, x in enumerate([*map(start_of, self.call.operands), *stacked])}
+        pairs = zip(self.call.places, self.call.operands, strict=True)
+        return {f"s{n}": start_of(view) for n, view in pairs}
 
 
 @dataclass
@@ -105,7 +105,7 @@ class Repeat(Action):
 
     def arguments(self) -> Iterator[tuple[Pointer, list[int]]]:
         """Each argument of the body, and the bytes that it moves along each axis of the loop."""
-        node, operands, targets = self.call
+        node, operands, targets, _ = self.call
         spec: Loop = node.attr
         axes = len(spec.counts)
         for n, (buffer, (offset, strides)) in enumerate(operands):

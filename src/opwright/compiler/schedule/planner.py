@@ -1,6 +1,8 @@
 """From a graph to a plan: rewrite it, write its statements, fuse those, and place the buffers."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import cast
 
 from opwright.compiler.dump import run_passes
 from opwright.compiler.graph.passes import graph_passes, prepared, tiling_passes
@@ -18,7 +20,8 @@ from opwright.ir import dtypes, ops
 from opwright.ir.build import Bounds
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.loops import Loop, TileLoop, is_one_kernel
-from opwright.ir.node import placeholder
+from opwright.ir.node import Bundle, placeholder
+from opwright.ir.sizes import estimate
 from opwright.ir.strides import Strides
 
 
@@ -29,7 +32,7 @@ def make_plan(graph: Graph, strides: Sequence[Strides], traits: Traits) -> Plan:
 
 def plan_without_arena(graph: Graph, strides: Sequence[Strides], traits: Traits) -> Plan:
     """Its sizes may be symbolic."""
-    graph, strides, recorded = prepared(graph, strides)
+    graph, strides, recorded = prepared(graph, strides, rounds=bool(traits.costs.half_side))
     plan = _plan(graph, strides, traits, [])
     plan.records = recorded
     return plan
@@ -99,8 +102,11 @@ def _call(call: Call, traits: Traits, checks: list[Bounds]) -> Action:
     spec: Loop = call.node.attr
     if is_one_kernel(spec):
         nodes = ordered(spec.body.outputs)
-        written = sum(x.bytes for x in call.targets[spec.carried :])
-        moved = written + sum(x.size * x.dtype.itemsize for x in call.node.inputs)
+        values = [*call.node.inputs, *cast(Bundle, call.node).results]
+        sizes: dict[Buffer, int] = defaultdict(int)
+        for n, view in zip(call.places, call.operands, strict=True):
+            sizes[view.buffer] += values[n].size
+        moved = sum(min(n, x.size, key=estimate) * x.dtype.itemsize for x, n in sizes.items())
         origins = sorted({x.origin for x in nodes if x.origin})
         return TileLaunch(
             call, bytes=moved, flops=spec.iterations * flops_of(nodes), origins=origins

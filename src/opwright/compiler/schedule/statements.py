@@ -82,7 +82,10 @@ class Call(NamedTuple):
     node: Node
     operands: list[View]
     targets: list[Buffer]
-    """What a loop carries is an operand and a target at once."""
+    """What a loop carries is an operand and a target at once, unless the loop is one kernel."""
+    places: tuple[int, ...] = ()
+    """For one kernel, the positions of `operands` among its inputs, and then among its results.
+    It needs no array for a constant that it carries, nor for a result that nothing reads."""
 
 
 class Kind(Enum):

@@ -12,10 +12,37 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-_BFLOAT16 = """
-def bfloat16(bits):
-    return bits.to(tl.bfloat16, bitcast=True)
+from opwright.ir import dtypes
+
+_COMMON = """
+def to_bfloat16(x):
+    return x.to(tl.bfloat16)
+
+def from_bfloat16(x):
+    return x.to(tl.float32)
+
+def bfloat16_operand(x):
+    return x
+
+def greater_or_nan(a, b):
+    if a.dtype == tl.float32:
+        y = tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+    else:
+        y = tl.where((a > b) | (a != a), a, b)
+    return y
+
+def greatest(x, axis: tl.constexpr):
+    return tl.reduce(x, axis, greater_or_nan, keep_dims=True)
+
+def least(x, axis: tl.constexpr):
+    return greatest(x * -1.0, axis) * -1.0
 """
+ROUND_TO_TF32 = """
+def float32_operand(x):
+    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+"""
+"""A tensor core would cut the last digits off, which makes every product a little smaller."""
 _PLAIN = """
 def mul0(a, b):
     return tl.where((a == 0) | (b == 0), 0, a * b)
@@ -48,10 +75,11 @@ def _in_ptx(name: str, operands: str, usual: str, absorbed: str) -> str:
 
 
 FOR_COMPILER = {
-    "cuda": _BFLOAT16
+    "cuda": _COMMON
+    + ROUND_TO_TF32
     + _in_ptx("mul0", "a, b", "mul.rn.{} usual, $1, $2", "0.0")
     + _in_ptx("fma0", "a, b, c", "fma.rn.{} usual, $1, $2, $3", "$3"),
-    "hip": _BFLOAT16 + _PLAIN,
+    "hip": _COMMON + ROUND_TO_TF32 + _PLAIN,
 }
 
 
@@ -73,12 +101,34 @@ def _guarded(usual: Any, a: Any, b: Any, absorbed: Any) -> Any:
     return _like(usual, np.where(is_zero, absorbed, usual.handle.data))
 
 
-# The interpreter has no `libdevice`, and no arithmetic on bfloat16.
+def _converted(x: Any, source: Any, target: Any, kind: Any) -> Any:
+    values = x.handle.data.view(source).astype(target)
+    form = tl.block_type(kind, x.type.shape) if x.type.is_block() else kind
+    return tl.tensor(TensorHandle(values.view(np.uint16 if kind.is_bf16() else target), kind), form)
+
+
+def _widened(x: Any) -> Any:
+    return _converted(x, dtypes.bfloat16, np.float32, tl.float32)
+
+
+def _extreme(function: Callable[..., Any]) -> Callable[..., Any]:
+    def reduce(x: Any, axis: int) -> Any:
+        values = function(x.handle.data, axis, keepdims=True)
+        return tl.tensor(TensorHandle(values, x.dtype), tl.block_type(x.dtype, [*values.shape]))
+
+    return reduce
+
+
+# The interpreter has no `libdevice`, and neither rounds to bfloat16 nor multiplies it.
 FOR_INTERPRETER = {
     "libdevice": SimpleNamespace(
         **{x: _in_numpy(getattr(np, x)) for x in ("sin", "cos", "pow", "fmod")}
     ),
-    "bfloat16": lambda bits: (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True),
+    "to_bfloat16": lambda x: _converted(x, np.float32, dtypes.bfloat16, tl.bfloat16),
+    "from_bfloat16": _widened,
+    "bfloat16_operand": _widened,
+    "greatest": _extreme(np.max),
+    "least": _extreme(np.min),
     "mul0": lambda a, b: _guarded(a * b, a, b, 0),
     "fma0": lambda a, b, c: _guarded(tl.fma(a, b, c), a, b, c.handle.data),
 }

@@ -106,8 +106,9 @@ class _Printer:
             case ir.LAST:
                 return self._shaped(self._last(value, inputs[0]), value)
             case ir.DOT:
-                is_bfloat16 = value.inputs[0].dtype == dtypes.bfloat16
-                a, b = (f"bfloat16({x})" if is_bfloat16 else x for x in inputs[:2])
+                dtype, (a, b, _) = value.inputs[0].dtype, inputs
+                if dtype == dtypes.bfloat16 or (dtype == dtypes.float32 and value.attr == "tf32"):
+                    a, b = (f"{dtype.name}_operand({x})" for x in (a, b))
                 options = f'"{value.attr}", out_dtype={text.type_of(value.dtype)}'
                 return f"tl.dot({a}, {b}, {inputs[2]}, {options})"
         expression = text.elementwise(self.w, value, inputs)
@@ -187,7 +188,8 @@ class _Printer:
         return "" if access.inputs[3].is_const(True) else f", mask={self._get(access.inputs[3])}"
 
     def _load(self, access: Value) -> str:
-        options = mask + ", other=0" if (mask := self._mask(access)) else ""
+        zero = literal(0, access.dtype) if access.dtype == dtypes.bfloat16 else 0
+        options = f"{mask}, other={zero}" if (mask := self._mask(access)) else ""
         loaded = f"tl.load({self._address(access)}{options})"
         if access.dtype != dtypes.boolean:
             return loaded

@@ -3,7 +3,7 @@
 import numpy as np
 
 from opwright.compiler.graph import atomics, simplify
-from opwright.compiler.loops import half_casts, vector_math
+from opwright.compiler.loops import vector_math
 from opwright.compiler.loops.ir import Function
 from opwright.compiler.schedule.kernel import Launch
 from opwright.compiler.traits import GRID
@@ -17,13 +17,6 @@ _KERNEL_RULES = Rules(vector_math.RULES)
 _KERNEL_RULES.on(ops.MUL)(simplify.trivial_factor)
 
 
-@_KERNEL_RULES.on(ops.CAST)
-def bfloat16_cast(node: Node) -> Node | None:
-    """Triton's interpreter would cut the digits off, and not round them."""
-    is_bfloat16 = dtypes.bfloat16 in (node.dtype, node.inputs[0].dtype)
-    return half_casts.convert(node) if is_bfloat16 else None
-
-
 @_KERNEL_RULES.on(ops.ROUND)
 def round_to_even(node: Node) -> Node:
     (x,) = node.inputs
@@ -35,7 +28,10 @@ def round_to_even(node: Node) -> Node:
 class Triton(Target):
     name, library = "triton", "in PyTorch"
     traits = GRID._replace(
-        last_rules=atomics.RULES, kernel_rules=_KERNEL_RULES, shares_launches=True
+        last_rules=atomics.RULES,
+        kernel_rules=_KERNEL_RULES,
+        shares_launches=True,
+        costs=GRID.costs._replace(half_side=64),
     )
 
     def render(self, function: Function) -> str:

@@ -43,7 +43,7 @@ _ON_BOOLEANS = {
     ops.LT: "{}.to(tl.int32) < {}.to(tl.int32)",
     ops.LE: "{}.to(tl.int32) <= {}.to(tl.int32)",
 }
-_FUNCTIONS = {ops.FMA: "tl.fma", ops.FLOOR: "tl.floor", ops.WHERE: "tl.where"}
+_FUNCTIONS = {ops.FMA: "tl.fma", ops.FLOOR: "tl.floor", ops.WHERE: "tl.where", ops.EXP2: "tl.exp2"}
 COMBINERS = {ops.ADD: "add", ops.MAX: "greater", ops.MIN: "lesser"}
 
 
@@ -72,12 +72,11 @@ class Writer:
 
 
 def type_of(dtype: DType) -> str:
-    """bfloat16 is only loaded and stored, so it counts as its bits."""
-    return {dtypes.boolean: "tl.int1", dtypes.bfloat16: "tl.int16"}.get(dtype, f"tl.{dtype.name}")
+    return "tl.int1" if dtype == dtypes.boolean else f"tl.{dtype.name}"
 
 
 def pointer_to(dtype: DType) -> str:
-    family = {"f": "fp", "u": "u"}.get(dtype.kind, "i")
+    family = {"f": "fp", "u": "u", "V": "bf"}.get(dtype.kind, "i")
     return f"*{family}{8 * dtype.itemsize}"
 
 
@@ -114,6 +113,8 @@ def bitcast(x: str, dtype: DType) -> str:
 def cast(x: str, source: DType, target: DType) -> str:
     if target == dtypes.boolean:
         return f"{x} != 0"
+    if dtypes.bfloat16 in (source, target):
+        return f"{'to' if source == dtypes.float32 else 'from'}_bfloat16({x})"
     if source.kind == "f" and target.kind in "iu" and target.itemsize < 4:
         x += ".to(tl.int32)"  # Out of range it then wraps, as in NumPy.
     return f"{x}.to({type_of(target)})"
@@ -127,7 +128,9 @@ def elementwise(w: Writer, node: Value, inputs: Sequence[str]) -> str:
         return f" {_OPERATORS[op]} ".join(_with_plain_numbers(node, inputs))
     if op in _FUNCTIONS:
         return f"{_FUNCTIONS[op]}({', '.join(_with_plain_numbers(node, inputs))})"
-    if op in (ops.MAX, ops.MIN):  # Triton's own drop NaN.
+    if op in (ops.MAX, ops.MIN) and dtype == dtypes.float32:
+        return f"tl.{op.name}imum({x}, {inputs[1]}, tl.PropagateNan.ALL)"
+    if op in (ops.MAX, ops.MIN):
         takes_first = f"{x} {'>' if op is ops.MAX else '<'} {inputs[1]}"
         is_nan = flag(f"{x} != {x}") if node.inputs[0].axes == SCALAR else f"({x} != {x})"
         keeps_nan = f"({takes_first}) | {is_nan}" if node.is_float else takes_first
@@ -197,13 +200,4 @@ def reduced(w: Writer, combine: Op, dtype: DType, x: str, axis: int) -> str:
         return w.let(cast(reduce(f"{x}.to(tl.int32)"), dtypes.int32, dtype))
     if combine is ops.ADD or dtype.kind != "f":
         return reduce(x)
-    # Triton's maximum drops NaN. As integers in the same order, NaN can be made the most extreme.
-    integer = np.dtype(f"i{dtype.itemsize}")
-    limits = np.iinfo(integer)
-
-    def in_order(bits: str) -> str:
-        return w.let(f"{bits} ^ (({bits} >> {limits.bits - 1}) & {literal(limits.max, integer)})")
-
-    nan = literal(limits.max if combine is ops.MAX else limits.min, integer)
-    keys = f"tl.where({x} != {x}, {nan}, {in_order(w.let(bitcast(x, integer)))})"
-    return w.let(bitcast(in_order(reduce(keys)), dtype))
+    return w.let(f"{'greatest' if combine is ops.MAX else 'least'}({x}, {axis})")

@@ -166,7 +166,7 @@ def interpreted(source: Source) -> Launcher:
         raise MissingExtraError(
             f"The device 'triton-cpu' needs Triton 3.9, not {triton.__version__}. Upgrade it."
         )
-    names = _defined(source.name, source.text, **prelude.FOR_INTERPRETER)
+    names = _defined(source.name, source.text + prelude.ROUND_TO_TF32, **prelude.FOR_INTERPRETER)
     names |= {x: triton.JITFunction(names[x]) for x in re.findall(r"def (combine\w+)", source.text)}
     function, signature = names[source.name], [x.name for x in _parameters(source)]
     types = [tl.str_to_ty(x.type, None) for x in _parameters(source)]

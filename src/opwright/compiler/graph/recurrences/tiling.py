@@ -10,7 +10,6 @@ and the whole loop is one kernel. A sum across tiles is finished after the loop.
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 from opwright.compiler.graph import simplify
@@ -19,10 +18,10 @@ from opwright.compiler.graph.recurrences.boundary import Simplified
 from opwright.compiler.graph.thin_products import vector_products_as_sums
 from opwright.compiler.graph.wide.registers import LONGEST_AXIS, UnfitError, tile_axes
 from opwright.compiler.traits import Costs
-from opwright.ir import build, ops
+from opwright.ir import build, dtypes, ops
 from opwright.ir.graph import Graph, ordered, set_origin
 from opwright.ir.loops import Loop, TileLoop, with_body
-from opwright.ir.node import Bundle, Node, Shape, const, placeholder
+from opwright.ir.node import Bundle, Node, Shape, const, placeholder, where
 from opwright.ir.rewrite import Rules, rewrite
 from opwright.ir.strides import largest_divisor
 
@@ -173,12 +172,14 @@ class _Cutter:
         operands = [self._operand(n, x, whole) for n, (x, whole) in pairs]
         if runs:
             operands.append(build.reshape(runs, (1,) * (count + 1)))
-            body = replace(body, inputs=(*body.inputs, placeholder((), runs.dtype)))
+            flag, zero = placeholder((), runs.dtype), const(0, dtypes.int64)
+            turns = zero, where(flag, zero.like(spec.iterations), 0), zero, zero
+            body = Graph((*body.inputs, flag), (*body.outputs, *turns))
         orders = [self._order(y) for y in spec.body.outputs]
         tiled = TileLoop(
             *(body, spec.carried, spec.sliced, (*self._blocks, *spec.counts), spec.reverse),
             spans=tuple(x.shape[: count + 1] for x in operands),
-            skips=runs is not None,
+            is_ranged=runs is not None,
             programs=count if in_kernel else None,
             stackings=tuple(orders[spec.carried :]),
         )

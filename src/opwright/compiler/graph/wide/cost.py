@@ -68,6 +68,9 @@ def kernel_tiling(chain: Chain, costs: Costs) -> Tiling | None:
     """Square tiles of one matrix each, for a target that keeps them in registers."""
     if not (side := costs.kernel_side):
         return None
+    side = (
+        costs.half_side if chain.anchor.op is ops.MATMUL and chain.anchor.attr is not None else side
+    )
     rows, columns, batch = _plane(chain)
     digits = [*columns, *rows, *batch]
     if not rows or not columns or not all(x.places for x in digits):

@@ -92,6 +92,10 @@ def _derived(node: Node, inputs: list[Interval], grid: Shape) -> Interval:
         return _chosen(inputs[0], *(_in_branch(node, n, inputs[n]) for n in (1, 2)))
     if "u" not in kinds and "c" not in kinds and (found := _computed(node, inputs)):
         return found
+    return unknown(node, grid)
+
+
+def unknown(node: Node, grid: Shape) -> Interval:
     if node.is_inexact:
         return _constant(0, 0, dtypes.real_of(node.dtype), grid, False)
     least, most = (build.identity(op, node.dtype) for op in (ops.MAX, ops.MIN))

@@ -5,12 +5,13 @@ from dataclasses import replace
 from itertools import product
 
 from opwright.compiler.graph import simplify
-from opwright.compiler.graph.wide import online
+from opwright.compiler.graph.wide import intervals, online
 from opwright.compiler.graph.wide.cost import Tiling
 from opwright.compiler.graph.wide.layout import Layout, Span, inverse, permuted, spans_of
 from opwright.compiler.graph.wide.registers import tile_axes
 from opwright.compiler.graph.wide.skipping import Share, needed_tiles
 from opwright.compiler.graph.wide.sweeps import Part, Sweep
+from opwright.compiler.graph.wide.turns import turns_of
 from opwright.errors import Origin
 from opwright.ir import build, ops
 from opwright.ir.exponentials import viewed
@@ -170,38 +171,44 @@ class _Nest:
             1 if n in self._inner and part.summed[n] else x for n, x in enumerate(self._grid)
         )
 
-    def _needed(self) -> Node | None:
+    def _shares(self) -> list[Share]:
+        """None of them, if no tile is to be skipped."""
         combines = [_combine(x) for x in self._sums if x.node.is_float]
         if not self._tiling.skips or not self._inner or len(combines) < len(self._sweep.exits):
-            return None
+            return []
         if ops.MIN in combines:
-            return None
+            return []
         spans = (self._layouts[x].grid(self._spans) for x in self._sums)
-        shares = [
+        return [
             Share(self._tiles[x], combine, span, self._peaks.get(x.node))
             for x, combine, span in zip(self._sums, combines, spans, strict=True)
         ]
-        return needed_tiles(shares, self._arrays, self._grid)
 
     def _loops(self, firsts: Mapping[Part, Node], in_kernel: bool) -> list[Node]:
         order, split = [*self._outer, *self._inner], len(self._outer)
         grid = tuple(self._grid[n] for n in order)
-        arrays = dict(self._arrays)
-        if needed := self._needed():
+        arrays, turns, needed = dict(self._arrays), [], None
+        if (shares := self._shares()) and in_kernel:
+            turns = turns_of(shares, arrays, self._grid, self._inner)
+        elif shares:
+            bounds = {x: intervals.of_tiles(whole, self._grid) for x, whole in arrays.items()}
+            needed = needed_tiles(shares, bounds, self._grid)
             arrays[placeholder((), needed.dtype)] = needed
         operands = [
             permuted(x, [*order, *range(len(order), x.ndim)])
             for x in (*firsts.values(), *arrays.values())
         ]
         stacked = [self._tiles[x] for x in self._ordered_exits[len(firsts) :]]
-        body = Graph((*self._carried.values(), *arrays), (*map(self._following, firsts), *stacked))
+        outputs = (*map(self._following, firsts), *stacked, *turns)
+        body = Graph((*self._carried.values(), *arrays), outputs)
 
         spans = tuple(x.shape[: len(order)] for x in operands)
         flat = TileLoop(body, len(firsts), len(arrays), grid, spans=spans, skips=bool(needed))
         origin = self._sweep.exits[0].node.origin
         results: Sequence[Node]
         if in_kernel:
-            kernel = replace(flat, body=simplify.RULES.apply_to(body), programs=split)
+            body = simplify.RULES.apply_to(body)
+            kernel = replace(flat, body=body, programs=split, is_ranged=bool(turns))
             tile_axes(kernel)  # It raises unless the body fits.
             results = kernel.over(operands, origin).results
         else:

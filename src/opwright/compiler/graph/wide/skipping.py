@@ -27,9 +27,9 @@ class Share(NamedTuple):
     """For a maximum that sums follow, its value so far."""
 
 
-def needed_tiles(shares: Sequence[Share], tiles: Mapping[Node, Node], grid: Shape) -> Node:
-    """A boolean for each tile. `tiles` has the array behind each input of the shares."""
-    known = {x: intervals.of_tiles(whole, grid) for x, whole in tiles.items()}
+def needed_tiles(shares: Sequence[Share], given: Mapping[Node, Interval], grid: Shape) -> Node:
+    """A boolean for each tile. `given` has at least the inputs of the shares."""
+    known = dict(given)
     peaks = [x for x in shares if x.combine is ops.MAX]
     hidden = []
     for share, (low, high, holds) in zip(

@@ -6,6 +6,7 @@ from opwright.compiler.graph import simplify
 from opwright.compiler.graph.wide import online
 from opwright.compiler.graph.wide.chains import Chain, Region, find_regions, may_be_wide
 from opwright.compiler.graph.wide.cost import Tiling, best_tiling, independent, kernel_tiling
+from opwright.compiler.graph.wide.factors import with_stored_operands
 from opwright.compiler.graph.wide.nest import swept
 from opwright.compiler.graph.wide.positions import narrow_positions
 from opwright.compiler.graph.wide.registers import UnfitError
@@ -36,6 +37,9 @@ def tile_wide_values(graph: Graph, costs: Costs, notes: list[str]) -> Graph:
         return graph
     graph = narrow_positions(_RULES.apply_to(graph))
     regions = _regions(graph, costs)
+    if costs.kernel_side and (tiled_ones := [x for x in regions if not x.obstacle]):
+        graph = _RULES.apply_to(with_stored_operands(graph, tiled_ones))
+        regions = _regions(graph, costs)
     chains = [x for region in regions if not region.obstacle for x in region.chains]
     if shifted := online.with_finite_shifts(chains):
         graph = graph.with_results(rewrite(graph.results, simplify.RULES, shifted))

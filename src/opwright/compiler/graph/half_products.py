@@ -1,0 +1,63 @@
+"""Products of 16-bit values, for tensor cores: their operands are rounded, as in PyTorch.
+
+before:  matmul[bfloat16](gelu(h), cast(v))
+after:   matmul(round(gelu(h)), v)
+"""
+
+from opwright.compiler.graph.operands import COPY, PROLOGUE
+from opwright.ir import ops
+from opwright.ir.dtypes import HALF_FLOATS, DType, float32
+from opwright.ir.graph import Graph, ordered
+from opwright.ir.node import Node, cast, rounded
+from opwright.ir.rewrite import Rules
+
+RULES, FOR_TENSOR_CORES = Rules(), Rules()
+
+_MOVES = ops.STRIDED_VIEWS | {ops.PAD, COPY, PROLOGUE}
+
+
+def stored_as(x: Node) -> DType | None:
+    """The 16-bit dtype from which it was only widened and moved."""
+    while x.op in _MOVES:
+        (x,) = x.inputs
+    is_widened = x.op is ops.CAST and x.inputs[0].dtype in HALF_FLOATS
+    return x.inputs[0].dtype if is_widened else None
+
+
+def narrowed(x: Node, dtype: DType) -> Node:
+    """It is rounded before it is moved, so that a value and its transpose share one copy."""
+    if x.op in _MOVES:
+        return Node(x.op, (narrowed(x.inputs[0], dtype),), x.shape, dtype, x.attr, x.origin)
+    return x.inputs[0] if stored_as(x) is dtype else rounded(x, dtype)
+
+
+def as_rounded(x: Node, dtype: DType) -> Node:
+    return cast(narrowed(x, dtype), float32)
+
+
+def round_operands(graph: Graph) -> Graph:
+    """Of each matmul that `half_precision.py` has marked with its dtype."""
+
+    def replaced(node: Node, copy: Node) -> Node:
+        if node.op is not ops.MATMUL or node.attr is None:
+            return copy
+        operands = tuple(as_rounded(x, node.attr) for x in copy.inputs)
+        return Node(ops.MATMUL, operands, node.shape, node.dtype)
+
+    is_marked = any(x.op is ops.MATMUL and x.attr is not None for x in ordered(graph.results))
+    return graph.rebuilt(replaced) if is_marked else graph
+
+
+@RULES.on(ops.MATMUL, ops.GROUPED_MATMUL)
+def narrow_operands(node: Node) -> Node | None:
+    """A matmul kernel reads them as they are stored, and adds up in float32."""
+    return narrow_windows(node) if all(x.op is ops.CAST for x in node.inputs[:2]) else None
+
+
+@FOR_TENSOR_CORES.on(ops.MATMUL, ops.GROUPED_MATMUL)
+def narrow_windows(node: Node) -> Node | None:
+    """Also through views, padding and a prologue."""
+    dtype, other = map(stored_as, node.inputs[:2])
+    if dtype is None or dtype is not other or node.inputs[0].dtype != float32:
+        return None
+    return node.with_inputs([*(narrowed(x, dtype) for x in node.inputs[:2]), *node.inputs[2:]])
