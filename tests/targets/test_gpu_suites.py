@@ -5,7 +5,7 @@
 
 import pytest
 import torch
-from fuzz import test_random_graphs
+from fuzz import test_fuzzed_chains, test_random_graphs
 from helpers import assert_close, derivatives
 from on_device import DEVICE, redirect
 from ops import test_edge_cases, test_edge_kinds, test_ops
@@ -49,3 +49,9 @@ def test_sixteen_bit_floats_and_odd_strides(case):
 @pytest.mark.parametrize("seed", range(16))
 def test_random_program(seed):
     test_random_graphs.test_random_program(seed)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 1054])
+def test_random_chain(seed, small_tiles):
+    """The last takes a second derivative through a maximum that is not detached."""
+    test_fuzzed_chains.test_chains_match_pytorch(seed, small_tiles)

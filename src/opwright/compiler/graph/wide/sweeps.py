@@ -172,6 +172,8 @@ class _Sweeper:
         peak = term and self._exits.get(term.peak)
         if not term or not peak or not any(peak.summed) or peak.summed != part.summed:
             return otherwise
+        if term.peak in self._compared:  # Each tile finds it whole, so it never grows.
+            return otherwise
         number, step = self._first[peak], part
         for _, n in reversed(term.path):
             sources = self._sources[step] or []
