@@ -53,7 +53,7 @@ def test_random_program(seed):
     verify(graph)
     every = graph_passes([contiguous(x.shape) for x in graph.inputs], Llvm().traits)
     passes = list(every.values())[: list(every).index("copy transposed tables")]  # Core ops alone.
-    for graph_pass in (*program_passes().values(), *passes):
+    for graph_pass in (*program_passes(Llvm().traits.costs).values(), *passes):
         verify(graph := graph_pass(graph))
 
     # The evaluator shares the derivative rules with the compiler, so PyTorch checks those.

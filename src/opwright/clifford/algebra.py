@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -142,24 +143,44 @@ class Algebra:
         fits = weight.shape[:-1] == (self.num_paths, *x.shape[2:])
         self._check(x, y, weight, fits, f"({self.num_paths}, features, outputs)")
         # The products of one chunk of rows stay in cache between their kernel and the matmuls.
-        in_chunks = ow.chunked(self._connected, axis=(1, 1, None), size=_CHUNK_ROWS)
-        return self._normalised(
-            [c for grade in in_chunks(x, y, weight) for c in ow.unstack(grade)], normalize
+        in_chunks = ow.chunked(
+            self._connected, axis=(-2, -2, None), size=_CHUNK_ROWS, cpu_only=True
         )
+        found: dict[int, Array] = {}
+        for batch, results in zip(self._batches, in_chunks(x, y, weight), strict=True):
+            found |= dict(zip(batch, ow.unstack(results), strict=True))
+        parts = [part for grade in sorted(found) for part in ow.unstack(found[grade])]
+        return self._normalised(parts, normalize)
+
+    @property
+    def _batches(self) -> list[list[int]]:
+        """The grades with as many blades and paths as one another."""
+        grades, paths, _ = self._table
+        found: dict[tuple[int, int], list[int]] = {}
+        for grade in range(grades[-1] + 1):
+            sizes = grades.count(grade), sum(path[1] == grade for path in paths)
+            found.setdefault(sizes, []).append(grade)
+        return list(found.values())
 
     def _connected(self, x: Array, y: Array, weight: Array) -> list[Array]:
-        """One matmul for each grade, whose depth runs over the paths and the features."""
+        """A matmul for each batch of grades, whose depth runs over the paths and the features."""
         grades, paths, terms = self._table
         left, right = _gelu(self._parts(x, 0)), _gelu(self._parts(y, 0))
-        results = []
-        for grade in range(grades[-1] + 1):
+
+        def operands(grade: int) -> tuple[Array, Array]:
             used = [n for n, path in enumerate(paths) if path[1] == grade]
             blades = [by_path for by_path, own in zip(terms, grades, strict=True) if own == grade]
             products = [
                 ow.concat([_total(by_path.get(n, []), left, right) for n in used], -1)
                 for by_path in blades
             ]
-            results.append(ow.stack(products) @ ow.concat([weight[n] for n in used]))
+            return ow.concat(products), ow.concat([weight[n] for n in used])
+
+        results = []
+        for batch in self._batches:
+            found = ow.matmul(*map(_stacked, zip(*map(operands, batch), strict=True)))
+            shape = len(batch), grades.count(batch[0]), x.shape[1], weight.shape[-1]
+            results.append(found.reshape(shape))
         return results
 
     def _normalised(self, parts: Components, how: bool | str) -> Array:
@@ -207,6 +228,11 @@ class Algebra:
                 f"The product in {self} needs x and y of shape ({self.dim}, batch, features) and "
                 f"weight {needed}, but got {x.shape}, {y.shape} and {weight.shape}."
             )
+
+
+def _stacked(matrices: Sequence[Array]) -> Array:
+    """Unlike those of `stack`, the pieces of a nested `concat` are written where they belong."""
+    return ow.concat(matrices).reshape(len(matrices), *matrices[0].shape)
 
 
 def _total(terms: list[Term], left: Components, right: Components) -> Array:

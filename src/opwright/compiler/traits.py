@@ -55,6 +55,10 @@ class Costs(NamedTuple):
     """Of the tiles that one kernel can hold in registers. With 0, a loop runs several kernels."""
     half_side: int = 0
     """The same for 16-bit products, if those go to tensor cores."""
+    loop_budget: int = 0
+    """A greater budget for the tiles of a loop that runs several kernels."""
+    programs: int = 1
+    """Of a launch that keeps the machine busy."""
     lanes: int = 1024
     """The elements of a recurrence's state that keep the machine busy."""
     fewest_chunks: int = 128
@@ -92,6 +96,8 @@ class Traits(NamedTuple):
     most_row_reductions: float = math.inf
     """In one kernel. On a GPU, each needs registers of its own."""
     most_buffers: int | None = None
+    deepest_fused_product: float = math.inf
+    """In 32 or 64 bits. Beyond it, a library's matmul saves more than a fused epilogue would."""
     shares_launches: bool = False
     """It needs tiles that any number of threads can hold."""
     widest_finished_sum: int = 1 << 14
@@ -109,7 +115,7 @@ class Traits(NamedTuple):
 
 GRID = Traits(
     ThreadGroup(),
-    Costs(step=1e8, kernel_side=32, lanes=1 << 16),
+    Costs(step=1e8, kernel_side=32, loop_budget=1 << 27, programs=132, lanes=1 << 16),
     fewest_chunk_rows=16,
     chunk_elements=4096,
     most_row_reductions=24,

@@ -139,7 +139,11 @@ class Decoder:
             combine, axes = _OPS[data[0]], self._whole(data[1])
             assert combine in (ops.ADD, ops.MUL, ops.MAX, ops.MIN) and min(axes) >= 0
             return combine, tuple(set(axes))
-        if op in (ops.MUL, ops.MUL0) and data == ops.ROUNDED:
+        if (op, data) in (
+            (ops.MUL, ops.ROUNDED),
+            (ops.MUL0, ops.ROUNDED),
+            (ops.ALIAS, ops.ON_GRID),
+        ):
             return data
         attr: Any = data if data is None else self._whole(data)
         if op is ops.CONVOLVE:

@@ -125,6 +125,8 @@ RECORD = Op("record", cost=0)
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Op))
 COMPARISONS = frozenset({LT, LE, EQ, NE})
+ON_GRID = "on a grid"
+"""The attr of an alias of False, which counts as true in a plan for a GPU."""
 GRADIENT_MARKERS = frozenset({STOP_GRADIENT, ALIAS, OVERWRITE, REPLACE})
 SCATTERS = {SCATTER_ADD: ADD, SCATTER_MAX: MAX}
 """How each combines the values that meet."""

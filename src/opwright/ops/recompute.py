@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright.errors import ArgumentError, ShapeError, TraceError
-from opwright.frontend.tensor.tensor import Tensor
-from opwright.frontend.tensor.trees import filled, leaves
+from opwright.frontend.tensor.tensor import Array, Tensor
+from opwright.frontend.tensor.trees import filled, leaves, map_leaves
 from opwright.frontend.tracing.bodies import Body
 from opwright.frontend.tracing.results import Result
 from opwright.frontend.tracing.trace import active, node_of, wrap
 from opwright.frontend.transforms.staging import run_loop
-from opwright.ir import build
-from opwright.ir.node import Node
+from opwright.ir import build, dtypes, ops
+from opwright.ir.node import Node, apply, const, where
 from opwright.ops.checks import at_least, one_axis
 from opwright.ops.scan import TracedStep
 from opwright.ops.shape import concat
@@ -47,14 +47,42 @@ def checkpoint(fn: Function) -> Function:
     return _Recomputed("checkpoint", _once, fn)
 
 
-def chunked(fn: Function, *, axis: Axes = 0, size: int) -> Function:
+def chunked(fn: Function, *, axis: Axes = 0, size: int, cpu_only: bool = False) -> Function:
     """`fn`, run on slices of `size` along `axis`, and run again on each in the backward pass.
 
     Every positional array is sliced, and the results are joined. With one axis for each argument,
     those whose axis is None go in whole, as keyword arguments do, and results join on the first.
+    With `cpu_only`, the slices are just for a CPU's caches, and a GPU takes the arrays whole.
     """
     size = at_least("chunked", "size", size, 1)
-    return _Recomputed("chunked", functools.partial(_in_chunks, axis, size), fn)
+    how = _in_chunks_on_cpu if cpu_only else _in_chunks
+    return _Recomputed("chunked", functools.partial(how, axis, size), fn)
+
+
+def _in_chunks_on_cpu(axis: Axes, size: int, fn: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Both are traced, inside a checkpoint so that nothing of either is saved."""
+
+    def chosen(whole: Node, sliced: Node) -> Array:
+        flag = Node(ops.ALIAS, (const(False, dtypes.boolean),), (), dtypes.boolean, ops.ON_GRID)
+        return wrap(where(build.broadcast(flag, whole.shape), whole, sliced))
+
+    def given(order: int) -> tuple[Any, Any]:
+        """Gradients flow back from the chosen formula alone."""
+
+        def one(x: Any) -> Any:
+            if not library_of(x) or not (node := node_of(x)).is_inexact:
+                return x
+            return chosen(*(node, apply(ops.STOP_GRADIENT, node))[::order])
+
+        return map_leaves(one, args), map_leaves(one, kwargs)
+
+    def both() -> Any:
+        (first, named), (second, others) = given(1), given(-1)
+        whole = Result(active(), fn(*first, **named))
+        sliced = Result(active(), _in_chunks(axis, size, fn, *second, **others))
+        return whole.fill(list(map(chosen, whole.nodes, sliced.nodes)), active().found)
+
+    return _once(both)
 
 
 def _once(fn: Function, /, *args: Any, **kwargs: Any) -> Any:

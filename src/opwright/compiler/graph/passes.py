@@ -14,6 +14,7 @@ from opwright.compiler.graph import (
     simplify,
     thin_products,
 )
+from opwright.compiler.graph.choices import choose
 from opwright.compiler.graph.convolutions.lowering import lower_convolutions
 from opwright.compiler.graph.endings import absorb_endings
 from opwright.compiler.graph.layouts import copy_transposed_tables, sum_channels_in_memory_order
@@ -21,9 +22,10 @@ from opwright.compiler.graph.operands import compute_while_packing
 from opwright.compiler.graph.pruning import prune_loops
 from opwright.compiler.graph.records import Record
 from opwright.compiler.graph.recurrences.chunks import chunk_recurrences
+from opwright.compiler.graph.recurrences.sums import spread_running_sums
 from opwright.compiler.graph.recurrences.tiling import tile_recurrences
 from opwright.compiler.graph.wide.tiling import tile_wide_values
-from opwright.compiler.traits import Traits
+from opwright.compiler.traits import Costs, Traits
 from opwright.ir.graph import Graph
 from opwright.ir.rewrite import Rules
 from opwright.ir.strides import Strides
@@ -31,12 +33,13 @@ from opwright.ir.strides import Strides
 Passes = dict[str, Callable[[Graph], Graph]]
 
 
-def program_passes(*, rounds: bool = False) -> Passes:
+def program_passes(costs: Costs) -> Passes:
     """These change what goes in and out of a loop, and so deal with its body too."""
     return {
+        "choose formulas": partial(choose, on_grid=not costs.is_native),
         "prune loops": prune_loops,
         "split complex values": complex_parts.as_real,
-        "widen half floats": partial(half_precision.widen, rounds=rounds),
+        "widen half floats": partial(half_precision.widen, rounds=bool(costs.half_side)),
     }
 
 
@@ -44,6 +47,7 @@ def tiling_passes(traits: Traits, notes: list[str]) -> Passes:
     """These run for the program, and again for the body of each loop that the user wrote."""
     return {
         "tile wide values": partial(tile_wide_values, costs=traits.costs, notes=notes),
+        "spread running sums": partial(spread_running_sums, costs=traits.costs),
         "chunk linear recurrences": partial(chunk_recurrences, costs=traits.costs),
         "tile recurrences": partial(tile_recurrences, costs=traits.costs),
         "absorb endings": absorb_endings,
@@ -71,9 +75,11 @@ def graph_passes(strides: Sequence[Strides], traits: Traits) -> Passes:
 
 
 def prepared(
-    graph: Graph, strides: Sequence[Strides], *, rounds: bool = False
+    graph: Graph,
+    strides: Sequence[Strides],
+    costs: Costs = Costs(),  # noqa: B008
 ) -> tuple[Graph, list[Strides], list[Record]]:
     """The same program over the same memory, with only real arithmetic in 32 or 64 bits."""
     strides = list(map(complex_parts.real_strides, graph.inputs, strides))
     graph, recorded = records.as_outputs(dumped("trace", graph))
-    return run_passes(program_passes(rounds=rounds).items(), graph), strides, recorded
+    return run_passes(program_passes(costs).items(), graph), strides, recorded

@@ -7,13 +7,14 @@ small, gives threads separate work, and makes the result the same for any number
 import math
 from typing import NamedTuple
 
+from opwright.compiler.graph.half_products import stored_as
 from opwright.compiler.graph.operands import prologue_behind
-from opwright.compiler.traits import Traits
+from opwright.compiler.traits import Costs, Traits
 from opwright.ir import build, dtypes, ops
 from opwright.ir.node import Node, Shape, apply, cast
 from opwright.ir.ops import Op
 from opwright.ir.rewrite import Rules
-from opwright.ir.sizes import divides, magnitude
+from opwright.ir.sizes import divides, estimate, magnitude
 
 _RULES = Rules()
 
@@ -26,6 +27,7 @@ _FEW_ROWS = 16
 _ROW_BLOCK = 4096
 _LONGEST_SCATTER = 4096
 _DEEPEST_PRODUCT = 1 << 16
+_PRODUCT_TILE, _SHALLOWEST_PART = 64 * 64, 512
 _USEFUL_ROW = 32
 _FEW_PARTIAL_SUMS, _MOST_PARTIAL_SUMS = 64, 1024
 
@@ -45,6 +47,7 @@ class Reduction(NamedTuple):
 def rules(traits: Traits) -> Rules:
     found = Rules(_RULES)
     found.on(ops.REDUCE)(lambda node: as_rows_or_columns(node, traits))
+    found.on(ops.MATMUL)(lambda node: split_depth(node, traits.costs))
     return found
 
 
@@ -140,22 +143,27 @@ def long_scatter(node: Node) -> Node | None:
     return cast(build.scatter_add(base, index, updates, node.attr), node.dtype)
 
 
-@_RULES.on(ops.MATMUL)
-def deep_product(node: Node) -> Node | None:
-    """The matmul kernel adds its slabs one after another, so very many become a batch."""
+def split_depth(node: Node, costs: Costs) -> Node | None:
+    """Very many slabs in a row would lose digits, and a few deep tiles would leave a grid idle."""
     left, right = node.inputs
     depth, axis = left.shape[-1], node.ndim - 2
-    if depth <= _DEEPEST_PRODUCT or node.dtype != dtypes.float32 or prologue_behind(left):
+    if left.dtype != dtypes.float32 or prologue_behind(left):
         return None
-    blocks, rest = divmod(depth, _ROW_BLOCK)
+    parts = costs.programs * _PRODUCT_TILE // max(estimate(node.size), _PRODUCT_TILE)
+    block = max(1 << (estimate(depth) // max(parts, 1)).bit_length() >> 1, _SHALLOWEST_PART)
+    # A library splits its own products.
+    is_idle = stored_as(left) is not None and parts > 1 and estimate(depth) >= 4 * block
+    if not (is_idle and depth >= 2 * block):
+        if depth <= _DEEPEST_PRODUCT:
+            return None
+        block = _ROW_BLOCK
+    blocks, rest = divmod(depth, block)
 
     def cut(x: Node, start: int, length: int) -> Node:
         return build.slice_axis(x, axis, start, length)
 
     def in_blocks(x: Node) -> Node:
-        return build.reshape(
-            cut(x, 0, depth - rest), (*x.shape[:axis], blocks, _ROW_BLOCK, x.shape[-1])
-        )
+        return build.reshape(cut(x, 0, depth - rest), (*x.shape[:axis], blocks, block, x.shape[-1]))
 
     flip = build.transpose_matrices
     products = build.matmul(flip(in_blocks(flip(left))), in_blocks(right))

@@ -18,7 +18,7 @@ _USUAL_REGISTERS, _MOST_REGISTERS = 64, 160
 _SECTOR_ROWS, _SECTOR_COLUMNS = 8, 32
 _TOLERATED_PADDING = 1.15
 _TILES_PER_SUM = 32
-_SLAB_BYTES = 64
+_SMALL_TILE, _HALF_SLAB = 64 * 64, 64
 _SHORTEST_DOT = 16
 
 
@@ -109,16 +109,26 @@ def _reads_across_rows(kernel: Kernel, variation: Variation) -> bool:
 
 
 def product_schedule(
-    product: Product, kernel: Kernel, variation: Variation, group: ThreadGroup
+    product: Product, kernel: Kernel, variation: Variation, group: ThreadGroup, programs: int
 ) -> Schedule:
-    """As large as the epilogue's registers allow: a larger tile rereads its operands less."""
+    """A larger tile rereads its operands less, but needs registers and leaves fewer programs."""
     itemsize = product.left.buffer.dtype.itemsize
     itemsize = itemsize if group.multiplies_half_floats else max(itemsize, 4)
-    fitting = _floor2(_MOST_REGISTERS // _footprint(kernel, variation))
-    tile = 2 * group.threads * min(fitting, 32 if itemsize == 2 else 16)
+    # Other values come and go as the compiler takes a few elements at a time.
+    whole = (x for x in kernel.nodes if x.op in (k.LOAD, k.PRODUCT))
+    words = sum(-(-x.dtype.itemsize // 4) for x in whole if variation.flags[x] & BY_ROW)
+    fitting = _floor2(_MOST_REGISTERS // (words + 1))
+    tile = 2 * group.threads * min(fitting, 64 if itemsize == 2 else 16)
+    tile //= 2 if itemsize == 2 and any(product.prologues) else 1
+    outputs = math.prod((*product.batch, product.rows, product.columns))
+    while tile > _SMALL_TILE and outputs < programs * tile:
+        tile //= 2
     columns = min(max(_ceil2(product.columns), _SHORTEST_DOT), _floor2(math.isqrt(tile)))
     rows = min(tile // columns, 128)
     threads = min(2 * group.threads, rows * columns // 2)
+    if itemsize == 2 and rows * columns <= _SMALL_TILE:
+        threads = min(threads, group.threads)
     across = min(columns, _SHORTEST_DOT, threads)
-    depth = max(_SLAB_BYTES // itemsize, _SHORTEST_DOT)
+    depth = _HALF_SLAB if itemsize == 2 else _SHORTEST_DOT
+    depth //= 2 if itemsize == 2 and any(product.prologues) else 1
     return Schedule(rows, columns, (threads // across, across), depth, sweeps=False)

@@ -126,10 +126,11 @@ class Builder:
         step: int = 1,
         carries: Sequence[Variable] = (),
         kind: AxisKind = AxisKind.SERIAL,
+        stages: int = 0,
     ) -> Iterator[Value]:
         """Gives the position. `carries` are the variables that its body assigns."""
         position = Value(ir.POSITION, (), SCALAR, end.dtype, Axis(name, kind, self.place(end)))
-        with self._inside(For(position, self.place(end.like(start)), step), carries):
+        with self._inside(For(position, self.place(end.like(start)), step, stages), carries):
             self._placed[position] = None
             yield position
 

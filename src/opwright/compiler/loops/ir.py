@@ -338,6 +338,8 @@ class For(Block):
     position: Value
     start: Value
     step: int
+    stages: int = 0
+    """The iterations whose loads should be under way at once, if the target can arrange that."""
 
     @property
     def axis(self) -> Axis:

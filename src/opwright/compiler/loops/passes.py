@@ -21,6 +21,7 @@ from opwright.compiler.loops.variation import Variation, classify
 from opwright.compiler.loops.verifier import verify
 from opwright.compiler.schedule.kernel import Kernel, Launch
 from opwright.compiler.schedule.plan import SharedLaunch, TileLaunch
+from opwright.compiler.schedule.sharing import is_light
 from opwright.compiler.traits import Core, ThreadGroup, Traits
 
 
@@ -64,12 +65,12 @@ def lower_for_grid(
         return _finished(b, _kind(launch), _write(b, interface, launch, traits)), interface
     group = traits.processor
     assert isinstance(group, ThreadGroup)
-    traits = traits._replace(processor=group._replace(most_threads=2 * group.threads))
+    guest = traits._replace(processor=group._replace(most_threads=2 * group.threads))
     shapes, start = [], Variable(interface.number(0))
     with interface.grid(0) as program:
         for prefix, kernel in launch.prefixed.items():
             member = interface.member(prefix, program, start)
-            shapes.append(_write(b, member, kernel, traits))
+            shapes.append(_write(b, member, kernel, guest if is_light(kernel) else traits))
             interface.programs += member.programs
     return _finished(b, _kind(launch.members[0]), max(shapes, key=math.prod)), interface
 
@@ -126,6 +127,8 @@ def _schedule(
     if isinstance(processor := traits.processor, Core):
         return vectors.vector_schedule(launch, kernel, variation, processor, binding.streamed)
     if launch.product:
-        return blocks.product_schedule(launch.product, kernel, variation, processor)
+        return blocks.product_schedule(
+            launch.product, kernel, variation, processor, traits.costs.programs
+        )
     chunk_rows = traits.chunk_rows(launch.group_rows, launch.width)
     return blocks.row_schedule(launch, kernel, variation, processor, chunk_rows)

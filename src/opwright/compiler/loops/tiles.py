@@ -29,6 +29,7 @@ from opwright.ir.rewrite import rewrite
 _MOST_LIGHT_PRODUCTS = 3
 """With more products in a tile, as for attention's keys, a full group's threads would spill."""
 _SHORTEST_DOT = 16
+_BYTES_UNDER_WAY, _MOST_STAGES = 1 << 14, 12
 
 
 class TileWriter:
@@ -64,7 +65,7 @@ class TileWriter:
             first, turns, *gap = [*map(b.place, given)] or [tiles.like(0), tiles]
             each = [n for n in spec.stacked if not spec.is_final(n)]
             kind = AxisKind.SERIAL if each else AxisKind.REDUCE
-            with b.loop("tile", 0, turns, 1, variables, kind) as turn:
+            with b.loop("tile", 0, turns, 1, variables, kind, self._stages()) as turn:
                 tile = first + turn
                 tile = ir.where(tile < gap[0], tile, tile + gap[1]) if gap else tile
                 tile = tiles - 1 - tile if spec.reverse else tile
@@ -81,6 +82,13 @@ class TileWriter:
             for n in filter(spec.is_final, range(spec.stacked.stop)):
                 self._store(n, carried[n] if n < spec.carried else outputs[n])
         return self._threads()
+
+    def _stages(self) -> int:
+        """A recurrence's step is short, and would otherwise wait for memory each time."""
+        spec = self._spec
+        moving = zip(spec.body.inputs, (x[spec.programs :] for x in spec.spans), strict=True)
+        loaded = sum(x.size * x.dtype.itemsize for x, span in moving if math.prod(span) > 1)
+        return 0 if self._products else min(_BYTES_UNDER_WAY // max(loaded, 1), _MOST_STAGES)
 
     def _start_from(self, variables: Sequence[Variable]) -> None:
         pairs = zip(self._spec.body.inputs, variables, strict=False)

@@ -12,7 +12,7 @@ from itertools import pairwise
 from opwright.compiler.schedule.indexing import Index, nests
 from opwright.compiler.schedule.statements import Buffer, Kind, Statement
 from opwright.compiler.traits import Traits
-from opwright.ir.sizes import divides, exact_quotient, magnitude
+from opwright.ir.sizes import divides, estimate, exact_quotient, magnitude
 
 _MOST_NODES = 1500
 """LLVM's time grows faster than a kernel's length."""
@@ -89,6 +89,9 @@ def obstacle(a: Group, b: Group) -> str | None:
             return "only elementwise work can follow a matmul inside its kernel"
         if any(1 < magnitude(x) < magnitude(product.columns) for x in a.cuts | b.cuts):
             return "it splits the matmul's rows"
+        is_deep = estimate(product.depth) > a.traits.deepest_fused_product
+        if is_deep and product.left.buffer.dtype.itemsize > 2 and product.is_plain:
+            return "the library's matmul saves more than fusing would"
     if not is_multiple or len(widths) > 1 or (small.size != large.size and small.width):
         return "their rows differ"
     if len({a.group_rows, b.group_rows} - {0}) > 1:

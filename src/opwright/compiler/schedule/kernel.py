@@ -127,6 +127,8 @@ class Launch(Action):
     product: Product | None
     stores_product_only: bool = False
     """Whether the epilogue is a plain store to the first slot, which the matmul can do itself."""
+    stores_rounded_product: bool = False
+    """The same, but for rounding it to the dtype of its operands."""
     prologues: tuple[Kernel | None, ...] = (None, None)
     """Those of the product. They share the epilogue's slots and parameters."""
 

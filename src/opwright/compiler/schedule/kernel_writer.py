@@ -51,6 +51,7 @@ def write_kernel(
         rows_in_order=max(statements[0].colliding // writer.width, 1) * group.scatters,
         product=group.product,
         stores_product_only=len(statements) == 1 and statements[0].kind is Kind.MATMUL,
+        stores_rounded_product=len(writer.slots) == 1 and _only_rounds(statements),
         prologues=tuple(x.kernel() if x else None for x in prologues),
     )
     launch.bytes = sum(x.bytes_moved() for x in (writer, *prologues) if x)
@@ -60,6 +61,14 @@ def write_kernel(
     for prologue in filter(None, group.product.prologues if group.product else ()):
         prologue.covered = []  # The plan must not keep the whole graph.
     return launch
+
+
+def _only_rounds(statements: list[Statement]) -> bool:
+    first, last = statements[0], statements[-1]
+    if len(statements) != 2 or not first.product or last.value.op is not ops.CAST:
+        return False
+    is_in_order = last.value.inputs[0].op is READ and last.index == first.index
+    return is_in_order and last.value.dtype == first.product.left.buffer.dtype
 
 
 def flops_of(nodes: Iterable[Node]) -> int:

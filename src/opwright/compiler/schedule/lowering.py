@@ -128,7 +128,7 @@ class _Lowering:
     def store(self, node: Node) -> View:
         view = View(Buffer(node.size, node.dtype), Layout(0, contiguous(node.shape)))
         self.stored[node] = view
-        if node.op in ops.PRODUCTS:
+        if node.op in ops.PRODUCTS or (node.op is ops.CUMSUM and self.scatters_tiles):
             self.products.add(view.buffer)
         return view
 
@@ -200,7 +200,7 @@ class _Lowering:
         return [statement]
 
     def _product_order(self, statement: Statement) -> Index | None:
-        """A loop order that follows a permuted matmul result, so the two can fuse."""
+        """A loop order that follows a permuted matmul or running sum, so the two can fuse."""
         for buffer, index in statement.reads:
             if index and buffer in self.products and buffer.size == statement.size:
                 is_transposed = index.stride_at(1) != 1 and not self.scatters_tiles

@@ -32,7 +32,7 @@ def make_plan(graph: Graph, strides: Sequence[Strides], traits: Traits) -> Plan:
 
 def plan_without_arena(graph: Graph, strides: Sequence[Strides], traits: Traits) -> Plan:
     """Its sizes may be symbolic."""
-    graph, strides, recorded = prepared(graph, strides, rounds=bool(traits.costs.half_side))
+    graph, strides, recorded = prepared(graph, strides, traits.costs)
     plan = _plan(graph, strides, traits, [])
     plan.records = recorded
     return plan

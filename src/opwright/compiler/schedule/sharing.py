@@ -16,8 +16,9 @@ from opwright.ir.sizes import estimate
 _LAUNCHES_BACK = 6
 """A kernel moves no further, since its results then take up memory for longer."""
 _LIGHT_NODES = 160
-"""All members get the registers of the heaviest."""
-_MOST_NODES, _MOST_ARGUMENTS = 1000, 256
+"""All members get the registers of the heaviest, so a heavy kernel takes in only a little."""
+_HEAVY_TO_LIGHT = 4
+_MOST_NODES, _MOST_ARGUMENTS = 1500, 256
 _LONGEST_HELD_ROW = 4096
 _STATUS = "status"
 
@@ -30,6 +31,8 @@ class _Slot:
     writes: set[Hashable]
     nodes: int
     arguments: int
+    light_bytes: int = 0
+    heavy_bytes: int = 0
 
     def conflicts(self, other: "_Slot") -> bool:
         return bool(self.writes & (other.reads | other.writes) or self.reads & other.writes)
@@ -37,6 +40,9 @@ class _Slot:
     def has_room_for(self, other: "_Slot") -> bool:
         fits = self.nodes + other.nodes <= _MOST_NODES
         fits &= self.arguments + other.arguments <= _MOST_ARGUMENTS
+        if heavy := self.heavy_bytes or other.heavy_bytes:
+            fits &= not (self.heavy_bytes and other.heavy_bytes)
+            fits &= (self.light_bytes + other.light_bytes) * _HEAVY_TO_LIGHT <= heavy
         return bool(self.kind) and self.kind == other.kind and fits
 
 
@@ -57,6 +63,8 @@ def shared_launches(
         host.members.append(n)
         host.reads, host.writes = host.reads | new.reads, host.writes | new.writes
         host.nodes, host.arguments = host.nodes + new.nodes, host.arguments + new.arguments
+        host.light_bytes += new.light_bytes
+        host.heavy_bytes += new.heavy_bytes
     return [slot.members for slot in slots]
 
 
@@ -83,17 +91,21 @@ def _slot(
     if isinstance(action, Launch):
         effects = [y for x in (action.kernel, *action.prologues) if x for y in x.effects]
         nodes, count = len(action.kernel.nodes), count + len(action.params) + 4
-        kind, may_fail = "rows" if _is_light(action) else None, k.FAULT in (x.op for x in effects)
+        kind, may_fail = None if action.product else "rows", k.FAULT in (x.op for x in effects)
     elif isinstance(action, TileLaunch) and action.products:
         kind, nodes, count = "tiles", _MOST_NODES // 2, 0
     # State is written only after all that can fail.
     writes.update([_STATUS] * may_fail)
     reads.update([_STATUS] * any(arguments.get(x, inputs) < inputs for x in targets))
-    return _Slot(kind, [position], reads, writes, nodes, count)
+    size = max(estimate(action.bytes), 1) * (kind == "rows")
+    sizes = (size, 0) if is_light(action) else (0, size)
+    return _Slot(kind, [position], reads, writes, nodes, count, *sizes)
 
 
-def _is_light(launch: Launch) -> bool:
+def is_light(launch: Action) -> bool:
     """A long row that is swept twice is best held, by more threads than the others have."""
+    if not isinstance(launch, Launch):
+        return False
     nodes = launch.kernel.nodes
     is_long = estimate(launch.width) > _LONGEST_HELD_ROW and any(
         x.op is k.REDUCE_ROW for x in nodes

@@ -67,6 +67,12 @@ class Product(NamedTuple):
     def groups(self) -> int:
         return self.bounds.buffer.size - 1 if self.bounds else 0
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a library could do it."""
+        strides = (*self.left.layout.strides, *self.right.layout.strides)
+        return not (self.bounds or any(self.prologues)) and all(x > -1 for x in strides)
+
     def prologue_width(self, side: int) -> int:
         sizes = (self.rows, self.depth, self.columns)
         return sizes[side + (not self.is_transposed(side))]

@@ -1,10 +1,12 @@
 """`explain`: the kernels that a call would run, and why they are not fewer."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from types import MethodType
 from typing import Any, NamedTuple, cast
 
@@ -21,6 +23,7 @@ from opwright.frontend.tracing.primitive import Primitive
 from opwright.frontend.tracing.traced import converted
 from opwright.ir.dtypes import is_inexact
 from opwright.ir.graph import Graph
+from opwright.ir.node import Node
 from opwright.ir.strides import Strides, contiguous
 from opwright.runtime.devices import target_named
 from opwright.runtime.operation import Flags, Operation
@@ -50,6 +53,8 @@ class KernelReport:
     _action: Action = field(repr=False)
     _source: Source | None = field(repr=False, default=None)
     _target: str = field(repr=False, default="cpu")
+    programs: int = 0
+    """Of each launch on a GPU. A library's has none."""
 
     @cached_property
     def source(self) -> str:
@@ -89,12 +94,26 @@ class Report:
     left_to_pytorch: list[LeftOp] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Why wide values are stored, and which loops skip tiles."""
+    least_bytes: int = 0
+    """For each pass to read the inputs and write its results, and to read their gradients."""
+
+    @property
+    def launches(self) -> int:
+        """How many times a kernel is started."""
+        return sum(kernel.repeats for kernel in self.kernels)
+
+    @property
+    def bytes(self) -> int:
+        """Of all its kernels."""
+        return sum(kernel.bytes for kernel in self.kernels)
 
     def __str__(self) -> str:
-        rows = [("#", "phase", "kernel", "bytes", "flops", "lines")]
+        on_grid = any(kernel._target != "cpu" for kernel in self.kernels)
+        rows = [("#", "phase", "kernel", *["programs"] * on_grid, "bytes", "flops", "lines")]
         notes = []
         for n, kernel in enumerate(self.kernels):
-            counts = (rounded(kernel.bytes, "B"), rounded(kernel.flops, ""))
+            counts = [str(kernel.programs or "")] * on_grid
+            counts += [rounded(kernel.bytes, "B"), rounded(kernel.flops, "")]
             kind = f"{kernel.repeats} times " * (kernel.repeats > 1) + kernel.kind
             rows.append((str(n), kernel.phase, kind, *counts, brief(kernel._action.origins)))
             notes += [f"Kernel {n} is {reason}." for reason in kernel.reasons]
@@ -103,6 +122,10 @@ class Report:
             notes.append(f"{name} is left to PyTorch{often}, because {reason}: {line}")
         count = f"{len(self.kernels)} kernel" + "s" * (len(self.kernels) != 1)
         title = f"{self.name}: {count}, {rounded(self.arena_bytes, 'B')} of temporaries"
+        if on_grid:
+            moved, least = (rounded(x, "B") for x in (self.bytes, self.least_bytes))
+            launches = f"{self.launches} launch" + "es" * (self.launches != 1)
+            title += f"\n{launches}, {moved} moved, beside {least} for its inputs and results alone"
         return "\n".join([title, *table(rows), *notes, *dict.fromkeys(self.notes)])
 
     __repr__ = __str__
@@ -170,11 +193,21 @@ def _add_operation(
     pairs = zip(range(len(inputs)) if reads is None else reads, inputs, strict=True)
     facts = [known.get(n, (contiguous(x.shape), x.is_inexact)) for n, x in pairs]
     strides, wanted = [x for x, _ in facts], tuple(flag for _, flag in facts)
-    graphs = {"forward": (operation.graph, strides)}
+    graph = operation.graph
+    given = [_stored_bytes(x, steps) for x, steps in zip(inputs, strides, strict=True)]
+    results = sum(y.size * y.dtype.itemsize for y in (*graph.outputs, *graph.updates.values()))
+    gradients = sum(x.size * x.dtype.itemsize for x in compress(inputs, wanted))
+    report.least_bytes += (sum(given) + results) * (1 + backward) + gradients * backward
+    graphs = {"forward": (graph, strides)}
     for phase, (graph, layouts) in (
         _both_ways(operation, wanted, strides) if backward else graphs
     ).items():
         _add_kernels(report, phase, graph, layouts, target)
+
+
+def _stored_bytes(x: Node, strides: Strides) -> int:
+    lengths = (n for n, stride in zip(x.shape, strides, strict=True) if stride)
+    return math.prod(lengths) * x.dtype.itemsize
 
 
 def _add_kernels(
@@ -194,7 +227,7 @@ def _add_kernels(
     ):
         kernel._target, kernel.repeats = target.name, launches
         if isinstance(step, KernelStep):
-            kernel._source = step.source
+            kernel._source, kernel.programs = step.source, step.programs
         else:
             kernel.kind += f" {target.library}"
 
@@ -248,7 +281,7 @@ def kind_of(launch: Action) -> str:
         return (
             "prologue + " * any(launch.prologues)
             + f"{name} {sizes}"
-            + " + epilogue" * (not launch.stores_product_only)
+            + " + epilogue" * (not launch.stores_product_only and not launch.stores_rounded_product)
         )
     found = [node.op for node in launch.kernel.nodes]
     parts = [f"{'scatter' if launch.rows_in_order else 'rows'} {launch.rows}x{launch.width}"]

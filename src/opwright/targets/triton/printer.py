@@ -62,6 +62,8 @@ class _Printer:
             bounds = (self._get(x, is_plain=True) for x in (block.start, block.axis.extent))
             counts = "tl.static_range" if block.axis.kind is AxisKind.UNROLLED else "range"
             head = f"for {block.axis.name} in {counts}({', '.join(bounds)}, {block.step})"
+            if block.stages > 1:
+                head = f"{head[:-1].replace(' in ', ' in tl.')}, num_stages={block.stages})"
         else:
             head = f"if {self._get(block.condition)}"
         with w.block(head):

@@ -31,6 +31,7 @@ class Triton(Target):
         last_rules=atomics.RULES,
         kernel_rules=_KERNEL_RULES,
         shares_launches=True,
+        deepest_fused_product=256,
         costs=GRID.costs._replace(half_side=64),
     )
 
@@ -38,10 +39,8 @@ class Triton(Target):
         return print_function(function)
 
     def leaves_to_library(self, launch: Launch) -> bool:
-        """PyTorch has no negative strides, and on CPUs no float32 result of 16-bit operands."""
-        if not (product := launch.product) or not launch.stores_product_only:
+        """PyTorch's result has its operands' dtype."""
+        if not (product := launch.product) or not product.is_plain:
             return False
-        if product.bounds or any(product.prologues):
-            return False
-        strides = (*product.left.layout.strides, *product.right.layout.strides)
-        return min(strides) >= 0 and product.left.buffer.dtype not in dtypes.HALF_FLOATS
+        is_half = product.left.buffer.dtype in dtypes.HALF_FLOATS
+        return launch.stores_rounded_product if is_half else launch.stores_product_only

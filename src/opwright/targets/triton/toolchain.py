@@ -36,6 +36,7 @@ Launcher = Callable[[int, Sequence[Any]], None]
 """Takes the number of programs, and the arguments."""
 
 _MOST_KERNELS = 512
+_SHARED_KIB = {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, "gfx950": 160}
 
 # The interpreter patches `triton.language` while it runs, and has one state for all threads.
 _lock = threading.RLock()
@@ -113,11 +114,27 @@ def compiled(source: Source, target: GPUTarget, device: int | None = None) -> An
     with _lock:
         tree = ASTSource(names[source.name], signature, attrs=hints)
         kernel = triton.compile(tree, target=target, options=options)
+        # Each stage of a product's pipeline holds its operands in shared memory.
+        while kernel.metadata.num_stages > 1 and kernel.metadata.shared > _room(
+            source, target, kernel.metadata.num_stages
+        ):
+            options["num_stages"] = kernel.metadata.num_stages - 1
+            kernel = triton.compile(tree, target=target, options=options)
         if target.backend == "cuda" and _resources(kernel, target).spills:
             # Left to itself, the assembler may spill to fit one more block on a multiprocessor.
             options["maxnreg"] = min(255, 2048 // _warps(source))
             kernel = triton.compile(tree, target=target, options=options)
         return kernel
+
+
+def shared_bytes(target: GPUTarget) -> int:
+    """The most that one program may use."""
+    return _SHARED_KIB.get(target.arch, 99 if target.backend == "cuda" else 64) << 10
+
+
+def _room(source: Source, target: GPUTarget, stages: int) -> int:
+    """Two programs of four warps on a multiprocessor gain more than a third stage."""
+    return shared_bytes(target) // (2 if stages > 2 and _warps(source) <= 4 else 1)
 
 
 def assembly(source: Source, arch: str) -> str:

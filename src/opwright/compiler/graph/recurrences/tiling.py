@@ -23,13 +23,14 @@ from opwright.ir.graph import Graph, ordered, set_origin
 from opwright.ir.loops import Loop, TileLoop, with_body
 from opwright.ir.node import Bundle, Node, Shape, const, placeholder, where
 from opwright.ir.rewrite import Rules, rewrite
+from opwright.ir.sizes import estimate
 from opwright.ir.strides import largest_divisor
 
 _RULES = Rules(simplify.RULES)
 _RULES.on(ops.MATMUL)(vector_products_as_sums)
 
 _BLOCKS = 8
-_GRID_TILE = 2048
+_GRID_TILE, _WARP = 2048, 32
 
 Tiles = Mapping[Dimension, int]
 """The length that is left of each class of axes that is cut."""
@@ -60,7 +61,7 @@ def tiled(node: Bundle, costs: Costs, runs: Node | None = None) -> list[Node] | 
     tiles = (
         _for_cores(loop.attr, alignment, costs)
         if costs.is_native
-        else _for_grid(loop.attr, alignment)
+        else _for_grid(loop.attr, alignment, costs)
     )
     cutter = _Cutter(loop, alignment, tiles)
     if costs.is_native:
@@ -135,17 +136,19 @@ def _for_cores(spec: Loop, alignment: Alignment, costs: Costs) -> Tiles:
     return tiles
 
 
-def _for_grid(spec: Loop, alignment: Alignment) -> Tiles:
+def _for_grid(spec: Loop, alignment: Alignment, costs: Costs) -> Tiles:
     """A tile has two axes. Those with the most to add up afterwards stay the longest."""
     cuttable = _cuttable(spec, alignment)
     if not cuttable:
         return {}
     largest = next(iter(cuttable))[0]
     kept = [largest.shape[axis] for axis in long_axes(largest) if (largest, axis) not in cuttable]
-    tiles = {}
+    tiles, lanes = {}, LONGEST_AXIS
+    while lanes > _WARP and estimate(largest.size) < costs.programs * lanes:
+        lanes //= 2
     for node, axis in sorted(cuttable, key=lambda x: (cuttable[x], x[1]), reverse=True):
-        room = min(_GRID_TILE // math.prod(kept), LONGEST_AXIS)
-        is_wanted = len(kept) < 2 and math.prod(kept) < LONGEST_AXIS
+        room = min(_GRID_TILE // math.prod(kept), LONGEST_AXIS if cuttable[node, axis] else lanes)
+        is_wanted = len(kept) < 2 and math.prod(kept) < lanes
         left = largest_divisor(node.shape[axis], room if is_wanted else 1)
         kept += [left] * (left > 1)
         if left < node.shape[axis]:

@@ -60,7 +60,13 @@ def best_tiling(chain: Chain, costs: Costs) -> Tiling:
             with estimating():
                 held = int(max(_held(chain, tiling, sweep) for sweep in sweeps))
                 time = float(sum(_time(chain, tiling, sweep, costs) for sweep in sweeps))
-            scored.append((max(held, costs.budget), time * (_MARGIN if digits else 1), tiling))
+            scored.append(
+                (
+                    max(held, costs.budget, costs.loop_budget),
+                    time * (_MARGIN if digits else 1),
+                    tiling,
+                )
+            )
     return _with_enough_tasks(chain, min(scored, key=lambda x: x[:2])[2], costs)
 
 
