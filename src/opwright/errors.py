@@ -132,6 +132,10 @@ class DeviceError(Error, RuntimeError):
     """A device that is not there, or tensors on several."""
 
 
+class NoCompilerError(DeviceError):
+    """A device's driver cannot build what it needs. No kernel of the call has run."""
+
+
 class JobError(Error, RuntimeError):
     """Another process of a `torchrun` job failed, or cannot be reached."""
 

@@ -11,6 +11,7 @@ _LIBRARIES = {
     "hub": ("huggingface_hub",),
     "plot": ("matplotlib",),
 }
+_NOTES = {"triton": ", with a PyTorch that is built for a GPU. With any other: pip install triton"}
 
 
 def extra(module: str, name: str, user: str = "This") -> Any:
@@ -22,4 +23,5 @@ def extra(module: str, name: str, user: str = "This") -> Any:
             raise
         raise MissingExtraError(
             f"{user} needs {library}. Install it: pip install 'opwright[{name}]'"
+            + _NOTES.get(library, "")
         ) from None

@@ -53,8 +53,9 @@ def _present_gpu(torch: Any, name: str, number: str | None) -> str:
             f"There is no device {name!r}, since PyTorch {torch.__version__} {cause}. The device "
             "'triton-cpu' runs the same kernels, slowly, in Triton's interpreter."
         )
-    # Under `torchrun`, each process of a machine takes a GPU of its own.
-    index = int(number or os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
+    # Under `torchrun`, each process takes a GPU of its own, unless it has been shown only that one.
+    rank = os.environ.get("LOCAL_RANK") if count > 1 else None
+    index = int(number or rank or torch.cuda.current_device())
     if index >= count:
         raise ArgumentError(
             f"There is no device 'cuda:{index}'. This machine's last is {count - 1}."

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from opwright.cache import Cache
 from opwright.compiler.loops import status
 from opwright.compiler.schedule.kernel import Launch
 from opwright.compiler.schedule.plan import Routine
@@ -25,6 +26,8 @@ from opwright.targets.recording import observer
 from opwright.targets.reference.evaluator import evaluate_node, out_of_bounds
 from opwright.targets.steps import CHECKS, KernelStep, Pool
 from opwright.targets.target import Target
+
+_MOST_NUMBERS = 256
 
 
 class Allocation(NamedTuple):
@@ -38,9 +41,14 @@ Launcher = Callable[[list[Any], list[int]], None]
 
 
 class Device(ABC):
+    has_graphs = False
+
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
         self.runs_checks = False
+        self.in_graphs: set[object] = set()
+        """What a graph of the user's has the addresses of. We cannot tell when that graph ends."""
+        self._numbers = Cache[tuple[int, bytes], Allocation](_MOST_NUMBERS)
         self._status: Allocation | None = None
         self._lock = threading.RLock()
 
@@ -58,6 +66,16 @@ class Device(ABC):
     @abstractmethod
     def compile(self, steps: Sequence[KernelStep]) -> list[Launcher]: ...
 
+    def number(self, bits: bytes) -> Allocation:
+        """Memory that holds a scalar, and must not be written to. The device must be selected."""
+        if self.is_capturing():  # The graph must own what it reads.
+            return self.filled(bits)
+        # Each stream has its own, so that writing, reading and reuse are all in order.
+        if (memory := self._numbers.get(key := (self.stream(), bits))) is None:
+            with self._lock:
+                memory = self._numbers.add(key, self.filled(bits))
+        return memory
+
     # A device may know better ways to do all that follows.
 
     def upload(self, array: NDArray[Any], *, wait: bool = False) -> Allocation:
@@ -66,6 +84,9 @@ class Device(ABC):
             memory := self.allocate(array.nbytes), array.reshape(-1).view(np.uint8), wait=wait
         )
         return memory
+
+    def filled(self, bits: bytes) -> Allocation:
+        return self.upload(np.frombuffer(bits, np.uint8))
 
     def download(self, array: DeviceArray) -> NDArray[Any]:
         return array.on_host()[1].copy()
@@ -86,12 +107,19 @@ class Device(ABC):
     def matmul_precision(self) -> str:
         return "ieee"
 
+    def is_selected(self) -> bool:
+        return True
+
     def selected(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def stream(self) -> int | None:
-        """The current one, or None if launches cannot be captured now."""
-        return None
+    def stream(self) -> int:
+        """The current one."""
+        return 0
+
+    def is_capturing(self) -> bool:
+        """Whether the current stream's launches go into a graph."""
+        return False
 
     def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
         """A function that repeats these launches, on the same addresses. It does not run them."""
@@ -134,7 +162,7 @@ class Device(ABC):
                 )
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)  # Freezing it would add a microsecond to each op.
 class DeviceArray:
     """It is no NumPy array, so that nothing on the host reads it by mistake."""
 
@@ -215,6 +243,11 @@ class DeviceArray:
         values = self.device.download(self)
         self.device.raise_failures()
         return values
+
+
+def memories(arrays: Sequence[DeviceArray]) -> tuple[list[Any], list[int]]:
+    """Their owners, and their addresses."""
+    return [x.owner for x in arrays], [x.address for x in arrays]
 
 
 def uploaded_together(device: Device, arrays: Sequence[NDArray[Any]]) -> list[DeviceArray]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from opwright.cache import Cache
 from opwright.ir.graph import Graph
-from opwright.targets.device import DeviceArray
+from opwright.targets.device import Allocation, DeviceArray, memories
 from opwright.targets.program import Program
 from opwright.targets.recording import observer
 from opwright.targets.steps import flattened
@@ -27,6 +27,8 @@ class _Captured(NamedTuple):
     start: Callable[[], None]
     stand_ins: dict[int, DeviceArray]
     """The graph's own memory for some of the caller's arrays, by position."""
+    arena: Allocation
+    """It is not in the graph's memory pool, which may outlive the graph."""
 
 
 class Replayer:
@@ -44,7 +46,7 @@ class Replayer:
         device = self._program.device
         with self._lock, device.selected():
             if (graph := self._graph_for(arrays, fresh)) is None:
-                self._program.run(arrays)
+                self._program.queue(*memories(arrays))
                 return
             for n, stretch in graph.stand_ins.items():
                 if n < self._inputs:
@@ -57,11 +59,10 @@ class Replayer:
     def _graph_for(self, arrays: Sequence[DeviceArray], fresh: Container[int]) -> _Captured | None:
         """It is captured when a call finds its state where the last one did."""
         program, addresses = self._program, [x.address for x in arrays[: self._inputs]]
-        if (
-            observer.recording
-            or program.plan.records
-            or (stream := program.device.stream()) is None
-        ):
+        device = program.device
+        if observer.recording or program.plan.records:
+            return None
+        if not device.has_graphs or device.is_capturing():
             return None
         if addresses != self._last:
             pairs = enumerate(zip(addresses, self._last or addresses, strict=True))
@@ -70,7 +71,7 @@ class Replayer:
             } - self._written
             self._last = addresses
         fixed = tuple([0 if n in self._moving else x for n, x in enumerate(addresses)])
-        key, earlier = (stream, program.device.matmul_precision(), fixed), self._last_key
+        key, earlier = (device.stream(), device.matmul_precision(), fixed), self._last_key
         self._last_key = key
         own = [*sorted(self._moving), *range(self._inputs, len(arrays))]
         if key not in self._graphs and key == earlier and self._is_worthwhile(arrays, own):
@@ -80,7 +81,7 @@ class Replayer:
     def _is_worthwhile(self, arrays: Sequence[DeviceArray], own: list[int]) -> bool:
         if self._credit < 0:
             return False
-        steps = self._program.loaded(arrays).steps
+        steps = self._program.loaded([x.address for x in arrays]).steps
         launches = sum(repeats for _, repeats in flattened(steps.steps))
         copied = sum(arrays[n].stretch.shape[0] for n in own)
         return not steps.live.size and launches >= max(_FEWEST_LAUNCHES, copied / _BYTES_PER_LAUNCH)
@@ -89,7 +90,9 @@ class Replayer:
         program, arrays = self._program, list(given)
         for n in own:
             arrays[n] = given[n].twin()
-        program.loaded(arrays)  # Loading waits for the device, which a capture forbids.
+        owners, addresses = memories(arrays)
+        loaded = program.loaded(addresses)  # Loading waits for the device, which a capture forbids.
+        arena = program.device.allocate(loaded.steps.arena_bytes)
         self._credit -= _REPLAYS_PER_CAPTURE
-        start = program.device.capture(lambda: program.run(arrays))
-        return _Captured(start, {n: arrays[n].stretch for n in own})
+        start = program.device.capture(lambda: program.queue(owners, addresses, arena=arena))
+        return _Captured(start, {n: arrays[n].stretch for n in own}, arena)

@@ -6,12 +6,13 @@ import itertools
 import os
 import threading
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from opwright.errors import GradientError, caller
-from opwright.frontend.tensor.placement import device_for, run_on
+from opwright.frontend.tensor.placement import device_for, run_on, runner
 from opwright.frontend.tensor.tensor import Tensor, alias, held_by, on_cpu
 from opwright.ir.dtypes import DType, as_dtype
 from opwright.ir.graph import Graph
@@ -110,7 +111,9 @@ def call(operation: Operation, tensors: Sequence[Tensor]) -> list[Tensor]:
     if not any(edges):
         return run(operation, tensors)
     if device := device_for(tensors, operation.symbolic_graph.updates):
-        tensors = [moved(tensor, device) for tensor in tensors]
+        pairs = zip(tensors, edges, strict=True)
+        # A number with no gradient stays, since the device has its own copies of those.
+        tensors = [moved(x, device) if edge or x.shape else x for x, edge in pairs]
         edges = [edge_of(tensor) for tensor in tensors]
     split = operation.differentiable(tuple([edge is not None for edge in edges]))
     # State is about to be overwritten, but the backward pass needs it as it is now.
@@ -237,6 +240,9 @@ def propagate(
     return gradients
 
 
+_layout = attrgetter("device", "shape", "dtype", "_strides")
+
+
 class _TensorLibrary(array_libraries.ArrayLibrary):
     name = "Opwright"
     reports_reads = True
@@ -275,7 +281,19 @@ class _TensorLibrary(array_libraries.ArrayLibrary):
             return call(operation, given)
 
         kinds = set(map(type, arrays))
-        return run
+        name = device_for(arrays, ())
+        if not name or current.device or any(x.shape and x.device != name for x in arrays):
+            return run
+        layouts, quick = list(map(_layout, arrays)), runner(name, operation, arrays)
+
+        def on_device(*given: Any) -> list[Tensor] | None:
+            for x, layout in zip(given, layouts):  # noqa: B905
+                if type(x) not in kinds or x._array is None or _layout(x) != layout:
+                    return run(*given)
+            is_tracked = current.records_gradients and any(map(edge_of, given))
+            return run(*given) if is_tracked or current.observer or current.device else quick(given)
+
+        return run if operation.symbolic_graph.updates else on_device
 
     def call(self, operation: Operation, arrays: Sequence[Tensor]) -> list[Tensor]:
         return call(operation, arrays)

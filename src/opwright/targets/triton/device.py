@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch._C._dynamo import guards
 
 from opwright.compiler.schedule.kernel import Launch
 from opwright.compiler.schedule.plan import Routine
@@ -16,7 +17,7 @@ from opwright.ir.strides import check_size
 from opwright.targets.device import Allocation, Device, DeviceArray, Launcher
 from opwright.targets.steps import KernelStep
 from opwright.targets.target import Source
-from opwright.targets.triton import launching, library, toolchain
+from opwright.targets.triton import graphs, launching, library, toolchain
 from opwright.targets.triton.target import Triton
 
 _TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.SUPPORTED}
@@ -41,17 +42,31 @@ def _flipped(x: torch.Tensor, array: DeviceArray) -> torch.Tensor:
 class TorchDevice(Device):
     """As it is, it runs Triton's interpreter on the CPU's memory."""
 
+    has_graphs = has_tf32 = True
+
     def __init__(self, name: str, memory: torch.device) -> None:
         super().__init__(name, Triton())
         self.memory = memory
+        self.empty_strided = getattr(guards, f"_empty_strided_{memory.type}")
+        """What Inductor's code allocates with. The device must be selected."""
 
     def allocate(self, size: int) -> Allocation:
         """PyTorch's allocator reuses a block only on the stream that it was taken on."""
         check_size(size)
         try:
-            owner = torch.empty(size, dtype=torch.uint8, device=self.memory)
+            if self.is_selected():
+                owner = self.empty_strided((size,), (1,), torch.uint8)
+            else:
+                owner = torch.empty(size, dtype=torch.uint8, device=self.memory)
         except torch.OutOfMemoryError as error:
             raise _OutOfMemoryError(*error.args) from None
+        return Allocation(owner, owner.data_ptr())
+
+    def filled(self, bits: bytes) -> Allocation:
+        """By a kernel, which a CUDA graph can hold where it cannot hold a copy."""
+        words = np.frombuffer(bits.ljust(8, b"\0"), np.int64).tolist()
+        parts = [torch.full((1,), x, dtype=torch.int64, device=self.memory) for x in words]
+        owner = parts[0] if len(parts) == 1 else torch.cat(parts)
         return Allocation(owner, owner.data_ptr())
 
     def _bytes(self, memory: Allocation, size: int) -> torch.Tensor:
@@ -104,11 +119,10 @@ class TorchDevice(Device):
             library.run(action, *map(self.as_torch, arrays))
 
     def matmul_precision(self) -> str:
-        """TF32 is used where PyTorch has been asked to use it."""
-        return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
-
-    def stream(self) -> int | None:
-        return 0
+        """TF32 is used where the device has it, and PyTorch has been asked to use it."""
+        # This is `torch.backends.cuda.matmul.fp32_precision`, in a fraction of the time.
+        is_asked = torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+        return "tf32" if is_asked and self.has_tf32 else "ieee"
 
     def to_dlpack(self, array: DeviceArray, **options: Any) -> Any:
         """PyTorch aborts the process on a negative stride."""
@@ -123,27 +137,32 @@ class TorchDevice(Device):
 
 
 class Cuda(TorchDevice):
+    def __init__(self, name: str, memory: torch.device) -> None:
+        super().__init__(name, memory)
+        self._index, self._capturer = memory.index, graphs.Capturer(memory)
+        properties = torch.cuda.get_device_properties(memory)
+        if torch.version.hip:
+            self.has_tf32 = properties.gcnArchName.partition(":")[0] == "gfx942"
+        else:
+            self.has_tf32 = properties.major >= 8
+
+    def is_selected(self) -> bool:
+        return torch._C._cuda_getDevice() == self._index
+
     def selected(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.memory)
 
     def launcher(self, source: Source) -> toolchain.Launcher:
-        return launching.on_gpu(source, self.memory.index)
+        return launching.on_gpu(source, self._index)
 
-    def stream(self) -> int | None:
-        is_captured = torch.cuda.is_current_stream_capturing()
-        return None if is_captured else torch.cuda.current_stream(self.memory).cuda_stream
+    def stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self._index)
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
 
     def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
-        # The default stream for captures belongs to whichever GPU captured first.
-        stream = torch.cuda.Stream(self.memory)
-        # Streams come from a small pool, and cuBLAS keeps a workspace for each. Were two graphs
-        # to share one, the end of the first would free it under the second.
-        torch._C._cuda_clearCublasWorkspaces()
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            launches()
-        torch._C._cuda_clearCublasWorkspaces()
-        return graph.replay
+        return self._capturer.capture(launches)
 
     def mark(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)

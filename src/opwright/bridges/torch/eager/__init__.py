@@ -1,7 +1,7 @@
 """PyTorch tensors. An operation reaches its kernels by one of three routes.
 
 `autograd.py` has two autograd functions: a quick one, and one for `torch.func`. `compiling.py` has
-the library op that PyTorch's own tracers record. `memory.py` runs the kernels in the end.
+the library op that PyTorch's own tracers record. `memory.py` or `gpu.py` runs the kernels.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -97,7 +97,7 @@ class _TorchLibrary(array_libraries.ArrayLibrary):
         return list(torch.autograd.grad(total, point, create_graph=nested, materialize_grads=True))
 
     def take_keys(self, count: int, arrays: Sequence[torch.Tensor]) -> torch.Tensor:
-        return memory.new_key()
+        return memory.new_key(arrays)
 
     def stub(
         self, operation: Operation, arrays: Sequence[torch.Tensor]

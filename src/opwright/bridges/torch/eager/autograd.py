@@ -52,12 +52,14 @@ def call(operation: Operation, tensors: Tensors) -> Tensors:
 def stub(operation: Operation, tensors: Tensors) -> Stub | None:
     """What `_call` comes to for ordinary tensors like these, when nothing is watching."""
     is_special = _is_transformed() or _is_being_recorded(tensors) or not current.records_gradients
-    if is_special or not all(memory.is_plain(x) and memory.readable(x) is x for x in tensors):
-        return None
-    if not (tensors and (matches := stubs.matcher(tensors))):
+    if is_special or not tensors:
         return None
     wanted = tuple([x.requires_grad for x in tensors])
     may_be_tracked, count = any(wanted), len(operation.outputs)
+    split = operation.differentiable(wanted) if may_be_tracked and _is_grad_enabled() else None
+    run = stubs.runner(split.forward if split else operation, tensors)
+    if not (run and (matches := stubs.matcher(tensors))):
+        return None
 
     def without_gradients(*given: torch.Tensor) -> Tensors | None:
         if not matches(*given) or _is_profiling() or _forward_ad._current_level >= 0 or _modes():
@@ -71,11 +73,9 @@ def stub(operation: Operation, tensors: Tensors) -> Stub | None:
             return None
         return apply(*given)[:count]  # type: ignore[no-any-return]
 
-    if not (may_be_tracked and _is_grad_enabled()):
-        run = stubs.runner(operation, tensors)
+    if not split:
         return without_gradients
-    split = operation.differentiable(wanted)
-    function = _function_for(split, stubs.runner(split.forward, tensors), len(tensors))
+    function = _function_for(split, run, len(tensors))
     # The base class's, since all that `Function.apply` adds is for `torch.func`.
     apply = super(torch.autograd.Function, function).apply
     return with_gradients

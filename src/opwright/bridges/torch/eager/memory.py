@@ -82,12 +82,15 @@ def constant(array: NDArray[Any]) -> torch.Tensor:
     return tensor
 
 
-def new_key() -> torch.Tensor:
+def new_key(tensors: Sequence[torch.Tensor] = ()) -> torch.Tensor:
     """From PyTorch's generator, which `manual_seed` and activation checkpointing control.
 
     It is an int64, which PyTorch supports far better than the uint64 that kernels read it as.
     """
-    return torch.randint(2**63 - 1, (), device="cpu")
+    place = next((x.device for x in tensors if x.is_cuda and is_in_memory(x)), _CPU)
+    # A CUDA graph would hold a key of the CPU's as a constant, and repeat its draws.
+    is_captured = place is not _CPU and torch.cuda.is_current_stream_capturing()
+    return torch.randint(2**63 - 1, (), device=place if is_captured else _CPU)
 
 
 def run(operation: Operation, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:

@@ -8,16 +8,32 @@ from typing import Any
 
 import torch
 
-from opwright.bridges.torch.eager import memory, portable
-from opwright.compiler.loops import status
-from opwright.errors import TraceError
+from opwright.bridges.torch.eager import gpu, memory, portable
+from opwright.errors import NoCompilerError, TraceError
 from opwright.ir.dtypes import uint64
 from opwright.runtime import devices
 from opwright.runtime.context import current
 from opwright.runtime.operation import Operation
-from opwright.targets.device import Allocation, DeviceArray
 
 Tensors = Sequence[torch.Tensor]
+
+
+class _Triton:
+    """Whether it can launch our kernels. Once it cannot, it is not asked again."""
+
+    @functools.cached_property
+    def works(self) -> bool:
+        if importlib.util.find_spec("triton") is None:
+            self.give_up("Triton is not installed.")
+            return False
+        return True
+
+    def give_up(self, cause: str) -> None:
+        self.works = False
+        warnings.warn(f"Ops on a GPU run unfused, as PyTorch's own. {cause}", stacklevel=1)
+
+
+_triton = _Triton()
 
 
 def run(
@@ -28,50 +44,30 @@ def run(
         return portable.run(operation, tensors)
     if all(map(memory.is_plain, tensors)) if plain is None else plain:
         return memory.run(operation, tensors)
-    place = portable.device_of(tensors)
-    if place.type == "cuda" and all(map(memory.is_in_memory, tensors)) and _has_triton():
-        return on_device(str(place), operation, tensors)
+    if name := gpu_of(tensors):
+        try:
+            return on_device(name, operation, tensors)
+        except NoCompilerError as error:
+            _triton.give_up(error.message)
     return portable.run(operation, tensors)
 
 
-@functools.cache
-def _has_triton() -> bool:
-    if not (found := importlib.util.find_spec("triton") is not None):
-        warnings.warn("Without Triton, ops on a GPU run unfused, as PyTorch's own.", stacklevel=1)
-    return found
-
-
-def _brought(x: torch.Tensor, place: torch.device) -> torch.Tensor:
-    """A number is written by a kernel, which a CUDA graph can hold where it cannot hold a copy."""
-    if x.is_cpu and not x.ndim:
-        return torch.full((), x.item(), dtype=x.dtype, device=place)
-    return memory.readable(x).to(place, non_blocking=True)
+def gpu_of(tensors: Tensors) -> str | None:
+    """The device on which our kernels can take these tensors."""
+    place = portable.device_of(tensors)
+    is_ours = place.type == "cuda" and all(map(memory.is_in_memory, tensors)) and _triton.works
+    return str(place) if is_ours else None
 
 
 def on_device(name: str, operation: Operation, tensors: Tensors) -> tuple[torch.Tensor, ...]:
-    """In the tensors' own memory and on the current stream, with no wait for the device."""
-
     device: Any = devices.opened(name)
-    if device.stream() is None and any(
-        x.is_cpu and x.dtype == torch.int64 and y.dtype == uint64
-        for x, y in zip(tensors, operation.graph.inputs, strict=True)
+    if device.is_capturing() and any(
+        x.is_cpu and x.dtype == torch.int64 and dtype == uint64
+        for x, (_, dtype) in zip(tensors, operation.inputs, strict=True)
     ):
         raise TraceError("A CUDA graph would repeat these random draws. Pass key= a CUDA tensor.")
-    inputs = [_brought(x, device.memory) for x in tensors]
-    outputs = [
-        torch.empty(shape, dtype=memory.TO_TORCH[dtype], device=device.memory)
-        for shape, dtype in operation.outputs
+    inputs = [
+        x if gpu.is_number(x) else x.to(device.memory, non_blocking=True)
+        for x in map(memory.readable, tensors)
     ]
-    forms = [*((x.shape, x.dtype) for x in operation.graph.inputs), *operation.outputs]
-    pairs = zip((*inputs, *outputs), forms, strict=True)
-    arrays = [DeviceArray(device, x, x.data_ptr(), *form, x.stride()) for x, form in pairs]
-    program = operation.program_on(device, tuple([x.stride() for x in inputs]))
-    if not program.checks:
-        program.run(arrays)
-        return tuple(outputs)
-    # We never see the host read these results, so a bad index ends as in PyTorch's own kernels.
-    words = torch.zeros(status.WORDS, dtype=torch.int64, device=device.memory)
-    program.run(arrays, Allocation(words, words.data_ptr()))
-    has_passed = words[status.FAILED_CHECK] == 0
-    torch._assert_async(has_passed, "An index given to an Opwright op is out of range.")
-    return tuple(outputs)
+    return gpu.runner(name, operation, inputs)(inputs)

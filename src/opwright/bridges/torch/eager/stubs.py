@@ -1,4 +1,4 @@
-"""The short way through `autograd.py`, for CPU tensors such as an operation has met before."""
+"""The short way through `autograd.py`, for tensors such as an operation has met before."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._C._dynamo import guards
 
-from opwright.bridges.torch.eager import memory
+from opwright.bridges.torch.eager import gpu, memory, portable, routes
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Shape
 from opwright.ir.strides import contiguous
@@ -16,6 +16,7 @@ from opwright.runtime.operation import Operation
 from opwright.targets.llvm import allocator
 
 Tensors = Sequence[torch.Tensor]
+Runner = Callable[[Tensors], tuple[torch.Tensor, ...]]
 
 _empty_strided = guards._empty_strided_cpu  # type: ignore[attr-defined]
 """What Inductor's code allocates with. It takes half the time of `torch.empty`."""
@@ -33,8 +34,21 @@ def matcher(tensors: Tensors) -> Callable[..., bool] | None:
     return found.check  # type: ignore[no-any-return]
 
 
-def runner(operation: Operation, tensors: Tensors) -> Callable[[Tensors], tuple[torch.Tensor, ...]]:
-    """`memory.run`, for tensors that match these."""
+def runner(operation: Operation, tensors: Tensors) -> Runner | None:
+    """`routes.run`, for tensors that match these. None unless kernels take them as they are."""
+    if not all(memory.is_in_memory(x) and memory.readable(x) is x for x in tensors):
+        return None
+    if all(map(memory.is_plain, tensors)):
+        return _on_cpu(operation, tensors)
+    if not (name := routes.gpu_of(tensors)):
+        return None
+    place = portable.device_of(tensors)
+    if not all(x.device == place or gpu.is_number(x) for x in tensors):
+        return None
+    return gpu.runner(name, operation, tensors)
+
+
+def _on_cpu(operation: Operation, tensors: Tensors) -> Runner:
     run = operation.program(tuple(x.stride() for x in tensors)).run
     makers, openmp = [_maker(*form) for form in operation.outputs], memory.OPENMP
 
