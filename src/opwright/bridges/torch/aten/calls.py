@@ -69,7 +69,10 @@ def _on_zeros(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         with _disable_current_modes(), torch.random.fork_rng([]):
             zeros = tree_map_only(torch.Tensor, _zeros_for, (args, kwargs))
-            return function(*zeros[0], **zeros[1])
+            results = function(*zeros[0], **zeros[1])
+        if not args[0].is_cuda:
+            return results
+        return tree_map_only(torch.Tensor, lambda y: _fake_for(y, args[0].device), results)
 
     return call
 
@@ -94,6 +97,11 @@ def _has_own_gradient(func: Any) -> bool:
 
 def _zeros_for(fake: torch.Tensor) -> torch.Tensor:
     return torch.zeros(fake.shape, dtype=fake.dtype, requires_grad=fake.requires_grad)
+
+
+def _fake_for(real: torch.Tensor, place: torch.device) -> torch.Tensor:
+    fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=place)
+    return fake.requires_grad_(real.requires_grad)
 
 
 def refuse(trace: Trace, cause: str) -> NoReturn:
@@ -147,6 +155,8 @@ class Calls(TorchFunctionMode):
             self._check(func, name, args, kwargs)
             # A packed sequence comes with its batch sizes, which are values.
             if func in _RECURRENT and self._fakes.trace.hands_over and args[0].ndim == 3:
+                if args[0].is_cuda and modes.present().gpu_autocast:  # cuDNN chooses its dtype.
+                    refuse(self._fakes.trace, "runs a recurrent layer under a GPU's autocast")
                 reason = "PyTorch's loop needs no compiling"
                 return self.leave(f"aten.{name}", reason, func, _on_zeros(func), args, kwargs)
             if _has_own_gradient(func) and self._fakes.trace.hands_over:
@@ -171,7 +181,7 @@ class Calls(TorchFunctionMode):
             pairs = hand_over(fakes, name, reason, function, given, result, modes.present())
             self.has_hidden_gradients = True
             made = {
-                id(y): fakes.made_for(ours, wants_gradient=y.requires_grad, like=y)
+                id(y): fakes.made_for(ours, y.device, wants_gradient=y.requires_grad, like=y)
                 for y, ours in pairs
             }
         return tree_map_only(torch.Tensor, lambda y: made[id(y)], result)

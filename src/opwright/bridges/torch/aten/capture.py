@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.utils._python_dispatch import _disable_current_modes
 
-from opwright.bridges.torch.aten import layouts, sizes
+from opwright.bridges.torch.aten import layouts, places, sizes
 from opwright.bridges.torch.aten.calls import Calls, refuse
 from opwright.bridges.torch.aten.fakes import Fakes, NeedsValuesError
 from opwright.bridges.torch.aten.mirror import Mirror
@@ -91,6 +91,8 @@ class Capture:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self._is_recording))
             stack.enter_context(torch.autocast("cpu", autocast, bool(autocast), False))
+            # A GPU's backward pass would run on another thread, which knows of no trace.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True, shape_env=environment))
             stack.enter_context(setting("trace", None))
             stack.enter_context(setting("capture", self))
@@ -110,9 +112,12 @@ class Capture:
             return fakes.ours(fakes.for_real(x)) if isinstance(x, torch.Tensor) else x
 
         def fake(y: Any) -> Any:
-            return fakes.made_for(y, wants_gradient=is_tracked) if isinstance(y, Tensor) else y
+            if not isinstance(y, Tensor):
+                return y
+            return fakes.made_for(y, places.among(given, fakes.place), wants_gradient=is_tracked)
 
         copies = Copies((args, kwargs), ours)
+        given = [fakes.for_real(x) for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         with fakes.in_trace(self._mirror.records()), setting("capture", None):
             self.trace.reshapes_are_views = False
             try:
@@ -127,6 +132,8 @@ class Capture:
         _refuse_custom_gradients(self.trace.name, self.fakes.all)
         if any(x._backward_hooks for x in self.fakes.all):
             raise NeedsValuesError(self.trace.name, "registers a gradient hook")
+        if self._is_outermost and not self.fakes.is_on_one_device:
+            refuse(self.trace, "uses a GPU on which not all of its inputs are")
         for x in self.fakes.inputs.values():
             self.fakes.ours(x.fake)  # It raises if `.data` has been assigned.
             if x.is_written and not x.is_writable:

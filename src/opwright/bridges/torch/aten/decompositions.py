@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
+from opwright.bridges.torch.aten import cuda
 from opwright.bridges.torch.aten.checks import check_positions
 from opwright.bridges.torch.aten.formulas import FORMULAS
 
@@ -41,6 +42,7 @@ def _with_diagonal(x: torch.Tensor, source: torch.Tensor, *where: Any) -> Any:
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **FORMULAS,
+    **cuda.DECOMPOSITIONS,
     # No gradient passes through the statistics that a batch norm returns.
     aten._native_batch_norm_legit.default: aten.native_batch_norm.default,
     aten._native_batch_norm_legit.no_stats: lambda x, weight, bias, *rest: aten.native_batch_norm(

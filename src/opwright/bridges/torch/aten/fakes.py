@@ -11,7 +11,7 @@ from torch._C import _functorch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from opwright.bridges.torch.aten import sizes
+from opwright.bridges.torch.aten import places, sizes
 from opwright.bridges.torch.eager import TORCH
 from opwright.bridges.torch.eager.memory import FROM_TORCH, TO_TORCH
 from opwright.errors import NewParameterError, TraceError, UnfusableError
@@ -89,6 +89,7 @@ class Fakes:
         """Set while one is made for a tensor of ours, by ops that the trace must not see."""
         values = trace.given_values if trace.runs_on_torch else ()
         self._given = dict(zip(map(id, trace.arguments), values, strict=False))
+        self._assumed = places.assumed(trace)
         self._for_ours: dict[int, torch.Tensor] = {}
         self._for_real: dict[int, torch.Tensor] = {}
         self._by_products: set[int] = set()
@@ -124,14 +125,16 @@ class Fakes:
         finally:
             self.is_being_made = before
 
-    def made_for(self, ours: Tensor, *, wants_gradient: bool, like: Any = None) -> torch.Tensor:
+    def made_for(
+        self, ours: Tensor, place: torch.device, *, wants_gradient: bool, like: Any = None
+    ) -> torch.Tensor:
         """`like` is the tensor whose strides it has, if PyTorch will give it that tensor."""
         with self.unmirrored(), torch.enable_grad():
             shape = tuple(map(sizes.theirs, ours.shape))
             strides = contiguous(shape) if like is None else like.stride()
             if like is not None and not isinstance(like, FakeTensor):
                 strides = strides_like(like.shape, strides, shape)
-            fake = torch.empty_strided(shape, strides, dtype=TO_TORCH[ours.dtype], device="cpu")
+            fake = torch.empty_strided(shape, strides, dtype=TO_TORCH[ours.dtype], device=place)
             if wants_gradient and (fake.is_floating_point() or fake.is_complex()):
                 # A leaf could not be written to. A copy keeps only dense strides.
                 copy = fake.requires_grad_().clone()
@@ -146,6 +149,19 @@ class Fakes:
 
     def is_in_memory(self, fake: torch.Tensor) -> bool:
         return self._in_memory.get(id(fake)) == (self.ours(fake)._node, _layout(fake))
+
+    @property
+    def place(self) -> torch.device:
+        """Where the program runs."""
+        return places.among((x.fake for x in self.inputs.values()), self._assumed)
+
+    @property
+    def is_on_one_device(self) -> bool:
+        """Whether all that our kernels are given is there, and no work of a GPU's is lost."""
+        if (place := self.place) == places.CPU:
+            return not any(x.is_cuda for x in self.all)
+        given = (x for x in self.all if id(x) in self._in_memory or id(x) in self.inputs)
+        return all(x.device == place or (x.is_cpu and not x.ndim) for x in given)
 
     def is_untouched_input(self, fake: torch.Tensor) -> bool:
         """PyTorch then gets the caller's own tensor, and its writes reach that."""
@@ -226,11 +242,11 @@ class Fakes:
             ours = wrap(cast(node, FROM_TORCH[dtype]) if dtype else node)
         if not dtype:
             self.trace.views_of_numpy[id(ours)] = ours, node
-        return self.made_for(ours, wants_gradient=False)
+        return self.made_for(ours, places.CPU, wants_gradient=False)
 
     def for_constant(self, real: torch.Tensor) -> Tensor:
         """Of a tensor that the code has made from data, as `from_numpy` does without a copy."""
-        ours = self.trace.constant(real).clone()
+        ours = self.trace.constant(real := real.cpu()).clone()
         arrays = current.watch.snapshot.read_arrays.values() if current.watch else ()
         memory = TORCH.to_numpy(real)
         if any(isinstance(x, np.ndarray) and np.may_share_memory(x, memory) for x, _ in arrays):
@@ -243,7 +259,11 @@ class Fakes:
 
     def _input(self, ours: Tensor, real: Any, *, wants_gradient: bool) -> torch.Tensor:
         has_layout = self.trace.runs_on_torch and ours._base is None and ours._node.op is ops.INPUT
-        fake = self.made_for(ours, wants_gradient=wants_gradient, like=real if has_layout else None)
+        is_known = self.trace.runs_on_torch and real is not None
+        place = places.of(real) if is_known else self._assumed
+        fake = self.made_for(
+            ours, place, wants_gradient=wants_gradient, like=real if has_layout else None
+        )
         self.inputs[id(fake)] = Input(fake, ours, ours._node, real, _layout(fake))
         return fake
 

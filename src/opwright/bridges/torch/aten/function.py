@@ -60,7 +60,7 @@ class Translated(Primitive):
         """PyTorch's own ops ask about strides and gradients, so a trace holds for those."""
         call = super().sorted(args, kwargs, flags)
         strides: Sequence[Any] = (
-            [(x.stride(), type(x), not vars(x)) for x in call.values]
+            [(x.stride(), type(x), not vars(x), x.device) for x in call.values]
             if self._is_on_torch(call)
             else ()
         )

@@ -78,8 +78,8 @@ class _Call:
 
         def real(x: Any) -> Any:
             if type(x) is torch.device and arrays:
-                # Fakes are on the CPU, wherever the tensors are.
-                return next((y.device for y in arrays if not y.is_cpu), x)
+                # Fakes for the tensors of any other device are on the CPU.
+                return next((y.device for y in arrays if not (y.is_cpu or y.is_cuda)), x)
             if type(x) is not _Argument:
                 return x
             tensor = x.finish(arrays[x.position])

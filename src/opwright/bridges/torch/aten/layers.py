@@ -11,23 +11,25 @@ from opwright.bridges.torch.aten.entries import Entry, pulled_back, with_an_axis
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tracing.custom import graded
 from opwright.frontend.transforms.derivatives import stop_gradient
+from opwright.ir.dtypes import float32
 from opwright.ops import attention, convolve, create, normalise, reduce
 from opwright.ops import elementwise as each
 from opwright.ops.checks import floats
 
 
-def _shifted(x: Tensor, dim: int) -> Any:
+def _shifted(x: Tensor, dim: int, widens: bool) -> Any:
     """An infinite peak is subtracted too, since PyTorch makes its whole row NaN."""
+    x = x.astype(float32) if widens else x
     return x - stop_gradient(reduce.max(floats("softmax", x), dim, keepdims=True)) if x.size else x
 
 
 def _softmax(x: Tensor, dim: int, widens: bool) -> Any:
-    weights = each.exp(_shifted(x, dim))
+    weights = each.exp(_shifted(x, dim, widens))
     return weights * (1 / weights.sum(dim, keepdims=True))
 
 
 def _log_softmax(x: Tensor, dim: int, widens: bool) -> Any:
-    shifted = _shifted(x, dim)
+    shifted = _shifted(x, dim, widens)
     return shifted - each.log(each.exp(shifted).sum(dim, keepdims=True))
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opwright.bridges.torch.aten import places
 from opwright.bridges.torch.aten.fakes import Fakes, View
 from opwright.bridges.torch.aten.float8 import FORMATS
 from opwright.frontend.tensor.tensor import Tensor
@@ -22,13 +23,16 @@ class Exit(NamedTuple):
     order: tuple[int, ...] | None
     views: tuple[View, ...]
     dtype: torch.dtype
+    place: torch.device
 
     def finisher(self) -> Callable[[torch.Tensor], torch.Tensor]:
         order, views = self.order, [view.recipe() for view in self.views]
+        place = self.place
         if self.dtype in FORMATS:
             views.insert(0, operator.methodcaller("to", self.dtype))
 
         def finish(x: torch.Tensor) -> torch.Tensor:
+            x = places.moved(x, place)
             x = x.contiguous().permute(order) if order else x
             for recipe in views:
                 x = recipe(x)
@@ -42,7 +46,7 @@ def for_handover(fakes: Fakes, fake: torch.Tensor) -> Exit:
     root, views = fakes.root_of(fake)
     ours = fakes.ours(root)
     if ours._base is None and ours._node.op is ops.INPUT and fakes.is_in_memory(root):
-        return Exit(ours, None, views, root.dtype)
+        return Exit(ours, None, views, root.dtype, root.device)
     leaving = _in_memory_order(fakes, fake, ())
     if node_of(leaving.ours).op is ops.INPUT:  # A copy of an input, which no kernel would make.
         return leaving._replace(order=leaving.order or tuple(range(fake.ndim)))
@@ -61,7 +65,7 @@ def for_results(fakes: Fakes, results: Sequence[torch.Tensor]) -> dict[int, Fini
             position = fakes.trace.source_of(given.ours, after_writes=True)
             if position is not None:
                 found[id(y)] = Finished(
-                    position, Exit(given.ours, None, views, root.dtype).finisher()
+                    position, Exit(given.ours, None, views, root.dtype, root.device).finisher()
                 )
                 continue
         if sharers[id(root)] == 1 and not (fakes.is_in_memory(root) or _overlaps(y)):
@@ -69,7 +73,7 @@ def for_results(fakes: Fakes, results: Sequence[torch.Tensor]) -> dict[int, Fini
         if id(root) not in exits:
             is_there = fakes.is_in_memory(root) and not given
             exits[id(root)] = (
-                Exit(fakes.ours(root), None, (), root.dtype)
+                Exit(fakes.ours(root), None, (), root.dtype, root.device)
                 if is_there
                 else _in_memory_order(fakes, root, ())
             )
@@ -92,9 +96,11 @@ def _in_memory_order(fakes: Fakes, fake: torch.Tensor, views: tuple[View, ...]) 
     """Our kernels write contiguous arrays, so they get the axes in the order of the strides."""
     order = memory_order(fake)
     if order is None:
-        return Exit(fakes.ours(fake), None, views, fake.dtype)
+        return Exit(fakes.ours(fake), None, views, fake.dtype, fake.device)
     ours = wrap(build.permute(node_of(fakes.ours(fake)), order))
-    return Exit(ours, tuple(order.index(n) for n in range(len(order))), views, fake.dtype)
+    return Exit(
+        ours, tuple(order.index(n) for n in range(len(order))), views, fake.dtype, fake.device
+    )
 
 
 def memory_order(x: Any) -> list[int] | None:

@@ -102,7 +102,7 @@ class Mirror(TorchDispatchMode):
         if shapes != [x.shape for x in written] or any(x.shape == (0,) for x in written):
             raise self._refusal(" into a tensor of another shape")
         # Autocast has done its work before an op is dispatched to us.
-        switches = modes.present()._replace(grad=self.records(), autocast=None)
+        switches = modes.present()._replace(grad=self.records(), autocast=None, gpu_autocast=None)
         pairs = hand_over(fakes, str(func), reason, func, (args, kwargs), result, switches, written)
         for fake, ours in pairs:
             fakes.pair(fake, ours)
@@ -188,7 +188,7 @@ class Mirror(TorchDispatchMode):
             for fake, ours in zip(
                 fakes, found if isinstance(found, list | tuple) else [found], strict=True
             ):
-                if fake is not None:
+                if isinstance(fake, torch.Tensor):
                     self._fakes.pair(fake, ours if ours is None else _conformed(ours, fake))
         return result
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from opwright.bridges.torch.aten import cuda, layers, losses, pointwise, pooling, resampling
 from opwright.bridges.torch.aten import indexing as by_position
-from opwright.bridges.torch.aten import layers, losses, pointwise, pooling, resampling
 from opwright.bridges.torch.aten.checks import held, is_probability, require
 from opwright.bridges.torch.aten.entries import (
     Entry,
@@ -256,6 +256,7 @@ TABLE: dict[str, Entry] = {
     **pointwise.TABLE,
     **by_position.TABLE,
     **layers.TABLE,
+    **cuda.TABLE,
     **losses.TABLE,
     **pooling.TABLE,
     **resampling.TABLE,

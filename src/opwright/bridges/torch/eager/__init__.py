@@ -18,6 +18,10 @@ from opwright.runtime import array_libraries
 from opwright.runtime.operation import Operation
 
 
+def _has_memory(x: torch.Tensor) -> bool:
+    return memory.is_in_memory(x) and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+
+
 class _TorchLibrary(array_libraries.ArrayLibrary):
     name = "PyTorch"
     reports_reads = True
@@ -37,7 +41,7 @@ class _TorchLibrary(array_libraries.ArrayLibrary):
             return memory.to_numpy(array).tobytes()
 
     def facts(self, array: torch.Tensor) -> Hashable:
-        return array.shape, array.dtype, array.requires_grad, array.stride()
+        return array.shape, array.dtype, array.requires_grad, array.stride(), array.device
 
     def modes(self) -> Hashable:
         return modes.present()
@@ -53,7 +57,7 @@ class _TorchLibrary(array_libraries.ArrayLibrary):
             [
                 x.untyped_storage()._cdata
                 for x in xs
-                if isinstance(x, torch.Tensor) and self.is_readable(x)
+                if isinstance(x, torch.Tensor) and _has_memory(x)
             ]
             for xs in (written, others)
         )
@@ -78,7 +82,7 @@ class _TorchLibrary(array_libraries.ArrayLibrary):
         return torch.inference_mode(False)
 
     def is_readable(self, array: torch.Tensor) -> bool:
-        return memory.is_plain(array) and not torch._C._functorch.is_functorch_wrapped_tensor(array)
+        return array.is_cpu and _has_memory(array)
 
     def to_numpy(self, array: torch.Tensor) -> NDArray[Any]:
         self.describe(array)

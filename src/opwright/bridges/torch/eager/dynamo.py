@@ -70,6 +70,8 @@ def _for_any_sizes(primitive: Primitive, args: tuple[Any, ...], kwargs: dict[str
     tensors = [x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
 
     switches, is_exported = modes.present(), torch.compiler.is_exporting()
+    if not any(x.is_cuda for x in tensors):  # The trace sees only blanks, and goes by this.
+        switches = switches._replace(gpu_autocast=None)
     flags = primitive.sorted(
         *map_leaves(
             lambda x: (
@@ -87,7 +89,8 @@ def _for_any_sizes(primitive: Primitive, args: tuple[Any, ...], kwargs: dict[str
         return primitive.sorted(given[0], given[1], flags)
 
     call = sorted_for(forms_of(tensors))
-    traced, remaining = primitive.traced(call), iter(tensors)
+    with modes.restored(switches):
+        traced, remaining = primitive.traced(call), iter(tensors)
     inputs = [
         next(remaining)
         if library

@@ -22,15 +22,20 @@ _VIEWS = frozenset({"H", "T", "data", "imag", "mH", "mT", "real"})
 class Switches(NamedTuple):
     grad: bool
     autocast: torch.dtype | None
+    gpu_autocast: torch.dtype | None
     default_dtype: torch.dtype
     inference: bool
 
 
+def _autocast(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
 def present() -> Switches:
-    autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     return Switches(
         torch.is_grad_enabled(),
-        autocast,
+        _autocast("cpu"),
+        _autocast("cuda"),
         torch.get_default_dtype(),
         torch.is_inference_mode_enabled(),
     )
@@ -44,6 +49,8 @@ def restored(switches: Switches) -> AbstractContextManager[Any]:
         stack.enter_context(torch.set_grad_enabled(switches.grad))
     if switches.autocast != now.autocast:
         stack.enter_context(torch.autocast("cpu", switches.autocast, bool(switches.autocast)))
+    if (dtype := switches.gpu_autocast) != now.gpu_autocast:
+        stack.enter_context(torch.autocast("cuda", dtype, bool(dtype)))
     return stack
 
 
