@@ -1,10 +1,11 @@
 """Runs the GPU target's tests on a device, then times it beside PyTorch, within eight minutes.
 
-python -m bench.gpu_check [--device cuda] [--rows ...]
+python -m bench.gpu_check [--device cuda] [--rows ...] [--flash-clifford FOLDER]
 """
 
 import argparse
 import contextlib
+import faulthandler
 import math
 import os
 import signal
@@ -17,24 +18,23 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 import opwright as ow
-from bench import ops, steps
 from bench.contenders import CHECKED_CALL, PEERS, Run, torch_options
+from bench.gpu_workloads import RIVALS, WORKLOADS, beside_flash_clifford
 from opwright.targets.llvm import team
 
 ROOT = Path(__file__).parents[1]
-WORKLOADS = ops.WORKLOADS | steps.WORKLOADS
 TESTS = [
     str(path)
     for path in sorted(ROOT.glob("tests/targets/test_gpu_*.py"))
     if path.stem not in ("test_gpu_check", "test_gpu_compile")
 ]
 TOLERANCE = 1e-4
-TEST_SECONDS, TOTAL_SECONDS = 290, 440
-"""No row starts after the second, which leaves the last one time to end."""
+TEST_SECONDS, TOTAL_SECONDS, LAST_SECOND = 270, 440, 470
+"""No row starts after the second. At the third, one that is still running ends the process."""
+_COLUMNS = ("eager", "compiled")
 _ROUNDS, _ROUND_SECONDS = 5, 0.03
 _MOST_WORKERS = 8
 
@@ -82,106 +82,119 @@ def copy_bandwidth(device: str) -> float:
     return 2 * source.nbytes / seconds_per_call({"": lambda: target.copy_(source)}, device)[""]
 
 
-def _results(run: Run) -> list[Any]:
+def _results(run: Run) -> list[torch.Tensor]:
     for _ in range(CHECKED_CALL):
         results = run()
-    return [np.asarray(x.cpu() if isinstance(x, torch.Tensor) else x) for x in results]
+    return [torch.tensor(x.tolist()) if isinstance(x, ow.Tensor) else x for x in results]
 
 
-def measure(workload: Any, peers: Sequence[str], device: str) -> dict[str, float]:
-    """Nothing is timed unless it agrees with float64."""
+def _checked(workload: Any, name: str, device: str, exact: list[torch.Tensor]) -> Run:
+    run = workload.prepare(name, device)
+    pairs = zip(_results(run), exact, strict=True)
+    error = torch.stack([((a.to(b) - b).norm() / b.norm()).cpu() for a, b in pairs]).max()
+    if not error <= getattr(workload, "tolerance", TOLERANCE):
+        raise ArithmeticError(f"{name} is off by {error:.1e} from float64")
+    return run
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(f"failed: {type(error).__name__}: {error}".replace("|", "/").split())[:300]
+
+
+def measure(
+    workload: Any, peers: Sequence[str], device: str
+) -> tuple[dict[str, float], dict[str, str]]:
+    """The times, and why any peer has none. Nothing is timed unless it agrees with float64."""
     torch.compiler.reset()  # All rows pass through one function, which it would stop compiling.
-    exact, runs = _results(workload.prepare("reference", device)), {}
-    for name in ("opwright", *peers):
-        runs[name] = workload.prepare(name, device)
-        pairs = zip(_results(runs[name]), exact, strict=True)
-        error = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
-        if not error <= TOLERANCE:
-            raise ArithmeticError(f"{name} is off by {error:.1e} from float64")
-    return seconds_per_call(runs, device)
+    exact, failures = _results(workload.prepare("reference", device)), {}
+    runs = {"opwright": _checked(workload, "opwright", device, exact)}
+    for name in (x for x in workload.peers if x in peers):
+        try:
+            runs[name] = _checked(workload, name, device, exact)
+        except Exception as error:
+            failures[name] = _cause(error)
+    return seconds_per_call(runs, device), failures
 
 
 def table(
     workloads: Sequence[Any], peers: Sequence[str], device: str, deadline: float
 ) -> Iterator[tuple[str, bool]]:
-    """Each line, and whether it is free of trouble."""
-    bandwidth = copy_bandwidth(device)
+    """Each line, and whether it is free of trouble. The ratio is to the fastest peer."""
+    bandwidth, columns = copy_bandwidth(device), [x for x in _COLUMNS if x in peers]
     yield f"Copy bandwidth: {bandwidth / 1e9:,.0f} GB/s.\n", True
-    names = [
-        "Milliseconds per call",
-        "Ratio",
-        "Opwright",
-        *map(PEERS.get, peers),
-        "Bytes at that rate",
-    ]
-    yield f"| {' | '.join(names)} |\n| --- |" + " --: |" * (len(names) - 1), True
+    names = ["Ratio", "Opwright", *map(PEERS.get, columns), "Bytes at that rate", "Others"]
+    yield f"| Milliseconds per call | {' | '.join(names)} |\n| --- |" + " --: |" * len(names), True
     for workload in workloads:
         if time.monotonic() > deadline:
             yield f"| {workload.title} | not run: out of time |", False
             continue
         try:
-            ours, *theirs = measure(workload, peers, device).values()
+            seconds, failures = measure(workload, peers, device)
         except Exception as error:  # The other rows are still worth their minutes.
-            cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-            yield f"| {workload.title} | failed: {cause} |", False
+            yield f"| {workload.title} | {_cause(error)} |", False
             continue
-        times = (f"{1e3 * x:.3g}" for x in (ours, *theirs, workload.bytes / bandwidth))
-        yield f"| {workload.title} | {min(theirs) / ours:.2f} | {' | '.join(times)} |", True
+        shown = {name: f"{1e3 * x:.3g}" for name, x in seconds.items()} | failures
+        ours, *theirs = seconds.values()
+        cells = [
+            f"{min(theirs) / ours:.2f}" if theirs else "",
+            *(shown.get(name, "") for name in ("opwright", *columns)),
+            f"{1e3 * workload.bytes / bandwidth:.3g}",
+            "; ".join(f"{title} {shown[name]}" for name, title in RIVALS.items() if name in shown),
+        ]
+        yield f"| {workload.title} | {' | '.join(cells)} |", not failures
 
 
-def _warm_up(rows: Sequence[str], peers: Sequence[str], device: str) -> None:
-    for row in rows:
+def _warm_up(workloads: Sequence[Any], peers: Sequence[str], device: str) -> None:
+    for workload in workloads:
         torch.compiler.reset()
-        for name in ("opwright", *peers):
-            WORKLOADS[row].prepare(name, device)()
+        for name in ("opwright", *(x for x in workload.peers if x in peers)):
+            with contextlib.suppress(Exception):  # The table will report it.
+                workload.prepare(name, device)()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu_check", description=__doc__)
+    peers = [*_COLUMNS, *RIVALS]
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--rows", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
+    parser.add_argument("--tests", nargs="+", default=TESTS)
+    parser.add_argument("--flash-clifford", type=Path, metavar="FOLDER", help="a checkout of it")
+    parser.add_argument("--warm-up", action="store_true", help=argparse.SUPPRESS)
+    return parser
+
+
+def _test_and_warm_up(options: argparse.Namespace, device: str) -> int | None:
+    """Compiling is most of the time, so the benchmark's fills the disk caches beside the tests."""
+    workers = max(1, min(team.cores() // 2, _MOST_WORKERS))
+    shares = [rows for n in range(workers) if (rows := options.rows[n::workers])] * (workers > 1)
+    warm_up = [sys.executable, "-m", "bench.gpu_check", "--warm-up", "--device", device]
+    warm_up += ["--peers", *options.peers]
+    if options.flash_clifford:
+        warm_up += ["--flash-clifford", str(options.flash_clifford.resolve())]
+    tests = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", str(workers * (workers > 1))]
+    commands = [[*tests, *options.tests], *([*warm_up, "--rows", *x] for x in shares)]
+    return run_together(commands, device, TEST_SECONDS)[0]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    started = time.monotonic()
-    parser = argparse.ArgumentParser(prog="python -m bench.gpu_check", description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--rows", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument(
-        "--peers", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"]
-    )
-    parser.add_argument("--tests", nargs="+", default=TESTS)
-    parser.add_argument("--warm-up", action="store_true", help=argparse.SUPPRESS)
+    started, parser = time.monotonic(), _parser()
     options = parser.parse_args(argv)
     try:
         device = ow.zeros(0, device=options.device).device
     except ow.Error as error:
         parser.exit(1, f"{error.message}\n")
-    torch.backends.cudnn.allow_tf32 = False  # All contenders work in float32.
+    known = dict(WORKLOADS)
+    if folder := options.flash_clifford:
+        if not (folder / "ops" / "__init__.py").is_file():
+            parser.exit(1, f"{folder} is no checkout of flash-clifford: it has no ops package.\n")
+        known |= beside_flash_clifford(known, folder)
+    workloads = [known[x] for x in options.rows]
+    torch.backends.cudnn.allow_tf32 = False  # Float32 means float32 for all contenders.
     if options.warm_up:
-        _warm_up(options.rows, options.peers, device)
+        _warm_up(workloads, options.peers, device)
         return 0
-
-    # Compiling is most of the time, so the benchmark's fills the disk caches beside the tests.
-    workers = max(1, min(team.cores() // 2, _MOST_WORKERS))
-    shares = [rows for n in range(workers) if (rows := options.rows[n::workers])] * (workers > 1)
-    warm_up = [
-        sys.executable,
-        "-m",
-        "bench.gpu_check",
-        "--warm-up",
-        "--device",
-        device,
-        "--peers",
-        *options.peers,
-    ]
-    tests = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-n",
-        str(workers * (workers > 1)),
-        *options.tests,
-    ]
-    status, *_ = run_together(
-        [tests, *([*warm_up, "--rows", *x] for x in shares)], device, TEST_SECONDS
-    )
+    status = _test_and_warm_up(options, device)
 
     is_real = device.startswith("cuda")
     name = (
@@ -193,13 +206,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"Tests: { {0: 'passed', None: 'not finished in time'}.get(status, 'failed') }.")
     is_sound = status == 0
     with torch.cuda.device(device) if is_real else contextlib.nullcontext():
-        for line, is_fine in table(
-            [WORKLOADS[x] for x in options.rows], options.peers, device, started + TOTAL_SECONDS
-        ):
+        for line, is_fine in table(workloads, options.peers, device, started + TOTAL_SECONDS):
             print(line, flush=True)
             is_sound &= is_fine
     return 0 if is_sound else 1
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(LAST_SECOND, exit=True)
     sys.exit(main())
