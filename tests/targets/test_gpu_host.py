@@ -77,7 +77,12 @@ def test_our_tensors_short_way_heeds_devices_strides_and_gradients():
     for given in (x, x, x, x.T, x.to("cpu")):
         assert op(given).device == given.device
         assert_equal(op(given), given.numpy() + 1)
-    assert op(ow.tensor(values, device=DEVICE, requires_grad=True)).requires_grad
+    x.requires_grad_()
+    assert op(x).requires_grad
+    op = ow.primitive(lambda x, scale: x * x * scale)
+    for scale in (1.0, 2.0, 3.0):
+        op(x, scale).sum().backward()
+    assert_close(x.grad, 12 * values)
 
 
 @pytest.mark.parametrize("is_tracked", [False, True])

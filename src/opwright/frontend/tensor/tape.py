@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from opwright.cache import Cache
 from opwright.errors import GradientError, caller
 from opwright.frontend.tensor.placement import device_for, run_on, runner
 from opwright.frontend.tensor.tensor import Tensor, alias, held_by, on_cpu
@@ -46,6 +47,7 @@ class Leaf:
 
 
 _serials = itertools.count()
+_STRIDES, _MOST_WAYS = attrgetter("_strides"), 16
 
 ACCUMULATING = threading.RLock()
 """Held from reading a leaf's `.grad` to replacing it, so that no thread's term is lost."""
@@ -120,11 +122,17 @@ def call(operation: Operation, tensors: Sequence[Tensor]) -> list[Tensor]:
     overwritten = set(split.saved).intersection(operation.symbolic_graph.updates)
     before = [private_copy(x) if n in overwritten else x for n, x in enumerate(tensors)]
     outputs = run(split.forward, tensors)
-    entry = Entry(split, edges, [*before, *outputs])
+    _record(split, edges, before, outputs)
+    return outputs[: len(operation.outputs)]
+
+
+def _record(
+    split: Differentiable, edges: list[Edge | None], inputs: Sequence[Tensor], outputs: list[Tensor]
+) -> None:
+    entry = Entry(split, edges, [*inputs, *outputs])
     for position, output in enumerate(outputs):
         if split.tracked[position]:
             output._edge = Edge(entry, position)
-    return outputs[: len(operation.outputs)]
 
 
 def private_copy(tensor: Tensor) -> Tensor:
@@ -240,7 +248,29 @@ def propagate(
     return gradients
 
 
-_layout = attrgetter("device", "shape", "dtype", "_strides")
+def _device_call(name: str, operation: Operation) -> Callable[[Operation, Any], list[Tensor]]:
+    """`call`, for tensors on that device and numbers. It keeps what each kind of call comes to."""
+    ways = Cache[Hashable, Any](_MOST_WAYS)
+
+    def quick(_: Operation, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if current.observer or current.device:
+            return call(operation, tensors)
+        edges = list(map(edge_of, tensors)) if current.records_gradients else []
+        if not (way := ways.get(key := (*map(_STRIDES, tensors), *map(bool, edges)))):
+            if any(edge and x.device != name for x, edge in zip(tensors, edges, strict=False)):
+                return call(operation, tensors)
+            split = operation.differentiable(tuple(map(bool, edges))) if any(edges) else None
+            way = ways.add(
+                key, (split, runner(name, split.forward if split else operation, tensors))
+            )
+        split, start = way
+        outputs: list[Tensor] = start(tensors)
+        if not split:
+            return outputs
+        _record(split, edges, tensors, outputs)
+        return outputs[: len(operation.outputs)]
+
+    return quick
 
 
 class _TensorLibrary(array_libraries.ArrayLibrary):
@@ -272,28 +302,19 @@ class _TensorLibrary(array_libraries.ArrayLibrary):
         return tensor
 
     def stub(self, operation: Operation, arrays: Sequence[Tensor]) -> array_libraries.Stub:
-        forms = [(x.shape, x.dtype) for x in arrays]
+        name = device_for(arrays, ())
+        is_there = all(x.device == name or not x.shape for x in arrays)
+        is_plain = is_there and not (current.device or operation.symbolic_graph.updates)
+        how = _device_call(name, operation) if name and is_plain else call
+        forms, kinds = [(x.shape, x.dtype, x.device) for x in arrays], set(map(type, arrays))
 
         def run(*given: Any) -> list[Tensor] | None:
             for x, form in zip(given, forms):  # noqa: B905
-                if type(x) not in kinds or x._array is None or (x.shape, x.dtype) != form:
+                if type(x) not in kinds or x._array is None or (x.shape, x.dtype, x.device) != form:
                     return None
-            return call(operation, given)
+            return how(operation, given)
 
-        kinds = set(map(type, arrays))
-        name = device_for(arrays, ())
-        if not name or current.device or any(x.shape and x.device != name for x in arrays):
-            return run
-        layouts, quick = list(map(_layout, arrays)), runner(name, operation, arrays)
-
-        def on_device(*given: Any) -> list[Tensor] | None:
-            for x, layout in zip(given, layouts):  # noqa: B905
-                if type(x) not in kinds or x._array is None or _layout(x) != layout:
-                    return run(*given)
-            is_tracked = current.records_gradients and any(map(edge_of, given))
-            return run(*given) if is_tracked or current.observer or current.device else quick(given)
-
-        return run if operation.symbolic_graph.updates else on_device
+        return run
 
     def call(self, operation: Operation, arrays: Sequence[Tensor]) -> list[Tensor]:
         return call(operation, arrays)
