@@ -324,6 +324,15 @@ def test_a_gpus_batch_norm_is_ours(there, name, monkeypatch):
     assert_close(torch.stack(given[1:]), state)
 
 
+def test_by_products_may_have_other_sizes_on_a_gpu(there):
+    def function(x, mean, var):
+        y = aten.native_batch_norm(x, None, None, mean, var, False, 0.1, 1e-5)[0]
+        return functional.logsigmoid(y)
+
+    given = torch.randn(5, 3), *torch.rand(2, 3)
+    assert_close(fused(function)(*map(there, given)), function(*given), 1e-5)
+
+
 def test_a_gpus_dropout_keeps_its_rate_in_sixteen_bits(there):
     x = there(torch.ones(1 << 20, dtype=torch.bfloat16))
     y = fused(lambda x: aten.native_dropout(x, 0.001, True)[0])(x)

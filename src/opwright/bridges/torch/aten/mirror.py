@@ -188,8 +188,14 @@ class Mirror(TorchDispatchMode):
             for fake, ours in zip(
                 fakes, found if isinstance(found, list | tuple) else [found], strict=True
             ):
-                if isinstance(fake, torch.Tensor):
-                    self._fakes.pair(fake, ours if ours is None else _conformed(ours, fake))
+                if not isinstance(fake, torch.Tensor):
+                    continue
+                # Entries give the CPU's by-products. Some are empty there, or only elsewhere.
+                is_other = fake is not fakes[0] and not fake.is_cpu and ours is not None
+                if ours is None or (is_other and ours.size != math.prod(sizes.shape_of(fake))):
+                    self._fakes.pair(fake, None)
+                else:
+                    self._fakes.pair(fake, _conformed(ours, fake))
         return result
 
 
