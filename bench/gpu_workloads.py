@@ -44,6 +44,12 @@ class Contest:
         sizes = list(map(math.prod, self.shapes))
         return self.dtype.itemsize * (3 * sum(sizes) + 2 * sizes[0])
 
+    def reports(self) -> list[Any]:
+        """Its kernels for a GPU."""
+        inputs = [torch.empty(shape, dtype=self.dtype) for shape in self.shapes]
+        op = ow.primitive(partial(self._function("opwright", inputs)))
+        return [ow.explain(op, *inputs, backward=True, target="triton")]
+
     def prepare(self, contender: str, device: str) -> Run:
         place = torch_options(contender, device)["device"]
         random = torch.Generator(place).manual_seed(0)
