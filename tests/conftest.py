@@ -103,12 +103,3 @@ def symbolic_sizes(monkeypatch):
     monkeypatch.setattr(versions, "_UNPROVED", ())
     monkeypatch.setattr(compiled.Compiled, "declared_lengths", (-1,))
     monkeypatch.setattr(compiled, "Family", lambda lengths: families.Family([-1] * len(lengths)))
-
-
-def pytest_terminal_summary(terminalreporter):
-    """The registers, spills and shared memory of the compiled GPU kernels."""
-    reports = (x for kind in ("passed", "failed") for x in terminalreporter.getreports(kind))
-    for line in sorted(
-        x for report in reports for name, x in report.user_properties if name == "resources"
-    ):
-        terminalreporter.write_line(line)

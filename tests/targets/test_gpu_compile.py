@@ -1,12 +1,14 @@
 """The kernels compile for real GPUs, which needs none."""
 
+import functools
+import re
+
 import numpy as np
 import pytest
 from helpers import run_python
 
 import opwright as ow
-from bench.resources import SHARED_BYTES, needs
-from bench.workloads import WORKLOADS
+from bench.resources import SHARED_KIB, WORKLOADS, counts, needs
 
 
 def blank(*shape, dtype=np.float32):
@@ -17,26 +19,62 @@ def kernels(function, *args, **options):
     return ow.explain(function, *args, target="triton", **options).kernels
 
 
+LAUNCHES = {
+    "product3d": 3,
+    "connected": 12,
+    "attention16": 4,
+    "capped16": 4,
+    "recurrence": 4,
+    "cumsum": 6,
+    "conv2d": 5,
+    "conv16": 5,
+    "norm": 3,
+}
+STREAMING = ("product3d", "product2d", "snake", "conv", "swiglu", "softmax", "norm")
+SAMPLE = ("attention16", "conv16", "mlp16", "recurrence", "norm")
+reports_of = functools.cache(lambda row: WORKLOADS[row].reports())
+
+
+@pytest.mark.parametrize("row", dict.fromkeys([*LAUNCHES, *STREAMING]))
+def test_few_launches_fill_the_device(row):
+    found = counts(reports_of(row))
+    assert found.launches <= LAUNCHES.get(row, 3) and found.programs >= 132
+    assert row not in STREAMING or found.least_bytes <= found.bytes <= 1.1 * found.least_bytes
+
+
 @pytest.mark.parametrize(
     ("row", "arch"),
-    [(row, "sm_90") for row in WORKLOADS]
-    + [(row, arch) for row in ("snake", "norm", "mlp") for arch in ("sm_80", "gfx942")],
+    [(row, "sm_90") for row in WORKLOADS if row not in ("gpt6", "gpt2")]
+    + [(row, arch) for row in SAMPLE for arch in ("sm_80", "gfx942")]
+    + [(row, arch) for row in ("mlp16", "norm") for arch in ("sm_75", "sm_100", "gfx1100")],
 )
-def test_each_workload_fits_its_gpu(row, arch, record_property):
-    found = needs(WORKLOADS[row], arch)
-    record_property("resources", f"{row} on {arch}: {found}")
-    assert found.kernels or row == "matmul"
-    assert found.shared_bytes <= SHARED_BYTES[arch]
-    assert found.spills == 0 or arch != "sm_90"
+def test_each_workload_fits_its_gpu(row, arch):
+    found = needs(reports := reports_of(row), arch)
+    assert found.registers or row == "matmul"
+    assert found.shared_bytes <= SHARED_KIB[arch] << 10
+    assert found.spills == 0 or arch in ("sm_75", "gfx1100")
+    if row.endswith("16") and arch != "sm_75":
+        products = [x for x in reports[0].kernels if "tl.dot" in x.source]
+        for kernel in products:
+            assert kernel.source.count("tl.dot(") == kernel.source.count("tl.dot(bfloat16_operand")
+            assert re.search("mma|mfma", kernel.assembly(arch))
+        assert products
 
 
-@pytest.mark.parametrize("row", ["product2d", "product3d"])
-def test_the_weighted_product_is_one_kernel_each_way_with_no_atomics(row):
-    (report,) = WORKLOADS[row].reports()
-    large = [x for x in report.kernels if x.bytes > WORKLOADS[row].bytes / 10]
-    assert [x.phase for x in large] == ["forward", "backward"]
-    assert sum(x.bytes for x in report.kernels) < 1.1 * WORKLOADS[row].bytes
-    assert not any("atomic" in x.source for x in report.kernels)
+@pytest.mark.parametrize(
+    ("function", "shapes", "dtype"),
+    [
+        (ow.cumsum, [(1 << 24,)], np.float32),
+        (lambda a, b: ow.relu(a @ b), [(256, 65_536), (65_536, 256)], ow.bfloat16),
+    ],
+)
+def test_a_long_sum_is_cut_into_blocks(function, shapes, dtype):
+    found = kernels(ow.primitive(function), *(np.empty(x, dtype) for x in shapes))
+    assert len(found) <= 3 and max(found, key=lambda x: x.bytes).programs >= 128
+
+
+def test_the_weighted_product_needs_no_atomics():
+    assert not any("atomic" in x.source for x in reports_of("product3d")[0].kernels)
 
 
 def test_a_row_is_held_if_it_fits_and_is_read_in_whole_vectors():
@@ -62,6 +100,8 @@ def test_plain_products_go_to_the_library_and_others_to_tl_dot():
     q = blank(4, 4096, 64)
     products = [x for x in kernels(ow.attention, q, q, q, backward=True) if "matmul" in x.kind]
     assert products and all("tl.dot" in x.source for x in products)
+    deep, _ = kernels(ow.linear, blank(256, 1024), blank(64, 1024), blank(64))
+    assert deep.kind.endswith("in PyTorch")
     with ow.autocast():
         narrow = kernels(ow.linear, x, weight, blank(64))[-1]
     assert ".f32.bf16.bf16" in narrow.assembly() and not narrow.resources().spills

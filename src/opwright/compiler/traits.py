@@ -8,6 +8,7 @@ from opwright.ir.rewrite import Rules
 _WIDE_ROWS = range(1 << 13, 1 << 18)
 _SHORT_CHUNK = 16
 """A few wide rows would otherwise be one task, for one thread."""
+_SHORTEST_CHUNK, _FEW_ROWS = 4, 256
 
 
 class Core(NamedTuple):
@@ -110,6 +111,8 @@ class Traits(NamedTuple):
         chunk = self.fewest_chunk_rows
         while 2 * chunk * width <= self.chunk_elements:
             chunk *= 2
+        while chunk > _SHORTEST_CHUNK and _FEW_ROWS < rows < self.costs.programs * chunk:
+            chunk //= 2
         return chunk
 
 

@@ -124,7 +124,7 @@ def _down_a_grid(x: Node, combine: Op, traits: Traits) -> Node:
     source = x
     while source.op in ops.VIEWS:
         (source,) = source.inputs
-    is_stored = source.op in (ops.MATMUL, ops.RESULT) and rows <= _FEW_PARTIAL_SUMS
+    is_stored = source.op in (ops.MATMUL, ops.RESULT, ROW_REDUCTION) and rows <= _FEW_PARTIAL_SUMS
     while not is_stored or rows > _MOST_PARTIAL_SUMS:
         shape = (groups, -(-rows // traits.chunk_rows(rows, width)), width)
         x = Node(COLUMN_REDUCTION, (x,), shape, x.dtype, Reduction(combine, width, rows))

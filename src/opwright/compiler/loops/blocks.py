@@ -119,14 +119,15 @@ def product_schedule(
     words = sum(-(-x.dtype.itemsize // 4) for x in whole if variation.flags[x] & BY_ROW)
     fitting = _floor2(_MOST_REGISTERS // (words + 1))
     tile = 2 * group.threads * min(fitting, 64 if itemsize == 2 else 16)
-    tile //= 2 if itemsize == 2 and any(product.prologues) else 1
+    if itemsize == 2 and any(product.prologues):  # Their addresses need registers too.
+        tile //= 4 if product.skips_padding else 2
     outputs = math.prod((*product.batch, product.rows, product.columns))
     while tile > _SMALL_TILE and outputs < programs * tile:
         tile //= 2
     columns = min(max(_ceil2(product.columns), _SHORTEST_DOT), _floor2(math.isqrt(tile)))
     rows = min(tile // columns, 128)
     threads = min(2 * group.threads, rows * columns // 2)
-    if itemsize == 2 and rows * columns <= _SMALL_TILE:
+    if itemsize == 2 and rows * columns <= _SMALL_TILE and not any(product.prologues):
         threads = min(threads, group.threads)
     across = min(columns, _SHORTEST_DOT, threads)
     depth = _HALF_SLAB if itemsize == 2 else _SHORTEST_DOT

@@ -72,7 +72,9 @@ def lower_for_grid(
             member = interface.member(prefix, program, start)
             shapes.append(_write(b, member, kernel, guest if is_light(kernel) else traits))
             interface.programs += member.programs
-    return _finished(b, _kind(launch.members[0]), max(shapes, key=math.prod)), interface
+    # A long row needs all its threads, and a heavy tile needs the registers that fewer leave it.
+    choose = min if isinstance(first := launch.members[0], TileLaunch) else max
+    return _finished(b, _kind(first), choose(shapes, key=math.prod)), interface
 
 
 def _write(

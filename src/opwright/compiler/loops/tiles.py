@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from opwright.compiler.graph.alignment import Dimension, long_axes
 from opwright.compiler.graph.half_products import stored_as
-from opwright.compiler.graph.wide.registers import LONGEST_AXIS, tile_axes
+from opwright.compiler.graph.wide.registers import LONGEST_AXIS, MOST_LIGHT_PRODUCTS, tile_axes
 from opwright.compiler.loops import ir
 from opwright.compiler.loops.addressing import digits
 from opwright.compiler.loops.builder import Builder, Variable
@@ -26,8 +26,6 @@ from opwright.ir.loops import TileLoop
 from opwright.ir.node import Node, const, placeholder, rounded
 from opwright.ir.rewrite import rewrite
 
-_MOST_LIGHT_PRODUCTS = 3
-"""With more products in a tile, as for attention's keys, a full group's threads would spill."""
 _SHORTEST_DOT = 16
 _BYTES_UNDER_WAY, _MOST_STAGES = 1 << 14, 12
 
@@ -100,7 +98,7 @@ class TileWriter:
         if all(len(long_axes(x)) < 2 for x in self._nodes):
             return min(longest, self._group.threads), 1
         # More threads each hold less of a tile, but may have only half as many registers.
-        is_long, has_many = longest == LONGEST_AXIS, len(self._products) > _MOST_LIGHT_PRODUCTS
+        is_long, has_many = longest == LONGEST_AXIS, len(self._products) > MOST_LIGHT_PRODUCTS
         threads = 2 * self._group.threads if is_long or has_many else self._group.most_threads
         if self._is_half:
             threads = self._group.threads * (2 if is_long else 1)

@@ -64,8 +64,18 @@ def _parameters(source: Source) -> list[_Parameter]:
     ]
 
 
-def _warps(source: Source) -> int:
-    return math.ceil(math.prod(source.threads) / 32)
+def _has_dot(source: Source) -> bool:
+    return "tl.dot" in source.text
+
+
+def _warps(source: Source, target: GPUTarget) -> int:
+    """A schedule counts on the tensor cores of sm_80 or later. Other products need more threads."""
+    threads = math.prod(source.threads)
+    if _has_dot(source) and target.backend == "hip":
+        threads = min(2 * threads, 512)
+    elif _has_dot(source) and target.arch < 80:
+        threads = min(4 * threads, 512)
+    return math.ceil(threads / int(target.warp_size))
 
 
 def _defined(name: str, text: str, **names: Any) -> dict[str, Any]:
@@ -105,36 +115,28 @@ def compiled(source: Source, target: GPUTarget, device: int | None = None) -> An
         for n, x in enumerate(_parameters(source))
         if x.divisor > 1
     }
-    options: dict[str, Any] = {
-        "num_warps": max(1, _warps(source) * 32 // target.warp_size),
-        "enable_fp_fusion": False,
-    }
+    warps = _warps(source, target)
+    options: dict[str, Any] = {"num_warps": warps, "enable_fp_fusion": False}
+    # Left to itself, the assembler may spill to fit one more program on a multiprocessor.
+    all_registers = {"maxnreg": min(255, 2048 // warps)} if target.backend == "cuda" else {}
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False
     with _lock:
         tree = ASTSource(names[source.name], signature, attrs=hints)
         kernel = triton.compile(tree, target=target, options=options)
-        # Each stage of a product's pipeline holds its operands in shared memory.
-        while kernel.metadata.num_stages > 1 and kernel.metadata.shared > _room(
-            source, target, kernel.metadata.num_stages
-        ):
+        while _has_too_many_stages(kernel.metadata, target):
             options["num_stages"] = kernel.metadata.num_stages - 1
             kernel = triton.compile(tree, target=target, options=options)
-        if target.backend == "cuda" and _resources(kernel, target).spills:
-            # Left to itself, the assembler may spill to fit one more block on a multiprocessor.
-            options["maxnreg"] = min(255, 2048 // _warps(source))
-            kernel = triton.compile(tree, target=target, options=options)
+        if all_registers and _resources(kernel, target).spills:
+            kernel = triton.compile(tree, target=target, options=options | all_registers)
         return kernel
 
 
-def shared_bytes(target: GPUTarget) -> int:
-    """The most that one program may use."""
-    return _SHARED_KIB.get(target.arch, 99 if target.backend == "cuda" else 64) << 10
-
-
-def _room(source: Source, target: GPUTarget, stages: int) -> int:
-    """Two programs of four warps on a multiprocessor gain more than a third stage."""
-    return shared_bytes(target) // (2 if stages > 2 and _warps(source) <= 4 else 1)
+def _has_too_many_stages(kernel: Any, target: GPUTarget) -> bool:
+    """Each holds operands in shared memory. A second program there gains more than a third one."""
+    room = _SHARED_KIB.get(target.arch, 99 if target.backend == "cuda" else 64) << 10
+    programs = 2 if kernel.num_stages > 2 and kernel.num_warps <= 4 else 1
+    return bool(kernel.num_stages > 1 and programs * kernel.shared > room)
 
 
 def assembly(source: Source, arch: str) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from opwright.compiler.graph.wide.axes import Digit, Place, digits_of
 from opwright.compiler.graph.wide.chains import Chain, work
+from opwright.compiler.graph.wide.registers import MOST_LIGHT_PRODUCTS
 from opwright.compiler.graph.wide.sweeps import Part, Sweep, UncuttableError, sweeps_of
 from opwright.compiler.traits import Costs
 from opwright.ir import ops
@@ -89,6 +90,18 @@ def kernel_tiling(chain: Chain, costs: Costs) -> Tiling | None:
         return Tiling(digits[::-1], blocks[::-1], sweeps_of(chain, digits[::-1]), chain.is_masked)
     except UncuttableError:
         return None
+
+
+def with_fitting_steps(tiling: Tiling, sweep: Sweep, grid: Sequence[int], costs: Costs) -> Tiling:
+    """With so many products, two sums and two whole squares would not fit in registers."""
+    if sum(x.node.op is ops.MATMUL for x in sweep.computed) <= MOST_LIGHT_PRODUCTS:
+        return tiling
+    blocks = enumerate(tiling.blocks)
+    is_large = costs.half_side > costs.kernel_side
+    halved = [
+        x // 2 if is_large and n not in grid and x == costs.half_side else x for n, x in blocks
+    ]
+    return tiling._replace(blocks=halved)
 
 
 def _plane(chain: Chain) -> tuple[list[Digit], list[Digit], list[Digit]]:

@@ -6,6 +6,8 @@ from opwright.ir.graph import ordered
 from opwright.ir.loops import TileLoop
 
 LONGEST_AXIS = 128
+MOST_LIGHT_PRODUCTS = 3
+"""With more in a tile, as for the gradients of attention's keys, registers run short."""
 MOST_TURNS, LARGEST_TABLE = 512, 8192
 """For the values from which a program finds its turns."""
 _HELD = frozenset({ops.INPUT, ops.CONST, ops.IOTA, ops.REDUCE, ops.MATMUL}) | ops.VIEWS - {

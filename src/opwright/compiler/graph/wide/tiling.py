@@ -5,7 +5,13 @@ from contextlib import suppress
 from opwright.compiler.graph import simplify
 from opwright.compiler.graph.wide import online
 from opwright.compiler.graph.wide.chains import Chain, Region, find_regions, may_be_wide
-from opwright.compiler.graph.wide.cost import Tiling, best_tiling, independent, kernel_tiling
+from opwright.compiler.graph.wide.cost import (
+    Tiling,
+    best_tiling,
+    independent,
+    kernel_tiling,
+    with_fitting_steps,
+)
 from opwright.compiler.graph.wide.factors import with_stored_operands
 from opwright.compiler.graph.wide.nest import swept
 from opwright.compiler.graph.wide.positions import narrow_positions
@@ -67,7 +73,9 @@ def _tiled(chain: Chain, costs: Costs) -> tuple[Tiling, dict[Node, Node]]:
         with suppress(UnfitError):
             for part in (x for sweep in tiling.sweeps for x in sweep.by_programs()):
                 grid = [n for n, is_summed in enumerate(part.exits[0].summed) if not is_summed]
-                found |= swept(tiling, part, grid, in_kernels=True)
+                found |= swept(
+                    with_fitting_steps(tiling, part, grid, costs), part, grid, in_kernels=True
+                )
             return tiling, found
     tiling, found = best_tiling(chain, costs), {}
     for sweep in tiling.sweeps if tiling.digits else ():
