@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import trainees
+import triton  # noqa: F401  Its LLVM crashes if it is loaded after that of a later PoCL.
 from cli.test_command import TEXT, opwright  # noqa: F401
 from fuzz import test_fuzzed_graphs, test_fuzzed_layers, test_random_graphs
 from fuzz.test_fuzzed_graphs import rng  # noqa: F401
