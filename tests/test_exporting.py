@@ -229,6 +229,13 @@ def test_format_1():
         assert_close(loaded(x), expected_of_fixture(x), 1e-6)
 
 
+def test_format_1_as_the_name_of_our_op_in_a_torch_export():
+    name = (FIXTURES / "torch-export-op-format-1.txt").read_text().strip()
+    x = torch.tensor(normal(9, 3))
+    ow.relu(x)  # It loads the bridge, as `torch.export.load` would.
+    assert_close(torch.ops.opwright.call(name, [x])[0], expected_of_fixture(x.numpy()), 1e-6)
+
+
 class Scaled(torch.nn.Module):
     def forward(self, x):
         if x.shape[0] > 50:
