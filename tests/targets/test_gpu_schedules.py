@@ -47,10 +47,30 @@ def test_a_program_runs_only_the_tiles_that_it_needs(monkeypatch, small_tiles, m
     assert ops.count(ir.DOT) == 2 * 2 * (1 + 2 + 4 * 3)
 
 
+def projected(q, k, v, weight):
+    """The means of the keys and the values must cancel in the queries' gradient."""
+    return (q @ (k + 4).mT / 4).softmax(-1) @ (v + 4) @ weight
+
+
+def test_a_gate_is_applied_in_attentions_kernel(small_tiles):
+    formula = lambda q, k, v, gate: (q @ k.mT).softmax(-1) @ v * functional.silu(gate)  # noqa: E731
+    agree(formula, *(arrays := [normal(2, 32, 4, seed=n) for n in range(4)]))
+    assert ow.explain(ow.from_torch(formula), *arrays, target="triton").launches == 2
+
+
+def test_a_sixteen_bit_convolution_is_well_typed(monkeypatch):
+    redirect(monkeypatch, "interpreter")
+    x, w = torch.ones(1, 8, 4, 4).bfloat16(), torch.ones(8, 8, 3, 3).bfloat16()
+    assert torch.equal(
+        ow.conv_transpose2d(x, w, padding=1), functional.conv_transpose2d(x, w, padding=1)
+    )
+
+
 @pytest.mark.parametrize(
     ("formula", "shapes"),
     [
         (with_sinks, [(2, 48, 16)] * 3),
+        (projected, [(48, 16)] * 3 + [(16, 16)]),
         (lambda x, up, down: functional.gelu(x @ up / 4) @ down, [(40, 16), (16, 48), (48, 24)]),
         (lambda x, w: functional.conv2d(x.tanh(), w, padding=1), [(2, 6, 5, 7), (8, 6, 3, 3)]),
         (lambda a, b: (a @ b).relu(), [(8, 2100), (2100, 8)]),

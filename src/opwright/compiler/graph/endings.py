@@ -23,7 +23,7 @@ from opwright.ir.strides import Strides, strides_from, undone
 _REARRANGING = (ops.RESHAPE, ops.PERMUTE)
 _STORED = ops.GIVEN | ops.PRODUCTS | {ops.RESULT, ops.REDUCE}
 _MUCH_SMALLER = 8
-_MOST_INSTRUCTIONS = 200
+_MOST_INSTRUCTIONS, _SHORT_FORMULA = 200, 48
 
 
 class _Held(NamedTuple):
@@ -72,6 +72,16 @@ def _source(node: Node) -> Node:
     return node
 
 
+def _is_short_formula(node: Node) -> bool:
+    """Such as a gate's sigmoid. A value that is used twice counts twice."""
+    pending = [node]
+    for x in pending:
+        if len(pending) > _SHORT_FORMULA or x.op is ops.CHECK_INDEX:
+            return False
+        pending += map(_source, x.inputs) if x.op.elementwise else ()
+    return node.op.elementwise
+
+
 def _replayed(x: Node, views: Sequence[Node]) -> Node:
     for view in views:
         x = Node(view.op, (x,), view.shape, x.dtype, view.attr, view.origin)
@@ -85,6 +95,7 @@ class _Kernel:
         self._axes = len(self._spec.counts)
         self._added: dict[Node, Node] = {}
         """The array behind each new input of the body."""
+        self._tiles: dict[tuple[Node, Strides, Shape], Node] = {}
         self._absorbed: list[Node] = []
         spec = self._spec
         for n, result in enumerate(node.results):
@@ -149,17 +160,20 @@ class _Kernel:
         source, shape = _source(x), frame.tile.shape
         if source.op is ops.CONST:
             return const(source.attr, x.dtype, shape)
-        if source.op is ops.CAST and _source(source.inputs[0]).op in _STORED and not source.attr:
-            views = [y for y in ordered([x], stop={source}) if y is not source]
-            narrow = self._loaded(_replayed(source.inputs[0], views), frame)
-            return narrow and Node(ops.CAST, (narrow,), shape, x.dtype)
         is_cheap = source.op in _STORED or source.size * _MUCH_SMALLER <= x.size
+        if not is_cheap and _is_short_formula(source):
+            views = ordered([x], stop={source})[1:]
+            given = [self._loaded(_replayed(y, views), frame) for y in source.inputs]
+            inputs = tuple(filter(None, given))
+            return Node(source.op, inputs, shape, x.dtype, source.attr) if all(given) else None
         if not is_cheap or (strides := strides_from(x, source)) is None:
             return None
         for axis in (n for n, stride in enumerate(strides) if not stride):
             x = build.slice_axis(x, axis, 0, 1)
-        self._added[tile := placeholder(x.shape[self._axes :], x.dtype)] = x
-        return build.broadcast(tile, shape)
+        if (key := (source, strides, x.shape)) not in self._tiles:
+            self._tiles[key] = placeholder(x.shape[self._axes :], x.dtype)
+            self._added[self._tiles[key]] = x
+        return build.broadcast(self._tiles[key], shape)
 
     def results(self, wanted: set[Node]) -> dict[Node, Node]:
         """What takes the place of the loop's results, and of the `wanted` values that it holds."""

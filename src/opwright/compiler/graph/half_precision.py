@@ -77,7 +77,8 @@ def _wide(node: Node, inputs: list[Node], rounds: bool) -> Node:
         return with_body(node, lambda body: widen(body, inside_loop=True, rounds=rounds), inputs)
     if rounds and node.dtype in HALF_FLOATS and node.op in ops.PRODUCTS:
         if node.op is ops.MATMUL:
-            return Node(node.op, tuple(inputs), node.shape, dtype, node.dtype)
+            is_outer = inputs[0].shape[-1] == 1  # Tensor cores have nothing to add up.
+            return Node(node.op, tuple(inputs), node.shape, dtype, None if is_outer else node.dtype)
         is_depthwise = node.op is ops.CONVOLVE and arrays_of(node)[Role.FILTER].shape[1] == 1
         inputs[:2] = inputs[:2] if is_depthwise else [as_rounded(x, node.dtype) for x in inputs[:2]]
     if node.op is ops.CAST:

@@ -24,6 +24,7 @@ from opwright.compiler.graph.records import Record
 from opwright.compiler.graph.recurrences.chunks import chunk_recurrences
 from opwright.compiler.graph.recurrences.sums import spread_running_sums
 from opwright.compiler.graph.recurrences.tiling import tile_recurrences
+from opwright.compiler.graph.wide.factors import around_stored_weights
 from opwright.compiler.graph.wide.tiling import tile_wide_values
 from opwright.compiler.traits import Costs, Traits
 from opwright.ir.graph import Graph
@@ -47,6 +48,7 @@ def tiling_passes(traits: Traits, notes: list[str]) -> Passes:
     """These run for the program, and again for the body of each loop that the user wrote."""
     return {
         "tile wide values": partial(tile_wide_values, costs=traits.costs, notes=notes),
+        "move factors off operands": around_stored_weights,
         "spread running sums": partial(spread_running_sums, costs=traits.costs),
         "chunk linear recurrences": partial(chunk_recurrences, costs=traits.costs),
         "tile recurrences": partial(tile_recurrences, costs=traits.costs),

@@ -131,6 +131,7 @@ class ProductWriter:
                 kernel = self._prologues[0]
                 assert kernel
                 is_inside = _unmasked(kernel.effects[0].inputs[0], places[0])
+                a, c = (x.astype(total.value.dtype) for x in (a, c))
                 total.value = ir.where(is_inside, ir.apply(ops.FMA, a, c, total.value), total.value)
         return total.value
 

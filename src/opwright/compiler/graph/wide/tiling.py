@@ -43,8 +43,8 @@ def tile_wide_values(graph: Graph, costs: Costs, notes: list[str]) -> Graph:
         return graph
     graph = narrow_positions(_RULES.apply_to(graph))
     regions = _regions(graph, costs)
-    if costs.kernel_side and (tiled_ones := [x for x in regions if not x.obstacle]):
-        graph = _RULES.apply_to(with_stored_operands(graph, tiled_ones))
+    if costs.kernel_side and (wide := {y for x in regions if not x.obstacle for y in x.wide}):
+        graph = _RULES.apply_to(with_stored_operands(graph, wide))
         regions = _regions(graph, costs)
     chains = [x for region in regions if not region.obstacle for x in region.chains]
     if shifted := online.with_finite_shifts(chains):
