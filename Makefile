@@ -50,6 +50,7 @@ bench: .venv/bench
 	$(if $(ARGS),,$(BIN)/python -m bench.lengths)
 	$(if $(ARGS),,$(BIN)/python -m bench.candidates)
 	$(if $(ARGS),,$(BIN)/python -m bench.architectures)
+	$(if $(ARGS),,$(BIN)/python -m bench.first_calls)
 
 gpu-check: .venv-gpu/ready
 	.venv-gpu/bin/python -m bench.gpu_check $(ARGS)

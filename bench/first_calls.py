@@ -2,10 +2,12 @@
 
 import argparse
 import gc
+import math
 import os
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 
 from bench.architectures import ARCHITECTURES, built
@@ -22,9 +24,15 @@ def _first_call(name: str, door: str) -> float:
     eager(**inputs).loss.backward()  # Loads PyTorch's own parts.
     model = DOORS[door](eager)
     gc.collect()  # The imports leave a full collection due, at a time that is down to chance.
-    started = time.perf_counter()
-    model(**inputs).loss.backward()
-    return time.perf_counter() - started
+    with warnings.catch_warnings(record=True) as caught:
+        started = time.perf_counter()
+        model(**inputs).loss.backward()
+        seconds = time.perf_counter() - started
+    return math.nan if any("runs unfused" in str(x.message) for x in caught) else seconds
+
+
+def _mean(ratios: Sequence[float]) -> float:
+    return statistics.geometric_mean([x for x in ratios if not math.isnan(x)] or [math.nan])
 
 
 def _rows(names: Sequence[str]) -> Iterator[list[str]]:
@@ -37,8 +45,8 @@ def _rows(names: Sequence[str]) -> Iterator[list[str]]:
             cells += [f"{cold:.1f}", f"{peer / cold:.1f}", f"{warm / cold:.2f}"]
             found += [peer / cold, warm / cold]
         ratios.append(found)
-        yield [name, f"{peer:.1f}", *cells]
-    a, b, c, d = map(statistics.geometric_mean, zip(*ratios, strict=True))
+        yield [name, f"{peer:.1f}", *("unfused" if x == "nan" else x for x in cells)]
+    a, b, c, d = map(_mean, zip(*ratios, strict=True))
     yield ["**Geometric mean**", "", "", f"{a:.1f}", f"{b:.2f}", "", f"{c:.1f}", f"{d:.2f}"]
 
 
