@@ -22,6 +22,8 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
 def pytest_configure():
+    if os.environ.get("OPWRIGHT_TEST_TARGET") == "opencl":
+        import triton  # noqa: F401  Its LLVM crashes if it is loaded after that of a later PoCL.
     if name := os.environ.get("OPWRIGHT_TEST_CPU"):
         import other_cpus
 

@@ -61,6 +61,9 @@ def aliased(arrays, rng):
 
 
 def on_one_thread_and_two(run, program):
+    if os.environ.get("OPWRIGHT_TEST_TARGET") == "opencl":
+        # The driver has the threads, and a scatter's atomics add in any order.
+        return [np.array(x) for x in run()]
     results = []
     for count in (1, 2):
         ow.set_num_threads(count)
