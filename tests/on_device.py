@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from opwright.compiler.loops.verifier import verify
+from opwright.ir import ops
+from opwright.ir.loops import all_nodes
 from opwright.ir.strides import contiguous
 from opwright.runtime import devices
 from opwright.runtime.context import current
@@ -74,6 +76,9 @@ def device_of(target):
 class Redirected:
     """Runs on the caller's own bytes, strides and alignment, or on a device's copy of them."""
 
+    atomic_runs = 0
+    """Of graphs with a scatter on OpenCL, whose threads add its terms in any order."""
+
     def __init__(self, device, operation, strides):
         self.device, self.operation, self.strides = device, operation, strides
 
@@ -92,6 +97,8 @@ class Redirected:
 
     def run(self, addresses, openmp=None):
         graph, device = self.operation.graph, self.device
+        if device.name.startswith("opencl"):
+            Redirected.atomic_runs += any(x.op is ops.SCATTER_ADD for x in all_nodes(graph))
         pairs = zip(graph.inputs, self.strides, strict=True)
         forms = [(x.shape, x.dtype, steps) for x, steps in pairs]
         forms += [(*form, contiguous(form[0])) for form in self.operation.outputs]

@@ -14,6 +14,7 @@ from fuzz import random_graphs
 from fuzz.guard_pages import fence_everything, fenced_bytes, fenced_copy
 from fuzz.random_graphs import MORE_MAKERS, WHOLE_MAKERS, RandomProgram, strided_array
 from fuzz.test_random_graphs import graph_of
+from on_device import Redirected
 
 import opwright as ow
 from opwright.compiler.loops import passes
@@ -61,13 +62,12 @@ def aliased(arrays, rng):
 
 
 def on_one_thread_and_two(run, program):
-    if os.environ.get("OPWRIGHT_TEST_TARGET") == "opencl":
-        # The driver has the threads, and a scatter's atomics add in any order.
-        return [np.array(x) for x in run()]
-    results = []
+    results, scatters = [], Redirected.atomic_runs
     for count in (1, 2):
         ow.set_num_threads(count)
         results.append([np.array(x) for x in run()])
+    if Redirected.atomic_runs > scatters:
+        return results[0]
     for one, two in zip(*results, strict=True):
         assert np.array_equal(one.astype(float), two.astype(float), equal_nan=True), program
     return results[0]
