@@ -108,6 +108,12 @@ def reshape(x: Node, shape: Shape) -> Node:
     return x if same(shape, x.shape) else Node(ops.RESHAPE, (x,), shape, x.dtype)
 
 
+def without_views(node: Node) -> Node:
+    while node.op in ops.VIEWS:
+        node = node.inputs[0]
+    return node
+
+
 def without_reshapes(node: Node) -> Node:
     while node.op is ops.RESHAPE:
         node = node.inputs[0]
@@ -116,8 +122,7 @@ def without_reshapes(node: Node) -> Node:
 
 def constant_behind(node: Node) -> Any:
     """The value of a constant that was at most moved, and rounded to 16 bits. Otherwise None."""
-    while node.op in ops.VIEWS:
-        node = node.inputs[0]
+    node = without_views(node)
     if node.op is ops.CAST and node.attr and node.inputs[0].op is ops.CONST:
         with np.errstate(over="ignore"):
             return float(np.float32(node.inputs[0].attr).astype(node.dtype))

@@ -34,9 +34,9 @@ SUB = _elementwise("sub")
 MUL = _elementwise("mul", commutative=True)
 # Zero when either factor is zero, even against infinity or NaN. The chain rule multiplies so.
 MUL0 = _elementwise("mul0", commutative=True)
-# a * b + c, rounded once. The compiler places these itself, so that recomputing is exact.
 ROUNDED = "rounded"
 """The attr of a product that must not become part of an FMA."""
+# a * b + c, rounded once. The compiler places these itself, so that recomputing is exact.
 FMA = _elementwise("fma")
 FMA0 = _elementwise("fma0")
 # On integers these two truncate as in C, and give 0 for a zero divisor.
@@ -124,6 +124,7 @@ RESULT = Op("result", cost=0)  # which one
 RECORD = Op("record", cost=0)
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Op))
+REARRANGEMENTS = frozenset({RESHAPE, PERMUTE})
 COMPARISONS = frozenset({LT, LE, EQ, NE})
 ON_GRID = "on a grid"
 """The attr of an alias of False, which counts as true in a plan for a GPU."""

@@ -201,9 +201,7 @@ def checked_index(what: str, index: Node, size: int, *, from_end: bool) -> Node:
     """`index`, checked when the program runs. With `from_end`, -1 is the last position."""
     if size == 0 and index.size:
         raise BoundsError(f"{what} cannot point into an axis of length 0.")
-    source = index
-    while source.op in ops.VIEWS:
-        source = source.inputs[0]
+    source = build.without_views(index)
     if source.op is ops.CHECK_INDEX and source.attr.size <= size:
         return index
     return checked(index, build.Bounds(-size if from_end else 0, size, what, source_line()))

@@ -20,7 +20,6 @@ from opwright.ir.node import Bundle, Node, Shape, const, placeholder
 from opwright.ir.rewrite import Rules, rewrite
 from opwright.ir.strides import Strides, strides_from, undone
 
-_REARRANGING = (ops.RESHAPE, ops.PERMUTE)
 _STORED = ops.GIVEN | ops.PRODUCTS | {ops.RESULT, ops.REDUCE}
 _MUCH_SMALLER = 8
 _MOST_INSTRUCTIONS, _SHORT_FORMULA = 200, 48
@@ -63,7 +62,7 @@ def absorb_endings(graph: Graph) -> Graph:
 
 
 def _is_view(node: Node) -> bool:
-    return node.op in (*_REARRANGING, ops.BROADCAST, ops.SLICE)
+    return node.op in (*ops.REARRANGEMENTS, ops.BROADCAST, ops.SLICE)
 
 
 def _source(node: Node) -> Node:
@@ -131,7 +130,7 @@ class _Kernel:
     def _frame(self, x: Node) -> _Held | None:
         """If `x` is a value of this kernel in another order."""
         views: list[Node] = []
-        while x.op in _REARRANGING:
+        while x.op in ops.REARRANGEMENTS:
             views.insert(0, x)
             (x,) = x.inputs
         found = self._held.get(x)

@@ -16,6 +16,11 @@ RULES, FOR_TENSOR_CORES = Rules(), Rules()
 _MOVES = ops.STRIDED_VIEWS | {ops.PAD, COPY, PROLOGUE}
 
 
+def is_half_product(x: Node) -> bool:
+    """Whether it is a matmul that `half_precision.py` has marked with its dtype."""
+    return x.op is ops.MATMUL and x.attr is not None
+
+
 def stored_as(x: Node) -> DType | None:
     """The 16-bit dtype from which it was only widened and moved."""
     while x.op in _MOVES:
@@ -36,16 +41,13 @@ def as_rounded(x: Node, dtype: DType) -> Node:
 
 
 def round_operands(graph: Graph) -> Graph:
-    """Of each matmul that `half_precision.py` has marked with its dtype."""
-
     def replaced(node: Node, copy: Node) -> Node:
-        if node.op is not ops.MATMUL or node.attr is None:
+        if not is_half_product(node):
             return copy
         operands = tuple(as_rounded(x, node.attr) for x in copy.inputs)
         return Node(ops.MATMUL, operands, node.shape, node.dtype)
 
-    is_marked = any(x.op is ops.MATMUL and x.attr is not None for x in ordered(graph.results))
-    return graph.rebuilt(replaced) if is_marked else graph
+    return graph.rebuilt(replaced) if any(map(is_half_product, ordered(graph.results))) else graph
 
 
 @RULES.on(ops.MATMUL, ops.GROUPED_MATMUL)

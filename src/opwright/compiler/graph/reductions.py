@@ -121,9 +121,7 @@ def _down_columns(x: Node, combine: Op, traits: Traits) -> Node:
 def _down_a_grid(x: Node, combine: Op, traits: Traits) -> Node:
     """Each column of partial sums is finished as a row, so that what follows it fuses."""
     groups, rows, width = x.shape
-    source = x
-    while source.op in ops.VIEWS:
-        (source,) = source.inputs
+    source = build.without_views(x)
     is_stored = source.op in (ops.MATMUL, ops.RESULT, ROW_REDUCTION) and rows <= _FEW_PARTIAL_SUMS
     while not is_stored or rows > _MOST_PARTIAL_SUMS:
         shape = (groups, -(-rows // traits.chunk_rows(rows, width)), width)

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Sequence
 
 from opwright.compiler.graph.alignment import Dimension, long_axes
-from opwright.compiler.graph.half_products import stored_as
+from opwright.compiler.graph.half_products import is_half_product, stored_as
 from opwright.compiler.graph.wide.registers import LONGEST_AXIS, MOST_LIGHT_PRODUCTS, tile_axes
 from opwright.compiler.loops import ir
 from opwright.compiler.loops.addressing import digits
@@ -46,7 +46,7 @@ class TileWriter:
         self._values: dict[tuple[Node, Axes], Value] = {}
         self._nodes = ordered(self._spec.body.outputs[: self._spec.stacked.stop])
         self._products = [x for x in self._nodes if x.op is ops.MATMUL]
-        self._is_half = any(x.attr is not None for x in self._products)
+        self._is_half = any(map(is_half_product, self._products))
 
     def write(self) -> tuple[int, int]:
         """Gives the threads along each side of a tile."""
@@ -242,9 +242,7 @@ class TileWriter:
     def _operand(self, node: Node, axes: Axes, inner: Axis, dtype: DType | None) -> Value:
         """In the 16-bit `dtype`, if there is one."""
         if dtype is not None and stored_as(node) is dtype:
-            while node.op in ops.VIEWS:
-                (node,) = node.inputs
-            (node,) = node.inputs
+            (node,) = build.without_views(node).inputs
         value = self._whole(node, axes, 0, [inner])
         if dtype is None or value.dtype == dtype:
             return value

@@ -47,7 +47,6 @@ _REDUCTIONS = {
     COLUMN_REDUCTION: Kind.COLUMN_REDUCTION,
     ops.CUMSUM: Kind.CUMSUM,
 }
-_REARRANGING = (ops.RESHAPE, ops.PERMUTE)
 _NO_OFFSET = const(0, dtypes.int64)
 _ALWAYS = const(True, dtypes.boolean)
 
@@ -274,9 +273,9 @@ class _Lowering:
     def place_results(self, nodes: Sequence[Node], results: Sequence[Node]) -> None:
         """A kernel stores in any order. So it does that of a copy, which is then not needed."""
         fixed = set(map(without_reshapes, results))
-        for node in (x for x in nodes if x in self.stored and x.op in _REARRANGING):
+        for node in (x for x in nodes if x in self.stored and x.op in ops.REARRANGEMENTS):
             views, source = [node], node.inputs[0]
-            while source.op in _REARRANGING and source not in self.stored:
+            while source.op in ops.REARRANGEMENTS and source not in self.stored:
                 views, source = [source, *views], source.inputs[0]
             if source.op is not ops.RESULT or not is_one_kernel(source.inputs[0].attr):
                 continue

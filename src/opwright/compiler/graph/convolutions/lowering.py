@@ -67,9 +67,7 @@ def _has_poor_rows(node: Node) -> bool:
 
 def _in_memory_order(x: Node, strides: Strides) -> Node:
     """A value that is computed would otherwise be stored with its channels first."""
-    source = x
-    while source.op in ops.VIEWS:
-        source = source.inputs[0]
+    source = build.without_views(x)
     return x if source.op in ops.GIVEN and is_channels_last(x, strides) else channels_last_copy(x)
 
 

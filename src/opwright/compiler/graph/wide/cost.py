@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from opwright.compiler.graph.half_products import is_half_product
 from opwright.compiler.graph.wide.axes import Digit, Place, digits_of
 from opwright.compiler.graph.wide.chains import Chain, work
 from opwright.compiler.graph.wide.registers import MOST_LIGHT_PRODUCTS
@@ -75,9 +76,7 @@ def kernel_tiling(chain: Chain, costs: Costs) -> Tiling | None:
     """Square tiles of one matrix each, for a target that keeps them in registers."""
     if not (side := costs.kernel_side):
         return None
-    side = (
-        costs.half_side if chain.anchor.op is ops.MATMUL and chain.anchor.attr is not None else side
-    )
+    side = costs.half_side if is_half_product(chain.anchor) else side
     rows, columns, batch = _plane(chain)
     digits = [*columns, *rows, *batch]
     if not rows or not columns or not all(x.places for x in digits):

@@ -8,7 +8,7 @@ A softmax that divides last leaves such factors. In float16, `do * scale` could 
 
 from collections.abc import Iterator
 
-from opwright.compiler.graph.half_products import as_rounded
+from opwright.compiler.graph.half_products import as_rounded, is_half_product
 from opwright.ir import build, dtypes, ops
 from opwright.ir.exponentials import makes_room, viewed
 from opwright.ir.graph import Graph, ordered
@@ -18,9 +18,9 @@ from opwright.ir.node import Node, apply
 def around_stored_weights(graph: Graph) -> Graph:
     """A softmax that is too small for tiles has the same factors, and must round as well."""
     nodes = ordered(graph.results)
-    if not any(x.op is ops.MATMUL and x.attr is not None for x in nodes):
+    if not any(map(is_half_product, nodes)):
         return graph
-    steps = [x for x in nodes if x.op.elementwise or x.op in (ops.PERMUTE, ops.RESHAPE)]
+    steps = [x for x in nodes if x.op.elementwise or x.op in ops.REARRANGEMENTS]
     weights = {x for x in steps if x.op is ops.EXP and x.inputs[0].op is ops.SUB}
     for x in steps:
         weights.update([x] if weights.intersection(x.inputs) else ())
