@@ -37,6 +37,7 @@ from opwright.ir.dtypes import (
     int64,
     uint8,
 )
+from opwright.ops import probabilities as _probabilities  # noqa: F401
 from opwright.ops.activate import (
     dropout,
     gelu,
@@ -170,6 +171,7 @@ from opwright.ops.shape import (
     broadcast_to,
     concat,
     expand_dims,
+    flatten,
     flip,
     pad,
     permute,
@@ -289,6 +291,7 @@ __all__ = [
     "export",
     "eye",
     "fft",
+    "flatten",
     "flip",
     "float16",
     "float32",

@@ -14,6 +14,7 @@ from opwright.cortex.conversion import as_indices, tensor_of, with_integers
 from opwright.cortex.native import Builtin, Native, as_callable
 from opwright.cortex.values import DENSE, kind_of, leaves_of, mapped
 from opwright.errors import ArgumentError, DTypeError
+from opwright.frontend.tensor.probabilities import marked
 from opwright.ir import dtypes
 from opwright.ops.sparse import SparseTensor
 from opwright.runtime.array_libraries import settled
@@ -103,6 +104,16 @@ def _sum(x: Any, *args: Any, **kwargs: Any) -> Any:
     return x.sum(*args, **kwargs) if isinstance(x, SparseTensor) else ow.sum(x, *args, **kwargs)
 
 
+def _softmax(x: Any, axis: int = -1) -> Any:
+    """Marked as a softmax layer's output is, so that `cross_entropy` does not repeat it."""
+    return marked(ow.softmax(x, axis), ow.log_softmax(x, axis))
+
+
+def _sigmoid(x: Any) -> Any:
+    # The logits are a copy, since the program may write to its `x`.
+    return marked(ow.sigmoid(x), x.clone() if isinstance(x, DENSE) else None, is_sigmoid=True)
+
+
 def _within(name: str, context: Callable[..., Any]) -> Builtin:
     """Cortex has no `with`, so `no_grad[f]` gives a function that runs `f` in that setting."""
 
@@ -144,6 +155,8 @@ LIBRARY: dict[str, Any] = {
     "tensor": Builtin("tensor", _tensor),
     "sparse": Builtin("sparse", _sparse),
     "sum": Native("sum", functools.wraps(ow.sum, updated=())(_sum)),
+    "softmax": Native("softmax", functools.wraps(ow.softmax, updated=())(_softmax)),
+    "sigmoid": Native("sigmoid", functools.wraps(ow.sigmoid, updated=())(_sigmoid)),
     "swish": Native("swish", ow.silu),
     "lazy": Builtin("lazy", _lazy),
     "force": Builtin("force", lambda value: mapped(settled, value)),

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, Self
 
+import opwright as ow
 from opwright.data import DataLoader
-from opwright.errors import ArgumentError, DTypeError, ShapeError
+from opwright.errors import ArgumentError, DTypeError, GradientError, ShapeError
 from opwright.networks import fitting
 from opwright.networks.algorithm import MetaLearning, check_optimizer
 from opwright.networks.architectures import (
@@ -192,6 +193,26 @@ class NeuralNetwork(Part):
             self._learning, self._trainer = (basis, Learner(self, layers, fallback)), None
         self._learning[1].set_rate(rate)
         return self._learning[1]
+
+    def backward(self, loss: Any, *, retain_graph: bool = False) -> list[ow.Tensor | None]:
+        """The gradients of `loss`, as `update_parameters` takes them. None for an unused parameter.
+
+        The parameters' `.grad` stays as it is.
+        """
+        if not hasattr(loss, "backward"):
+            raise DTypeError(f"backward needs the loss as a tensor, not {type(loss).__name__}.")
+        weights = list(self.parameters())
+        earlier = [x.grad for x in weights]
+        try:
+            self.zero_grad()
+            loss.backward(retain_graph=retain_graph)
+            gradients = [x.grad for x in weights]
+        finally:
+            for weight, gradient in zip(weights, earlier, strict=True):
+                weight.grad = gradient
+        if all(x is None for x in gradients):
+            raise GradientError("This loss was not computed from the network's parameters.")
+        return gradients
 
     @uninterrupted()
     def update_parameters(

@@ -26,7 +26,8 @@ from opwright.networks.values import (
 def _softmax(x: Any, temperature: float = 1.0) -> Any:
     if not temperature > 0:
         raise ArgumentError(f"The temperature of softmax must be above 0, not {temperature}.")
-    return ow.softmax(x if temperature == 1 else x / temperature)
+    # Marked as probabilities, so that a loss which takes logits does not apply softmax again.
+    return (x if temperature == 1 else x / temperature)._probabilities(is_sigmoid=False)
 
 
 def _leaky_relu(x: Any, negative_slope: float = 0.01) -> Any:
@@ -45,7 +46,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "linear": lambda x: x,
     "relu": lambda x: ow.relu(x),
     "leaky_relu": _leaky_relu,
-    "sigmoid": lambda x: ow.sigmoid(x),
+    "sigmoid": lambda x: x._probabilities(is_sigmoid=True),
     "tanh": lambda x: ow.tanh(x),
     "gelu": _gelu,
     "swish": _swish,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import DTypeError, ShapeError
+from opwright.frontend.tensor.probabilities import carried
 from opwright.frontend.tensor.tensor import Array, Tensor
 from opwright.frontend.tensor.trees import leaves, map_leaves
 from opwright.frontend.tracing.primitive import primitive
@@ -48,7 +49,9 @@ def viewing(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(x: Array, *args: Any, **kwargs: Any) -> Any:
         # Lengths and axes are fixed at compile time, even if they come as a NumPy array.
         args, kwargs = map_leaves(_listed, (args, kwargs))
-        return (function if isinstance(x, Tensor) else compiled)(x, *args, **kwargs)
+        if isinstance(x, Tensor):
+            return function(x, *args, **kwargs)
+        return map_leaves(functools.partial(carried, x), compiled(x, *args, **kwargs))
 
     return recordable(call)
 
@@ -65,6 +68,17 @@ def reshape(x: Array, shape: Any) -> Array:
     if any(length < 0 for length in new) or math.prod(new) != x.size:
         raise ShapeError(f"reshape cannot make the shape {lengths} from {x.shape}.")
     return view(x, lambda node: build.reshape(node, new))
+
+
+@method
+@viewing
+def flatten(x: Array, start_axis: int = 0, end_axis: int = -1) -> Array:
+    """`x` with the axes from `start_axis` to `end_axis`, both included, merged into one."""
+    shape = x.shape or (1,)
+    first, last = (one_axis("flatten", axis, shape) for axis in (start_axis, end_axis))
+    if first > last:
+        raise ShapeError(f"flatten got a start_axis {start_axis} after its end_axis {end_axis}.")
+    return reshape(x, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
 @method

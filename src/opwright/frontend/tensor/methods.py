@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.errors import DTypeError, ShapeError
+from opwright.frontend.tensor.probabilities import is_marked
 from opwright.frontend.tensor.trees import Composite
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Shape
@@ -57,6 +58,8 @@ class Methods:
     shape: Shape
     dtype: DType
     device = "cpu"
+    _mark: Any = None
+    """Set on the probabilities that a layer gives. See `probabilities.py`."""
 
     __array_priority__ = 1000
 
@@ -168,6 +171,9 @@ class Methods:
     expand_dims = method("expand_dims")
     broadcast_to = method("broadcast_to")
     flip = method("flip")
+    flatten = method("flatten")
+    _probabilities = method("probabilities")
+    _is_marked = is_marked
 
     @property
     def T(self) -> Self:  # noqa: N802

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from opwright.cache import Cache
 from opwright.errors import GradientError, caller
 from opwright.frontend.tensor.placement import device_for, run_on, runner
+from opwright.frontend.tensor.probabilities import carried, is_marked
 from opwright.frontend.tensor.tensor import Tensor, alias, held_by, on_cpu
 from opwright.ir.dtypes import DType, as_dtype
 from opwright.ir.graph import Graph
@@ -151,6 +152,8 @@ def moved(tensor: Tensor, device: str) -> Tensor:
             _view_operation(tensor.shape, tensor.dtype, ()).differentiable((True,)), [edge], ()
         )
         entry.home, result._edge = tensor.device, Edge(entry, 0)
+    if tensor._mark:
+        carried(tensor, result, lambda logits: moved(logits, device))
     return result
 
 
@@ -284,6 +287,9 @@ class _TensorLibrary(array_libraries.ArrayLibrary):
 
     def requires_grad(self, array: Tensor) -> bool:
         return array.requires_grad
+
+    def facts(self, array: Tensor) -> Any:
+        return super().facts(array), is_marked(array)
 
     def writes_to(self, array: Tensor) -> int:
         return array._version.count

@@ -11,6 +11,7 @@ import numpy as np
 
 from opwright.cache import Cache
 from opwright.errors import ArgumentError, DTypeError, TraceError, UnfusableError
+from opwright.frontend.tensor.probabilities import carried, is_marked
 from opwright.frontend.tensor.tape import TENSORS
 from opwright.frontend.tensor.tensor import Tensor, traced
 from opwright.frontend.tensor.trees import Copies, leaves, map_leaves
@@ -51,6 +52,9 @@ _numbers = itertools.count()
 
 
 class Primitive(Compiled):
+    on_probabilities: Callable[..., Any] | None = None
+    """It takes the call if the first argument holds a layer's marked probabilities."""
+
     def __init__(self, function: Callable[..., Any], shapes: str | None = None) -> None:
         super().__init__(function)
         name, parameters = self.signature.name, self.signature.positional
@@ -68,6 +72,12 @@ class Primitive(Compiled):
         return ("function", "_gradient") if self.signature.is_watched else ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.on_probabilities:
+            if not args and (name := self.signature.positional[0]) in kwargs:
+                args = (kwargs.pop(name),)
+            first = args[0] if args else None
+            if is_marked(first[0] if type(first) in (list, tuple) and first else first):
+                return self.on_probabilities(*args, **kwargs)
         if trace := current.trace:
             if trace.recorder:
                 return trace.recorder(self, args, kwargs)
@@ -84,6 +94,14 @@ class Primitive(Compiled):
             for shortcut in shortcuts:
                 if (result := shortcut(args, kwargs)) is not None:
                     return result
+        return self.run(args, kwargs)
+
+    def _plain_call(self, *args: Any, **kwargs: Any) -> Any:
+        """A call that passes over `on_probabilities`."""
+        if trace := current.trace:
+            if trace.recorder:
+                return trace.recorder(self, args, kwargs)
+            return self._inline(trace, args, kwargs)
         return self.run(args, kwargs)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, closed: bool = False) -> Any:
@@ -265,7 +283,8 @@ class Primitive(Compiled):
             if not library_of(value):
                 return as_length(value) if is_op and isinstance(value, int) else value
             tensor = trace.adopt(value)
-            return traced(trace, trace.read(tensor), weak=tensor._weak)
+            copy = traced(trace, trace.read(tensor), weak=tensor._weak)
+            return copy if is_op else carried(value, copy, own_copy)
 
         if is_op := not self.signature.is_watched:
             with unwatched():
@@ -365,9 +384,10 @@ def _with_gradient(op: Primitive, result: Any, /, *args: Any, **kwargs: Any) -> 
 
 
 def stand_ins(trace: Trace, call: Arguments, symbols: Symbols | None = None) -> list[Tensor]:
-    def stand_in(value: Any, library: ArrayLibrary | None, shape: Shape) -> Tensor:
+    def stand_in(value: Any, library: ArrayLibrary | None, shape: Shape) -> Any:
         if library:
-            return trace.input(shape, library.describe(value)[1])
+            given = trace.input(shape, library.describe(value)[1])
+            return carried(value, given) if call.signature.is_watched else given
         return trace.input(shape, np.asarray(value).dtype, weak=isinstance(value, float))
 
     shapes = symbols.shapes if symbols else call.shapes()

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from opwright.errors import NewParameterError, TraceError, UnfusableError
+from opwright.frontend.tensor.probabilities import is_marked, marked
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tensor.trees import map_leaves
 from opwright.frontend.tracing.outside.guard import ATOMS, Found
@@ -116,7 +117,8 @@ class Result:
         is_own = tensor._base is None or _has_history(tensor)
         self.paths.append([id(tensor)] if is_own else [id(tensor._base), *tensor._steps])
         self.nodes.append(cast(node, dtypes.default_dtype(node.dtype)) if tensor._weak else node)
-        return _Output(len(self.nodes) - 1)
+        output = _Output(len(self.nodes) - 1)
+        return _Finished(output, marked) if is_marked(tensor) else output
 
     def _hole(self, part: Any) -> _Output | None:
         trace = self._trace

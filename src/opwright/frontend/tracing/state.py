@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright.errors import TraceError
+from opwright.frontend.tensor.probabilities import carried
 from opwright.frontend.tensor.tape import TENSORS
 from opwright.frontend.tensor.tensor import Array, Tensor
 from opwright.frontend.tracing.outside.guard import Found
@@ -57,6 +58,7 @@ class StatefulTrace(Trace):
         stand_in = self.input(shape := shape or value.shape, value.dtype, weak=weak)
         stand_in._strides = strides_like(value.shape, value._strides, shape)
         stand_in._is_leaf_with_grad = value._is_leaf_with_grad
+        carried(value, stand_in)
         if tracks_gradient(value):
             self.leaves[stand_in._node] = stand_in
         self._positions[id(stand_in)] = len(self.slots)

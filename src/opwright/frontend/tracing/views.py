@@ -12,6 +12,7 @@ from opwright.compiler.graph.simplify import merge_views
 from opwright.errors import DTypeError, GradientError, ShapeError
 from opwright.frontend.tensor import tape
 from opwright.frontend.tensor.methods import METHODS
+from opwright.frontend.tensor.probabilities import carried
 from opwright.frontend.tensor.tape import TENSORS
 from opwright.frontend.tensor.tensor import Array, Detachment, Tensor, alias, held_by, memory_of
 from opwright.frontend.tracing.primitive import primitive
@@ -61,6 +62,8 @@ def view(x: Tensor, make: Callable[[Node], Node]) -> Tensor:
     elif x is not base and x._detachment:
         viewed._detachment = x._detachment
         viewed._steps_since_detached = _shortened((*x._steps_since_detached, *steps))
+    if x._mark:
+        carried(x, viewed, lambda logits: view(logits, make))
     return viewed
 
 
@@ -112,7 +115,8 @@ def detach(x: Tensor) -> Tensor:
     base = x if x._base is None else x._base
     if current.trace or base._edge is None:
         return view(x, lambda node: apply(ops.STOP_GRADIENT, node))
-    return alias(x)  # As a view it would keep the tape behind `x` alive.
+    detached: Tensor = carried(x, alias(x), detach)  # A view would keep the tape behind `x` alive.
+    return detached
 
 
 @recordable

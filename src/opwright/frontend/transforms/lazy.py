@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from opwright.errors import DTypeError, TraceError
 from opwright.frontend.tensor.methods import Methods
+from opwright.frontend.tensor.probabilities import carried
 from opwright.frontend.tensor.tape import TENSORS
 from opwright.frontend.tensor.tensor import Array
 from opwright.frontend.transforms.derivatives import stop_gradient
@@ -62,7 +63,7 @@ class Lazy(Methods):
         """Runs what this tensor needs, once, and gives the kind of array that went in."""
         if self._call:
             with setting("trace", None), recording_gradients(True), self._library.recording():
-                self._settle(_evaluate(self))
+                self._settle(carried(self, _evaluate(self)))
         return self._value
 
     def detach(self) -> Array:
@@ -96,7 +97,7 @@ def lazy(t: Array) -> Array:
     """Ops on the result build a graph, which is fused and run by `.eval()` or by reading it."""
     if current.trace:
         return current.trace.adopt(t)  # Here everything is deferred already.
-    return t if isinstance(t, Lazy) else Lazy(t)
+    return t if isinstance(t, Lazy) else carried(t, Lazy(t), Lazy)
 
 
 class _Step(NamedTuple):

@@ -1,0 +1,124 @@
+"""What ops do with the probabilities that a softmax or sigmoid layer has marked.
+
+Ops that only move elements keep the mark. Losses that take logits are given the layer's logits.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opwright.frontend.tensor.methods import METHODS
+from opwright.frontend.tensor.probabilities import carried, is_marked, mark_of, marked
+from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tracing.primitive import Primitive, primitive
+from opwright.frontend.tracing.views import clone, converted
+from opwright.ir import dtypes
+from opwright.ops import indexing, loss, shape
+from opwright.ops.activate import log_sigmoid, log_softmax, sigmoid, softmax
+from opwright.ops.elementwise import exp, expm1, log, log1p, where
+
+_Call = Callable[..., Any]
+
+
+def probabilities(logits: Array, *, is_sigmoid: bool) -> Array:
+    """The sigmoid, or the softmax over the last axis, with a mark."""
+    if is_sigmoid:
+        return marked(sigmoid(logits), logits, True)
+    return marked(softmax(logits), log_softmax(logits))
+
+
+@primitive
+def _logits(p: Array, exact: Array, *, is_sigmoid: bool, wants_odds: bool) -> Array:
+    """The log-odds or the logarithms of `p`, with their values from `exact` if that is given."""
+    wide = dtypes.widened(p.dtype)
+    tiny = float(np.finfo(np.float16 if p.dtype == dtypes.float16 else wide).tiny)
+    p = p.astype(wide)
+
+    def inverse(x: Array, usable: Array) -> Array:
+        x = where(usable, x, 0.5)
+        return log(x) - log1p(-x) if wants_odds else log(x)
+
+    if exact is None:
+        # An underflow gives an infinite loss, and not a finite one that is wrong.
+        usable = ~(p < float(np.finfo(wide).tiny)) & ((p != 1) | (not wants_odds))
+        return where(usable, inverse(p, usable), where(p == 1, np.inf, -np.inf))
+    exact = exact.astype(wide)
+    again = sigmoid(exact) if is_sigmoid else exp(exact)
+    if is_sigmoid != wants_odds:
+        exact = log_sigmoid(exact) if is_sigmoid else exact - log(-expm1(exact))
+    # This term is 0, as is its gradient by the weights. It gives `p` itself a gradient.
+    usable = (p > tiny**0.5) & ((p < 1) | (not wants_odds))
+    zero = inverse(p, usable) - inverse(p.detach() + (again - again.detach()), usable)
+    return exact + (zero - zero.detach())
+
+
+def _logits_of(p: Array, wants_odds: bool) -> Array:
+    mark = mark_of(p)
+    assert mark
+    return _logits(p, mark.logits, is_sigmoid=mark.is_sigmoid, wants_odds=wants_odds)
+
+
+def _moving(call: _Call, x: Array, /, *args: Any, **kwargs: Any) -> Array:
+    return carried(x, call(x, *args, **kwargs), lambda logits: call(logits, *args, **kwargs))
+
+
+def _joining(call: _Call, arrays: Any, /, *args: Any, **kwargs: Any) -> Array:
+    result = call(arrays, *args, **kwargs)
+    if not isinstance(arrays, list | tuple):
+        return carried(arrays, result)
+    if not all(map(is_marked, arrays)):
+        return result
+    marks = [mark for x in arrays if (mark := mark_of(x))]
+    if len({x.is_sigmoid for x in marks}) > 1 or any(x.logits is None for x in marks):
+        return marked(result)
+    return marked(result, call([x.logits for x in marks], *args, **kwargs), marks[0].is_sigmoid)
+
+
+def _of_classes(call: _Call, p: Array, /, *args: Any, **kwargs: Any) -> Array:
+    return call(_logits_of(p, False), *args, **kwargs)
+
+
+def _focal(call: _Call, p: Array, /, target: Array, **kwargs: Any) -> Array:
+    if np.shape(target) != p.shape:
+        return _of_classes(call, p, target, **kwargs)
+    return call(_finite(_logits_of(p, True)), target, **kwargs)
+
+
+def _binary(call: _Call, p: Array, /, *args: Any, **kwargs: Any) -> Array:
+    """Of `binary_cross_entropy`, which would lose the gradient of a sigmoid that has saturated."""
+    mark = mark_of(p)
+    if mark and mark.is_sigmoid and mark.logits is not None:
+        return loss.binary_cross_entropy_with_logits(_logits_of(p, True), *args, **kwargs)
+    return call(p, *args, **kwargs)
+
+
+def _binary_of_logits(call: _Call, p: Array, /, *args: Any, **kwargs: Any) -> Array:
+    return call(_finite(_logits_of(p, True)), *args, **kwargs)
+
+
+def _finite(odds: Array) -> Array:
+    """A probability of 0 or 1 gets the limit that `binary_cross_entropy` puts on a logarithm."""
+    return where(odds == np.inf, 100, where(odds == -np.inf, -100, odds))
+
+
+_RULES: dict[_Call, list[Primitive]] = {
+    _moving: [
+        clone,
+        converted,
+        indexing._pick,
+        indexing._getitem_of_any,
+        indexing.take,
+        indexing.take_along_axis,
+    ],
+    _joining: [shape.concat, shape.stack],
+    _of_classes: [loss.cross_entropy],
+    _focal: [loss.focal_loss],
+    _binary: [loss.binary_cross_entropy],
+    _binary_of_logits: [loss.binary_cross_entropy_with_logits],
+}
+for _rule, _ops in _RULES.items():
+    for _op in _ops:
+        _op.on_probabilities = partial(_rule, _op._plain_call)
+METHODS.update(probabilities=probabilities)

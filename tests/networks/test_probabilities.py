@@ -1,0 +1,151 @@
+"""Losses on the outputs of softmax and sigmoid layers, against PyTorch on the logits."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_close, normal
+from torch.nn import functional
+
+import opwright as ow
+from opwright import nn
+from opwright.cortex import Interpreter
+from opwright.networks import Layer, NeuralNetwork
+
+X, LABELS = normal(6, 4).astype(np.float64), np.array([0, 2, 1, 1, 0, 2])
+BITS = np.eye(3)[LABELS]
+
+
+def made(activation, scale=1):
+    """A network, its logits in PyTorch, and the weights behind those."""
+    ow.seed(0)
+    network = NeuralNetwork([Layer.dense(4, 3, activation)], dtype=ow.float64)
+    with ow.no_grad():
+        weights = next(network.parameters()).mul_(scale)
+    theirs = torch.tensor(weights.numpy(), requires_grad=True)
+    return network, torch.tensor(X) @ theirs, theirs
+
+
+def test_a_network_that_ends_in_softmax_trains_towards_zero():
+    ow.seed(0)
+    network = NeuralNetwork([Layer.dense(784, 128), Layer.dense(128, 10, "softmax")], "adam")
+    inputs, targets = ow.randn(100, 784), ow.randint(0, 10, (100,))
+    for _ in range(30):
+        loss = ow.cross_entropy(network.forward(inputs), targets)
+        network.update_parameters(network.backward(loss), 0.001)
+    assert loss.item() < 0.02
+
+
+LOSSES = [
+    ("softmax", ow.cross_entropy, functional.cross_entropy, LABELS),
+    ("softmax", ow.cross_entropy, functional.cross_entropy, BITS),
+    (
+        "softmax",
+        lambda p, y: ow.focal_loss(logits=p, target=y, gamma=0),
+        functional.cross_entropy,
+        LABELS,
+    ),
+    (
+        "sigmoid",
+        ow.cross_entropy,
+        lambda z, y: functional.cross_entropy(functional.logsigmoid(z), y),
+        LABELS,
+    ),
+    ("sigmoid", ow.binary_cross_entropy, functional.binary_cross_entropy_with_logits, BITS),
+    ("sigmoid", nn.BCEWithLogitsLoss(), functional.binary_cross_entropy_with_logits, BITS),
+]
+
+
+@pytest.mark.parametrize("scale", [1, 3000], ids=["mild", "saturated"])
+@pytest.mark.parametrize(("activation", "ours", "theirs", "targets"), LOSSES)
+def test_a_loss_sees_the_layers_logits(activation, ours, theirs, targets, scale):
+    network, logits, weights = made(activation, scale)
+    (expected := theirs(logits, torch.tensor(targets))).backward()
+
+    def step(x, y):
+        loss = ours(network(x), y)
+        return loss, network.backward(loss)[0]
+
+    for run in (step, ow.jit(step)):
+        loss, gradient = run(ow.tensor(X), ow.tensor(targets))
+        assert_close(loss, expected.detach(), 1e-12)
+        assert_close(gradient, weights.grad, 1e-12)
+
+
+MOVES = {
+    "views": lambda p: p.T.T.reshape(2, 3, 3).flatten(0, 1),
+    "picked": lambda p: p[np.ones(6, bool)],
+    "joined": lambda p: ow.concat([p[:2], ow.take(p, np.arange(2, 6), 0)]),
+    "copied": lambda p: p.detach().clone().astype(ow.float64),
+    "lazy": lambda p: ow.lazy(p).reshape(6, 3)[:].eval(),
+    "through jit": ow.jit(lambda p: p[:]),
+    "through a primitive": ow.primitive(lambda p: p.clone()),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_probabilities_stay_known_when_they_are_only_moved(name):
+    network, logits, _ = made("softmax")
+    expected = functional.cross_entropy(logits, torch.tensor(LABELS)).detach()
+    assert_close(ow.cross_entropy(MOVES[name](network(X)), LABELS), expected, 1e-12)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ow.jit, ow.primitive])
+def test_equal_values_that_no_layer_gave_are_logits(wrap):
+    network, logits, _ = made("softmax")
+    once, twice = (
+        functional.cross_entropy(z, torch.tensor(LABELS)).item()
+        for z in (logits, logits.softmax(-1))
+    )
+    with ow.no_grad():
+        outputs, written = network(X), network(X)
+    written[:] *= 1
+    labels, held = ow.tensor(LABELS), {}
+    passed = wrap(lambda p: nn.CrossEntropyLoss()(p, labels))
+    captured = wrap(lambda y: ow.cross_entropy(held["p"], y))
+    for p, expected in (
+        [(outputs, once)] * 3
+        + [(ow.tensor(outputs.numpy()), twice)] * 3
+        + [(outputs, once), (written, twice)]
+    ):
+        held["p"] = p
+        assert [passed(p).item(), captured(labels).item()] == pytest.approx([expected] * 2)
+
+
+def test_an_underflow_without_its_logits_is_an_infinite_loss():
+    network, _, _ = made("softmax", 3000)
+    loss = ow.cross_entropy(ow.jit(network)(ow.tensor(X)), LABELS)
+    assert loss.item() == np.inf and np.isfinite(network.backward(loss)[0].numpy()).all()
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", ow.cross_entropy, nn.CrossEntropyLoss()])
+def test_fit_reports_the_loss_of_the_logits(loss):
+    network, logits, _ = made("softmax")
+    (record,) = network.fit(X, LABELS, epochs=1, loss=loss)
+    assert record["loss"] == pytest.approx(
+        functional.cross_entropy(logits, torch.tensor(LABELS)).item()
+    )
+
+
+def test_cortex_differentiates_by_the_probabilities_too():
+    loss, by_p, curvature, binary = Interpreter().run("""
+        let z := tensor[log[tensor[1, 3]], requires_grad: true]
+        let p := softmax[z]
+        let loss := cross_entropy[p, tensor[0]]
+        let binary := binary_cross_entropy_with_logits[sigmoid[z], tensor[1, 1]]
+        [loss, ∇[loss, p], hessian[loss, z], binary]
+    """)
+    assert_close(loss, np.log(4))
+    assert_close(by_p, [1 - 4, 1])  # Of log(sum(p)) - log(p[0]).
+    assert_close(curvature, np.array([[3, -3], [-3, 3]]) / 16)
+    assert_close(binary, -np.log([1 / 2, 3 / 4]).mean())
+
+
+def test_backward_leaves_grad_alone_and_refuses_a_foreign_loss():
+    network, _, _ = made("linear")
+    weights, bias = network.parameters()
+    weights.grad, bias.requires_grad = ow.ones_like(weights), False
+    gradient, frozen = network.backward(network(X).sum())
+    assert_close(gradient, X.T @ np.ones((6, 3)))
+    assert frozen is None and (weights.grad == 1).all()
+    with pytest.raises(ow.Error, match="not computed from the network's"):
+        network.backward(made("linear")[0](X).sum())
