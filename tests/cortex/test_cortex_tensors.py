@@ -57,7 +57,7 @@ def run(program):
         ("let b := a; b += 1; b *= 4; b -= 2; b /= 2; a", 2 * A + 1),
         ("a[0, 1] := 9; a[1] += 1; a[1][0] := 0; a", np.array([[1.0, 9], [0, 5]])),
         (
-            "sparse[indices: [[0, 0], [1, 1]], values: [2, 3], shape: [2, 2]] @ a",
+            'sparse[[[0, 0], [1, 1]], values: [2, 3], shape: [2, 2], layout: "axes"] @ a',
             np.array([[15.0, 20], [0, 0]]),
         ),
         ("force[lazy[a @ a + 1] * 2]", 2 * (A @ A + 1)),

@@ -5,6 +5,7 @@ import torch
 from helpers import assert_close, assert_equal, f32, normal, peak_growth
 
 import opwright as ow
+from opwright.cortex import Interpreter
 
 MATRIX = scipy.sparse.random_array((7, 5), density=0.3, rng=0, format="csr")
 
@@ -51,11 +52,70 @@ def test_products_return_the_kind_of_the_dense_side(make):
 
 
 def test_duplicates_add_and_sums_keep_what_is_large_sparse():
-    cube = ow.sparse([[0, 0, 1], [5, 5, 2], [1, 1, 0]], np.int8([100, 100, 7]), (2, 10**9, 2))
+    indices = [[0, 0, 1], [5, 5, 2], [1, 1, 0]]
+    cube = ow.sparse(indices, np.int8([100, 100, 7]), (2, 10**9, 2), layout="axes")
     assert cube.sum().item() == 207
     assert cube.sum((0, 1)).tolist() == [7, 200]
     assert cube.sum(2).shape == (2, 10**9) and cube.sum(1).to_dense().tolist() == [[0, 200], [7, 0]]
     assert ow.sparse(np.zeros((2, 0), int), [], (2, 2)).to_dense().tolist() == [[0, 0], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("indices", "layout", "expected"),
+    [
+        ([[0, 0], [1, 2]], "entries", [[1, 0, 0], [0, 0, 2]]),
+        ([[0, 0], [1, 2]], "axes", [[0, 1, 2], [0, 0, 0]]),
+        ([[0, 1], [1, 2]], None, [[0, 1, 0], [0, 0, 2]]),  # Both readings agree.
+        ([[0, 0], [1, 2], [1, 0]], None, [[1, 0, 0], [3, 0, 2]]),
+        ([[0, 1, 1], [0, 2, 0]], None, [[1, 0, 0], [3, 0, 2]]),
+    ],
+)
+def test_indices_come_by_entry_or_by_axis(indices, layout, expected):
+    values = [1, 2, 3][: np.size(indices) // 2]
+    assert ow.sparse(indices, values, (2, 3), layout=layout).to_dense().tolist() == expected
+    cortex = Interpreter({"layout": layout})
+    cortex.run(f"""func made[v] |
+        return sparse[indices: {indices}, values: v, shape: [2, 3], layout: layout].to_dense[]
+    ^""")
+    for call in ("made", "jit[made]"):
+        assert cortex.run(f"{call}[tensor[{values}]]").tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda a, b, x: a @ b.T,
+        lambda a, b, x: a * b,
+        lambda a, b, x: x[0] * a * x[:, :1] / (x * x + 1),
+        lambda a, b, x: (x - a) * (b - x) + a,
+    ],
+)
+def test_sparse_arithmetic_has_the_values_and_gradients_of_dense(combine):
+    places = np.random.default_rng(0).integers(0, 4, (2, 2, 9))  # Some of them repeat.
+    given = [normal(*shape, seed=n).astype(float) for n, shape in enumerate([(9,), (9,), (4, 5)])]
+    ours, theirs = ([xp.tensor(x, requires_grad=True) for x in given] for xp in (ow, torch))
+    found = combine(*(ow.sparse(places[n], ours[n], (4, 5)) for n in (0, 1)), ours[2])
+    found = found.to_dense() if hasattr(found, "nnz") else found
+    blank = torch.zeros(4, 5).double()
+    dense = [blank.index_put(tuple(torch.tensor(places[n])), theirs[n], True) for n in (0, 1)]
+    expected = combine(*dense, theirs[2])
+    assert_close(found, expected.detach())
+    for y in found, expected:
+        (y**2).sum().backward()
+    for x, y in zip(ours, theirs, strict=True):
+        if x.grad is not None or y.grad is not None:
+            assert_close(x.grad, y.grad)
+
+
+def test_a_product_of_sparse_matrices_stays_sparse_and_follows_new_indices():
+    def corner(column):
+        return ow.sparse([[0, column], [5, 7], [7, 10**9 - 1]], [2.0, 3, 4], (10**9, 10**9))
+
+    square = ow.jit(lambda m: m @ m)
+    with pytest.warns(RuntimeWarning, match="multiplies two sparse"):
+        assert square(corner(5)).values.tolist() == [6, 12]
+    assert square(corner(7)).indices.tolist() == [[0, 5], [10**9 - 1] * 2]
+    assert (ow.sparse([], [], (2, 10**9)) @ corner(5)).nnz == 0
 
 
 @pytest.mark.parametrize("compiled", [ow.primitive, ow.jit])
@@ -71,8 +131,13 @@ def test_a_sparse_tensor_passes_in_and_out_of_compiled_code(compiled):
     ("message", "call"),
     [
         ("shapes .7, 5. and .7,.", lambda m: m @ normal(7)),
-        ("two sparse", lambda m: m @ m.T),
-        ("scaled by one number", lambda m: m * normal(7, 5)),
+        ("shapes .7, 5. and .7, 5.", lambda m: m @ m),
+        ("shapes .7, 5. and .5, 7.", lambda m: m * m.T),
+        ("does not broadcast", lambda m: m * normal(2, 7, 5)),
+        ("divides by its zeros", lambda m: ow.ones((7, 5)) / m),
+        ('"entries" if.*"axes" if', lambda m: ow.sparse([[0, 0], [1, 2]], [1.0, 2], (3, 3))),
+        (r"shape \(1, 2\) for 1", lambda m: ow.sparse([[0], [1]], [1.0], (3, 3), layout="entries")),
+        ("differ in length", lambda m: ow.sparse([[0], []], [1.0], (3, 3))),
         ("to_dense", lambda m: m + 1),
         ("index -1 for axis 1", lambda m: ow.sparse([[0], [-1]], [1.0], (2, 2))),
     ],

@@ -18,6 +18,7 @@ from opwright.frontend.tensor.probabilities import marked
 from opwright.ir import dtypes
 from opwright.ops.sparse import SparseTensor
 from opwright.runtime.array_libraries import settled
+from opwright.runtime.context import current
 
 _NOT_FOR_CORTEX = {"Error", "ShapeError", "Tensor", "Optimizer", "LRScheduler", "from_torch"}
 _ACT_AT_ONCE = {
@@ -28,6 +29,9 @@ _ACT_AT_ONCE = {
     "stats",
     "save",
     "load",
+    "export",
+    "load_exported",
+    "computation_graph",
 }
 _FLOAT64_BY_DEFAULT = {"full", "eye", "arange", "linspace"}
 
@@ -65,8 +69,15 @@ def _widened(data: Any) -> Any:
     return mapped(widened, data)
 
 
-def _sparse(indices: Any, values: Any, shape: Any) -> Any:
-    return ow.sparse(as_indices(indices), tensor_of(values), with_integers(shape))
+def _sparse(indices: Any, values: Any, shape: Any, *, layout: Any = None) -> Any:
+    table = as_indices(indices)
+    if (
+        type(indices) is list
+        and current.trace
+        and all(type(x) is float for x in leaves_of(indices))
+    ):
+        table = with_integers(indices)  # As a tensor, a trace would hide its values.
+    return ow.sparse(table, tensor_of(values), with_integers(shape), layout=layout)
 
 
 def _lazy(value: Any) -> Any:

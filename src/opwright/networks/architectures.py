@@ -183,7 +183,7 @@ def _messages(x: Any, edges: Any) -> Callable[[Any], Any]:
 
 
 def _retyped(matrix: Any, dtype: Any) -> Any:
-    return ow.sparse(matrix.indices, matrix.values.astype(dtype), matrix.shape)
+    return ow.sparse(matrix.indices, matrix.values.astype(dtype), matrix.shape, layout="axes")
 
 
 class _Function(nn.Module):
