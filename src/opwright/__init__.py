@@ -9,6 +9,7 @@ from opwright.errors import Error, ShapeError
 from opwright.exporting import export, load_exported
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tools.compare import compare
+from opwright.frontend.tools.computation_graph import computation_graph
 from opwright.frontend.tools.explain import explain
 from opwright.frontend.tools.gradcheck import gradcheck
 from opwright.frontend.tools.profile import profile
@@ -140,7 +141,7 @@ from opwright.ops.loss import (
     l1_loss,
     mse_loss,
 )
-from opwright.ops.matrices import diagonal, solve_triangular
+from opwright.ops.matrices import det, diagonal, inv, solve_triangular
 from opwright.ops.normalise import batch_norm, fused_add_norm, group_norm, layer_norm, rms_norm
 from opwright.ops.pool import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 from opwright.ops.precision import autocast
@@ -255,6 +256,7 @@ __all__ = [
     "compare",
     "complex64",
     "complex128",
+    "computation_graph",
     "concat",
     "contrastive_loss",
     "conv1d",
@@ -272,6 +274,7 @@ __all__ = [
     "cumprod",
     "cumsum",
     "debug",
+    "det",
     "diagonal",
     "digamma",
     "divide",
@@ -317,6 +320,7 @@ __all__ = [
     "int8",
     "int32",
     "int64",
+    "inv",
     "irfft",
     "isfinite",
     "isnan",

@@ -19,9 +19,25 @@ def solved(lower, unit):
     )
 
 
+def pivoting(name):
+    def steady(xp, a):
+        return a / 4 + 2 * xp.roll(xp.eye(4, dtype=a.dtype), 1, 0)
+
+    return Case(
+        name,
+        lambda a: getattr(torch.linalg, name)(steady(torch, a)),
+        [(2, 4, 4)],
+        lambda a: getattr(ow, name)(steady(ow, a)),
+        rejects=[[(2, 3)], [(3,)]],
+    )
+
+
 CASES = [
     called("diagonal", torch.diagonal, CUBE, -2, 2, 1, rejects=[[(3,)], [(3, 3), 0, 1, 1]]),
     called("unfold", torch.Tensor.unfold, CUBE, 1, 4, 3, rejects=[[(3,), 0, 4], [(3,), 0, 2, 0]]),
+    called("flatten", torch.flatten, CUBE, 1, -1, rejects=[[(2, 3), 1, 0], [(2, 3), 2]]),
+    pivoting("inv"),
+    pivoting("det"),
     solved(lower=True, unit=False),
     solved(lower=False, unit=True),
 ]

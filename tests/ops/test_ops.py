@@ -14,7 +14,7 @@ import opwright as ow
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 NOT_OPS = {
-    *("export", "load_exported"),
+    *("export", "load_exported", "computation_graph"),
     *("Error", "ShapeError", "Tensor", "telemetry", "compare", "debug", "explain", "gradcheck"),
     *("grad", "value_and_grad", "jacobian", "hessian", "jvp", "vjp", "no_grad"),
     *("from_torch", "portable", "jit", "lazy", "primitive", "seed", "stats", "set_num_threads"),

@@ -32,6 +32,8 @@ class _Context(threading.local):
     """While debugging a backward pass: the line whose gradient is being computed."""
     observer: Callable[..., None] | None = None
     """It is shown the graph, the input tensors and the output tensors of each eager op."""
+    kept_outputs: dict[Any, Any] | None = None
+    """If it is set, the tape puts a copy of each result that it records here, by its edge."""
 
 
 current = _Context()

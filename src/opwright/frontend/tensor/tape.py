@@ -134,6 +134,8 @@ def _record(
     for position, output in enumerate(outputs):
         if split.tracked[position]:
             output._edge = Edge(entry, position)
+            if current.kept_outputs is not None:
+                current.kept_outputs[output._edge] = private_copy(output)
 
 
 def private_copy(tensor: Tensor) -> Tensor:
@@ -179,7 +181,9 @@ def _view_operation(
     node = base = placeholder(shape, dtype)
     for op, attr, after in steps:
         node = Node(op, (node,), after, dtype, attr)
-    return Operation(Graph((base,), (node,)))
+    operation = Operation(Graph((base,), (node,)))
+    operation.name = "view"
+    return operation
 
 
 @shared
@@ -212,9 +216,14 @@ def is_spent(tensor: Tensor) -> bool:
 
 
 def propagate(
-    seeds: dict[Edge, Tensor], targets: Sequence[Edge] | None, *, keep: bool, record: bool
+    seeds: dict[Edge, Tensor],
+    targets: Sequence[Edge] | None,
+    *,
+    keep: bool,
+    record: bool,
+    everywhere: bool = False,
 ) -> dict[Edge, Tensor]:
-    """The gradient at each of `targets`, or at every leaf if there are none."""
+    """The gradient at each of `targets`, or at every leaf if there are none, or `everywhere`."""
     found = reachable(seeds, targets or ())
     entries = sorted((x for x in found if isinstance(x, Entry)), key=lambda entry: entry.serial)
     if targets is not None:
@@ -226,9 +235,10 @@ def propagate(
         entries = [entry for entry in entries if entry in useful and entry not in ends]
 
     gradients, nonzero = dict(seeds), set(seeds)
+    take = gradients.get if everywhere else gradients.pop
     with recording_gradients(record), setting("forward_line", None):
         for entry in reversed(entries):
-            given = [gradients.pop(Edge(entry, n), None) for n in range(len(entry.split.tracked))]
+            given = [take(Edge(entry, n), None) for n in range(len(entry.split.tracked))]
             cotangents = [tensor for tensor in given if tensor is not None]
             matters = any(Edge(entry, n) in nonzero for n in range(len(given)))
             # A tensor that was overwritten may stem from a graph that has since been freed.

@@ -131,6 +131,16 @@ class Tensor(Methods):
         size = math.prod(self.shape)
         return _for_caller(size) if is_symbolic(size) else size
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """For each axis, the step in memory from one index to the next, in elements."""
+        if current.trace:
+            raise TraceError(
+                "A tensor has no strides in compiled code, which picks its own layouts."
+            )
+        held_by(self)
+        return tuple(self._strides)
+
     def __getstate__(self) -> tuple[Any, ...]:
         """A copy has memory of its own, so it must not inherit the address."""
         return self.numpy().copy(), self.device, self.requires_grad, self._grad
@@ -232,6 +242,11 @@ class Tensor(Methods):
             )
         else:
             self._grad = value
+
+    @property
+    def grad_fn(self) -> Any:
+        """The recorded operation that gave this tensor. None for a leaf, or with no gradient."""
+        return METHODS["grad_fn"](self)
 
     def backward(
         self, gradient: Array = None, retain_graph: bool | None = None, create_graph: bool = False

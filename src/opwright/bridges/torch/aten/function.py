@@ -208,7 +208,7 @@ def _require_independence(trace: Trace, variables: Sequence[Node]) -> None:
 
 def _may_be_related(variables: list[int], values: list[Any]) -> bool:
     for n, x in enumerate(values):
-        is_computed = getattr(x, "grad_fn", None) or getattr(x, "_edge", None)
+        is_computed = x._edge if hasattr(x, "_edge") else getattr(x, "grad_fn", None)
         if any(m != n and (is_computed or x is values[m]) for m in variables):
             return True
     return False
