@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from fractions import Fraction
 from operator import itemgetter
 from typing import Any
 
@@ -20,16 +21,20 @@ from opwright.networks.specs import is_float
 from opwright.runtime.context import recording_gradients
 
 BATCH = 32
+_FINEST_RATIO = 8
 
 
-def adapted(draft: Draft, datasets: Sequence[Dataset], config: BlendConfig) -> Draft:
+def adapted(
+    draft: Draft, datasets: Sequence[Dataset], repeats: Sequence[float], config: BlendConfig
+) -> Draft:
+    """`repeats` says how often, on average, an epoch meets each example of each set."""
     if not config.adaptation_epochs:
         return draft
     layers = [_without_rates(x) if config.learning_rate else x for x in draft.layers]
     model = Draft(draft.with_layers(layers), draft.tensors).built()
     is_softmax = [x["activation"] for x in layers[-1]["neurons"]] == ["softmax"]
     mixed = _loss_of_probabilities if is_softmax else _loss
-    batches = _batches(draft, datasets, np.random.default_rng(config.seed))
+    batches = _batches(draft, datasets, repeats, np.random.default_rng(config.seed))
     with keeping_the_random_stream(), recording_gradients(True):
         ow.seed(config.seed)
         (model if draft.is_network else NeuralNetwork([model])).fit(
@@ -63,7 +68,9 @@ def _loss_of_probabilities(outputs: Any, targets: Any) -> Any:
     return (_loss if is_float(targets) else of_probabilities)(outputs, targets)
 
 
-def _batches(draft: Draft, datasets: Sequence[Dataset], random: np.random.Generator) -> list[Any]:
+def _batches(
+    draft: Draft, datasets: Sequence[Dataset], repeats: Sequence[float], random: np.random.Generator
+) -> list[Any]:
     """Both sets are mixed where their shapes agree. A last batch is filled from the start."""
     wide = np.float64 if draft.dtype == "float64" else np.float32
     whole = [
@@ -71,10 +78,17 @@ def _batches(draft: Draft, datasets: Sequence[Dataset], random: np.random.Genera
         for x in datasets
     ]
     if draft.architecture == "graph":
-        return whole
+        # A graph is one batch, so only whole numbers of each can give the ratio.
+        ratios = [Fraction(x).limit_denominator(_FINEST_RATIO) for x in repeats]
+        unit = math.lcm(*(x.denominator for x in ratios))
+        return [x for x, ratio in zip(whole, ratios, strict=True) for _ in range(int(ratio * unit))]
     groups: dict[Hashable, list[Any]] = defaultdict(list)
-    for tensors in whole:
-        groups[tuple((x.shape[1:], x.dtype) for x in tensors)].append([x.numpy() for x in tensors])
+    for tensors, times in zip(whole, repeats, strict=True):
+        arrays, count = [x.numpy() for x in tensors], len(tensors[0])
+        if times != 1:
+            rows = np.resize(random.permutation(count), round(times * count))
+            arrays = [x[rows] for x in arrays]
+        groups[tuple((x.shape[1:], x.dtype) for x in tensors)].append(arrays)
     batches = []
     for group in groups.values():
         arrays = [np.concatenate(x) for x in zip(*group, strict=True)]

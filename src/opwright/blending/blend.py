@@ -9,13 +9,16 @@ from opwright.blending.config import BlendConfig, configured
 from opwright.blending.datasets import Dataset, held_out
 from opwright.blending.drafts import Draft, Model
 from opwright.blending.errors import AccuracyError, BlendError
-from opwright.blending.merging import merged
+from opwright.blending.merging import between, merged
 from opwright.blending.planning import completed
 from opwright.blending.sources import Sources
-from opwright.blending.strategies import BlendJob, strategy_named
+from opwright.blending.strategies import BUILT_IN, BlendJob, strategy_named
 from opwright.blending.validation import Score
 
 _Settings = BlendConfig | Mapping[str, Any] | None
+_HELD_TO_THE_LIMIT = {None: "ab", True: "a", False: "b"}
+"""The sources whose scores must not fall too far, by `preserve_source_accuracy`."""
+_RETREATS = 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class BlendReport:
     scores: dict[str, Score]
     """Under "a" and "b", for the sources that came with data."""
     bridges: tuple[Model, ...] = field(repr=False)
+    retreat: float = 0.0
+    """How far `preserve_source_accuracy` moved the blend back towards a, from 0 to 1."""
 
     @property
     def validated(self) -> bool:
@@ -41,6 +46,7 @@ class BlendReport:
             f"{'Validated' if self.validated else 'Not validated'}: {config.strategy} at weight "
             f"{config.transfer_weight:g}, alignment {config.alignment!r}, "
             f"adaptation_epochs {config.adaptation_epochs}.",
+            *[f"Moved {self.retreat:.0%} of the way back to a."] * bool(self.retreat),
             *(f"On {side}'s data, {x}." for side, x in self.scores.items()),
             *(f"No data was given for {side}." for side in "ab" if side not in self.scores),
         ]
@@ -76,9 +82,14 @@ def blend_layers(
     )
     draft = _named(job._adapted(last), config)
 
+    retreat = 0.0
+    if config.preserve_source_accuracy:
+        draft, retreat = _preserving(draft, sources, validation["a"], config)
+
     scores = sources.scores(draft, validation, config.alignment)
-    report = BlendReport(config, analysis, scores, tuple(x.built() for x in bridges))
-    if any(x.exceeds(config.max_accuracy_loss) for x in scores.values()):
+    report = BlendReport(config, analysis, scores, tuple(x.built() for x in bridges), retreat)
+    held = _HELD_TO_THE_LIMIT[config.preserve_source_accuracy]
+    if any(x.exceeds(config.max_accuracy_loss) for side, x in scores.items() if side in held):
         error = AccuracyError(
             f"The blend loses more than the {config.max_accuracy_loss:g} that max_accuracy_loss "
             f"allows.\n{report}\nTry more adaptation_epochs, a learning_rate or bridge_neurons."
@@ -130,6 +141,31 @@ def interpolate(a: Model, b: Model, weight: float = 0.5) -> Any:
     if difference := sources.pair.difference:
         raise BlendError(f"{difference} Give them one shape with align first.")
     return merged(*sources.aligned("none"), weight).built().to(sources.device)
+
+
+def _preserving(
+    draft: Draft, sources: Sources, data: Dataset, config: BlendConfig
+) -> tuple[Draft, float]:
+    """The first model on the line from the blend to a that keeps to the limit, if any does."""
+
+    def keeps(model: Draft) -> bool:
+        score = sources.scores(model, {"a": data}, config.alignment)["a"]
+        return not score.exceeds(config.max_accuracy_loss)
+
+    if keeps(draft):
+        return draft, 0.0
+    is_own = config.strategy not in BUILT_IN
+    a = (
+        sources.drafts["a"]
+        if is_own
+        else sources.aligned(config.alignment, config.bridge_neurons)[0]
+    )
+    own, theirs = ({name: x.shape for name, x in y.tensors.items()} for y in (draft, a))
+    for n in range(1, _RETREATS) if own == theirs else ():
+        model = Draft(draft.config, between(draft.tensors, a.tensors, n / _RETREATS))
+        if keeps(model):
+            return model, n / _RETREATS
+    return draft, 0.0
 
 
 def _divided(sources: Sources, config: BlendConfig) -> tuple[dict[str, Dataset], ...]:

@@ -3,12 +3,10 @@
 import math
 from typing import Any
 
-from msgspec.structs import replace
-
 from opwright.blending.adaptation import BATCH
 from opwright.blending.adapters import separable
 from opwright.blending.analysis import Compatibility
-from opwright.blending.config import BlendConfig
+from opwright.blending.config import BlendConfig, configured
 from opwright.blending.errors import BlendError
 from opwright.blending.sources import Sources
 from opwright.blending.strategies import BUILT_IN, strategy_named
@@ -21,7 +19,7 @@ _MOST_PARTED = 0.25
 def completed(config: BlendConfig, sources: Sources, analysis: Compatibility) -> BlendConfig:
     def chosen(setting: str, choice: Any) -> BlendConfig:
         is_open = getattr(config, setting) is None
-        return replace(config, **{setting: choice()}) if is_open else config
+        return configured(config, {setting: choice()}) if is_open else config
 
     config = chosen("strategy", lambda: _strategy(config, sources, analysis))
     strategy_named(str(config.strategy))
@@ -51,7 +49,10 @@ def _strategy(config: BlendConfig, sources: Sources, analysis: Compatibility) ->
 
 
 def _barrier(config: BlendConfig, sources: Sources) -> float:
-    return sources.barrier(config.transfer_weight, config.alignment, config.bridge_neurons or 0)
+    sides = "b" if config.preserve_source_accuracy is False else "ab"
+    return sources.barrier(
+        config.transfer_weight, config.alignment, config.bridge_neurons or 0, sides
+    )
 
 
 def _is_allowed(barrier: float, config: BlendConfig) -> bool:
@@ -69,7 +70,8 @@ def _bridge_neurons(config: BlendConfig, sources: Sources, analysis: Compatibili
 
 def _epochs(config: BlendConfig, sources: Sources) -> int:
     """0 where interpolation is good enough. Otherwise, more steps for a higher barrier."""
-    is_asked = config.strategy == "gradual_transfer" or config.learning_rate
+    is_weighted = config.enhance_target_effectiveness != 1
+    is_asked = config.strategy == "gradual_transfer" or config.learning_rate or is_weighted
     if not sources.data or not (is_asked or (sources.can_adapt and config.strategy in BUILT_IN)):
         return 0
     barrier = 1.0 if sources.mismatch else _barrier(config, sources)
@@ -94,6 +96,15 @@ def _check(config: BlendConfig, sources: Sources) -> None:
         )
     if config.learning_rate and not config.adaptation_epochs:
         raise BlendError("learning_rate has no effect with adaptation_epochs=0.")
+    if config.preserve_source_accuracy and "a" not in sources.data:
+        raise BlendError("preserve_source_accuracy measures a, so it needs data or data_a.")
+    if config.enhance_target_effectiveness != 1 and (
+        sources.is_shared or len(sources.data) < 2 or not config.adaptation_epochs
+    ):
+        raise BlendError(
+            "enhance_target_effectiveness weighs b's data against a's in adaptation, so it needs "
+            "data_a, data_b and adaptation_epochs above 0."
+        )
     if config.bridges and strategy in BUILT_IN and not is_gradual:
         raise BlendError(f"bridges is a setting of 'gradual_transfer', not of {strategy!r}.")
     if config.bridge_neurons and strategy == "interpolation":

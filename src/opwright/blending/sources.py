@@ -43,7 +43,7 @@ class Sources:
         self._widths = {side: check_fit(self.drafts[side], x) for side, x in self.data.items()}
         self.samples = self._samples(samples)
         self._partners: dict[str, matching.Partners] = {}
-        self._barriers: dict[tuple[float, str, int], float] = {}
+        self._barriers: dict[tuple[float, str, int, str], float] = {}
 
     def _samples(self, given: Any) -> list[Inputs]:
         widest = max(self.drafts.values(), key=lambda x: x.input_size)
@@ -133,11 +133,14 @@ class Sources:
             for side, x in data.items()
         }
 
-    def barrier(self, weight: float, alignment: str | None, bridge_neurons: int = 0) -> float:
-        """The most accuracy that interpolation alone loses on either source's data."""
-        key = weight, alignment or self.best_alignment, bridge_neurons
+    def barrier(
+        self, weight: float, alignment: str | None, bridge_neurons: int = 0, sides: str = "ab"
+    ) -> float:
+        """The most accuracy that interpolation alone loses on these sources' data."""
+        key = weight, alignment or self.best_alignment, bridge_neurons, sides
         if key not in self._barriers:
             blend = merged(*self.aligned(alignment, bridge_neurons), weight)
-            losses = [x.loss for x in self.scores(blend, self.data, alignment).values()]
-            self._barriers[key] = float(np.nan_to_num(losses, nan=np.inf).max())
+            data = {side: x for side, x in self.data.items() if side in sides}
+            losses = [x.loss for x in self.scores(blend, data, alignment).values()]
+            self._barriers[key] = float(max(np.nan_to_num(losses, nan=np.inf), default=0))
         return self._barriers[key]

@@ -49,7 +49,9 @@ class BlendJob:
             self._sources.moved(side, x, draft, self.config.alignment)
             for side, x in self._training.items()
         ]
-        return adapted(draft, data, self.config)
+        factor = self.config.enhance_target_effectiveness
+        repeats = {"a": max(1 / factor, 1), "b": max(factor, 1)}
+        return adapted(draft, data, [repeats[side] for side in self._training], self.config)
 
 
 def _adapter(job: BlendJob) -> Any:
@@ -66,6 +68,8 @@ def _gradual_transfer(job: BlendJob) -> Any:
     """Each bridge takes a step from the one before towards b, and recovers before the next."""
     a, b = job._aligned()
     stops = np.linspace(0, job.config.transfer_weight, (job.config.bridges or 0) + 2).tolist()
+    if shares := job.config.interpolation_weights:
+        stops = [0, *(1 - x for x in shares)]
     path, tensors = [], a.tensors
     for n in range(1, len(stops)):
         step = (stops[n] - stops[n - 1]) / (1 - stops[n - 1])
