@@ -126,3 +126,40 @@ def test_an_architecture_and_a_strategy_written_in_cortex():
     np.testing.assert_allclose(joined, a + b / (1 + np.exp(-b)), rtol=1e-12)
     np.testing.assert_allclose(blend, (a + b) / 2, rtol=1e-12)
     assert strategy == "interpolation"
+
+
+def test_backward_gives_what_update_parameters_takes():
+    program = """
+        let out := create_layer[[create_neuron[2, 2, "softmax", "right"]], null, "out", "right"]
+        let net := compose_network[[model.layers[0], out]]
+        for i in 40 |
+          let loss := cross_entropy[net.forward[xs - 2], [1, 0]]
+          net.update_parameters[net.backward[loss], 0.2]
+        ^
+        loss.item[]
+    """
+    assert started(program).run(program) < 0.01  # Softmax applied twice stops at 0.31.
+
+
+def test_an_optimizer_written_in_cortex():
+    program = """
+        let gain := 1
+        func start[w] | return {"v": zeros_like[w]} ^
+        func rule[w, g, state, settings] |
+          let v := settings["beta"] * state["v"] + gain * g
+          return [w - settings["lr"] * v, {"v": v}]
+        ^
+        let Heavy := register_optimizer["heavy", rule, start, settings: {"beta": 0}, replace: true]
+        let w := zeros[1, requires_grad: true]
+        let own := Heavy[[w], lr: 1, beta: 0.5]
+        for gain in [1, 2, 4] | update_parameters[own, [ones[1]]] ^
+
+        let unit := dense_layer[1, 1, "linear"]
+        let net := compose_network[[unit], "heavy", optimizer_options: {"beta": 0.5}]
+        for gain in [1, 0] | net.fit[[[0]], [[1]], epochs: 1, learning_rate: 0.1] ^
+        [w.item[], unit.parameters[1].item[]]
+    """
+    cortex = started(program)
+    assert cortex.run(program) == pytest.approx([-(1 + 2.5 + 5.25), 0.1 * (2 + 1)])
+    with pytest.raises(CortexError, match="unexpected keyword argument 'betta'"):
+        cortex.run("Heavy[[w], betta: 1]")

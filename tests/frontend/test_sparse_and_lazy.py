@@ -1,3 +1,5 @@
+import operator
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -87,7 +89,7 @@ def test_indices_come_by_entry_or_by_axis(indices, layout, expected):
         lambda a, b, x: a @ b.T,
         lambda a, b, x: a * b,
         lambda a, b, x: x[0] * a * x[:, :1] / (x * x + 1),
-        lambda a, b, x: (x - a) * (b - x) + a,
+        lambda a, b, x: operator.iadd((x - a) * (b - x) + a, b),
     ],
 )
 def test_sparse_arithmetic_has_the_values_and_gradients_of_dense(combine):

@@ -7,6 +7,7 @@ from opwright.cortex import compiled, models
 from opwright.cortex.basics import BASICS
 from opwright.cortex.derivatives import DERIVATIVES
 from opwright.cortex.functions import MISSING, Runtime
+from opwright.cortex.inputs import INPUTS
 from opwright.cortex.native import Builtin
 from opwright.cortex.tensors import LIBRARY
 
@@ -14,7 +15,7 @@ from opwright.cortex.tensors import LIBRARY
 class Builtins:
     def __init__(self, runtime: Runtime) -> None:
         jit = Builtin("jit", functools.partial(compiled.jit, runtime))
-        self._table: dict[str, Any] = {**LIBRARY, **BASICS, **DERIVATIVES, "jit": jit}
+        self._table: dict[str, Any] = {**LIBRARY, **BASICS, **DERIVATIVES, **INPUTS, "jit": jit}
         self.names = frozenset({*self._table, *models.NAMES})
 
     def get(self, name: str) -> Any:

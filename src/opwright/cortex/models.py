@@ -5,12 +5,17 @@ import inspect
 import operator
 from typing import Any
 
+import numpy as np
+
 import opwright as ow
-from opwright import nn, optim
+from opwright import metrics, nn, optim
+from opwright.cortex.conversion import as_indices
 from opwright.cortex.native import Builtin, Native
+from opwright.cortex.optimizers import register_optimizer
 from opwright.cortex.tensors import in_float64
 from opwright.cortex.values import kind_of, leaves_of
 from opwright.errors import ArgumentError, DTypeError
+from opwright.frontend.tensor.tensor import Array
 
 _FUNCTIONS = {
     "create_neuron": "networks.Neuron",
@@ -40,12 +45,18 @@ _OF_THE_DEFAULT_REGISTRY = {
     "push_layers": "push",
     "pull_layers": "pull",
 }
-NAMES = frozenset({*_FUNCTIONS, *_OF_THE_DEFAULT_REGISTRY, "update_parameters"})
+NAMES = frozenset(
+    {*_FUNCTIONS, *_OF_THE_DEFAULT_REGISTRY, "accuracy", "update_parameters", "register_optimizer"}
+)
 
 
 def builtin(name: str) -> Builtin:
     if name == "update_parameters":
         return Builtin(name, _update_parameters)
+    if name == "register_optimizer":
+        return Builtin(name, register_optimizer, traceable=False)
+    if name == "accuracy":
+        return Native(name, _accuracy)
     function = _found(_FUNCTIONS[name]) if name in _FUNCTIONS else _of_the_default_registry(name)
     makes_weights = name in ("create_neuron", "dense_layer")
     return Native(name, in_float64(function) if makes_weights else function, traceable=False)
@@ -54,6 +65,17 @@ def builtin(name: str) -> Builtin:
 def _found(path: str) -> Any:
     package, _, attribute = path.partition(".")
     return operator.attrgetter(attribute)(importlib.import_module(f"opwright.{package}"))
+
+
+def _accuracy(predictions: Array, targets: Array, *, ignore_index: int = -100) -> Any:
+    """Whole floats serve as labels, as they do in the losses."""
+    if np.shape(predictions) == np.shape(targets):
+        predictions = as_indices(predictions)
+    labels = as_indices(targets)
+    share = metrics.accuracy(predictions, labels, ignore_index=ignore_index)
+    # The library's ratio is float32. From the counts again, 9 of 10 is Cortex's own 0.9.
+    count = ow.maximum((labels.astype(ow.int64) != ignore_index).sum(), 1).astype(ow.float64)
+    return ow.round(share * count) / count
 
 
 def _of_the_default_registry(name: str) -> Any:
@@ -88,11 +110,13 @@ def _update_parameters(
 
 def _step(optimizer: optim.Optimizer, gradients: list[Any]) -> None:
     parameters = optimizer._parameters()
-    if len(gradients) != len(parameters) or not all(isinstance(x, ow.Tensor) for x in gradients):
+    if len(gradients) != len(parameters) or not all(
+        isinstance(x, ow.Tensor | None) for x in gradients
+    ):
         raise ArgumentError(f"This optimizer needs {len(parameters)} gradients, each a tensor.")
     try:
         for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient.detach()
+            parameter.grad = None if gradient is None else gradient.detach()
         optimizer.step()
     finally:
         optimizer.zero_grad()

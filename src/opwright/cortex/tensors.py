@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -115,6 +115,19 @@ def _sum(x: Any, *args: Any, **kwargs: Any) -> Any:
     return x.sum(*args, **kwargs) if isinstance(x, SparseTensor) else ow.sum(x, *args, **kwargs)
 
 
+def _flatten(x: Any, start_axis: Any = 0.0, end_axis: Any = -1.0) -> Any:
+    """An array gives an array, since its items may be ragged, or no numbers."""
+
+    def items(value: Any) -> Iterator[Any]:
+        for item in value:
+            yield from items(item) if type(item) is list else [item]
+
+    if type(x) is not list or (start_axis, end_axis) != (0, -1):
+        return Native("flatten", ow.flatten).invoke([x, start_axis, end_axis], {})
+    leaves_of(x)  # It refuses an array that is too deep or too long.
+    return list(items(x))
+
+
 def _softmax(x: Any, axis: int = -1) -> Any:
     """Marked as a softmax layer's output is, so that `cross_entropy` does not repeat it."""
     return marked(ow.softmax(x, axis), ow.log_softmax(x, axis))
@@ -168,6 +181,7 @@ LIBRARY: dict[str, Any] = {
     "sum": Native("sum", functools.wraps(ow.sum, updated=())(_sum)),
     "softmax": Native("softmax", functools.wraps(ow.softmax, updated=())(_softmax)),
     "sigmoid": Native("sigmoid", functools.wraps(ow.sigmoid, updated=())(_sigmoid)),
+    "flatten": Builtin("flatten", _flatten),
     "swish": Native("swish", ow.silu),
     "lazy": Builtin("lazy", _lazy),
     "force": Builtin("force", lambda value: mapped(settled, value)),

@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, cast
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from opwright.errors import DeviceError, DTypeError, GradientError, Origin, ShapeError, TraceError
 from opwright.frontend.tensor.methods import METHODS, Methods, method
-from opwright.frontend.tensor.trees import map_leaves
+from opwright.frontend.tensor.trees import Composite, map_leaves
 from opwright.ir.assumptions import active
 from opwright.ir.dtypes import SUPPORTED, DType, is_inexact
 from opwright.ir.node import Node, Shape
@@ -34,7 +34,8 @@ def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
         if self._weak:  # It stands for a Python float, which never changes.
             result: Tensor = METHODS[name](self, other)
             return result
-        METHODS["update"](self, METHODS[name], other)
+        dense = cast(Any, other).to_dense() if isinstance(other, Composite) else other
+        METHODS["update"](self, METHODS[name], dense)
         return self
 
     return in_place
