@@ -149,13 +149,13 @@ def test_an_optimizer_written_in_cortex():
           let v := settings["beta"] * state["v"] + gain * g
           return [w - settings["lr"] * v, {"v": v}]
         ^
-        let Heavy := register_optimizer["heavy", rule, start, settings: {"beta": 0}, replace: true]
+        let Heavy := register_optimizer["mine", rule, start, settings: {"beta": 0}, replace: true]
         let w := zeros[1, requires_grad: true]
         let own := Heavy[[w], lr: 1, beta: 0.5]
         for gain in [1, 2, 4] | update_parameters[own, [ones[1]]] ^
 
         let unit := dense_layer[1, 1, "linear"]
-        let net := compose_network[[unit], "heavy", optimizer_options: {"beta": 0.5}]
+        let net := compose_network[[unit], "mine", optimizer_options: {"beta": 0.5}]
         for gain in [1, 0] | net.fit[[[0]], [[1]], epochs: 1, learning_rate: 0.1] ^
         [w.item[], unit.parameters[1].item[]]
     """

@@ -1,5 +1,7 @@
 """Losses on the outputs of softmax and sigmoid layers, against PyTorch on the logits."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -75,7 +77,8 @@ MOVES = {
     "views": lambda p: p.T.T.reshape(2, 3, 3).flatten(0, 1),
     "picked": lambda p: p[np.ones(6, bool)],
     "joined": lambda p: ow.concat([p[:2], ow.take(p, np.arange(2, 6), 0)]),
-    "copied": lambda p: p.detach().clone().astype(ow.float64),
+    "copied": lambda p: ow.stop_gradient(p).detach().clone().astype(ow.float64),
+    "deep copy": copy.deepcopy,
     "lazy": lambda p: ow.lazy(p).reshape(6, 3)[:].eval(),
     "through jit": ow.jit(lambda p: p[:]),
     "through a primitive": ow.primitive(lambda p: p.clone()),

@@ -14,6 +14,7 @@ from opwright.frontend.tensor.probabilities import carried, is_marked, mark_of, 
 from opwright.frontend.tensor.tensor import Array
 from opwright.frontend.tracing.primitive import Primitive, primitive
 from opwright.frontend.tracing.views import clone, converted
+from opwright.frontend.transforms.derivatives import stop_gradient
 from opwright.ir import dtypes
 from opwright.ops import indexing, loss, shape
 from opwright.ops.activate import log_sigmoid, log_softmax, sigmoid, softmax
@@ -22,8 +23,8 @@ from opwright.ops.elementwise import exp, expm1, log, log1p, where
 _Call = Callable[..., Any]
 
 
-def probabilities(logits: Array, *, is_sigmoid: bool) -> Array:
-    """The sigmoid, or the softmax over the last axis, with a mark."""
+def probabilities(logits: Any, *, is_sigmoid: bool) -> Any:
+    """A marked sigmoid or softmax. Typed as `Any`, so that it is no op of a blueprint."""
     if is_sigmoid:
         return marked(sigmoid(logits), logits, True)
     return marked(softmax(logits), log_softmax(logits))
@@ -107,6 +108,7 @@ _RULES: dict[_Call, list[Primitive]] = {
     _moving: [
         clone,
         converted,
+        stop_gradient,
         indexing._pick,
         indexing._getitem_of_any,
         indexing.take,

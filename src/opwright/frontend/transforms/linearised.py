@@ -9,6 +9,7 @@ import numpy as np
 from opwright.autodiff.reverse import vjp
 from opwright.errors import DTypeError, TraceError
 from opwright.frontend.tensor import tape
+from opwright.frontend.tensor.probabilities import carried
 from opwright.frontend.tensor.tape import TENSORS, Edge, Leaf, moved
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tensor.trees import filled, leaves, map_leaves
@@ -54,7 +55,8 @@ def _variable(name: str, value: Any) -> Tensor:
         got = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise DTypeError(f"{name} can only differentiate against floats, but got {got}.")
     if current.trace:
-        return wrap(apply(ops.ALIAS, node_of(x)), weak=x._weak)
+        own: Tensor = carried(x, wrap(apply(ops.ALIAS, node_of(x)), weak=x._weak), clone)
+        return own
     if x.requires_grad and current.records_gradients:
         copy: Tensor = clone(x)
         return copy
