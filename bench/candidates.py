@@ -1,4 +1,4 @@
-"""Counts the candidates of examples/search.py that each contender trains and scores in a minute."""
+"""Counts the candidates of a search that each contender trains and scores in a minute."""
 
 import argparse
 import contextlib
@@ -21,12 +21,13 @@ import opwright as ow
 from bench.contenders import CHECKED_CALL, PEERS
 from bench.report import print_table
 from bench.steps import RATE, make_step
-from examples import genomes
-from opwright import blueprint, optim
+from opwright import blueprint, optim, search
+from opwright.search.evolution import Sieve
 from opwright.targets.llvm import machine, team
 
 CONTENDERS = {"opwright": "Opwright", **{name: PEERS[name] for name in ("eager", "compiled")}}
 BUDGET, BATCH, BATCHES, VALIDATION = 400_000, 64, 16, 1000
+IMAGE, CLASSES = (1, 28, 28), 10
 TOLERANCE = 1e-5
 
 
@@ -50,13 +51,13 @@ class Result(NamedTuple):
 
 
 def draw(count: int, seed: int) -> list[Candidate]:
-    rng, sieve, found = random.Random(seed), genomes.Sieve(BUDGET), list[Candidate]()
-    while len(found) < count:
-        genome = genomes.random_genome(rng)
-        if (model := sieve.admit(genome)) is not None:
-            ow.seed(0)
-            weights = {name: x.numpy() for name, x in model.build().state_dict().items()}
-            found.append(Candidate(genomes.describe(genome), genomes.document(genome), weights))
+    task = search.Task(*[(np.zeros((CLASSES, *IMAGE)), np.arange(CLASSES))] * 3)
+    rng, sieve, found = random.Random(seed), Sieve(task, BUDGET), list[Candidate]()
+    for genome, _ in (sieve.next([], rng) for _ in range(count)):
+        ow.seed(0)
+        module = blueprint.load(document := genome.document(task)).build()
+        weights = {name: x.numpy() for name, x in module.state_dict().items()}
+        found.append(Candidate(str(genome), document, weights))
     return found
 
 
@@ -89,8 +90,8 @@ def _serve(pipe: Connection, name: str, candidates: list[Candidate], steps: int)
     os.setpgid(0, 0)
     prepare, rng = _trainees(name), np.random.default_rng(0)
     size = BATCHES * BATCH + VALIDATION
-    images = rng.random((size, genomes.ROWS, genomes.COLUMNS), np.float32)
-    labels = rng.integers(genomes.CLASSES, size=size)
+    images = rng.random((size, *IMAGE), np.float32)
+    labels = rng.integers(CLASSES, size=size)
     starts = [n % BATCHES * BATCH for n in range(steps)]
     first, *later = [(images[n : n + BATCH], labels[n : n + BATCH]) for n in starts]
     pipe.send(None)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_OWN_WEIGHTS = ("weight", "bias", "a", "b")
-_SIZES = {"out_features", "out_channels", "kernel_size", "rank"}
+_OWN_WEIGHTS = ("running_mean", "running_var", "weight", "bias", "a", "b", "w", "u", "table")
+_SIZES = {"out_features", "out_channels", "rank", "num_embeddings", "embedding_dim"}
 
 
 def _rotary(x: Tensor, positions: Tensor) -> Tensor:
@@ -25,10 +25,9 @@ def _top_k(x: Tensor, k: int) -> Tensor:
     return torch.full_like(x, -math.inf).scatter(-1, places, kept)
 
 
-def _dynamic_conv(x: Tensor, filters: Tensor, causal: bool) -> Tensor:
+def _dynamic_conv(x: Tensor, filters: Tensor) -> Tensor:
     taps, length = filters.shape[-1], x.shape[1]
-    before = taps - 1 if causal else (taps - 1) // 2
-    padded = functional.pad(x, (0, 0, before, taps - 1 - before))
+    padded = functional.pad(x, (0, 0, taps - 1, 0))
     y = padded[:, :length] * filters[..., :1]
     for n in range(1, taps):
         y = y.addcmul(padded[:, n : n + length], filters[..., n : n + 1])
@@ -51,7 +50,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "swish": functional.silu,
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
-    "reduce_sum": lambda x, axis: x.sum(axis),
+    "subtract": torch.sub,
     "reduce_mean": lambda x, axis: x.mean(axis),
     "reduce_max": lambda x, axis: x.amax(axis),
     "layer_norm": lambda x, w, b: functional.layer_norm(x, w.shape, w, b),
@@ -60,7 +59,14 @@ OPS: dict[str, Callable[..., Any]] = {
     "permute": lambda x, axes: x.permute(axes),
     "concat": lambda *parts, axis: torch.cat(parts, axis),
     "split": lambda x, sections, axis: x.chunk(sections, axis),
-    "convolution_1d": functional.conv1d,
+    "getitem": lambda x, index: x[tuple(slice(*part) for part in index)],
+    "pad": lambda x, pad_width: functional.pad(x, [n for pair in pad_width[::-1] for n in pair]),
+    "embedding": functional.embedding,
+    "convolution_1d": lambda *arrays, kernel_size: functional.conv1d(*arrays),
+    "conv2d": lambda *arrays, kernel_size, **options: functional.conv2d(*arrays, **options),
+    "max_pool2d": functional.max_pool2d,
+    "avg_pool2d": functional.avg_pool2d,
+    "batch_norm": lambda *arrays: functional.batch_norm(*arrays, training=True),
     "softmax": lambda x: x.softmax(-1),
     "arange": lambda start: torch.arange(start),
     "zeros": lambda shape: torch.zeros(shape),
@@ -82,19 +88,29 @@ class Network:
     """The nodes must be in order. A probe measures only the variance, which is all that is read."""
 
     def __init__(self, document: dict[str, Any], weights: dict[str, Any]) -> None:
-        self.weights = {name: torch.tensor(x, requires_grad=True) for name, x in weights.items()}
+        self.arrays = {
+            name: torch.tensor(x, requires_grad=".running_" not in name)
+            for name, x in weights.items()
+        }
+        self.weights = {name: x for name, x in self.arrays.items() if x.requires_grad}
         self.variances = {
             node["options"]["name"]: torch.zeros(())
             for node in document["nodes"]
             if node["op"] == "telemetry_probe"
         }
-        ops = OPS | {"telemetry_probe": self._probe, "telemetry_metric": self._metric}
-        self.steps = []
-        for node in document["nodes"]:
-            own = [name for x in _OWN_WEIGHTS if (name := f"{node['id']}.{x}") in weights]
-            options = {key: x for key, x in node["options"].items() if key not in _SIZES}
-            self.steps.append((node["id"], ops[node["op"]], node["inputs"] + own, options))
+        self.steps = self._steps(document["nodes"])
         (self.input,), (self.output,) = document["inputs"], document["outputs"]
+
+    def _steps(self, nodes: list[dict[str, Any]]) -> list[Any]:
+        ops = OPS | {"telemetry_probe": self._probe, "telemetry_metric": self._metric}
+        steps = []
+        for node in nodes:
+            own = [name for x in _OWN_WEIGHTS if (name := f"{node['id']}.{x}") in self.arrays]
+            options = {key: x for key, x in node["options"].items() if key not in _SIZES}
+            if body := node.get("body"):
+                options = {"body": body, "steps": self._steps(body["nodes"])}
+            steps.append((node["id"], ops.get(node["op"]), node["inputs"] + own, options))
+        return steps
 
     def _probe(self, x: Tensor, name: str) -> Tensor:
         self.variances[name] = x.detach().var(correction=0)
@@ -104,16 +120,31 @@ class Network:
         return self.variances[name]
 
     def scores(self, x: Tensor) -> Tensor:
-        values = {self.input: x, **self.weights}
-        for name, op, inputs, options in self.steps:
+        return self._run(self.steps, {self.input: x, **self.arrays})[self.output]
+
+    def _run(self, steps: list[Any], values: dict[str, Tensor]) -> dict[str, Tensor]:
+        for name, op, inputs, options in steps:
             if "shape" in options:
-                options = {"shape": [len(x) if n == "batch" else n for n in options["shape"]]}
-            result = op(*[values[y] if isinstance(y, str) else y for y in inputs], **options)
+                batch = len(values[self.input])
+                options = {"shape": [batch if n == "batch" else n for n in options["shape"]]}
+            if "body" in options:
+                result = self._scan(values, **options)
+            else:
+                result = op(*[values[y] if isinstance(y, str) else y for y in inputs], **options)
             if isinstance(result, tuple):
                 values.update({f"{name}.{n}": y for n, y in enumerate(result)})
             else:
                 values[name] = result
-        return values[self.output]
+        return values
+
+    def _scan(self, values: dict[str, Tensor], body: Any, steps: list[Any]) -> tuple[Tensor, ...]:
+        (rows,), (output,), stacked = body["slices"], body["outputs"], []
+        carries = {x["id"]: values[x["start"]] for x in body["carries"]}
+        for row in values[rows["of"]].unbind(1):
+            found = self._run(steps, {**values, **carries, rows["id"]: row})
+            carries = {x["id"]: found[x["next"]] for x in body["carries"]}
+            stacked.append(found[output])
+        return (*carries.values(), torch.stack(stacked, 1))
 
     def loss(self, x: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(self.scores(x), labels)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from examples import genomes, memorise, search, toy_problems
+from examples import block_gpt, memorise, toy_problems
 from examples import mnist as digits
 
 
@@ -25,17 +25,5 @@ def test_a_transformer_memorises_sequences(picture):
     assert memorise.main(picture) == 1
 
 
-def test_the_search_breeds_within_its_budget(mnist, picture, monkeypatch):
-    monkeypatch.setattr(search, "POPULATION", 1)
-    monkeypatch.setattr(search, "TOURNAMENT", 1)
-    trials, baseline = search.main(mnist, picture, candidates=2, seed=0, steps=30)
-    assert min(search.fittest(trials).test, baseline.test) > 0.5
-    assert len({x.genome for x in trials}) == 2
-    assert all(x.flops <= search.BUDGET for x in trials)
-
-
-def test_the_search_can_write_every_gene():
-    for kind, (_, settings) in (genomes.LAYERS | genomes.READOUTS).items():
-        gene, flatten = genomes.Gene(kind, settings[0]), genomes.Gene("flatten")
-        genome = (gene,) if kind in genomes.READOUTS else (gene, flatten)
-        assert genomes.Sieve(10**9).admit(genome), kind
+def test_a_gpt_of_nested_blocks_learns_a_text():
+    assert block_gpt.main("the quick brown fox jumps over the lazy dog. " * 20, steps=40) < 0.5

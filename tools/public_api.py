@@ -29,6 +29,7 @@ PACKAGES = [
         for name in """
             telemetry nn nn.init nn.utils optim optim.lr_scheduler data metrics distributed train
             gpt clifford clifford.torch blueprint blueprint.models networks registry blending cortex
+            search
         """.split()  # noqa: SIM905
     ),
 ]

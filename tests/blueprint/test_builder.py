@@ -581,3 +581,27 @@ def test_the_hash_tells_keys_and_namesakes_apart():
     assert digest(relu_times(2)) == digest(relu_times(2))
     with refused("unknown_op", "another name"):
         chain(relu_times(2)).to_dict()
+
+
+def test_a_nested_model_uses_the_nearest_size_of_a_name():
+    def flattening():
+        block = bp.Model()
+        block += bp.models.Reshape(shape=["batch", -1])(input="input", output="output")
+        return block
+
+    own, outer = bp.Model(), bp.Model()
+    own += flattening()(input="input", output="output")
+    own.declare("input", [None, "batch", None])
+    outer |= flattening()(input="x", output="by_outer")
+    outer |= own(input="x", output="by_own")
+    compiled = bp.compile(outer, bp.NumpyBackend(), shapes={"x": ["batch", "time", 4]})
+    x = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    found = compiled.evaluate({}, {"x": x})
+    assert_equal(found["by_outer"], x.reshape(2, -1))
+    assert_equal(found["by_own"], x.reshape(3, -1))
+    with pytest.raises(bp.BlueprintError, match="size 'batch', which no shape has"):
+        bp.compile(outer, bp.NumpyBackend(), shapes={"x": ["rows", "time", 4]})
+
+
+def test_ops_whose_names_differ_by_an_underscore_have_a_class_each():
+    assert (bp.models.TopK(1).formula_key, bp.models.Topk(1).formula_key) == ("top_k", "topk")

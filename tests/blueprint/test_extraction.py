@@ -49,11 +49,17 @@ def test_batch_norm_follows_the_mode_and_moves_its_statistics():
     assert_close(twin.eval()(x), module.eval()(x))
 
 
-def test_a_scan_of_fixed_length_is_unrolled():
-    lstm, x = nn.LSTM(3, 2, batch_first=True, bidirectional=True), ow.randn(5, 3, 3)
-    y, state = lstm(x)
-    for found, expected in zip(rebuilt(lstm, inputs("n", 3, 3))(x), (y, *state), strict=True):
+def test_a_recurrent_layer_stays_a_loop_of_any_length():
+    lstm, x = nn.LSTM(3, 2, batch_first=True, bidirectional=True), ow.randn(5, 9, 3)
+    twin, (y, state) = rebuilt(lstm, inputs("n", "time", 3)), lstm(x)
+    for found, expected in zip(twin(x), (y, *state), strict=True):
         assert_close(found, expected)
+    for output in (y, twin(x)[0]):
+        output[:, -1].sum().backward()
+    for name, weight in lstm.named_parameters():
+        assert_close(dict(twin.named_parameters())[name].grad, weight.grad)
+    short, long = (str(bp.from_module(lstm, inputs("n", n, 3))[0]) for n in (2, 64))
+    assert short.count("\n") == long.count("\n") < 80
 
 
 class Noisy(nn.Module):
@@ -125,6 +131,17 @@ FUNCTIONS = {
     "primitive": lambda x: gated(x, sharpness=2.0) + x,
     "no_grad": without_gradient,
     "in place": in_place,
+    "scan from a number": lambda x: ow.scan(lambda c, y: (c / 2 + y.sum(), y * c), 0, x, axis=1)[1],
+    "scan of trees": lambda x: ow.scan(
+        lambda c, y: ({"b": c["a"], "a": ow.tanh(c["b"] + y[0] * TABLE)}, None),
+        {"a": x[:, 0], "b": x[:, -1]},
+        (x, x * 2),
+        axis=1,
+        reverse=True,
+    )[0]["a"],
+    "scan in a scan": lambda x: ow.scan(
+        lambda c, y: ow.scan(lambda d, z: (ow.sin(d + z * x[0, 0]), d), c, y), x[0, 0], x
+    ),
     "numbers": lambda x: ow.clip(ow.where(x > 0, 2**x, -np.inf).astype(np.float64), 0, 2),
 }
 
@@ -179,7 +196,7 @@ REFUSED = {
     "how .* depends on n": lambda x: x + np.full(4, len(x), np.float32),
     "another view": stale_view,
     "write to a slice": write_to_slice,
-    "fixed lengths": lambda x: ow.scan(lambda c, y: (c + y, c), x[0], x)[1],
+    "fixed lengths": lambda x: ow.stack([y * 2 for y in x]),
     "what it computes depends": lambda x: x * (2 if len(x) > 10 else 1),
     "between train and eval": Moody(),
     "straight_through has a gradient": straight_through,

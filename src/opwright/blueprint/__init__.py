@@ -9,6 +9,7 @@ from opwright.blueprint.builder.compiling import compile
 from opwright.blueprint.builder.grafting import graft
 from opwright.blueprint.builder.layers import Operator, PrimitiveModel
 from opwright.blueprint.builder.model import Model, load
+from opwright.blueprint.builder.scanning import Scan
 from opwright.blueprint.errors import BlueprintError
 from opwright.blueprint.extract.extraction import from_module
 from opwright.blueprint.format.document import schema
@@ -26,6 +27,7 @@ __all__ = [
     "NumpyBackend",
     "Operator",
     "PrimitiveModel",
+    "Scan",
     "Tensor",
     "UpdateType",
     "Updates",

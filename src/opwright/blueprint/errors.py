@@ -18,6 +18,7 @@ Code = Literal[
     "shape",
     "dtype",
     "unresolved",
+    "nonfinite",
     "wiring",
     "backend",
 ]

@@ -6,6 +6,7 @@ NAME_LENGTH = 200
 NODE_INPUTS = 1024
 AXES = 16
 NAMED_SIZES = 32
+NESTED_SCANS = 8
 ELEMENTS = 1 << 40
 """In one value, not counting its named axes."""
 PARAMETERS = 1 << 34

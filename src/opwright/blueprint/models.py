@@ -5,15 +5,17 @@ from typing import Any
 
 from opwright.blueprint.builder.layers import PrimitiveModel
 from opwright.blueprint.builder.model import Model
+from opwright.blueprint.builder.scanning import Scan
 from opwright.blueprint.errors import suggestion
 from opwright.blueprint.format.entries import CatalogueEntry, entries
 from opwright.errors import DTypeError
 
-__all__ = ["Model"]
+__all__ = ["Model", "Scan"]
 
 
 def __getattr__(name: str) -> type[PrimitiveModel]:
-    for op, entry in entries().items():
+    # An exact spelling goes first, since `TopK` and `Topk` are two ops.
+    for op, entry in sorted(entries().items(), key=lambda x: _class_name(x[0]) != name):
         if name[:1].isupper() and op.replace("_", "").lower() == name.lower():
             return _class_for(op, entry)
     raise AttributeError(f"The catalogue has no op for {name!r}.{suggestion(name, __dir__())}")

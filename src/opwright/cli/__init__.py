@@ -4,17 +4,19 @@ import sys
 from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import opwright as ow
 from opwright import distributed
-from opwright.cli import blueprints, language, registry
+from opwright.cli import blueprints, language, registry, searching
 from opwright.cli.demo import run_demo
 from opwright.cli.encoding import as_text, prepare_streams
 from opwright.cli.language import Recipe
 from opwright.cli.text import pieces_of
+from opwright.search.running import CANDIDATES, FLOPS
+from opwright.search.trials import BATCH, STEPS
 
 __all__: list[str] = []
 
@@ -39,6 +41,12 @@ class Precision(StrEnum):
 class Picture(StrEnum):
     MERMAID = "mermaid"
     GRAPHVIZ = "graphviz"
+
+
+def _typed(call: typer.Context, names: list[str]) -> dict[str, Any]:
+    """The options that are not left at their defaults, which a resumed run must agree with."""
+    sources = {name: call.get_parameter_source(name) for name in names}
+    return {name: call.params[name] for name, x in sources.items() if x and x.name != "DEFAULT"}
 
 
 @app.command()
@@ -87,8 +95,7 @@ def train(
     device: Device = "cpu",
 ) -> None:
     """Train a GPT on a text, and print its validation loss."""
-    sources = {x.name: call.get_parameter_source(x.name) for x in fields(Recipe)}
-    given = {name: call.params[name] for name, x in sources.items() if x and x.name != "DEFAULT"}
+    given = _typed(call, [x.name for x in fields(Recipe)])
     loss = language.train(text, out, given, resume, device)
     if distributed.get_rank() == 0:
         print(f"validation loss {loss:.4f}")
@@ -118,6 +125,30 @@ def generate(
     gpt, tokenizer = language.load(model)
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     language.write(gpt.to(device), tokenizer, prompt, tokens, **sampling)
+
+
+@app.command()
+def search(
+    call: typer.Context,
+    data: Annotated[
+        Path, typer.Argument(help="A folder of MNIST's files, an .npz file, or a UTF-8 text.")
+    ],
+    out: Annotated[
+        Path, typer.Option(help="The folder for the trials, the best model and a plot.")
+    ],
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the last trial, with its options.")
+    ] = False,
+    candidates: Annotated[int, typer.Option(min=1, help="Models to train in all.")] = CANDIDATES,
+    flops: Annotated[int, typer.Option(min=1, help="The most for one example.")] = FLOPS,
+    steps: Steps = STEPS,
+    batch: Annotated[int, typer.Option(min=2)] = BATCH,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    evolve: Annotated[bool, typer.Option(help="Breed the best, or only draw at random.")] = True,
+) -> None:
+    """Evolve a classifier within a budget of FLOPs, and print its test accuracy."""
+    given = _typed(call, ["flops", "steps", "batch", "seed", "evolve"])
+    searching.run(data, out, candidates, given, resume)
 
 
 @app.command()

@@ -6,11 +6,12 @@ from typing import Any
 from opwright.blueprint.builder.lowering import check_computable, lowered, ordered
 from opwright.blueprint.builder.model import Model, declaration
 from opwright.blueprint.errors import BlueprintError, shown, suggestion
-from opwright.blueprint.format.flow import Flow, Role
+from opwright.blueprint.format.flow import Flow, Role, with_sizes
 from opwright.blueprint.run.backends import Backend
 from opwright.blueprint.run.compiled import CompiledModel
 from opwright.blueprint.run.foreign import Function
 from opwright.blueprint.run.parameters import check_parameters
+from opwright.blueprint.shapes.finite import check_finite
 from opwright.blueprint.shapes.solver import Solution
 from opwright.errors import DTypeError
 
@@ -38,10 +39,12 @@ def compile(
     flow.declared += [declaration(flow, key, x, None) for key, x in (shapes or {}).items()]
     flow.declared += [declaration(flow, key, None, x) for key, x in (dtypes or {}).items()]
     check_computable(flow, backend.name)
+    flow = ordered(with_sizes(flow))
     solution = Solution(
-        ordered(flow), {}, backend.dtype, lambda step, forms: Function(step, backend).probe(forms)
+        flow, {}, backend.dtype, lambda step, forms: Function(step, backend).probe(forms)
     )
     check_parameters(solution)
+    check_finite(solution)
     return CompiledModel(solution, backend, not inference)
 
 

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from opwright.blueprint.format.flow import FlowStep
 from opwright.blueprint.format.options import as_json
+from opwright.blueprint.format.scans import SCAN, enclosing
 from opwright.blueprint.shapes.solver import Solution
 from opwright.frontend.tools.explain import table
 from opwright.ops.checks import one_of
@@ -19,11 +21,11 @@ def listed(solution: Solution) -> str:
         if free.role == "data" or edge not in in_steps:
             role = "input" if free.role == "data" else free.role
             rows.append((edge, f"({role})", solution.text(edge), ""))
-    for step in flow.steps:
+    for step, scans in enclosing(flow).items():
         results = [solution.text(edge) for _, edge in sorted(step.outputs.items())]
         shown = ", ".join(results[:_MOST_RESULTS]) + ", ..." * (len(results) > _MOST_RESULTS)
         weights = (f"{port} {solution.text(edge)}" for port, edge in step.weights.items())
-        rows.append((step.id, _call(step), shown, ", ".join(weights)))
+        rows.append(("| " * len(scans) + step.id, _call(step), shown, ", ".join(weights)))
     rows += [(name, "(output)", solution.text(edge), "") for name, edge in flow.outputs.items()]
     return "\n".join(table(rows))
 
@@ -56,8 +58,15 @@ def _picture(solution: Solution) -> tuple[list[_Box], list[_Arrow]]:
         arrows.extend((sources[x], len(boxes) - 1, solution.text(x)) for x in edges if x in sources)
 
     for step in flow.steps:
-        boxes.append(([step.id, _call(step)], True))
-        into_last(step.edges)
+        place = [f"in {step.within}"] * (step.within is not None)
+        boxes.append(([step.id, _call(step), *place], True))
+        ports: Any = step.inputs
+        if step.op is SCAN:
+            into_last(list(dict.fromkeys((*ports["following"], *ports["stacked"]))))
+            pairs = zip(ports["following"], ports["carries"], strict=True)
+            arrows += [(sources[x], sources[y], "next") for x, y in pairs if x in sources]
+        else:
+            into_last(step.edges)
         sources |= dict.fromkeys(step.outputs.values(), len(boxes) - 1)
     for name, edge in flow.outputs.items():
         boxes.append(([name], False))

@@ -7,6 +7,7 @@ from typing import Any
 
 from opwright.blueprint.format.entries import CatalogueEntry
 from opwright.blueprint.format.flow import FlowStep, Number
+from opwright.blueprint.format.scans import SCAN
 from opwright.blueprint.run.parameters import starts
 from opwright.blueprint.shapes.lengths import Names
 from opwright.blueprint.shapes.solver import Solution
@@ -41,6 +42,7 @@ class _Walk:
     def __init__(self, solution: Solution) -> None:
         self.solution, self.flow = solution, solution.live
         self.results = {x: (step, n) for step in self.flow.steps for n, x in step.outputs.items()}
+        self.scans = {x.id: x.outputs[0] for x in self.flow.steps if x.op is SCAN}
         self.numbers: dict[str | FlowStep, int] = {}
         self.starts = starts(solution)
         self.lines: list[Any] = []
@@ -66,6 +68,8 @@ class _Walk:
         for item in pending:
             if isinstance(item, FlowStep):
                 self.lines.append([self.step(item), self.inputs(item, number)])
+                if item.within is not None:
+                    self.lines[-1].append(number(self.scans[item.within]))
             else:
                 following = self.flow.free[item].next
                 self.lines.append([self.free(item), following and number(following)])
@@ -108,7 +112,7 @@ class _Walk:
                 for name, x in options.items()
                 if name in own and not (name in defaults and x == defaults[name])
             }
-            if not step.op.is_registered:  # Its name could be anyone's.
+            if step.op.is_users and not step.op.is_registered:  # Its name could be anyone's.
                 found = self.solution.outcomes.get(step)
                 options["traced as"] = found.digest if found else id(step.op.function)
         return step.op.name, map_leaves(_plain, options)

@@ -7,6 +7,7 @@ from opwright.blueprint.builder.layers import matched
 from opwright.blueprint.errors import BlueprintError
 from opwright.blueprint.format.entries import CatalogueEntry, entries
 from opwright.blueprint.format.flow import Flow, FlowStep, Foreign, in_order
+from opwright.blueprint.format.scans import check_bodies
 from opwright.blueprint.format.steps import step_for
 from opwright.blueprint.run.backends import REGISTERED
 
@@ -41,6 +42,7 @@ def lowered(flow: Flow, backend: str | None, depth: int = 0) -> Flow:
 
 
 def ordered(flow: Flow) -> Flow:
+    check_bodies(flow)
     return replace(flow, steps=in_order(flow))
 
 
@@ -77,7 +79,11 @@ def _inline(flow: Flow, step: FlowStep, op: Foreign, inner: Flow) -> None:
         message = f"Node {step.id!r} and the model that it creates do not both have {loose[0]!r}."
         raise BlueprintError("wiring", step.id, message)
     results = {inner.outputs[outputs[port]]: step.outputs[n] for n, port in enumerate(ports)}
-    flow.absorb(inner, f"{step.id}.", edges | results)
+    first = len(flow.steps)
+    flow.absorb(inner, f"{step.id}.", edges | results, step.within)
+    flow.steps[first:] = [
+        replace(x, scopes=x.scopes[:-1] + step.scopes) for x in flow.steps[first:]
+    ]
 
 
 def _by_name_or_alone(ours: list[str], theirs: Collection[str]) -> dict[str, str]:
@@ -99,4 +105,4 @@ def _catalogued(step: FlowStep, op: Foreign, entry: CatalogueEntry) -> FlowStep:
     if options.get("training") is True:  # As for a function, inference must turn it off.
         del options["training"]
     made = step_for(step.id, entry, wiring, options, step.outputs, op.name)
-    return replace(made, scope=step.scope)
+    return replace(made, scopes=step.scopes, within=step.within)

@@ -14,10 +14,12 @@ from opwright.blueprint.builder.lowering import check_computable, lowered, order
 from opwright.blueprint.builder.wiring import Board
 from opwright.blueprint.errors import BlueprintError, refusal, shown, suggestion
 from opwright.blueprint.format import document
-from opwright.blueprint.format.flow import Declared, Flow, Free, Pattern, pattern_of
+from opwright.blueprint.format.flow import Declared, Flow, Free, Pattern, pattern_of, with_sizes
+from opwright.blueprint.format.scans import enclosing
 from opwright.blueprint.format.weights import Start
 from opwright.blueprint.run.module import BuiltModel
 from opwright.blueprint.run.parameters import check_parameters
+from opwright.blueprint.shapes.finite import check_finite
 from opwright.blueprint.shapes.ports import Port, dtype_of
 from opwright.blueprint.shapes.solver import Solution
 from opwright.errors import DTypeError
@@ -97,7 +99,7 @@ class Model:
 
     def _solution(self, sizes: Mapping[str, int]) -> Solution:
         if self._solved is None or sizes:
-            flow = lowered(self._flow(), None)
+            flow = with_sizes(lowered(self._flow(), None))
             solved = Solution(ordered(flow), checked_sizes(sizes)), flow
             if sizes:
                 return solved[0]
@@ -123,8 +125,12 @@ class Model:
         parameters = sum(math.prod(solution.form(x).shape) for x in flow.having("parameter"))
         for edge in (*unsolved, *(x for step in flow.steps for x in step.outputs.values())):
             solution.form(edge)
-        outcomes = [solution.outcomes[step] for step in flow.steps]
-        return Cost(parameters, sum(x.flops for x in outcomes), sum(x.bytes for x in outcomes))
+        flops = moved = 0
+        for step, scans in enclosing(flow).items():
+            repeats = math.prod(map(solution.step_count, scans))
+            flops += repeats * solution.outcomes[step].flops
+            moved += repeats * solution.outcomes[step].bytes
+        return Cost(parameters, flops, moved)
 
     def hash(self) -> str:
         """The same for models that differ only in their names and the order of their nodes."""
@@ -145,7 +151,9 @@ class Model:
 
     def build(self, **sizes: int) -> Module:
         """A module with fresh weights, to call with the inputs in order."""
-        return BuiltModel(self._computable(sizes))
+        solution = self._computable(sizes)
+        check_finite(solution)
+        return BuiltModel(solution)
 
 
 def load(source: Mapping[str, Any] | str | os.PathLike[str], /, **sizes: int) -> Model:
@@ -161,6 +169,7 @@ def load(source: Mapping[str, Any] | str | os.PathLike[str], /, **sizes: int) ->
     solution = model._solution({})
     if all(solution.pattern(edge) is not None for edge in flow.having("data")):
         check_parameters(solution)
+        check_finite(solution)
         for step in solution.flow.steps:
             if step not in solution.outcomes:
                 unknown = (x for x in step.edges if solution.facts.shape(x) is None)

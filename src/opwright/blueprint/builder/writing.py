@@ -11,9 +11,10 @@ from opwright.blueprint.format import options
 from opwright.blueprint.format.document import FORMAT
 from opwright.blueprint.format.entries import CatalogueEntry, entries
 from opwright.blueprint.format.flow import FlowStep, Number
+from opwright.blueprint.format.scans import STRUCTURE, nested
 from opwright.blueprint.shapes.solver import Solution
 from opwright.errors import DTypeError
-from opwright.frontend.tensor.trees import leaves
+from opwright.frontend.tensor.trees import leaves, map_leaves
 
 
 def written(solution: Solution, steps: list[FlowStep]) -> dict[str, Any]:
@@ -38,7 +39,9 @@ def written(solution: Solution, steps: list[FlowStep]) -> dict[str, Any]:
         if edge not in implied:
             section = {"data": "inputs", "parameter": "parameters"}.get(free.role or "", "state")
             document.setdefault(section, {})[edge] = _declaration(solution, edge, references)
-    document["nodes"] = [_node(solution, step, references, implied) for step in steps]
+    document["nodes"] = nested(
+        _node(solution, step, references, implied) | {"within": step.within} for step in steps
+    )
     document["outputs"] = [references[edge] for edge in flow.outputs.values()]
     if document["outputs"] != list(flow.outputs):
         document["output_names"] = list(flow.outputs)
@@ -60,6 +63,10 @@ def _node(
     solution: Solution, step: FlowStep, references: dict[str, str], implied: set[str]
 ) -> dict[str, Any]:
     assert isinstance(step.op, CatalogueEntry)
+    if step.op in STRUCTURE:
+        given = {k: x for k, x in solution.options(step).items() if x is not None}
+        ports = map_leaves(references.__getitem__, options.as_json(list(step.inputs.values())))
+        return {"id": step.id, "op": step.op, "inputs": ports, "options": given}
     if step.spelling in entries() and not step.op.is_registered:
         message = f"The op of node {step.id!r} is not the catalogue's {step.spelling!r}."
         raise BlueprintError("unknown_op", step.id, f"{message} Register it under another name.")

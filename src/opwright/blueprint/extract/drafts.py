@@ -31,7 +31,7 @@ def generalised(drafts: list[BlueprintDraft]) -> dict[str, Any]:
         if isinstance(first, dict) and all(
             isinstance(x, dict) and x.keys() == first.keys() for x in items
         ):
-            where = f"its {first['op']}" if "op" in first else where
+            where = f"its {getattr(first['op'], 'name', first['op'])}" if "op" in first else where
             return {key: merged([x[key] for x in items], where) for key in first}
         is_list = all(isinstance(x, list | tuple) for x in items)
         if is_list and all(len(x) == len(first) for x in items):
@@ -122,7 +122,8 @@ def _renamed(document: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
         return names[node] + dot + result if node in names else x
 
     nodes = [
-        x | map_leaves(renamed, {"id": x["id"], "inputs": x["inputs"]}) for x in document["nodes"]
+        x | map_leaves(renamed, {key: x[key] for key in ("id", "inputs", "within")})
+        for x in document["nodes"]
     ]
     rest: dict[str, Any] = map_leaves(renamed, {key: document[key] for key in ("outputs", "state")})
     return document | rest | {"nodes": nodes}
@@ -144,7 +145,7 @@ def take_from_tables(general: dict[str, Any], drafts: list[BlueprintDraft]) -> N
                 bounds = {"start": item[0] or 0, "stop": item[1]}
                 inputs = [node["inputs"][0], rows]
                 general["nodes"] += [
-                    {"id": rows, "op": "arange", "options": bounds},
-                    {"id": taken, "op": "take", "inputs": inputs, "options": {"axis": axis}},
+                    node | {"id": rows, "op": "arange", "inputs": [], "options": bounds},
+                    node | {"id": taken, "op": "take", "inputs": inputs, "options": {"axis": axis}},
                 ]
                 node["inputs"], item[:] = [taken], [None] * 3

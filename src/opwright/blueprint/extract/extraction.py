@@ -22,6 +22,7 @@ from opwright.blueprint.extract.drafts import (
 )
 from opwright.blueprint.extract.recording import Call, Recording, Value, recorded, unrecordable
 from opwright.blueprint.format import document
+from opwright.blueprint.format.scans import SCAN, STRUCTURE, nested
 from opwright.blueprint.shapes.outcomes import Form
 from opwright.errors import ArgumentError, TraceError
 from opwright.frontend.tensor.tensor import Tensor
@@ -54,7 +55,7 @@ def from_module(
         merge_modes(general, *pair)
     take_from_tables(general, drafts)
     try:
-        model = load(general)
+        model = _loaded(general)
     except BlueprintError as error:
         raise unrecordable(error.message) from error
     return model, {name: ow.tensor(x) for name, x in drafts[0].weights.items()}
@@ -69,9 +70,13 @@ def _values_to_try(names: list[str], given: Mapping[str, Sequence[int]]) -> dict
     return {name: list(dict.fromkeys(given.get(name, _SMALL))) for name in names}
 
 
+def _loaded(general: dict[str, Any], /, **lengths: int) -> Model:
+    return load(general | {"nodes": nested(general["nodes"])}, **lengths)
+
+
 def _takes(general: dict[str, Any], lengths: dict[str, int]) -> bool:
     try:
-        load(general, **lengths)
+        _loaded(general, **lengths)
     except BlueprintError:
         return False
     return True
@@ -163,12 +168,12 @@ class _Drafter:
 
         for n, value in enumerate(outside):
             names[value] = self.own.get(id(value.array)) or fresh(f"constant_{n}")
+        ids: dict[Call | None, str] = {x: fresh(f"{x.entry.name}_{n}") for n, x in enumerate(calls)}
         nodes = []
-        for n, call in enumerate(calls):
-            node = fresh(f"{call.entry.name}_{n}")
-            is_single = call.entry.results == 1
+        for call in calls:
+            node, is_single = ids[call], call.entry.results == 1
             names |= {x: node if is_single else f"{node}.{x.position}" for x in call.results}
-            nodes.append(_node(node, call, names))
+            nodes.append(_node(node, call, names) | {"within": ids.get(call.within)})
         found: dict[str, Any] = {"format": document.FORMAT, "parameters": {}, "state": {}}
         for value in outside:
             is_trained = isinstance(value.array, Parameter) and value.array.requires_grad
@@ -209,7 +214,9 @@ def _node(name: str, call: Call, names: Mapping[Value, str]) -> dict[str, Any]:
     inputs, options = list[Any](), dict[str, Any]()
     for port, x in call.arguments.items():
         kind = call.entry.inputs[port].kind if port in call.entry.inputs else None
-        if kind == "many" and isinstance(x, list | tuple):
+        if call.entry is SCAN and kind:
+            inputs.append([names[y] for y in x])
+        elif kind == "many" and isinstance(x, list | tuple):
             inputs += [names[y] if isinstance(y, Value) else y for y in x]
         elif kind and (isinstance(x, Value) or (x is None and kind == "optional")):
             inputs.append(x and names[x])
@@ -221,4 +228,5 @@ def _node(name: str, call: Call, names: Mapping[Value, str]) -> dict[str, Any]:
             options[port] = as_dtype(x).name
         else:
             options[port] = np.asarray(x).tolist() if library_of(x) else x
-    return {"id": name, "op": call.entry.name, "inputs": inputs, "options": options}
+    op = call.entry if call.entry in STRUCTURE else call.entry.name
+    return {"id": name, "op": op, "inputs": inputs, "options": options}

@@ -10,10 +10,11 @@ import numpy as np
 import opwright as ow
 from opwright.blueprint.errors import BlueprintError, shown
 from opwright.blueprint.format.entries import CatalogueEntry, entries
+from opwright.blueprint.format.scans import CARRY, SCAN, SLICE
 from opwright.blueprint.shapes.outcomes import Form
 from opwright.frontend.tensor.methods import METHODS
 from opwright.frontend.tensor.tensor import Array, Live, Tensor, traced
-from opwright.frontend.tensor.trees import leaves, map_leaves
+from opwright.frontend.tensor.trees import arranged_as, leaves, map_leaves
 from opwright.frontend.tracing.primitive import Primitive
 from opwright.frontend.tracing.trace import Trace
 from opwright.ir import dtypes
@@ -38,6 +39,8 @@ class Call:
     entry: CatalogueEntry
     arguments: dict[str, Any]
     """Inputs and options by name. An array is a `Value`."""
+    within: "Call | None" = None
+    """The scan whose step made it."""
     results: list[Value] = field(default_factory=list)
 
 
@@ -72,6 +75,7 @@ class _Recorder:
         self._trace = Trace("from_module")
         self._holders: dict[int, _Holder] = {}
         self._outside: dict[int, Value] = {}
+        self._within: Call | None = None
         self._entries = {x.function: x for x in entries().values()}
         self._entries[METHODS["getitem"]] = entries()["getitem"]
         self._entries[ow.telemetry.metric] = entries()["telemetry_metric"]
@@ -144,7 +148,7 @@ class _Recorder:
         if op is METHODS["getitem"]:
             return self._index(*args)
         if op is ow.scan:
-            return _unrolled(*args, **kwargs)
+            return self._scan(*args, **kwargs)
         if op is ow.tensor and not isinstance(args[0] if args else kwargs["data"], Tensor):
             with setting("trace", None):
                 constant = op(*args, **kwargs)
@@ -161,7 +165,7 @@ class _Recorder:
         return op._body(*own, **kwargs)
 
     def _note(self, entry: CatalogueEntry, given: Mapping[str, Any], is_view: bool = False) -> Any:
-        call, stand_ins = Call(entry, {}), dict[int, Array]()
+        call, stand_ins = Call(entry, {}, self._within), dict[int, Array]()
         for name, argument in given.items():
             if name in entry.inputs:
                 argument = map_leaves(self._operand, argument)
@@ -175,11 +179,7 @@ class _Recorder:
         arguments = map_leaves(stand_in, call.arguments)
         for name in given.keys() & entry.inputs.keys():
             stand_ins |= zip(map(id, leaves(arguments[name])), leaves(given[name]), strict=True)
-        self._trace.recorder = None
-        try:
-            result = entry.call(arguments)
-        finally:
-            self._trace.recorder = self._called
+        result = self._unrecorded(entry.call, arguments)
 
         def tensor(x: Tensor) -> Tensor:
             value = Value(Form(x.shape, x.dtype), call, len(call.results), x._weak)
@@ -191,13 +191,20 @@ class _Recorder:
 
         return map_leaves(tensor, result)
 
+    def _unrecorded(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._trace.recorder = None
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._trace.recorder = self._called
+
     def _operand(self, x: Any) -> Any:
         if not library_of(x) and not isinstance(x, Live):
             return x.item() if isinstance(x, np.generic) else x
         value = self._value_of(x)
         if current.records_gradients or not dtypes.is_inexact(value.form.dtype):
             return value
-        stop = Call(entries()["stop_gradient"], {"x": value})
+        stop = Call(entries()["stop_gradient"], {"x": value}, self._within)
         stop.results.append(Value(value.form, stop, 0, value.is_weak))
         return stop.results[0]
 
@@ -213,6 +220,29 @@ class _Recorder:
         ):
             raise unrecordable("An index may hold one array, among slices. See take_along_axis.")
         return ow.take(x[tuple(rest)], indices, at - len(items) if ... in rest[:at] else at)
+
+    def _scan(self, step: Callable[..., Any], carry: Any, xs: Any, **options: Any) -> Any:
+        # The real scan checks the step, and says which dtype a number in the carry takes.
+        returned = self._unrecorded(ow.scan, step, carry, xs, **options)
+        ends, axis = _arrays(returned[0]), options.get("axis", 0)
+        starts = list(map(_like, _arrays(carry), ends))
+        scan = Call(SCAN, {"sequences": list(map(self._operand, _arrays(xs)))}, self._within)
+        self._within = scan
+        try:
+            rows = [self._note(SLICE, {"x": x, "axis": axis}) for x in _arrays(xs)]
+            carries = [self._note(CARRY, {"x": x}) for x in starts]
+            scan.arguments["carries"] = list(map(self._value_of, carries))
+            following, y = step(_refilled(carry, carries), _refilled(xs, rows))
+            following = map(_like, _arrays(arranged_as(carry, following)), ends)
+            stacked = map(_like, _arrays(y), _arrays(returned[1]))
+            scan.arguments["following"] = list(map(self._operand, following))
+            scan.arguments["stacked"] = list(map(self._operand, stacked))
+        finally:
+            self._within = scan.within
+        scan.arguments |= {name: x for name, x in options.items() if x}
+        results = enumerate(_arrays(returned))
+        scan.results += [Value(Form(x.shape, x.dtype), scan, n) for n, x in results]
+        return _refilled(returned, list(map(self._tensor_of, scan.results)))
 
     def _assign(self, target: Tensor, source: Array) -> None:
         before = self._value_of(target)
@@ -252,18 +282,15 @@ def _flat(result: Any) -> list[Any]:
     return [y for x in result for y in _flat(x)] if isinstance(result, tuple | list) else [result]
 
 
-def _unrolled(
-    step: Callable[..., Any], carry: Any, xs: Any, axis: int = 0, reverse: bool = False, **_: Any
-) -> tuple[Any, Any]:
-    """`scan`, since a blueprint has no loops."""
-    rows = list(zip(*(ow.unstack(x, axis) for x in leaves(xs) if x is not None), strict=True))
-    ys = []
-    for row in rows[:: -1 if reverse else 1]:
-        carry, y = step(carry, _refilled(xs, row))
-        ys.append([x for x in leaves(y) if x is not None])
-    columns = zip(*ys[:: -1 if reverse else 1], strict=True)
-    stacked = [ow.stack(x, min(max(axis, -x[0].ndim - 1), x[0].ndim)) for x in columns]
-    return carry, _refilled(y, stacked)
+def _arrays(tree: Any) -> list[Any]:
+    return [x for x in leaves(tree) if x is not None]
+
+
+def _like(x: Any, model: Tensor) -> Array:
+    """A number as an array, and a weak tensor as one that has the model's dtype for good."""
+    if not library_of(x):
+        return ow.full((), x, model.dtype)
+    return x.astype(model.dtype) if getattr(x, "_weak", False) else x
 
 
 def _refilled(tree: Any, arrays: Sequence[Array]) -> Any:

@@ -4,7 +4,8 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,7 +14,16 @@ import msgspec
 from opwright.blueprint import limits
 from opwright.blueprint.errors import BlueprintError, refusal, shown, suggestion
 from opwright.blueprint.format.entries import CatalogueEntry, entries, entry_named
-from opwright.blueprint.format.flow import Declared, Flow, Free, Number, Role, pattern_of
+from opwright.blueprint.format.flow import (
+    Declared,
+    Flow,
+    Free,
+    Number,
+    Role,
+    pattern_of,
+    too_many_nodes,
+)
+from opwright.blueprint.format.scans import SCAN, scan_steps
 from opwright.blueprint.format.steps import checked_name, step_for
 from opwright.ir import dtypes
 
@@ -37,11 +47,32 @@ class State(Parameter, forbid_unknown_fields=True):
     next: str | None = None
 
 
+class Slice(msgspec.Struct, forbid_unknown_fields=True):
+    id: str
+    of: str
+
+
+class Carry(msgspec.Struct, forbid_unknown_fields=True):
+    id: str
+    start: str
+    next: str
+
+
+class Body(msgspec.Struct, forbid_unknown_fields=True):
+    """One step of a scan."""
+
+    nodes: "list[Node]"
+    slices: list[Slice] = []
+    carries: list[Carry] = []
+    outputs: list[str] = []
+
+
 class Node(msgspec.Struct, forbid_unknown_fields=True):
     id: str
     op: str
     inputs: list[str | bool | int | float | None] = []
     options: dict[str, Any] = {}
+    body: Body | None = None
 
 
 class Blueprint(msgspec.Struct, forbid_unknown_fields=True):
@@ -60,7 +91,7 @@ class Blueprint(msgspec.Struct, forbid_unknown_fields=True):
 def schema() -> dict[str, Any]:
     """The JSON Schema of a blueprint, with the names of the catalogue's ops."""
     found = msgspec.json.schema(Blueprint)
-    found["$defs"]["Node"]["properties"]["op"] = {"enum": sorted(entries())}
+    found["$defs"]["Node"]["properties"]["op"] = {"enum": sorted({*entries(), "scan"})}
     for kind in ("Input", "Parameter", "State"):
         names = [x.name for x in dtypes.SUPPORTED]
         found["$defs"][kind]["properties"]["dtype"] = {"enum": names + [None] * (kind != "Input")}
@@ -74,9 +105,11 @@ def read(source: Mapping[str, Any] | str | os.PathLike[str]) -> Flow:
             said = "no format" if number is None else f"the format {shown(number)}"
             raise BlueprintError("format", None, f"The blueprint has {said}. It must be {FORMAT}.")
         if isinstance(nodes := data.get("nodes"), list) and len(nodes) > limits.NODES:
-            raise BlueprintError("limit", None, f"A model can have at most {limits.NODES:,} nodes.")
+            raise too_many_nodes()
     try:
         return _Reader(msgspec.convert(data, Blueprint)).flow
+    except RecursionError:
+        raise BlueprintError("limit", None, "The blueprint is nested too deeply.") from None
     except (msgspec.ValidationError, UnicodeError) as error:
         at = re.search(r"\$\.nodes\[(\d+)\]", str(error))
         node = data["nodes"][int(at[1])] if at else None
@@ -107,6 +140,14 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+def _flat(nodes: list[Node], scan: str | None) -> Iterator[tuple[Node, str | None]]:
+    """Each node, with the id of the scan whose body has it."""
+    for node in nodes:
+        yield node, scan
+        if node.body:
+            yield from _flat(node.body.nodes, node.id)
+
+
 class _Reader:
     def __init__(self, document: Blueprint) -> None:
         self.flow, self._taken = Flow(), set[str]()
@@ -123,21 +164,33 @@ class _Reader:
         for role, section in sections.items():
             for name, given in section.items():
                 self._declare(self._claimed(name), role, given)
-        for node in document.nodes:
-            self._results[self._claimed(node.id)] = {0: f"{node.id}.0"}
+        nodes = list(_flat(document.nodes, None))
+        for node, _ in nodes:
+            body = node.body or Body([])
+            for name in (node.id, *(x.id for x in body.slices), *(x.id for x in body.carries)):
+                self._results[self._claimed(name)] = {0: f"{name}.0"}
         for name in self._taken:
             if (owner := re.fullmatch(r"(.*)\.[0-9]+", name)) and owner[1] in self._results:
                 message = f"The name {name!r} would also mean a result of node {owner[1]!r}."
                 raise BlueprintError("duplicate", name, message)
 
-        wirings = list(map(self._wiring, document.nodes))
+        wirings = [self._wiring(node) for node, _ in nodes]
         self._read_outputs(document)
         for name, state in document.state.items():
             if state.next is not None:
                 self.flow.meet(name, Free(next=self._edge(state.next, name)))
-        for node, (entry, wiring) in zip(document.nodes, wirings, strict=True):
+        for (node, scan), (entry, wiring) in zip(nodes, wirings, strict=True):
             results, is_single = self._results[node.id], node.id in self._single
-            step = step_for(node.id, entry, wiring, node.options, results, node.op, is_single)
+            if entry is SCAN:
+                *variables, step = scan_steps(
+                    node.id, given=node.options, results=results, **wiring
+                )
+                self.flow.steps += [replace(x, outputs=self._results[x.id]) for x in variables]
+            else:
+                step = step_for(node.id, entry, wiring, node.options, results, node.op)
+            step = replace(step, is_single=is_single, within=scan)
+            if len(self.flow.steps) > limits.NODES:
+                raise too_many_nodes()
             for port, edge in step.weights.items():
                 if port not in wiring and edge in self._results:
                     raise BlueprintError("duplicate", edge, f"{edge!r} names a weight and a node.")
@@ -176,6 +229,8 @@ class _Reader:
 
     def _wiring(self, node: Node) -> tuple[CatalogueEntry, dict[str, Any]]:
         """Inputs fill the op's ports in order, passing over those that an option fills."""
+        if node.body or (node.op == "scan" and node.op not in entries()):
+            return SCAN, self._body_wiring(node)
         entry = entry_named(node.op, node.id)
         given = [
             self._edge(x, node.id) if isinstance(x, str) else x if x is None else Number(x)
@@ -192,6 +247,17 @@ class _Reader:
             message = f"Node {node.id!r} has {len(node.inputs)} inputs, but {takes}."
             raise BlueprintError("arity", node.id, message)
         return entry, wiring
+
+    def _body_wiring(self, node: Node) -> dict[str, Any]:
+        if node.op != "scan" or not node.body or node.inputs:
+            message = f"Node {node.id!r}: a scan has a body and no inputs. No other op has a body."
+            raise BlueprintError("format", node.id, message)
+        edge = self._edge
+        return {
+            "slices": {x.id: edge(x.of, x.id) for x in node.body.slices},
+            "carries": {x.id: (edge(x.start, x.id), edge(x.next, x.id)) for x in node.body.carries},
+            "stacked": [edge(x, node.id) for x in node.body.outputs],
+        }
 
     def _read_outputs(self, document: Blueprint) -> None:
         names = document.outputs if document.output_names is None else document.output_names

@@ -120,7 +120,7 @@ def _is_users_input(parameter: inspect.Parameter) -> bool:
     return is_positional and (parameter.default is REQUIRED or parameter.default is None)
 
 
-def _entry(name: str, function: Callable[..., Any], *, is_users: bool = False) -> CatalogueEntry:
+def entry_for(name: str, function: Callable[..., Any], *, is_users: bool = False) -> CatalogueEntry:
     signature = _signature(function)
     parameters = {
         _RENAMED.get(x.name, x.name): x
@@ -186,7 +186,7 @@ def entries() -> dict[str, CatalogueEntry]:
     public = {name: getattr(ow, name) for name in ow.__all__}
     functions = {name: x for name, x in (METHODS | public).items() if _is_op(x)}
     functions |= {"getitem": _getitem, "telemetry_metric": _metric}
-    found = {name: _entry(name, x) for name, x in functions.items()}
+    found = {name: entry_for(name, x) for name, x in functions.items()}
     return dict(sorted((found | {x: found[name] for x, name in _ALIASES.items()}).items()))
 
 
@@ -210,7 +210,7 @@ def entry_of(function: Callable[..., Any]) -> CatalogueEntry:
             f"A node's op must be a name or an ow.primitive, not {shown(function)}. For another "
             "library's function, see register_primitive."
         )
-    return _entry(function.__name__, function, is_users=True)  # type: ignore[attr-defined]
+    return entry_for(function.__name__, function, is_users=True)  # type: ignore[attr-defined]
 
 
 def register(primitive: _Primitive, name: str | None = None) -> _Primitive:

@@ -83,8 +83,12 @@ class FlowStep:
     """The op's name as it was written."""
     is_single: bool = False
     """Something uses its result without saying which one."""
-    scope: str = ""
-    """What the names of sizes in its options start with."""
+    scopes: tuple[str, ...] = ("",)
+    """The prefixes of the models around it, the innermost first. They name its sizes."""
+    sizes: Mapping[str, str] = field(default_factory=dict)
+    """For each name in its options, the size that it means. `with_sizes` finds them."""
+    within: str | None = None
+    """The id of the scan whose body it is in."""
 
     @staticmethod
     def copy_of(node: str, source: str, edge: str) -> FlowStep:
@@ -100,11 +104,10 @@ class FlowStep:
         op = self.op
         return options.formulas(op, self.options) if isinstance(op, CatalogueEntry) else []
 
-    @cached_property
+    @property
     def names(self) -> list[str]:
         """The named sizes that its options use."""
-        used = (name for x in self.formulas for name in sizes.names_in(x))
-        return [self.scope + name for name in dict.fromkeys(used)]
+        return list(self.sizes.values())
 
     @cached_property
     def weights(self) -> dict[str, str]:
@@ -147,7 +150,7 @@ class FlowStep:
         return found
 
     def length(self, formula: str, length_of: Callable[[str], int]) -> int:
-        return sizes.evaluate(formula, lambda name: length_of(self.scope + name))
+        return sizes.evaluate(formula, lambda name: length_of(self.sizes[name]))
 
 
 class Declared(NamedTuple):
@@ -203,13 +206,16 @@ class Flow:
     def places(self) -> dict[str, tuple[str, int]]:
         """For each named size, the first edge and axis that have it."""
         found: dict[str, tuple[str, int]] = {}
-        for x in sorted(self.declared, key=lambda x: x.edge not in self.free):
+        inner = {edge for x in self.steps if x.within for edge in x.outputs.values()}
+        for x in sorted(self.declared, key=lambda x: (x.edge not in self.free, x.edge in inner)):
             for axis, name in enumerate(x.shape or ()):
                 if isinstance(name, str):
                     found.setdefault(x.scope + name, (x.edge, axis))
         return found
 
-    def absorb(self, inner: Flow, prefix: str, edges: Mapping[str, str]) -> None:
+    def absorb(
+        self, inner: Flow, prefix: str, edges: Mapping[str, str], within: str | None = None
+    ) -> None:
         """Adds another flow. Its edges that are not in `edges`, and its ids, get the prefix."""
 
         def outer(edge: Any) -> Any:
@@ -226,7 +232,8 @@ class Flow:
                 id=prefix + x.id,
                 inputs=each(x.inputs),
                 outputs=each(x.outputs),
-                scope=prefix + x.scope,
+                scopes=tuple(dict.fromkeys((*(prefix + y for y in x.scopes), ""))),
+                within=within if x.within is None else prefix + x.within,
             )
             for x in inner.steps
         ]
@@ -291,11 +298,15 @@ def _numbers(edge: str, given: Any) -> NDArray[Any]:
     return values
 
 
+def too_many_nodes() -> BlueprintError:
+    return BlueprintError("limit", None, f"A model can have at most {limits.NODES:,} nodes.")
+
+
 def in_order(flow: Flow) -> list[FlowStep]:
     """Each step after those that it needs, and otherwise as they were given."""
     if len(flow.steps) > limits.NODES:
-        raise BlueprintError("limit", None, f"A model can have at most {limits.NODES:,} nodes.")
-    sources = needs(flow)
+        raise too_many_nodes()
+    sources = needs(flow, with_bodies=True)
     position = {step: n for n, step in enumerate(flow.steps)}
     users: dict[FlowStep, list[FlowStep]] = {step: [] for step in flow.steps}
     for step, needed in sources.items():
@@ -314,23 +325,44 @@ def in_order(flow: Flow) -> list[FlowStep]:
     return order
 
 
-def needs(flow: Flow) -> dict[FlowStep, list[FlowStep]]:
-    """For each step, those whose results it reads, or whose lengths its options name."""
+def needs(flow: Flow, with_bodies: bool = False) -> dict[FlowStep, list[FlowStep]]:
+    """For each step, those whose results it reads, or whose lengths its options name.
+
+    `with_bodies`, a scan needs every step of its body, even one that only has an effect.
+    """
     producers, places = flow.producers(), flow.places()
-    return {
+    found = {
         step: [producers[x] for x in reads(step, places) if x in producers] for step in flow.steps
     }
+    for step, scan in _scans_of(flow).items() if with_bodies else ():
+        found[scan].append(step)
+    return found
 
 
 def reads(step: FlowStep, places: Mapping[str, tuple[str, int]]) -> list[str]:
-    if missing := [name for name in step.names if name not in places]:
-        raise BlueprintError(
-            "option",
-            step.id,
-            f"Node {step.id!r} uses the size {missing[0].removeprefix(step.scope)!r}, which no "
-            "shape has.",
-        )
     return [*step.edges, *(places[name][0] for name in step.names)]
+
+
+def with_sizes(flow: Flow) -> Flow:
+    """A name in an option means the size of the nearest model around it that has one so named."""
+    places = flow.places()
+
+    def size(step: FlowStep, name: str) -> str:
+        if found := next((x + name for x in step.scopes if x + name in places), None):
+            return found
+        message = f"Node {step.id!r} uses the size {name!r}, which no shape has."
+        raise BlueprintError("option", step.id, message)
+
+    def resolved(step: FlowStep) -> FlowStep:
+        names = [name for x in step.formulas for name in sizes.names_in(x)]
+        return replace(step, sizes={x: size(step, x) for x in names}) if names else step
+
+    return replace(flow, steps=list(map(resolved, flow.steps)))
+
+
+def _scans_of(flow: Flow) -> dict[FlowStep, FlowStep]:
+    by_id = {step.id: step for step in flow.steps}
+    return {step: by_id[step.within] for step in flow.steps if step.within is not None}
 
 
 def _cycle_error(
@@ -351,6 +383,9 @@ def pruned(flow: Flow, effects: Iterable[FlowStep]) -> Flow:
     sources, producers = needs(flow), flow.producers()
     wanted = [*flow.outputs.values(), *(x.next for x in flow.free.values() if x.next)]
     live = {*effects, *(producers[edge] for edge in wanted if edge in producers)}
+    scans = _scans_of(flow)
+    for step in (x for x in flow.steps if x in live and x in scans):
+        live.add(scans[step])
     for step in reversed(flow.steps):
         if step in live:
             live.update(sources[step])

@@ -13,7 +13,9 @@ from opwright.blueprint.format import sizes
 from opwright.blueprint.format.entries import REQUIRED, CatalogueEntry, schema_of
 from opwright.frontend.tensor.trees import leaves, map_leaves
 
-_LENGTHS = frozenset({"shape", "index", "start", "stop", "num", "size", "n", "k", "N", "M"})
+_LENGTHS = frozenset(
+    {"shape", "index", "start", "stop", "num", "size", "length", "n", "k", "N", "M"}
+)
 """The options that may be formulas of named sizes. No op loops or allocates by these."""
 _INFINITIES = ("inf", "-inf")
 

@@ -30,7 +30,6 @@ def step_for(
     given: Mapping[str, Any],
     outputs: dict[int, str],
     spelling: str,
-    is_single: bool = False,
 ) -> FlowStep:
     """A weight that is not wired gets an edge of its own, unless an option switches it off."""
     numbers = {port: x.value for port, x in wiring.items() if isinstance(x, Number)}
@@ -57,4 +56,4 @@ def step_for(
         elif kind != "optional":
             message = f"Node {node!r} lacks {port!r}. {entry.name} takes {', '.join(entry.inputs)}."
             raise BlueprintError("arity", node, message)
-    return FlowStep(node, entry, inputs, fixed, outputs, spelling, is_single)
+    return FlowStep(node, entry, inputs, fixed, outputs, spelling)

@@ -1,12 +1,16 @@
 """Computing a solved model: its steps as fused runs, its first weights, and its inputs' checks."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
-from opwright.blueprint.errors import refusal
+from opwright.blueprint.errors import BlueprintError, refusal
 from opwright.blueprint.format.entries import CatalogueEntry
 from opwright.blueprint.format.flow import Flow, FlowStep, Foreign, needs, reads
+from opwright.blueprint.format.scans import CARRY, SCAN, SLICE, enclosing
+from opwright.blueprint.run.scans import Values, scanned
 from opwright.blueprint.shapes.outcomes import code_of
 from opwright.blueprint.shapes.solver import Solution
 from opwright.errors import Error, ShapeError
@@ -29,8 +33,10 @@ class Run(NamedTuple):
 def stages(flow: Flow) -> list[Run | FlowStep]:
     """Each step runs as early as it can, so there is one run between two foreign functions."""
     levels: dict[FlowStep, int] = {}
-    for step, sources in needs(flow).items():
+    for step, sources in needs(flow, with_bodies=True).items():
         levels[step] = max((levels[x] + isinstance(x.op, Foreign) for x in sources), default=0)
+    for step, scans in enclosing(flow).items():
+        levels[step] = levels[scans[0] if scans else step]
     groups: dict[tuple[int, bool], list[FlowStep]] = {}
     for step in flow.steps:
         groups.setdefault((levels[step], isinstance(step.op, Foreign)), []).append(step)
@@ -58,27 +64,44 @@ def _fused(
     places: Mapping[str, tuple[str, int]],
     level: int,
 ) -> Run:
-    def model(*arrays: Array, training: bool, shares_key: bool = False) -> list[Array]:
-        values, trace = dict(zip(inputs, arrays, strict=True)), active()
+    bodies = defaultdict[str | None, list[FlowStep]](list)
+    for step in steps:
+        bodies[step.within].append(step)
 
+    def computed(body: Sequence[FlowStep], values: Values, training: bool) -> Values:
         def length_of(name: str) -> int:
             return int(values[places[name][0]].shape[places[name][1]])
 
+        for step in (x for x in body if x.op not in (SLICE, CARRY)):
+            if step.op is SCAN:
+                own = bodies[step.id]
+                run_body = partial(computed, own, training=training)
+                compute = partial(scanned, step, own, values, length_of, run_body)
+            else:
+                assert isinstance(step.op, CatalogueEntry)
+                compute = partial(
+                    step.op.call, step.arguments(values.__getitem__, length_of, training)
+                )
+            results = _results(step, compute)
+            values |= {edge: results[n] for n, edge in step.outputs.items()}
+        return values
+
+    def model(*arrays: Array, training: bool, shares_key: bool = False) -> list[Array]:
+        trace = active()
         # Runs that are given the same key must not draw the same numbers.
         stream = shares_key and Stream(trace.random_key() + level * _KEYS_PER_RUN)
         with trace.drawing_from(stream) if stream else nullcontext():
-            for step in steps:
-                results = _called(step, step.arguments(values.__getitem__, length_of, training))
-                values |= {edge: results[n] for n, edge in step.outputs.items()}
+            values = computed(bodies[None], dict(zip(inputs, arrays, strict=True)), training)
         return [values[edge] for edge in outputs]
 
     return Run(inputs, outputs, Primitive(model))
 
 
-def _called(step: FlowStep, arguments: Mapping[str, Any]) -> list[Array]:
-    assert isinstance(step.op, CatalogueEntry)
+def _results(step: FlowStep, compute: Callable[[], Any]) -> list[Array]:
     try:
-        return [x for x in leaves(step.op.call(arguments)) if isinstance(x, Tensor)]
+        return [x for x in leaves(compute()) if isinstance(x, Tensor)]
+    except BlueprintError:
+        raise
     except Error as error:
         raise refusal(
             code_of(error), step.id, f"Node {step.id!r} fails. {error.message}"

@@ -14,7 +14,7 @@ from typing import Any
 
 from opwright.blueprint import limits
 from opwright.blueprint.errors import BlueprintError, refusal
-from opwright.blueprint.format import sizes
+from opwright.blueprint.format import scans, sizes
 from opwright.blueprint.format.entries import CatalogueEntry
 from opwright.blueprint.format.flow import (
     Constraint,
@@ -141,6 +141,8 @@ class Solution:
     def _visit(self, step: FlowStep) -> None:
         facts, weights = self.facts, step.weights.values()
         data = [edge for edge in step.edges if edge not in weights]
+        if step.op is scans.SCAN:
+            self._close_carries(step)
         if all(facts.axes(edge) is not None for edge in data):
             self._shape_weights(step)
         if all(facts.dtype(edge) is not None for edge in data):
@@ -161,6 +163,13 @@ class Solution:
                 unknown.watchers[step] = None
             if isinstance(step.op, CatalogueEntry):
                 self._stuck[step] = None
+
+    def _close_carries(self, scan: FlowStep) -> None:
+        """A carry keeps its shape, which may settle the width of a layer in the body."""
+        ports: Any = scan.inputs
+        for carry, following in zip(ports["carries"], ports["following"], strict=True):
+            if (axes := self.facts.axes(carry)) is not None:
+                self.facts.set_shape(following, axes, scan.id)
 
     def _shape_weights(self, step: FlowStep) -> None:
         if not isinstance(step.op, CatalogueEntry) or not step.weights:
@@ -272,6 +281,12 @@ class Solution:
         found = self.outcomes.get(step)
         return len(found.results) == 1 if found and found.results else list(step.outputs) == [0]
 
+    def step_count(self, scan: FlowStep) -> int:
+        """For a scan whose lengths are all numbers."""
+        ports: Any = scan.inputs
+        shapes, options = [self.form(x).shape for x in ports["sequences"]], self.options(scan)
+        return scans.step_count(shapes, options.get("axis", 0), options.get("length"))
+
     def options(self, step: FlowStep, names: Names | None = None) -> dict[str, Any]:
         """With its formulas in the model's own names, or in `names`."""
 
@@ -280,7 +295,7 @@ class Solution:
             if not all(lengths.values()):
                 return formula
             describe = (names or self.names).describe
-            texts = {x: describe(lengths[step.scope + x]) for x in sizes.names_in(formula)}
+            texts = {x: describe(lengths[step.sizes[x]]) for x in sizes.names_in(formula)}
             if (found := sizes.substituted(formula, texts)) is None:
                 found = describe(self._length(step, formula))
             return formula if found is None else found
