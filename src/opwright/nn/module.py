@@ -262,7 +262,11 @@ class Module:
 
     def to_torch(self) -> Any:
         """A `torch.nn.Module` that runs this one on our kernels, in its tensors' memory."""
-        return extra("opwright.bridges.torch.eager.module", "torch").TorchModule(self)
+        theirs = extra("opwright.bridges.torch.eager.module", "torch").TorchModule(self)
+        for path, module in self._walk():
+            if type(module)._translate_state is not Module._translate_state:
+                theirs.get_submodule(path).register_load_state_dict_pre_hook(_translate_for_torch)
+        return theirs
 
     def state_dict(self) -> dict[str, Tensor]:
         """Every parameter and persistent buffer under every name, in the same memory."""
@@ -272,7 +276,9 @@ class Module:
         self, state_dict: Mapping[str, Array], strict: bool = True
     ) -> IncompatibleKeys:
         """Copies the values in. Nothing changes unless all shapes fit and, if `strict`, names."""
-        own = self.state_dict()
+        own, state_dict = self.state_dict(), dict(state_dict)
+        for path, module in self._walk():
+            module._translate_state(state_dict, _joined(path, ""))
         missing = [name for name in own if name not in state_dict]
         unexpected = [name for name in state_dict if name not in own]
         if strict and (missing or unexpected):
@@ -290,6 +296,13 @@ class Module:
             for name, value in values.items():
                 own[name].copy_(value)
         return IncompatibleKeys(missing, unexpected)
+
+    def _translate_state(self, state: dict[str, Any], prefix: str) -> None:
+        """A module that loads other formats rewrites its entries of `state`, and not itself."""
+
+
+def _translate_for_torch(part: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    part._module._translate_state(state, prefix)
 
 
 def _joined(path: str, name: str) -> str:
