@@ -5,12 +5,14 @@ from opwright.data.datasets import Dataset, Subset, TensorDataset, random_split
 from opwright.data.idx import read_idx
 from opwright.data.loader import DataLoader
 from opwright.data.mnist import MNIST
+from opwright.data.padding import PaddingCollator
 from opwright.data.tokens import TokenDataset, write_tokens
 
 __all__ = [
     "MNIST",
     "DataLoader",
     "Dataset",
+    "PaddingCollator",
     "Subset",
     "TensorDataset",
     "TokenDataset",

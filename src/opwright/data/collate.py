@@ -29,24 +29,40 @@ def contiguous(array: NDArray[Any]) -> Tensor:
 
 def collate(items: Sequence[Any], where: str = "item") -> Any:
     """`where` names this part of the items in errors."""
-    first, outline = items[0], _outline(items[0], where)
+    if isinstance(first := items[0], Mapping | tuple | list):
+        parts = parts_of(items, where).items()
+        return rebuilt(first, [collate(part, f"{where}[{key!r}]") for key, part in parts])
+    _check_alike(items, where)
+    if isinstance(first, str | bytes):
+        return list(items)
+    return contiguous(array_from_python([as_numpy(x) if library_of(x) else x for x in items]))
+
+
+def parts_of(items: Sequence[Any], where: str) -> dict[Any, list[Any]]:
+    """For each key or position of dicts, tuples or lists: what all the items have there."""
+    _check_alike(items, where)
+    keys = items[0] if isinstance(items[0], Mapping) else range(len(items[0]))
+    return {key: [item[key] for item in items] for key in keys}
+
+
+def rebuilt(model: Any, parts: list[Any]) -> Any:
+    """`parts` in the structure of the dict, tuple or list `model`."""
+    if isinstance(model, Mapping):
+        return dict(zip(model, parts, strict=True))
+    if hasattr(model, "_fields"):
+        return type(model)(*parts)
+    return parts if isinstance(model, list) else tuple(parts)
+
+
+def _check_alike(items: Sequence[Any], where: str) -> None:
+    outline = _outline(items[0], where)
     for item in items:
         if (other := _outline(item, where)) != outline:
             raise ShapeError(
                 f"DataLoader cannot stack a batch in which one {where} is {outline} and another "
-                f"is {other}. Make them alike, or pass a collate_fn."
+                f"is {other}. Make them alike, or pass a collate_fn. PaddingCollator pads arrays "
+                "and lists of numbers."
             )
-    if isinstance(first, str | bytes):
-        return list(items)
-    if isinstance(first, Mapping):
-        return {key: collate([item[key] for item in items], f"{where}[{key!r}]") for key in first}
-    if isinstance(first, tuple | list):
-        columns = enumerate(zip(*items, strict=True))
-        parts = [collate(column, f"{where}[{n}]") for n, column in columns]
-        if hasattr(first, "_fields"):
-            return type(first)(*parts)
-        return parts if isinstance(first, list) else tuple(parts)
-    return contiguous(array_from_python([as_numpy(x) if library_of(x) else x for x in items]))
 
 
 def _outline(item: Any, where: str) -> str:
