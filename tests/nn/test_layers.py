@@ -92,6 +92,11 @@ CASES = [
     # The last two axes are equally long, so the wrong one for classes would raise no error.
     Case("CrossEntropyLoss(reduction='none')", normal(2, 4, 4), np.arange(8).reshape(2, 4) % 3),
     Case("CrossEntropyLoss()", SEQUENCE, abs(OTHER)),
+    Case("NLLLoss(factors, ignore_index=1)", normal(2, 4, 4), np.arange(8).reshape(2, 4) % 3),
+    Case("MultiMarginLoss()", ROWS, LABELS),
+    Case("MultiMarginLoss(2, 0.5, factors, reduction='none')", ROWS, LABELS),
+    # Whole numbers put scores exactly on the margin.
+    Case("MultiMarginLoss(weight=factors)", np.float32([1, 2, 0, 2]), LABELS[:1]),
     attention(attn_mask=FUTURE, is_causal=True),
     attention(attn_mask=BY_HEAD, key_padding_mask=PADDING, need_weights=False),
     attention(", bias=False", ROWS, attn_mask=normal(2, 3, 3), average_attn_weights=False),
@@ -418,6 +423,10 @@ REJECTED = [
     ("L1Loss(reduction='average')", "'mean', 'sum', 'none'"),
     ("CrossEntropyLoss()(X, IDS)", r"classes on axis 1.*\(3, 4\), not \(3, 2\)"),
     ("CrossEntropyLoss(ignore_index=0)(X, X)", "only with integer labels"),
+    ("MultiMarginLoss(3)", "p of 1 or 2, not 3"),
+    ("MultiMarginLoss()(X, IDS)", r"classes on axis 1.*ow.multi_margin_loss"),
+    ("FocalLoss(gamma=-1)", "gamma of 0 or more"),
+    ("FocalLoss()(X, IDS)", r"classes on axis 1.*ow.focal_loss"),
     ("init.xavier_normal_(X[0, 0])", r"\(outputs, inputs, ...\)"),
     ("init.kaiming_normal_(X, mode='fan')", "'fan_in', 'fan_out'"),
     ("init.calculate_gain('gelu')", "not 'gelu'"),

@@ -23,7 +23,18 @@ from opwright.nn.convolutions import (
     ConvTranspose3d,
 )
 from opwright.nn.layers import Dropout, Embedding, Flatten, Identity, Linear
-from opwright.nn.losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, MSELoss
+from opwright.nn.losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    ContrastiveLoss,
+    CrossEntropyLoss,
+    FocalLoss,
+    HingeLoss,
+    L1Loss,
+    MSELoss,
+    MultiMarginLoss,
+    NLLLoss,
+)
 from opwright.nn.module import Module, Parameter
 from opwright.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from opwright.nn.overview import summary
@@ -57,6 +68,7 @@ __all__ = [
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
+    "ContrastiveLoss",
     "Conv1d",
     "Conv2d",
     "Conv3d",
@@ -67,7 +79,9 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Flatten",
+    "FocalLoss",
     "GroupNorm",
+    "HingeLoss",
     "Identity",
     "L1Loss",
     "LayerNorm",
@@ -82,7 +96,9 @@ __all__ = [
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiMarginLoss",
     "MultiheadAttention",
+    "NLLLoss",
     "Parameter",
     "ParameterList",
     "RMSNorm",

@@ -11,7 +11,15 @@ from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import dtypes, ops
 from opwright.ir.node import apply
 from opwright.ops.activate import log_sigmoid, log_softmax, relu, sigmoid
-from opwright.ops.checks import checked_index, common_shape, floats, integers, one_of, real_numbers
+from opwright.ops.checks import (
+    checked_index,
+    common_shape,
+    floats,
+    integers,
+    one_of,
+    real_numbers,
+    whole,
+)
 from opwright.ops.create import arange
 from opwright.ops.elementwise import clip, exp, expm1, log, log1p, maximum, sqrt, where
 from opwright.ops.precision import widens
@@ -100,6 +108,26 @@ def cross_entropy(
     return _reduced(op, where(counted, losses, 0), reduction, where(total == 0, 1, total))
 
 
+@primitive
+@widens
+def nll_loss(
+    input: Array,
+    target: Array,
+    weight: Array = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Array:
+    """`cross_entropy` with integer labels, for an `input` that holds log-probabilities already."""
+    op = "nll_loss"
+    _check_classes(op, input, target, False, weight)
+    counted, chosen = _label_masks(op, input, target, ignore_index)
+    losses = -sum(where(chosen, floats(op, input), 0), -1)
+    shares = counted if weight is None else sum(where(chosen & counted[..., None], weight, 0), -1)
+    losses, total = losses if weight is None else losses * shares, sum(shares)
+    return _reduced(op, where(counted, losses, 0), reduction, where(total == 0, 1, total))
+
+
 def _check_classes(op: str, logits: Array, target: Array, soft: bool, weight: Array) -> None:
     expected = logits.shape if soft else logits.shape[:-1]
     if not logits.ndim or target.shape != expected:
@@ -111,17 +139,22 @@ def _check_classes(op: str, logits: Array, target: Array, soft: bool, weight: Ar
         raise ShapeError(f"{op} needs {logits.shape[-1]} class weights, not shape {weight.shape}.")
 
 
-def _label_losses(
-    op: str, logits: Array, target: Array, ignore_index: int
-) -> tuple[Array, Array, Array]:
-    """Each label's negative log-probability, whether it counts, and a mask of its class."""
+def _label_masks(op: str, logits: Array, target: Array, ignore_index: int) -> tuple[Array, Array]:
+    """Whether each label counts, and a mask of its class."""
     classes, labels = logits.shape[-1], wrap(integers(op, "labels", target))
     counted = labels != ignore_index
     used = node_of(where(counted, labels, 0))
     labels = wrap(checked_index("The label", used, classes, from_end=False))
-    shift = safe_shift(op, logits, -1)
     # Picking by comparison, not by gather, keeps the gradient in the same sweep as the softmax.
-    chosen = arange(classes) == labels[..., None]
+    return counted, arange(classes) == labels[..., None]
+
+
+def _label_losses(
+    op: str, logits: Array, target: Array, ignore_index: int
+) -> tuple[Array, Array, Array]:
+    """Each label's negative log-probability, whether it counts, and a mask of its class."""
+    counted, chosen = _label_masks(op, logits, target, ignore_index)
+    shift = safe_shift(op, logits, -1)
     picked = sum(where(chosen, logits, 0), -1) - shift[..., 0]
     return log(sum(exp(logits - shift), -1)) - picked, counted, chosen
 
@@ -176,6 +209,37 @@ def hinge_loss(
     """`max(0, margin - y * input)`, where y is 1 for a target above 0, and otherwise -1."""
     x, target = _paired("hinge_loss", input, target)
     return _reduced("hinge_loss", relu(margin - where(target > 0, x, -x)), reduction)
+
+
+@primitive
+@widens
+def multi_margin_loss(
+    input: Array,
+    target: Array,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Array = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Array:
+    """The multi-class hinge loss, of scores with their classes on the last axis, and labels.
+
+    It sums `max(0, margin - right + wrong) ** p` over the wrong classes, divides by the number of
+    classes, and multiplies by the right one's `weight`.
+    """
+    op = "multi_margin_loss"
+    if whole(op, "p", p) not in (1, 2):
+        raise ArgumentError(f"{op} needs a p of 1 or 2, not {p}.")
+    _check_classes(op, input, target, False, weight)
+    scores = floats(op, input)
+    counted, chosen = _label_masks(op, scores, target, ignore_index)
+    right = sum(where(chosen, scores, 0), -1, keepdims=True)
+    shortfalls = where(chosen, 0, relu(margin - right + scores))
+    losses = sum(shortfalls if p == 1 else shortfalls**2, -1) / scores.shape[-1]
+    if weight is not None:
+        losses = losses * sum(where(chosen, weight, 0), -1)
+    return _reduced(op, where(counted, losses, 0), reduction, maximum(sum(counted), 1))
 
 
 @primitive
