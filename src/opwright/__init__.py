@@ -138,6 +138,8 @@ from opwright.ops.loss import (
     hinge_loss,
     l1_loss,
     mse_loss,
+    multi_margin_loss,
+    nll_loss,
 )
 from opwright.ops.matrices import diagonal, solve_triangular
 from opwright.ops.normalise import batch_norm, fused_add_norm, group_norm, layer_norm, rms_norm
@@ -347,8 +349,10 @@ __all__ = [
     "min",
     "minimum",
     "mse_loss",
+    "multi_margin_loss",
     "multiply",
     "negative",
+    "nll_loss",
     "no_grad",
     "norm",
     "one_hot",

@@ -22,6 +22,14 @@ def focal(x, alpha):
     return -(alpha[LABELS[kept]] * (1 - right) ** 1.5 * right.log()).mean()
 
 
+def multi_margin(x, weight):
+    """PyTorch's own has no second derivative. The layer's tests compare with that one."""
+    kept = LABELS >= 0
+    x, labels = x[kept], LABELS[kept]
+    right = x[np.arange(len(labels)), labels, None]
+    return (weight[labels] * ((0.5 - right + x).relu().square().sum(-1) - 0.25) / 21).mean()
+
+
 def contrastive(a, b):
     distance = (a - b).norm(dim=-1)
     return torch.where(torch.tensor(YES[0]), distance**2, (2.5 - distance).relu() ** 2).mean()
@@ -39,6 +47,14 @@ CASES = [
         for how in ("mean", "sum", "none")
     ),
     Case("cross_entropy soft", functional.cross_entropy, [(5, 21)] * 2, positive=True),
+    Case(
+        "nll_loss",
+        lambda x, w: functional.nll_loss(x.log(), torch.tensor(LABELS), w.detach()),
+        [(5, 21), (21,)],
+        lambda x, w: ow.nll_loss(ow.log(x), LABELS, w.detach()),
+        positive=True,
+        rejects=[[(5, 20), LABELS], [(4, 21), LABELS], [(5, 21), LABELS, (20,)]],
+    ),
     Case("l1_loss", functional.l1_loss, ONE * 2, rejects=[[(3, 1), (3,)]]),
     Case(
         "cross_entropy weighted and smoothed",
@@ -82,6 +98,13 @@ CASES = [
         ONE,
         lambda x: ow.hinge_loss(x, YES * 2 - 1),
         rejects=[[(3, 1), (3,)]],
+    ),
+    Case(
+        "multi_margin_loss",
+        lambda x, w: multi_margin(x, w.detach()),
+        [(5, 21), (21,)],
+        lambda x, w: ow.multi_margin_loss(x, LABELS, 2, 0.5, w.detach()),
+        rejects=[[(5, 20), LABELS], [(4, 21), LABELS], [(5, 21), (5,)]],
     ),
     Case("focal_loss binary", binary_focal, ONE, lambda x: ow.focal_loss(x, YES, alpha=0.25)),
     Case(
