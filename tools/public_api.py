@@ -1,4 +1,4 @@
-"""Writes the API reference from docstrings, and the list of public signatures.
+"""Writes the API reference from docstrings, the list of public signatures and the JSON schema.
 
 python tools/public_api.py
 """
@@ -8,6 +8,7 @@ import enum
 import functools
 import importlib
 import inspect
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,11 +17,12 @@ from typing import Any, NamedTuple
 
 import typer
 
-from opwright import cli
+from opwright import blueprint, cli
 from opwright.frontend.tensor.methods import METHODS
 
 ROOT = Path(__file__).parents[1]
 REFERENCE, PROMISES = ROOT / "docs/reference/api.md", ROOT / "tests/fixtures/public-api.txt"
+SCHEMA = ROOT / "docs/blueprint.schema.json"
 
 PACKAGES = [
     "opwright",
@@ -190,3 +192,4 @@ def reference() -> str:
 if __name__ == "__main__":
     REFERENCE.write_text(reference(), "utf-8")
     PROMISES.write_text(promises(), "utf-8")
+    SCHEMA.write_text(json.dumps(blueprint.schema(), indent=1) + "\n", "utf-8")
