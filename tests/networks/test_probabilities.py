@@ -39,7 +39,7 @@ def test_a_network_that_ends_in_softmax_trains_towards_zero():
 
 LOSSES = [
     ("softmax", ow.cross_entropy, functional.cross_entropy, LABELS),
-    ("softmax", ow.cross_entropy, functional.cross_entropy, BITS),
+    ("softmax", ow.nll_loss, functional.cross_entropy, LABELS),
     (
         "softmax",
         lambda p, y: ow.focal_loss(logits=p, target=y, gamma=0),

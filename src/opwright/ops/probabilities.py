@@ -115,7 +115,7 @@ _RULES: dict[_Call, list[Primitive]] = {
         indexing.take_along_axis,
     ],
     _joining: [shape.concat, shape.stack],
-    _of_classes: [loss.cross_entropy],
+    _of_classes: [loss.cross_entropy, loss.nll_loss],
     _focal: [loss.focal_loss],
     _binary: [loss.binary_cross_entropy],
     _binary_of_logits: [loss.binary_cross_entropy_with_logits],
