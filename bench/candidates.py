@@ -53,7 +53,7 @@ class Result(NamedTuple):
 def draw(count: int, seed: int) -> list[Candidate]:
     task = search.Task(*[(np.zeros((CLASSES, *IMAGE)), np.arange(CLASSES))] * 3)
     rng, sieve, found = random.Random(seed), Sieve(task, BUDGET), list[Candidate]()
-    for genome, _ in (sieve.next([], rng) for _ in range(count)):
+    for genome in (sieve.next([], rng).genome for _ in range(count)):
         ow.seed(0)
         module = blueprint.load(document := genome.document(task)).build()
         weights = {name: x.numpy() for name, x in module.state_dict().items()}

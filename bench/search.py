@@ -1,9 +1,10 @@
 """Evolution beside random search and hand-made models, on data that none of them has seen.
 
-python -m bench.search DATA [DATA ...] [--seeds 5] [--candidates 80] [--folder KEEP]
+python -m bench.search DATA [DATA ...] [--seeds 5] [--candidates 60] [--folder KEEP]
 
 DATA is a folder of MNIST's four files, or a text. All three get the same FLOPs for one example, the
-same steps and the same validation set. A kept folder lets a run go on where it stopped.
+same steps and the same validation set. Both searches try the same eight founders first, four of
+which are usual designs. A kept folder lets a run go on where it stopped.
 """
 
 import argparse
@@ -39,6 +40,11 @@ TEXT_DESIGNS = [
     [Gene("embedding", width=24), _FLAT, _hidden(256), _hidden(256)],
     [Gene("embedding", width=24), Gene("recurrence", cell="gru", width=48), _LAST],
     [Gene("embedding", width=24), Gene("recurrence", cell="lstm", width=42), _LAST],
+    [
+        Gene("embedding", width=24),
+        *[Gene("conv1d", width=48, taps=3, activation="relu")] * 2,
+        _LAST,
+    ],
     [Gene("embedding", width=32), *_BLOCK, Gene("norm", op="layer_norm"), _LAST],
 ]
 
@@ -73,7 +79,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data", type=Path, nargs="+")
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--candidates", type=int, default=80)
+    parser.add_argument("--candidates", type=int, default=60)
     parser.add_argument("--folder", type=Path)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

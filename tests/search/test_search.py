@@ -15,6 +15,7 @@ import opwright as ow
 from bench.torch_blueprints import Network
 from opwright import blueprint, cli, search
 from opwright.search import Gene, Genome, running
+from opwright.search.evolution import Sieve
 from opwright.search.genes import KINDS, Stage
 
 RNG = np.random.default_rng(0)
@@ -65,8 +66,10 @@ def untrained(monkeypatch):
 
 
 def test_evolution_climbs_where_random_search_cannot(untrained):
-    evolved, drawn = (search.run(QUADRANTS, candidates=40, evolve=x) for x in (True, False))
-    assert str(evolved.trials[:12]) == str(drawn.trials[:12])
+    evolved, drawn = (
+        search.run(QUADRANTS, candidates=40, evolve=x, start=[]) for x in (True, False)
+    )
+    assert str(evolved.trials[:8]) == str(drawn.trials[:8])
     assert evolved.best.validation.loss < drawn.best.validation.loss
     assert len({str(x.genome) for x in evolved.trials}) == 40
     assert max(x.flops for x in evolved.trials) <= 400_000
@@ -136,6 +139,12 @@ def test_the_sets_of_a_text_share_no_window():
     assert task.train.labels.max() < task.validation.inputs.min()
     assert task.validation.labels.max() < task.test.inputs.min()
     assert (task.train.inputs[:, -1] + 1 == task.train.labels).all()
+
+
+@pytest.mark.parametrize(("task", "count"), [(QUADRANTS, 1), (IMAGES, 4), (TEXT, 4)])
+def test_the_usual_designs_fill_the_budget(task, count):
+    models = [blueprint.load(x.document(task)) for x in Sieve(task, 100_000).usual()]
+    assert [50_000 < x.cost(batch=2).flops / 2 <= 100_000 for x in models] == [True] * count
 
 
 @pytest.mark.parametrize("task", [QUADRANTS, IMAGES, TEXT])

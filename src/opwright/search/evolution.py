@@ -1,25 +1,38 @@
 """Choosing what to train next. Nothing here compiles a kernel."""
 
 import random
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from opwright import blueprint
 from opwright.errors import ArgumentError
-from opwright.search.genomes import Genome, crossed, mutant, random_genome
+from opwright.search.designs import designs
+from opwright.search.genes import Gene
+from opwright.search.genomes import Genome, crossed, mutant, narrowed, random_genome
 from opwright.search.tasks import Task
 from opwright.search.trials import Trial
 
-FOUNDERS = 12
-"""So many candidates are drawn at random before any has a child."""
-_DRAWS = 4
-"""Most random genomes use a small part of the budget, and are not worth training."""
+FOUNDERS = 8
+"""So many candidates are tried before any has a child: the usual designs, then random ones."""
+_DRAWS, _CHILDREN = 4, 2
+"""The largest of so many is trained. Most that use a small part of the budget are poor."""
 _PARENTS = 6
-_CROSSING = 0.25
-_ANOTHER_CHANGE = 0.5
-_MOST_REJECTIONS = 2000
+_CROSSING = 0.15
+_ANOTHER_CHANGE = 0.3
+_MOST_NARROWINGS = 4
+_MOST_REJECTIONS = 1000
+_LARGEST_DESIGN = 64
+
+
+class Candidate(NamedTuple):
+    genome: Genome
+    flops: int
+    """For one example."""
+    key: tuple[str, float]
+    """The same for genomes that compute and learn alike."""
 
 
 def ranked(trials: Sequence[Trial]) -> list[Trial]:
@@ -40,12 +53,6 @@ def offspring(trials: Sequence[Trial], task: Task, rng: random.Random) -> Genome
     return child
 
 
-class _Candidate(NamedTuple):
-    genome: Genome
-    flops: int
-    key: tuple[str, float]
-
-
 class Sieve:
     """Lets a genome through if it is valid, within the budget and new."""
 
@@ -54,39 +61,61 @@ class Sieve:
         self.rejected: Counter[str] = Counter()
         self._seen: set[tuple[str, float]] = set()
 
-    def admit(self, genome: Genome) -> int | None:
-        """Its FLOPs for one example, if it passes. It will not pass again."""
-        if found := self._passed(genome):
-            self._seen.add(found.key)
-        return found.flops if found else None
+    def admit(self, genome: Genome) -> Candidate | None:
+        """If it passes, it will not pass again."""
+        return self._admitted(filter(self._passes, [self._costed(genome)]))
 
-    def next(self, parents: Sequence[Trial], rng: random.Random) -> tuple[Genome, int]:
-        """The first child of the parents that passes. With none, the largest of a few at random."""
-        task, tries = self.task, range(_MOST_REJECTIONS)
-        drawn = (
-            offspring(parents, task, rng) if parents else random_genome(task, rng) for _ in tries
-        )
-        passed = islice(filter(None, map(self._passed, drawn)), 1 if parents else _DRAWS)
-        if found := max(passed, key=lambda x: x.flops, default=None):
-            self._seen.add(found.key)
-            return found.genome, found.flops
+    def usual(self) -> list[Genome]:
+        """Each of the usual designs that fits the budget, as large as it can be."""
+
+        def is_too_large(genes: list[Gene]) -> bool:
+            found = self._costed(Genome(genes))
+            return not found or found.flops > self.flops
+
+        sizes, found = range(1, _LARGEST_DESIGN + 1), []
+        for design in designs(self.task):
+            if size := bisect_left(sizes, True, key=lambda n: is_too_large(design(n))):
+                found.append(Genome(design(size)))
+        return found
+
+    def next(self, parents: Sequence[Trial], rng: random.Random) -> Candidate:
+        """A child of the parents that passes. With no parents, a random genome."""
+
+        def drawn() -> Candidate | None:
+            task = self.task
+            found = self._costed(
+                offspring(parents, task, rng) if parents else random_genome(task, rng)
+            )
+            for _ in range(_MOST_NARROWINGS):
+                if found and found.flops > self.flops:
+                    found = self._costed(narrowed(found.genome, rng))
+            return found
+
+        passed = filter(self._passes, (drawn() for _ in range(_MOST_REJECTIONS)))
+        if found := self._admitted(islice(passed, _CHILDREN if parents else _DRAWS)):
+            return found
         raise ArgumentError(
             f"None of {_MOST_REJECTIONS:,} models was new and within {self.flops:,} FLOPs. Raise "
             "that budget, or ask for fewer candidates."
         )
 
-    def _passed(self, genome: Genome) -> _Candidate | None:
+    def _costed(self, genome: Genome) -> Candidate | None:
         try:
             model = blueprint.load(genome.document(self.task))
             flops = model.cost(batch=2).flops // 2  # Batch norm refuses a single example.
         except blueprint.BlueprintError:
-            reason = "invalid"
-        else:
-            if flops > self.flops:
-                reason = "over budget"
-            elif (key := (model.hash(), genome.rate)) in self._seen:
-                reason = "repeated"
-            else:
-                return _Candidate(genome, flops, key)
-        self.rejected[reason] += 1
-        return None
+            return None
+        return Candidate(genome, flops, (model.hash(), genome.rate))
+
+    def _passes(self, x: Candidate | None) -> bool:
+        if x and x.flops <= self.flops and x.key not in self._seen:
+            return True
+        self.rejected[
+            "invalid" if not x else "repeated" if x.key in self._seen else "over budget"
+        ] += 1
+        return False
+
+    def _admitted(self, passed: Iterable[Candidate | None]) -> Candidate | None:
+        if found := max(filter(None, passed), key=lambda x: x.flops, default=None):
+            self._seen.add(found.key)
+        return found

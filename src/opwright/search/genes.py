@@ -1,6 +1,6 @@
 """The layers that a search chooses from, each written as a few nodes of a blueprint.
 
-No gene tracks a width. A genome whose widths clash is found out by `blueprint.load`.
+Genes track almost no shapes. A genome whose widths clash is found out by `blueprint.load`.
 """
 
 import math
@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from opwright.errors import ArgumentError
 from opwright.search.tasks import Task
 
-WIDTHS = (8, 16, 24, 32, 48, 64, 96, 128)
-HIDDEN = (32, 64, 96, 128, 192, 256, 384)
+WIDTHS = (8, 16, 24, 32, 40, 48, 64, 80, 96, 128)
+HIDDEN = (32, 48, 64, 96, 128, 160, 192, 256, 384)
+CHANNELS = (4, 6, 8, 10, 12, 16, 20, 24, 32, 48)
 ACTIVATIONS = ("relu", "gelu", "swish", "tanh")
 
 _Writer = Callable[..., str]
@@ -67,6 +68,7 @@ class Draft:
         """The input of the present stage, and the result of each of its layers."""
         self.time = task.shape[len(task.shape) == 3]
         """The length of the sequence, or the height of the image."""
+        self.channels = task.shape[0]
 
     def __call__(self, op: str, /, *inputs: Any, **options: Any) -> str:
         name = self.fresh(op)
@@ -122,7 +124,7 @@ def embedding(node: Draft, x: str, width: int) -> str:
 @_gene(
     Stage.IMAGE,
     odds=4,
-    channels=(4, 6, 8, 12, 16, 24, 32, 48),
+    channels=CHANNELS,
     taps=(1, 3, 5),
     stride=(1, 2, 3),
     norm=(False, True),
@@ -131,9 +133,18 @@ def embedding(node: Draft, x: str, width: int) -> str:
 def conv2d(
     node: Draft, x: str, channels: int, taps: int, stride: int, norm: bool, activation: str
 ) -> str:
-    node.time = math.ceil(node.time / stride)
+    node.time, node.channels = math.ceil(node.time / stride), channels
     x = node("conv2d", x, out_channels=channels, kernel_size=taps, stride=stride, padding=taps // 2)
     return node(activation, node("batch_norm", x) if norm else x)
+
+
+@_gene(Stage.IMAGE, odds=3, channels=CHANNELS, taps=(3, 5), stride=(1, 2), activation=ACTIVATIONS)
+def separable(node: Draft, x: str, channels: int, taps: int, stride: int, activation: str) -> str:
+    """A filter for each channel, and then a mix of the channels."""
+    node.time, count = math.ceil(node.time / stride), node.channels
+    window = {"kernel_size": taps, "stride": stride, "padding": taps // 2}
+    x = node("conv2d", x, out_channels=count, groups=count, **window)
+    return conv2d(node, x, channels, 1, 1, True, activation)
 
 
 @_gene(Stage.IMAGE, op=("max_pool2d", "avg_pool2d"))

@@ -63,12 +63,16 @@ def random_genome(task: Task, rng: random.Random) -> Genome:
 def mutant(genome: Genome, task: Task, rng: random.Random) -> Genome:
     """With a layer added, removed or replaced, or with one setting or the rate changed."""
     genes, rate = list(genome.genes), genome.rate
-    change = rng.choice(["insert", "remove", "remove", "replace", "tune", "tune", "tune", "rate"])
+    change = rng.choice(
+        ["insert", "insert", "remove", "replace", "replace", "tune", "tune", "rate"]
+    )
     at = rng.randrange(len(genes)) if genes else None
     if change == "rate":
         rate = _neighbour(rate, RATES, rng)
     elif at is None or (change == "insert" and len(genes) < _MOST_GENES):
-        stage = rng.choice([x for x in _stages(task) if x not in _SINGLE])
+        # A stage that has earned layers is the likelier to gain from another.
+        stages = [*_stages(task), *(x.stage for x in genes)]
+        stage = rng.choice([x for x in stages if x not in _SINGLE])
         genes.insert(rng.randint(0, len(genes)), _random_gene(stage, rng))
     elif change == "remove" and genes[at].stage not in _SINGLE:
         del genes[at]
@@ -79,6 +83,21 @@ def mutant(genome: Genome, task: Task, rng: random.Random) -> Genome:
     else:
         genes[at] = _random_gene(genes[at].stage, rng)
     return Genome(_by_stage(genes), rate)
+
+
+def narrowed(genome: Genome, rng: random.Random) -> Genome:
+    """With one layer a size narrower, to make room in the budget."""
+    genes = list(genome.genes)
+    options = [
+        (at, name, max(smaller))
+        for at, gene in enumerate(genes)
+        for name, size in gene.settings.items()
+        if name in ("width", "channels")
+        and (smaller := [x for x in KINDS[gene.kind].choices[name] if x < size])
+    ]
+    for at, name, size in rng.sample(options, min(len(options), 1)):
+        genes[at] = Gene(genes[at].kind, **genes[at].settings | {name: size})
+    return Genome(genes, genome.rate)
 
 
 def crossed(first: Genome, second: Genome, rng: random.Random) -> Genome:

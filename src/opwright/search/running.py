@@ -16,13 +16,13 @@ from opwright.errors import ArgumentError
 from opwright.files import replacing
 from opwright.ops.checks import at_least
 from opwright.search import journal
-from opwright.search.evolution import FOUNDERS, Sieve, ranked
+from opwright.search.evolution import FOUNDERS, Candidate, Sieve, ranked
 from opwright.search.genomes import Genome
 from opwright.search.plotting import plot
 from opwright.search.tasks import Task
 from opwright.search.trials import BATCH, STEPS, Score, Trial, score, trained
 
-FLOPS, CANDIDATES = 400_000, 80
+FLOPS, CANDIDATES = 400_000, 60
 _OUTPUTS = BLUEPRINT, WEIGHTS, PLOT = "blueprint.json", "weights.safetensors", "search.png"
 
 
@@ -52,15 +52,15 @@ def run(
     batch: int = BATCH,
     seed: int = 0,
     evolve: bool = True,
-    start: Sequence[Genome] = (),
+    start: Sequence[Genome] | None = None,
     folder: str | os.PathLike[str] | None = None,
     resume: bool = False,
     progress: Callable[[list[Trial]], Any] | None = None,
 ) -> Result:
     """Trains `candidates` models of at most `flops` for one example, and tests the best.
 
-    The genomes in `start` go first. Without `evolve`, the others are all drawn at random. `folder`
-    keeps the trials, for `resume`, and the best model. `progress` gets the trials after each one.
+    The genomes in `start` go first, or else the usual designs. Without `evolve`, the others are all
+    random. `folder` keeps the trials, for `resume`, and the best model. `progress` gets the trials.
     """
     least = {"flops": 1, "candidates": 1, "steps": 1, "batch": 2, "seed": 0}
     given = zip(least.items(), (flops, candidates, steps, batch, seed), strict=True)
@@ -70,13 +70,14 @@ def run(
     trials, sieve = _earlier_trials(folder, settings, resume), Sieve(task, flops)
     for trial in trials:
         sieve.admit(trial.genome)
-    first = [(genome, _admitted(genome, sieve)) for genome in start[len(trials) :]]
+    start = sieve.usual() if start is None else start
+    first = [_admitted(genome, sieve) for genome in start[len(trials) :]]
 
     while len(trials) < candidates:
         # A generator for each trial makes a resumed search the same as an unbroken one.
         rng = random.Random(f"{seed} {len(trials)}")
         parents = trials if evolve and len(trials) >= FOUNDERS else []
-        genome, cost = first.pop(0) if first else sieve.next(parents, rng)
+        genome, cost, _ = first.pop(0) if first else sieve.next(parents, rng)
         module = trained(genome, task, steps=steps, batch=batch, seed=seed)
         trials.append(Trial(genome, cost, score(module, task.validation)))
         if folder:
@@ -94,11 +95,11 @@ def run(
     return Result(trials, best, model, module, score(module, task.test), dict(sieve.rejected))
 
 
-def _admitted(genome: Genome, sieve: Sieve) -> int:
+def _admitted(genome: Genome, sieve: Sieve) -> Candidate:
     blueprint.load(genome.document(sieve.task))
-    if (flops := sieve.admit(genome)) is None:
+    if (found := sieve.admit(genome)) is None:
         raise ArgumentError(f"{genome} is repeated, or over the budget of {sieve.flops:,} FLOPs.")
-    return flops
+    return found
 
 
 def _earlier_trials(folder: Path | None, settings: journal.Settings, resume: bool) -> list[Trial]:
