@@ -7,7 +7,7 @@ from opwright.targets.llvm import machine
 _AVX2 = "+avx,+avx2,+fma"
 CPUS = {
     "sse2": ("x86-64", "+sse2", 16, 16),
-    "avx2": ("haswell", _AVX2, 32, 16),
+    "avx2": ("haswell", f"{_AVX2},+f16c", 32, 16),
     "the shapes of NEON": ("haswell", _AVX2, 16, 32),
     "the shapes of AVX-512": ("haswell", _AVX2, 64, 32),
 }

@@ -1,10 +1,15 @@
 """Accuracy of the vector functions, in units in the last place."""
 
+from collections import OrderedDict
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import opwright as ow
-from opwright.targets.llvm import cache
+from opwright.compiler.loops import vector_math
+from opwright.ir.rewrite import Rules
+from opwright.targets.llvm import cache, machine
 from opwright.targets.llvm import target as llvm
 from tools.measure_ulps import FUNCTIONS, worst_error
 
@@ -17,13 +22,17 @@ def test_within_four_ulps_over_the_whole_range(name, dtype):
 
 def test_exp_is_the_same_with_and_without_ldexp(monkeypatch):
     x = np.concatenate([np.linspace(-105, 90, 400_001), [np.nan, np.inf, -np.inf]], dtype="f")
-    results = []
-    for rules in (llvm.EXPANSIONS, llvm.AVX512_EXPANSIONS):
+    target, results, texts, assemble = llvm.on_host(), [], [], machine.object_code
+    monkeypatch.setattr(machine, "object_code", lambda *x: texts.append(x[0]) or assemble(*x))
+    monkeypatch.setattr(
+        cache, "disk_cache", SimpleNamespace(read=lambda _: None, write=lambda *_: None)
+    )
+    for rules in (vector_math.RULES, Rules(vector_math.WITH_LDEXP, vector_math.RULES)):
         with monkeypatch.context() as patch:
             patch.setattr(cache, "_in_use", {})
-            for name in ("EXPANSIONS", "AVX512_EXPANSIONS"):
-                patch.setattr(llvm, name, rules)
-            op = ow.primitive(lambda x: ow.exp(x))
-            results.append((op(x), "ldexp" in ow.explain(op, x).kernels[0].source))
+            patch.setattr(cache, "_recent", OrderedDict())
+            patch.setattr(target, "traits", target.traits._replace(kernel_rules=rules))
+            y = ow.primitive(lambda x: ow.exp(x))(x)
+            results.append((y, any("ldexp" in text for text in texts)))
     assert [uses_ldexp for _, uses_ldexp in results] == [False, True]
     np.testing.assert_array_equal(results[0][0], results[1][0])

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
@@ -30,9 +31,12 @@ def _translated(graph: torch.fx.GraphModule, fullgraph: bool) -> Translated:
         if isinstance(node.target, HigherOrderOperator):
             node.target = _stand_in_for(node.target, fullgraph)
     graph.recompile()
+    # Left for the first call, that work would be watched, and every later call would guard it.
+    _LazyGraphModule.force_recompile(graph)
+    run = graph.forward
 
     def forward(*args: Any) -> Any:
-        return graph.forward(*args)
+        return run(*args)
 
     forward.__name__ = "graph"
     translated = Translated(forward, fullgraph=fullgraph, is_from_dynamo=True)

@@ -8,6 +8,8 @@ from opwright.ir.node import Node, bitcast, cast, where
 from opwright.ir.rewrite import Rules
 
 RULES = Rules()
+FOR_BFLOAT16 = Rules()
+"""For targets that have instructions for float16."""
 
 _SIGN, _MAGNITUDE = -(1 << 31), (1 << 31) - 1
 # float16 has 13 fewer fraction bits than float32, and an exponent bias that is 112 smaller.
@@ -26,6 +28,11 @@ def convert(node: Node) -> Node | None:
         bits = _to_bfloat16(x) if node.dtype == dtypes.bfloat16 else _to_float16(x)
         return bitcast(cast(bits, int16), node.dtype)
     return None
+
+
+@FOR_BFLOAT16.on(ops.CAST)
+def convert_bfloat16(node: Node) -> Node | None:
+    return None if dtypes.float16 in (node.dtype, node.inputs[0].dtype) else convert(node)
 
 
 def _rounded_off(bits: Node, count: int) -> Node:

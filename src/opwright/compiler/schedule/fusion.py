@@ -28,6 +28,7 @@ class Group:
         self.group_rows = statement.reduction.group_rows if statement.reduction else 0
         self.cuts = statement.cuts | {1, statement.size}
         self.product = statement.product
+        self.transposed_widths = _transposed_widths(statement, traits)
         self.scatters = statement.kind is Kind.SCATTER
         self.call = statement.call
         self.row_reductions = int(statement.kind is Kind.ROW_REDUCTION)
@@ -100,6 +101,10 @@ def obstacle(a: Group, b: Group) -> str | None:
         return "it would leave a single row, for a single thread"
     if not nests(_cuts(small, large) | widths):
         return "they cut their axes differently"
+    if (banded := a.transposed_widths | b.transposed_widths) and (
+        banded != {_only_column_axis(_cuts(small, large), next(iter(widths), None))}
+    ):
+        return "it would have to gather what is now transposed in bands"
     if (
         a.nodes + b.nodes > _MOST_NODES
         or a.row_reductions + b.row_reductions > a.traits.most_row_reductions
@@ -110,6 +115,21 @@ def obstacle(a: Group, b: Group) -> str | None:
     if _reaches_indirectly(a, b) or _reaches_indirectly(b, a):
         return "another kernel must run between them"
     return None
+
+
+def _transposed_widths(statement: Statement, traits: Traits) -> set[int]:
+    """Those of the large arrays that it reads in bands. Gathering one would cost several passes."""
+    if not traits.costs.is_native or magnitude(statement.size) <= traits.costs.tile:
+        return set()
+    width = statement.reduction.width if statement.reduction else None
+    found = {index.transposed_width() for _, index in statement.reads if index}
+    return {x for x in found if x and x == _only_column_axis(statement.cuts, width)}
+
+
+def _only_column_axis(cuts: set[int], width: int | None) -> int | None:
+    """The length of a kernel's rows, if they are not cut into several axes."""
+    first = min({*cuts, width or 1} - {1}, key=magnitude, default=None)
+    return first if width in (None, first) else None
 
 
 def _buffers(group: Group) -> set[Buffer]:
@@ -189,6 +209,7 @@ def _try_merge(a: Group, b: Group) -> bool:
     a.size = large.size
     a.group_rows = a.group_rows or b.group_rows
     a.product = a.product or b.product
+    a.transposed_widths |= b.transposed_widths
     a.nodes += b.nodes
     a.row_reductions += b.row_reductions
     a.statements.update(b.statements)

@@ -14,6 +14,9 @@ from opwright.ir.assumptions import active
 from opwright.ir.node import Shape
 from opwright.ir.sizes import divides, exact_quotient, magnitude
 
+_SQUARE = 8
+"""The least side of a transposition that vectors do better than a gather."""
+
 
 class Term(NamedTuple):
     """`scale * (i // place % radix)`"""
@@ -72,6 +75,18 @@ class Index(NamedTuple):
             if magnitude(term.place) <= magnitude(place) < magnitude(term.place * term.radix):
                 return term.scale * (place // term.place)
         return 0
+
+    def transposed_width(self) -> int | None:
+        """If it walks down the columns of a large matrix, their length.
+
+        A core reads such an array a band at a time, if its kernel's rows are just that long.
+        """
+        if len(self.terms) < 2 or self.terms[0].place != 1:
+            return None
+        down, across = self.terms[:2]
+        is_transposed = across.scale == 1 and across.place == down.radix
+        sides = (down.radix, across.radix, down.scale)
+        return down.radix if is_transposed and min(map(magnitude, sides)) >= _SQUARE else None
 
     def divide(self, divisor: int) -> tuple["Index", "Index"] | None:
         """Quotient and remainder, or None if a carry would pass from one to the other."""

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from opwright.compiler.loops import half_casts, ir
 from opwright.compiler.schedule.kernel import LDEXP
 from opwright.ir import ops
-from opwright.ir.dtypes import DType, float32
+from opwright.ir.dtypes import DType, float16, float32
 from opwright.ir.graph import ordered
 from opwright.ir.node import Node, placeholder
 from opwright.ir.ops import Op
-from opwright.ir.rewrite import rewrite
+from opwright.ir.rewrite import Rules, rewrite
 from opwright.targets.llvm.assembler import (
     I1,
     PTR,
@@ -20,6 +20,7 @@ from opwright.targets.llvm.assembler import (
     element_of,
     literal,
 )
+from opwright.targets.llvm.machine import Machine
 
 # By the kind of the operands: float, signed, unsigned, boolean.
 _KINDS = "fiub"
@@ -83,10 +84,14 @@ def binary(f: Function, op: Op, dtype: DType, a: Register, b: Register) -> Regis
     return f.binary(_INSTRUCTIONS[op][column], a, b)
 
 
-def from_sixteen_bits(f: Function, bits: Register, dtype: DType) -> Register:
+def half_cast_rules(cpu: Machine) -> Rules:
+    return half_casts.FOR_BFLOAT16 if cpu.converts_float16 else half_casts.RULES
+
+
+def from_sixteen_bits(f: Function, bits: Register, dtype: DType, cpu: Machine) -> Register:
     """By the rule that row kernels use."""
     source = placeholder((), dtype)
-    nodes = ordered(rewrite([Node(ops.CAST, (source,), (), float32)], half_casts.RULES))
+    nodes = ordered(rewrite([Node(ops.CAST, (source,), (), float32)], half_cast_rules(cpu)))
     values = {source: bits}
     for node in nodes:
         if node.op is ops.CONST:
@@ -144,6 +149,10 @@ def cast(f: Function, x: Register, source: DType, target: DType) -> Register:
         return x
     if target.kind == "b":
         return binary(f, ops.NE, source, x, literal(0, x.type))
+    if source == float16:
+        return f.convert("fpext", f.convert("bitcast", x, "half"), element)
+    if target == float16:
+        return f.convert("bitcast", f.convert("fptrunc", x, "half"), element)
     if source.kind == "f" and target.kind == "f":
         return f.convert("fpext" if target.itemsize > source.itemsize else "fptrunc", x, element)
     if target.kind == "f":

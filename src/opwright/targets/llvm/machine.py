@@ -26,6 +26,10 @@ class Machine:
         features = self.features.split(",")
         return 64 if "+avx512vl" in features else 32 if "+avx" in features else 16
 
+    @cached_property
+    def converts_float16(self) -> bool:
+        return "+f16c" in self.features.split(",") or self.triple.startswith(("aarch64", "arm64"))
+
     @property
     def vector_registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32

@@ -26,7 +26,8 @@ from opwright.targets.llvm.assembler import (
     literal,
 )
 from opwright.targets.llvm.guarded_band import are_finite, write_guarded_band
-from opwright.targets.llvm.micro_kernel import BAND_ROWS, Strips, Tile, write_band
+from opwright.targets.llvm.machine import Machine
+from opwright.targets.llvm.micro_kernel import BAND_ROWS, Strips, Tile, register_tile, write_band
 from opwright.targets.llvm.packing import write_copy, write_offsets
 
 SLOTS = 4
@@ -78,12 +79,12 @@ class Arguments(NamedTuple):
     kernel_args: int
 
 
-def write_matmul_kernel(tile: Tile, variant: Variant) -> str:
-    module = Module()
+def write_matmul_kernel(cpu: Machine, variant: Variant) -> str:
+    module, tile = Module(), register_tile(cpu, variant.stored)
     vector = Type(element_of(widened(variant.stored)), tile.lanes)
     _Task(module.function(abi.ENTRY, *abi.PARAMETERS, exported=True), tile, variant).write()
     write_band(module, tile, vector, variant.is_indexed)
-    write_copy(module, vector, variant.stored)
+    write_copy(module, vector, variant.stored, cpu)
     if variant.skips_padding:
         write_guarded_band(module, tile, vector, variant.is_indexed)
     if variant.is_indexed:

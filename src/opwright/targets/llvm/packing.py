@@ -15,11 +15,12 @@ from opwright.targets.llvm.assembler import (
     vector_literal,
     words,
 )
+from opwright.targets.llvm.machine import Machine
 
 _COPY_ROWS_AHEAD = 16
 
 
-def write_copy(module: Module, vector: Type, stored: DType) -> None:
+def write_copy(module: Module, vector: Type, stored: DType, cpu: Machine) -> None:
     """Copies a matrix of any strides to contiguous rows, in whole vectors and squares of them."""
     target, source = pointers("target", "source")
     target_stride, down, across, rows, columns = words(
@@ -36,7 +37,7 @@ def write_copy(module: Module, vector: Type, stored: DType) -> None:
 
     def load(address: Register, mask: Register) -> Register:
         x = f.load(vector.of(element_of(stored)), address, mask)
-        return arithmetic.from_sixteen_bits(f, x, stored) if stored in HALF_FLOATS else x
+        return arithmetic.from_sixteen_bits(f, x, stored, cpu) if stored in HALF_FLOATS else x
 
     by_rows = f.compare("eq", across, 1)
     by_columns = f.select(by_rows, literal(0, I1), f.compare("eq", down, 1))

@@ -118,7 +118,7 @@ def _variant(product: Product) -> Variant:
 
 @lru_cache
 def _matmul_source(machine: Machine, variant: Variant) -> str:
-    return matmul_kernel.write_matmul_kernel(register_tile(machine, variant.stored), variant)
+    return matmul_kernel.write_matmul_kernel(machine, variant)
 
 
 def _product_step(

@@ -4,17 +4,16 @@ import functools
 import math
 
 from opwright.compiler.graph import narrow_rows
-from opwright.compiler.loops import half_casts, vector_math
+from opwright.compiler.loops import vector_math
 from opwright.compiler.loops.ir import Function
 from opwright.compiler.traits import Core, Costs, Traits
 from opwright.ir.rewrite import Rules
 from opwright.targets.llvm import machine
+from opwright.targets.llvm.arithmetic import half_cast_rules
 from opwright.targets.llvm.machine import Machine
 from opwright.targets.llvm.printer import print_function
 from opwright.targets.target import Target
 
-EXPANSIONS = Rules(vector_math.RULES, half_casts.RULES)
-AVX512_EXPANSIONS = Rules(vector_math.WITH_LDEXP, EXPANSIONS)
 _CACHE_SHARE = 1 / 2
 """Of the last level, which other cores and programs use too."""
 
@@ -26,7 +25,8 @@ class Llvm(Target):
         self.machine = cpu = cpu or machine.host()
         streams_from = _CACHE_SHARE * machine.caches().shared if cpu.is_x86 else math.inf
         self.core = Core(cpu.vector_bytes, streams_from)
-        expansions = AVX512_EXPANSIONS if cpu.vector_bytes == 64 else EXPANSIONS
+        exponentials = vector_math.WITH_LDEXP if cpu.vector_bytes == 64 else Rules()
+        expansions = Rules(exponentials, vector_math.RULES, half_cast_rules(cpu))
         self.traits = Traits(
             self.core, Costs(), first_rules=narrow_rows.RULES, kernel_rules=expansions
         )

@@ -106,7 +106,8 @@ def transposed(form: Form, filters: Node, y: Node, slides: Sequence[Slide], spac
     whole = build.reshape(whole, (*y.shape[:2], channels, *lengths))
     for axis in axes:
         whole = build.slice_axis(whole, 3 + axis, shifts[axis], space[axis])
-    if is_last and form.pads_first and (tuple(lengths) != space or as_sums):
+    shares_products = any(x.places > 1 for run in runs for x in run)
+    if is_last and form.pads_first and (tuple(lengths) != space or as_sums or shares_products):
         whole = channels_last_copy(whole)
     return form.laid_out(whole) if is_last else whole
 
