@@ -7,7 +7,7 @@ from typing import Any
 import opwright as ow
 from opwright.cortex.conversion import as_array, as_indices, from_python, with_integers
 from opwright.cortex.native import Builtin, Native
-from opwright.cortex.operators import writing_to
+from opwright.cortex.operators import binary, updated, writing_to
 from opwright.cortex.source import suggestion
 from opwright.cortex.values import (
     DENSE,
@@ -26,20 +26,27 @@ from opwright.nn import Module
 from opwright.runtime.context import current, guard
 
 
-def _holders(container: Any, key: Any) -> int:
-    return sys.getrefcount(container[key])
+def _sole_counts() -> tuple[int, int]:
+    local: list[Any] = [[]]
+    return sys.getrefcount(local), sys.getrefcount(local[0])
 
 
-_ONE_HOLDER = _holders([[]], 0)
+SOLE_IN_LOCAL, SOLE_IN_ITEM = _sole_counts()
+"""What `getrefcount` says of a value with one holder. It depends on the version of Python."""
 
 
-def owned(container: Any, key: Any) -> Any:
-    """`container[key]`, ready to be written to: copied first if anything else holds it.
+def copied(value: Any) -> Any:
+    """The copy is shallow. It gives the items a second holder, so each is copied in its turn."""
+    return value.copy() if type(value) in (list, dict) else value
 
-    The copy is shallow. It gives the items a second holder, so each is copied when its turn comes.
-    """
-    if _holders(container, key) > _ONE_HOLDER and type(container[key]) in (list, dict):
-        container[key] = container[key].copy()
+
+def owned(container: Any, index: list[Any]) -> Any:
+    """An element, ready to be written to: copied first if anything else holds it."""
+    if type(container) not in (list, dict):
+        return element(container, index)
+    key = existing(container, index)
+    if sys.getrefcount(container[key]) > SOLE_IN_ITEM:
+        container[key] = copied(container[key])
     return container[key]
 
 
@@ -118,6 +125,26 @@ def store(container: Any, index: list[Any], value: Any) -> None:
         container[as_key(_single(container, index))] = value
     else:
         container[existing(container, index)] = value
+
+
+def write(container: Any, index: list[Any], symbol: str | None, value: Any) -> None:
+    """`container[index] := value`, or `+=` and its like if there is a `symbol`."""
+    if symbol:
+        if type(container) in (list, dict):
+            existing(container, index)
+        # A tensor's index of arrays gives a copy, so a change in place would be lost.
+        change = binary if isinstance(container, ow.Tensor) else updated
+        value = change(symbol, element(container, index), value)
+    store(container, index, value)
+
+
+def write_to_member(container: Any, index: list[Any], symbol: str | None, value: Any) -> None:
+    """`net.parameters[0] -= step` changes a tensor. `:=` would change only a copy of the array."""
+    if not isinstance(container, ow.Tensor) and not (
+        symbol and isinstance(element(container, index), ow.Tensor)
+    ):
+        raise ArgumentError("Only a member's tensors can be changed.")
+    write(container, index, symbol, value)
 
 
 def member(owner: Any, name: str) -> Any:

@@ -1,165 +1,188 @@
-"""Statements that bind names or change values, as closures."""
+"""Compiles the statements that bind names or change values.
 
-from collections.abc import Callable
-from typing import Any
+An array is shared until one of its holders writes to it. Python counts the holders:
 
-import opwright as ow
-from opwright.cortex import operators
-from opwright.cortex.access import element, existing, owned, store
+    a[0] := v      if getrefcount(a) > 2: a = copied(a)
+                   a[0] = v
+"""
+
+import ast
+from dataclasses import replace
+
+from opwright.cortex.access import SOLE_IN_ITEM, SOLE_IN_LOCAL
+from opwright.cortex.arithmetic import operation
+from opwright.cortex.brackets import Brackets, are_values, index_part, means_builtin
+from opwright.cortex.emitter import Case, Emitter, Known, Value
 from opwright.cortex.expressions import Expressions
-from opwright.cortex.functions import MISSING, OUTER, Code, Frame, constant_key
-from opwright.cortex.source import CortexError, located
+from opwright.cortex.functions import constant_key, variable_key
 from opwright.cortex.syntax import Node
-from opwright.cortex.values import LONGEST_ARRAY
+from opwright.cortex.templates import all_of, quote, quote_block
+
+Index = list[Value]
 
 
-def constant_error(name: str, node: Node) -> CortexError:
-    return CortexError(f"{name} is a constant, and cannot be changed.", node.place)
-
-
-def unbound_error(node: Node) -> CortexError:
-    return CortexError(f"{node.value} is not a variable yet. Bind it with let.", node.place)
+def refuse_constant(out: Emitter, name: str, node: Node) -> None:
+    if out.scope.binds(key := constant_key(name)):
+        text = "if MARK is True: raise constant_error(NAME)"
+        out.emit(node, text, MARK=out.scope.home(key), NAME=name)
 
 
 class Assignments:
     def __init__(self, expressions: Expressions) -> None:
-        self._expressions, self._lookup = expressions, expressions.runtime.lookup
+        self._expressions, self._out = expressions, expressions.out
 
-    def let(self, node: Node) -> Code:
-        name, mark = node.value, constant_key(node.value)
-        value = self._value_for(name, node.parts[0])
+    def let(self, node: Node) -> None:
+        refuse_constant(self._out, node.value, node)
+        self._bind(node.value, node.parts[0])
+        if node.kind == "constant":
+            self._out.emit(node, "MARK = True", MARK=self._out.scope.home(constant_key(node.value)))
 
-        def bind(frame: Frame) -> None:
-            if mark in frame:
-                raise constant_error(name, node)
-            frame[name] = value(frame)
-
-        def bind_constant(frame: Frame) -> None:
-            bind(frame)
-            frame[mark] = True
-
-        return bind_constant if node.kind == "constant" else bind
-
-    def assign(self, node: Node) -> Code:
+    def assign(self, node: Node) -> None:
         target, source = node.parts
-        if target.kind != "name":
-            return self._at_element(node, self._expressions.compile(source), store)
-        name, mark = target.value, constant_key(target.value)
-        value = self._value_for(name, source)
-
-        def rebind(frame: Frame) -> None:
-            if name not in frame or mark in frame:
-                self._check_writable(target, frame)
-            frame[name] = value(frame)
-
-        return rebind
-
-    def update(self, node: Node) -> Code:
-        target, symbol = node.parts[0], node.value[0]
-        value = self._expressions.compile(node.parts[1])
-
-        def updated(old: Any, other: Any) -> Any:
-            if not isinstance(old, ow.Tensor):
-                return operators.binary(symbol, old, other)
-            operators.update_in_place(symbol, old, other)
-            return old
-
-        def update_element(container: Any, index: list[Any], other: Any) -> None:
-            if type(container) in (list, dict):
-                existing(container, index)
-            old = element(container, index)
-            if isinstance(container, ow.Tensor):  # An index of arrays gives a copy, not a view.
-                store(container, index, operators.binary(symbol, old, other))
-            else:
-                store(container, index, updated(old, other))
-
         if target.kind == "apply":
-            return self._at_element(node, value, update_element)
-        read, is_variable = self._expressions.compile(target), target.kind == "name"
-        mark = constant_key(target.value)
+            self._write_element(target, None, source)
+        else:
+            self._demand_writable(target)
+            self._bind(target.value, source)
 
-        def update_whole(frame: Frame) -> None:
-            if is_variable and (target.value not in frame or mark in frame):
-                self._check_writable(target, frame)
-            old, other = read(frame), value(frame)
-            if not is_variable and not isinstance(old, ow.Tensor):
-                raise CortexError(
-                    f"{node.value} needs a variable, an element or a tensor.", node.place
-                )
-            try:
-                new = updated(old, other)
-            except Exception as error:
-                raise located(error, node.place) from None
-            if is_variable:
-                frame[target.value] = new
+    def update(self, node: Node) -> None:
+        out, target, symbol = self._out, node.parts[0], node.value[0]
+        if target.kind == "apply":
+            self._write_element(target, symbol, node.parts[1])
+        elif target.kind == "name":
+            self._demand_writable(target)
+            old, other = self._expressions.operands(symbol, node.parts)
+            out.bind(
+                target.value, operation(out, node, symbol, old, other, "updated(SYMBOL, A, B)")
+            )
+        else:
+            old, other = map(self._expressions.atom, node.parts)
+            out.emit(node, "update_tensor(SYMBOL, A, B)", SYMBOL=symbol, A=old.code, B=other.code)
 
-        return update_whole
+    def _demand_writable(self, target: Node) -> None:
+        out, name = self._out, target.value
+        if name not in out.facts:
+            text = "if HOME is MISSING: check_writable(NAME, OUTER)"
+            home, outer = out.scope.variable(name), out.scope.outer_frame()
+            out.emit(target, text, HOME=home, NAME=name, OUTER=outer)
+        refuse_constant(out, name, target)
 
-    def _check_writable(self, target: Node, frame: Frame) -> None:
-        holder = frame
-        while holder is not None and target.value not in holder:
-            holder = holder[OUTER]
-        if holder is None:
-            raise unbound_error(target)
-        if constant_key(target.value) in holder:
-            raise constant_error(target.value, target)
+    def _bind(self, name: str, source: Node) -> None:
+        parts = source.parts if source.kind == "apply" and are_values(source.parts) else []
+        heads = [(x.kind, x.value) for x in parts[:2]]
+        if len(parts) == 3 and heads == [("name", "push"), ("name", name)]:
+            self._push(name, source)
+        else:
+            self._out.bind(name, self._expressions.compile(source))
 
-    def _at_element(
-        self, node: Node, value: Code, write: Callable[[Any, list[Any], Any], None]
-    ) -> Code:
-        root = node.parts[0]
-        steps: list[Callable[[Frame], list[Any]]] = []
-        while root.kind == "apply":
-            steps.insert(0, self._expressions.index(root.parts[1:]))
-            root = root.parts[0]
-        name, mark, is_variable = root.value, constant_key(root.value), root.kind == "name"
-        read = self._expressions.compile(root)
-
-        def change(frame: Frame) -> None:
-            # Everything is evaluated first, so that a value that holds the target forces a copy.
-            *path, last = [step(frame) for step in steps]
-            new = value(frame)
-            if is_variable and (name not in frame or mark in frame):
-                self._check_writable(root, frame)
-                frame[name] = self._lookup(frame, name)
-            container = owned(frame, name) if is_variable else read(frame)
-            try:
-                for index in path:
-                    if type(container) in (list, dict):
-                        container = owned(container, existing(container, index))
-                    else:
-                        container = element(container, index)
-                if not is_variable and not isinstance(container, ow.Tensor):
-                    # `net.parameters[0] -= step` changes a tensor. `:=` would change only a copy.
-                    is_update = node.kind == "update"
-                    if not (is_update and isinstance(element(container, last), ow.Tensor)):
-                        raise CortexError("Only a member's tensors can be changed.", root.place)
-                write(container, last, new)
-            except Exception as error:
-                raise located(error, root.place) from None
-
-        return change
-
-    def _value_for(self, name: str, node: Node) -> Code:
+    def _push(self, name: str, node: Node) -> None:
         """`xs := push[xs, v]` appends in place if nothing else holds `xs`, or loops would crawl."""
-        general = self._expressions.compile(node)
-        heads = [(x.kind, x.value) for x in node.parts[:2]] if node.kind == "apply" else []
-        if heads != [("name", "push"), ("name", name)] or len(node.parts) != 3:
-            return general
-        if node.parts[2].kind in ("slice", "ellipsis"):
-            return general
-        function, push = (
-            self._expressions.target(node.parts[0]),
-            self._expressions.builtins.get("push"),
+        out = self._out
+        brackets = Brackets(self._expressions, node, as_atoms=True)
+        (array, item), home = brackets.arguments, out.scope.variable(name)
+        if item.variable == name:
+            item = out.saved(item)  # An array that is pushed onto itself has a second holder.
+        out.code += out.release(node, keep=[item.code])
+        if not array.variable:  # Its temporary was a holder. The name is now read afresh.
+            brackets.arguments[0] = self._expressions.compile(node.parts[1])
+        tests = [
+            quote(node, "XS.__class__ is list and len(XS) < LONGEST_ARRAY", XS=home),
+            quote(node, "getrefcount(XS) == SOLE", XS=home, SOLE=self._sole_count(name)),
+            quote(
+                node,
+                "UNBOUND or TARGET is builtin('push')",
+                UNBOUND=all_of(node, means_builtin(node.parts[0], out.scope)),
+                TARGET=brackets.target(),
+            ),
+        ]
+        with out.block() as general:
+            out.bind(name, replace(brackets.value(), cases=()))
+        append = quote_block(node, "XS.append(ITEM)", XS=home, ITEM=item.code)
+        out.choose(node, [Case(tests, append)], general)
+
+    def _sole_count(self, name: str) -> int:
+        return SOLE_IN_LOCAL if self._out.scope.is_local(variable_key(name)) else SOLE_IN_ITEM
+
+    def _write_element(self, target: Node, symbol: str | None, source: Node) -> None:
+        out, root, steps = self._out, target.root, list[list[Node]]()
+        while target is not root:
+            target, *arguments = target.parts
+            steps.insert(0, arguments)
+        # Everything is evaluated first, so that a value that holds the target forces a copy.
+        indices = [[self._index_atom(x) for x in step] for step in steps]
+        value = self._expressions.atom(source)
+        if root.kind == "name" and value.variable == root.value:
+            value = out.saved(value)
+        out.code += out.release(root, [value.code, *(x.code for index in indices for x in index)])
+        is_variable = root.kind == "name"
+        container = self._owned_variable(root) if is_variable else self._expressions.compile(root)
+        container = container if is_variable else out.saved(container)
+        for index in indices[:-1]:
+            container = self._owned_element(root, container, index)
+        general = quote_block(
+            root,
+            "write(X, [INDEX], SYMBOL, V)"
+            if is_variable
+            else "write_to_member(X, [INDEX], SYMBOL, V)",
+            X=container.code,
+            INDEX=[x.code for x in indices[-1]],
+            SYMBOL=symbol,
+            V=value.code,
         )
-        item = self._expressions.compile(node.parts[2])
+        lookups = self._lookups(container, indices[-1]) if is_variable else []
+        out.choose(root, self._writes(root, container.code, lookups, symbol, value), general)
 
-        def append(frame: Frame) -> Any:
-            is_array = type(frame.get(name, MISSING)) is list
-            if not is_array or function(frame) is not push or len(frame[name]) >= LONGEST_ARRAY:
-                return general(frame)
-            new = item(frame)
-            owned(frame, name).append(new)
-            return frame[name]
+    def _index_atom(self, node: Node) -> Value:
+        if node.kind == "slice":
+            return self._out.atom(index_part(self._expressions, node))
+        return self._expressions.atom(node)
 
-        return append
+    def _lookups(self, container: Value, index: Index) -> list[Case]:
+        is_simple = self._out.is_hot and len(index) == 1
+        return self._out.lookups(container, index[0]) if is_simple else []
+
+    def _owned_variable(self, root: Node) -> Value:
+        out, name = self._out, root.value
+        self._demand_writable(root)
+        home = out.scope.variable(name, is_bound=name in out.facts)
+        if name not in out.facts:
+            text = "if HOME is MISSING: HOME = lookup(OUTER, KEY)"
+            out.emit(root, text, HOME=home, OUTER=out.scope.outer_frame(), KEY=variable_key(name))
+        text = "if getrefcount(HOME) > SOLE: HOME = copied(HOME)"
+        out.emit(root, text, HOME=home, SOLE=self._sole_count(name))
+        out.learn(name, Known.ANYTHING)
+        return Value(root, home, is_atom=True)
+
+    def _owned_element(self, root: Node, container: Value, index: Index) -> Value:
+        general = quote(root, "owned(X, [INDEX])", X=container.code, INDEX=[x.code for x in index])
+        text = "X[KEY] if getrefcount(X[KEY]) == SOLE else GENERAL"
+        cases = [
+            Case(
+                tests,
+                quote(root, text, X=container.code, KEY=key, SOLE=SOLE_IN_ITEM, GENERAL=general),
+                may_decline=True,
+            )
+            for tests, key, _ in self._lookups(container, index)
+        ]
+        return self._out.saved(Value(root, general, cases=cases))
+
+    def _writes(
+        self, root: Node, container: ast.expr, lookups: list[Case], symbol: str | None, value: Value
+    ) -> list[Case]:
+        text, is_number = "X[KEY] = V", self._out.is_a(float, value) if symbol else []
+        if is_number is None:
+            return []
+        if symbol:  # The grammar allows only + - * and /.
+            text = (
+                "old = X[(key := KEY)]\n"
+                f"if old.__class__ is float: X[key] = old {symbol} V\n"
+                "else:\n old = None\n raise DECLINED[0]"
+            )
+        return [
+            Case(
+                [*tests, *is_number],
+                quote_block(root, text, X=container, KEY=key, V=value.code),
+                may_decline=True,
+            )
+            for tests, key, _ in lookups
+        ]

@@ -80,7 +80,7 @@ def _sqrt(x: float) -> float:
     return math.sqrt(x)
 
 
-def _round(x: float) -> float:
+def rounded(x: float) -> float:
     fraction, integer = math.modf(x)
     return integer + math.copysign(abs(fraction) >= 0.5, x)
 
@@ -141,7 +141,7 @@ def _whole_part(rounding: Callable[[float], int]) -> Callable[[float], float]:
     return lambda x: float(rounding(x)) if math.isfinite(x) else x
 
 
-_PLAIN: dict[str, Callable[..., Any]] = {
+PLAIN: dict[str, Callable[..., Any]] = {
     "print": _print,
     "str": lambda value: text_of(value),
     "len": _len,
@@ -154,15 +154,16 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "upper": lambda text: _needs("upper", str, text).upper(),
     "lower": lambda text: _needs("lower", str, text).lower(),
 }
+"""None of these calls back into Cortex, so compiled code may call them directly."""
 _NUMERIC: dict[str, Callable[[float], float]] = {
     "abs": abs,
     "sqrt": _sqrt,
     "floor": _whole_part(math.floor),
     "ceil": _whole_part(math.ceil),
-    "round": _round,
+    "round": rounded,
 }
 BASICS: dict[str, Builtin] = {
-    **{name: Builtin(name, function) for name, function in _PLAIN.items()},
+    **{name: Builtin(name, function) for name, function in PLAIN.items()},
     **{name: _on_a_number(name, function) for name, function in _NUMERIC.items()},
     "min": _extreme("min", min),
     "max": _extreme("max", max),

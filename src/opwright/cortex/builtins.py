@@ -8,13 +8,14 @@ from opwright.cortex.basics import BASICS
 from opwright.cortex.derivatives import DERIVATIVES
 from opwright.cortex.functions import MISSING, Runtime
 from opwright.cortex.native import Builtin
+from opwright.cortex.scalars import SCALARS
 from opwright.cortex.tensors import LIBRARY
 
 
 class Builtins:
     def __init__(self, runtime: Runtime) -> None:
         jit = Builtin("jit", functools.partial(compiled.jit, runtime))
-        self._table: dict[str, Any] = {**LIBRARY, **BASICS, **DERIVATIVES, "jit": jit}
+        self._table: dict[str, Any] = {**LIBRARY, **SCALARS, **BASICS, **DERIVATIVES, "jit": jit}
         self.names = frozenset({*self._table, *models.NAMES})
 
     def get(self, name: str) -> Any:

@@ -7,18 +7,31 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from opwright.cortex.assignments import constant_error, unbound_error
 from opwright.cortex.brackets import call_problem
 from opwright.cortex.builtins import Builtins
 from opwright.cortex.functions import in_order
-from opwright.cortex.source import CortexError, suggestion
-from opwright.cortex.statements import misplaced
+from opwright.cortex.source import CortexError, located, suggestion
+from opwright.cortex.support import constant_error, unbound_error
 from opwright.cortex.syntax import Node
 from opwright.errors import ArgumentError
 
 Problems = Iterator[CortexError]
 MOST_PROBLEMS = 100
 """Each takes time in proportion to the program's length."""
+
+
+def misplaced(
+    block: Node, in_loop: bool = False, in_function: bool = False
+) -> Iterator[CortexError]:
+    for node in block.parts:
+        if node.kind in ("break", "continue") and not in_loop:
+            yield CortexError(f"{node.kind} is outside a loop.", node.place)
+        if node.kind == "return" and not in_function:
+            yield CortexError("return is outside a function.", node.place)
+        loops = node.kind in ("for", "while") or (in_loop and node.kind != "func")
+        for part in node.parts:
+            if part.kind == "statements":
+                yield from misplaced(part, loops, in_function or node.kind == "func")
 
 
 def _bound_by(node: Node) -> list[str]:
@@ -92,7 +105,7 @@ class Checker:
                     scope.bound.update(*map(_bound_by, [node, *part.own_statements()]))
                 yield from self._block(part, scope, set(constants))
             if node.kind in ("let", "constant", "for") and node.value in constants:
-                yield constant_error(node.value, node)
+                yield located(constant_error(node.value), node.place)
             scope.bound.update(_bound_by(node))
             if node.kind == "constant":
                 constants.add(node.value)
@@ -103,9 +116,9 @@ class Checker:
             for part in node.parts[1:]:
                 yield from self._expression(part, scope)
         elif node.value in constants or scope.is_outer_constant(node.value):
-            yield constant_error(node.value, node)
+            yield located(constant_error(node.value), node.place)
         elif not scope.may_hold(node.value):
-            yield unbound_error(node)
+            yield located(unbound_error(node.value), node.place)
             scope.bound.add(node.value)
 
     def _expression(self, node: Node, scope: _Scope) -> Problems:
@@ -144,7 +157,7 @@ class Checker:
         if not definitions and not callable(builtin):
             return
         if problem := call_problem(arguments):
-            yield problem
+            yield CortexError(problem[0], problem[1].place)
             return
         args = [x for x in arguments if not x.keyword]
         keywords = {x.keyword: x for x in arguments if x.keyword}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -16,14 +17,18 @@ from opwright.errors import ArgumentError
 from opwright.runtime.context import current, guard
 
 Frame: TypeAlias = dict[str, Any]
-"""One call's variables by name. Its other keys hold a space, so no name can meet them."""
-Code: TypeAlias = Callable[[Frame], Any]
+"""The program's names, or those of one call that its inner functions use. See `scopes.py`."""
 
-OUTER, WATCH = " outer", " watch"
+OUTER, WATCH, PRIVATE = " outer", " watch", " private"
 MISSING: Any = object()
 DEEPEST_CALL = 10_000
 _DEEPEST_CALLBACK = 200
-_CALLS_PER_EXTENSION = 16
+_CALLS_PER_EXTENSION = 32
+"""Each call hands on its `room` less one. The call that gets none goes through `Runtime.deeper`."""
+
+
+def variable_key(name: str) -> str:
+    return f"var {name}"
 
 
 def function_key(name: str) -> str:
@@ -58,16 +63,20 @@ class Runtime:
     """What the running code of one interpreter shares."""
 
     def __init__(self) -> None:
-        self.depth = self.callbacks = 0
+        self.room, self._depth, self.callbacks = _CALLS_PER_EXTENSION, 0, 0
         self.watch: Watch | None = None
+        self.names: dict[str, Any] = {"direct": True}
+        """All that compiled code can name, in place of Python's builtins."""
 
-    def lookup(self, frame: Frame, key: str) -> Any:
-        value = frame.get(key, MISSING)
-        while value is MISSING and (frame := frame[OUTER]) is not None:
-            if (watch := self.watch) is None or frame[WATCH] is watch:
+    def lookup(self, frame: Frame | None, key: str) -> Any:
+        """Searches the scopes around a function, from `frame` outwards."""
+        value, watch = MISSING, self.watch
+        while value is MISSING and frame is not None:
+            if watch is None or frame[WATCH] is watch:
                 value = frame.get(key, MISSING)
             else:
                 value = watch.read(frame, key)
+            frame = frame[OUTER]
         return value
 
     @contextmanager
@@ -78,13 +87,53 @@ class Runtime:
         finally:
             self.watch = before
 
+    def enter(self, code: Callable[..., Any], room: int, args: list[Any]) -> Any:
+        """Starts compiled code, and tells it whether it may be `direct`.
+
+        Direct code reads outer names unwatched, and computes on numbers without the library.
+        """
+        names, before = self.names, self.names["direct"]
+        try:
+            names["direct"] = not (self.watch or current.debugging or current.portable)
+            return _spreader(len(args))(code, room, args)
+        finally:
+            names["direct"] = before
+
+    def deeper(self, name: str, code: Callable[..., Any], args: list[Any]) -> Any:
+        depth = self._depth
+        if depth + _CALLS_PER_EXTENSION > DEEPEST_CALL:
+            raise _runaway(name, DEEPEST_CALL)
+        try:
+            self._depth += _CALLS_PER_EXTENSION
+            with headroom(1000):
+                return _spreader(len(args))(code, _CALLS_PER_EXTENSION, args)
+        finally:
+            self._depth = depth
+
+
+@functools.cache
+def _spreader(count: int) -> Callable[..., Any]:
+    """`code(room, *args)` for so many arguments. In Python 3.11, a star takes up the C stack."""
+    args = "".join(f", args[{n}]" for n in range(count))
+    text = f"lambda code, room, args: code(room{args})"
+    spreader: Callable[..., Any] = eval(compile(text, __file__, "eval"), {})
+    return spreader
+
+
+def _runaway(name: str, limit: int) -> ArgumentError:
+    return ArgumentError(
+        f"Calls are nested more than {limit:,} deep. Does the recursion of {name} end?"
+    )
+
 
 class Function:
+    """`code` is the Python function that it was compiled to. That takes its `room` first."""
+
     def __init__(
-        self, name: str, parameters: list[str], body: Code, outer: Frame, runtime: Runtime
+        self, name: str, parameters: tuple[str, ...], code: Callable[..., Any], runtime: Runtime
     ) -> None:
-        self.__name__, self.parameters, self.body = name, parameters, body
-        self.outer, self.runtime = outer, runtime
+        self.__name__, self.parameters, self.arity = name, parameters, len(parameters)
+        self.code, self.runtime = code, runtime
 
     def __repr__(self) -> str:
         return f"<func {self.__name__}>"
@@ -94,34 +143,15 @@ class Function:
         return inspect.signature(lambda *args, **kwargs: None)
 
     def invoke(self, args: list[Any], keywords: dict[str, Any]) -> Any:
-        if keywords or len(args) != len(self.parameters):
+        if keywords or len(args) != self.arity:
             args = in_order(self.__name__, self.parameters, args, keywords)
-        runtime = self.runtime
-        frame = dict(zip(self.parameters, args))  # noqa: B905 (it would double the cost)
-        frame[OUTER], frame[WATCH] = self.outer, runtime.watch
-        runtime.depth = depth = runtime.depth + 1
-        try:
-            signal = self.body(frame) if depth % _CALLS_PER_EXTENSION else self._deeper(frame)
-        finally:
-            runtime.depth = depth - 1
-        return signal[0] if signal else None
-
-    def _deeper(self, frame: Frame) -> Any:
-        if self.runtime.depth > DEEPEST_CALL:
-            raise self._runaway(DEEPEST_CALL)
-        with headroom(1000):
-            return self.body(frame)
-
-    def _runaway(self, limit: int) -> ArgumentError:
-        return ArgumentError(
-            f"Calls are nested more than {limit:,} deep. Does the recursion of {self.__name__} end?"
-        )
+        return self.runtime.enter(self.code, self.runtime.room - 1, args)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """For Python and the library. These calls use the C stack, so fewer may nest."""
         runtime = self.runtime
         if runtime.callbacks == _DEEPEST_CALLBACK:
-            raise self._runaway(_DEEPEST_CALLBACK)
+            raise _runaway(self.__name__, _DEEPEST_CALLBACK)
         watch = runtime.watch or (Watch() if current.trace else None)
         runtime.callbacks += 1
         try:
@@ -133,7 +163,7 @@ class Function:
 
 
 def in_order(
-    name: str, parameters: list[str], args: list[Any], keywords: dict[str, Any]
+    name: str, parameters: Sequence[str], args: list[Any], keywords: dict[str, Any]
 ) -> list[Any]:
     """One argument for each parameter."""
     for keyword in keywords:

@@ -5,17 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from opwright.cortex.builtins import Builtins
-from opwright.cortex.checker import Checker
+from opwright.cortex.checker import Checker, misplaced
 from opwright.cortex.conversion import from_python, with_floats
-from opwright.cortex.expressions import Expressions
-from opwright.cortex.functions import OUTER, WATCH, Frame, Runtime, function_key, headroom
+from opwright.cortex.functions import (
+    MISSING,
+    OUTER,
+    WATCH,
+    Frame,
+    Runtime,
+    function_key,
+    headroom,
+    variable_key,
+)
 from opwright.cortex.layout import DEEPEST
 from opwright.cortex.source import CortexError, Source, source_of
-from opwright.cortex.statements import Statements, misplaced
-from opwright.cortex.syntax import Node, parse
+from opwright.cortex.statements import compile_program
+from opwright.cortex.support import Support
+from opwright.cortex.syntax import parse
 from opwright.cortex.values import DEEPEST_DATA
 
-FRAMES = 6 * DEEPEST + 2 * DEEPEST_DATA
+FRAMES = 12 * DEEPEST + 2 * DEEPEST_DATA
 """Of Python's, for walking the deepest tree and the deepest value."""
 
 
@@ -26,9 +35,10 @@ class Interpreter:
     """
 
     def __init__(self, variables: Mapping[str, Any] | None = None) -> None:
-        runtime = Runtime()
-        self._expressions = Expressions(runtime, Builtins(runtime))
-        self._frame: Frame = {**from_python(variables or {}), OUTER: None, WATCH: None}
+        self._runtime = runtime = Runtime()
+        self._support = Support(runtime, Builtins(runtime))
+        given = {variable_key(name): x for name, x in from_python(variables or {}).items()}
+        self._frame: Frame = {**given, OUTER: None, WATCH: None, "__builtins__": runtime.names}
 
     def run(self, program: str | Path, name: str | None = None) -> Any:
         """Runs a text, or the file at a `Path`. If it ends in an expression, gives its value."""
@@ -36,17 +46,17 @@ class Interpreter:
             return with_floats(self._execute(source_of(program, name)))
 
     def __getitem__(self, name: str) -> Any:
-        is_function = name not in self._frame and function_key(name) in self._frame
-        return with_floats(self._frame[function_key(name) if is_function else name])
+        for key in (variable_key(name), function_key(name)):
+            if (value := self._frame.get(key, MISSING)) is not MISSING:
+                return with_floats(value)
+        raise KeyError(name)
 
     def _execute(self, source: Source) -> Any:
         tree = parse(source)
         for problem in misplaced(tree):
             raise problem
-        last = tree.parts[-1] if tree.parts and tree.parts[-1].kind == "evaluate" else None
-        rest = Node(tree.kind, None, tree.parts[: -1 if last else None], tree.place)
-        Statements(self._expressions).body(rest)(self._frame)
-        return self._expressions.compile(last.parts[0])(self._frame) if last else None
+        program = compile_program(tree, self._frame, self._support)
+        return self._runtime.enter(program, self._runtime.room, [])
 
 
 def check(

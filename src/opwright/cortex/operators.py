@@ -39,7 +39,7 @@ def _power(base: float, exponent: float) -> float:
         raise ArgumentError("A negative number has no fractional power.") from None
 
 
-def _remainder(a: float, b: float) -> float:
+def remainder(a: float, b: float) -> float:
     if b == 0:
         raise ZeroDivisionError
     return math.fmod(a, b) if math.isfinite(a) else math.nan
@@ -60,7 +60,7 @@ _SHARED: dict[str, Binary] = {
     "!=": operator.ne,
     **_ORDER,
 }
-ON_NUMBERS: dict[str, Binary] = {**_SHARED, "%": _remainder, "**": _power, "..": array_of_range}
+ON_NUMBERS: dict[str, Binary] = {**_SHARED, "%": remainder, "**": _power, "..": array_of_range}
 _ON_TENSORS: dict[str, Binary] = {
     **_SHARED,
     "%": operator.mod,
@@ -82,6 +82,9 @@ _OPERANDS = (*TENSORS, *_NUMBERS, bool)
 def binary(symbol: str, a: Any, b: Any) -> Any:
     if type(a) is float and type(b) is float and symbol in ON_NUMBERS:
         return ON_NUMBERS[symbol](a, b)
+    if type(a) is str and type(b) is str and symbol == "+":
+        check_text(len(a) + len(b))
+        return a + b
     if symbol == "..":
         return array_of_range(a, b)
     if isinstance(a, _NUMBERS) and isinstance(b, _NUMBERS) and symbol in ON_NUMBERS:
@@ -94,9 +97,7 @@ def binary(symbol: str, a: Any, b: Any) -> Any:
     if symbol in _ORDER and type(a) is type(b) is str:
         return _ORDER[symbol](a, b)
     if symbol == "+" and _joins_text(a) and _joins_text(b):
-        a, b = text_of(a), text_of(b)
-        check_text(len(a) + len(b))
-        return a + b
+        return binary("+", text_of(a), text_of(b))
     hint = ""
     if symbol == "+" and str in (type(a), type(b)):
         hint = " Make it a string with str."
@@ -174,3 +175,11 @@ def update_in_place(symbol: str, tensor: ow.Tensor, other: Any) -> None:
         other = _beside_integers(other, tensor)
     with writing_to(tensor):
         _IN_PLACE[symbol](tensor, live(other))
+
+
+def updated(symbol: str, old: Any, other: Any) -> Any:
+    """The value after `old += other`."""
+    if not isinstance(old, ow.Tensor):
+        return binary(symbol, old, other)
+    update_in_place(symbol, old, other)
+    return old

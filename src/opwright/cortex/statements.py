@@ -1,43 +1,59 @@
-"""Turns blocks and control flow into closures.
+"""Compiles a program to a Python function. This is the place to start reading the compiler.
 
-A statement's closure gives None to go on, `_BREAK`, `_CONTINUE`, or a 1-tuple to return.
+    func half[n] | return n / 2 ^
+
+becomes, with shorter names and without the check of `room`, which limits the depth of calls:
+
+    def code(room, n):
+        try:
+            return n / 2.0 if n.__class__ is float else binary("/", n, 2.0)
+        except Exception as error:
+            raise raised(error, source) from None
+    half = Function("half", ("n",), code, runtime)
 """
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+import ast
+from collections.abc import Callable
 from typing import Any
 
-from opwright.cortex.assignments import Assignments, constant_error
+from opwright.cortex.assignments import Assignments
+from opwright.cortex.emitter import Emitter, Known
 from opwright.cortex.expressions import Expressions
-from opwright.cortex.functions import Code, Frame, Function, constant_key, function_key
-from opwright.cortex.source import CortexError, located
+from opwright.cortex.functions import Frame, function_key
+from opwright.cortex.loops import Loops
+from opwright.cortex.scopes import Scope
+from opwright.cortex.support import FILE_NAME, Support
 from opwright.cortex.syntax import Node
-from opwright.cortex.values import DENSE, Varying, counted, kind_of, number
-from opwright.errors import DTypeError
+from opwright.cortex.templates import Block, definition, identifier, quote_block
+from opwright.runtime.context import collector_paused
 
-_BREAK, _CONTINUE = object(), object()
-Items = tuple[str | None, Iterable[tuple[Any, Any]]]
-"""The suffix of a loop's second variable, if it has one, and the values of both."""
+_PLACING_ERRORS = "try: BODY\nexcept Exception as error: raise raised(error, SOURCE) from None"
+_LONGEST_NESTED_CHAIN = 4
+"""Python nests each `elif` in the one before, so a longer chain is laid flat with a flag."""
 
 
-def misplaced(
-    block: Node, in_loop: bool = False, in_function: bool = False
-) -> Iterator[CortexError]:
-    for node in block.parts:
-        if node.kind in ("break", "continue") and not in_loop:
-            yield CortexError(f"{node.kind} is outside a loop.", node.place)
-        if node.kind == "return" and not in_function:
-            yield CortexError("return is outside a function.", node.place)
-        loops = node.kind in ("for", "while") or (in_loop and node.kind != "func")
-        for part in node.parts:
-            if part.kind == "statements":
-                yield from misplaced(part, loops, in_function or node.kind == "func")
+def compile_program(program: Node, frame: Frame, support: Support) -> Callable[[int], Any]:
+    """A function of `room` that runs it in `frame`, and gives its last expression's value."""
+    with collector_paused():
+        body = Statements(Scope(program, [], frame), support).body()
+        module = ast.Module([definition(program, "program", ["room"], body)], [])
+        code = compile(module, FILE_NAME, "exec", dont_inherit=True)
+    made: dict[str, Callable[[int], Any]] = {}
+    exec(code, frame, made)
+    return made["program"]
 
 
 class Statements:
-    def __init__(self, expressions: Expressions) -> None:
-        self._expressions, assignments = expressions, Assignments(expressions)
-        self._compilers: dict[str, Callable[[Node], Code]] = {
+    """Compiles one program or one function."""
+
+    def __init__(self, scope: Scope, support: Support) -> None:
+        self._scope, self._support, self._out = scope, support, Emitter(scope)
+        self._expressions = Expressions(self._out, support)
+        self._loops, assignments = (
+            Loops(self._expressions, self._block),
+            Assignments(self._expressions),
+        )
+        self._compilers: dict[str, Callable[[Node], None]] = {
             "let": assignments.let,
             "constant": assignments.let,
             "assign": assignments.assign,
@@ -45,153 +61,99 @@ class Statements:
             "evaluate": self._evaluate,
             "func": self._func,
             "if": self._if,
-            "while": self._while,
-            "for": self._for,
+            "while": self._loops.compile,
+            "for": self._loops.compile,
             "return": self._return,
-            "break": lambda node: lambda frame: _BREAK,
-            "continue": lambda node: lambda frame: _CONTINUE,
+            "break": lambda node: self._out.emit(node, "break"),
+            "continue": lambda node: self._out.emit(node, "continue"),
         }
 
-    def body(self, block: Node) -> Code:
-        """Of a program or a function. Its functions can be called above their definitions."""
-        codes = [self._compilers[node.kind](node) for node in block.parts]
-        first = {
-            x.value: code
-            for x, code in zip(block.parts[::-1], codes[::-1], strict=True)
-            if x.kind == "func"
-        }
-        early = list(first.values())
-        return _in_turn([*early, *(code for code in codes if code not in early)])
+    def body(self) -> Block:
+        """Each function's first definition comes first, so that it can be called from above."""
+        block = self._scope.body
+        early = set({x.value: x for x in reversed(block.parts) if x.kind == "func"}.values())
+        for node in sorted(block.parts, key=lambda x: x not in early):
+            is_result = (
+                not self._scope.outer and node is block.parts[-1] and node.kind == "evaluate"
+            )
+            self._return(node) if is_result else self._statement(node)
+        code = quote_block(
+            block, _PLACING_ERRORS, BODY=self._out.code, SOURCE=(*block.place.source,)
+        )
+        return [*self._scope.prologue(), *code]
 
-    def _block(self, block: Node) -> Code:
-        return _in_turn([self._compilers[node.kind](node) for node in block.parts])
+    def _block(self, block: Node) -> None:
+        for node in block.parts:
+            self._statement(node)
 
-    def _evaluate(self, node: Node) -> Code:
-        value = self._expressions.compile(node.parts[0])
+    def _statement(self, node: Node) -> None:
+        self._compilers[node.kind](node)
+        self._out.code += self._out.end_statement(node)
 
-        def evaluate(frame: Frame) -> None:
-            value(frame)
+    def _evaluate(self, node: Node) -> None:
+        self._expressions.atom(node.parts[0])
 
-        return evaluate
+    def _return(self, node: Node) -> None:
+        value = self._expressions.inline(node.parts[0]).code if node.parts else None
+        self._out.emit(node, "return (X,)" if self._loops.is_moved_out else "return X", X=value)
 
-    def _func(self, node: Node) -> Code:
-        parameters, body = node.parts[0].value, self.body(node.parts[1])
-        key, runtime = function_key(node.value), self._expressions.runtime
+    def _func(self, node: Node) -> None:
+        name, parameters = node.value, node.parts[0].value
+        scope = Scope(node.parts[1], parameters, self._scope)
+        label, given = f"code {node.place.offset}", scope.python_parameters()
+        entry = quote_block(
+            node,
+            "if not room: return deeper(NAME, CODE, [ARGS])",
+            NAME=name,
+            CODE=identifier(label),
+            ARGS=list(map(identifier, given)),
+        )
+        body = Statements(scope, self._support).body()
+        self._out.code.append(definition(node, label, ["room", *given], entry + body))
+        self._out.emit(
+            node,
+            "HOME = Function(NAME, PARAMETERS, CODE, runtime)",
+            HOME=self._scope.home(function_key(name)),
+            NAME=name,
+            PARAMETERS=tuple(parameters),
+            CODE=identifier(label),
+        )
 
-        def define(frame: Frame) -> None:
-            frame[key] = Function(node.value, parameters, body, frame, runtime)
+    def _if(self, node: Node) -> None:
+        out, branches, outcomes = self._out, [], []
+        for condition, block in zip(node.parts[::2], node.parts[1::2], strict=False):
+            with out.block() as before:
+                test = self._expressions.condition(condition)
+            after = out.end_statement(node)
+            with out.block() as body, out.branch() as facts:
+                self._block(block)
+            branches.append({"BEFORE": before, "TEST": test, "AFTER": after, "BODY": body})
+            outcomes.append(facts)
+        with out.block() as rest, out.branch() as facts:
+            if len(node.parts) % 2:
+                self._block(node.parts[-1])
+        self._join([*outcomes, facts])
+        if len(branches) <= _LONGEST_NESTED_CHAIN:
+            for holes in reversed(branches):
+                text = "BEFORE\nif TEST: AFTER; BODY\nelse: AFTER; REST"
+                rest = quote_block(node, text, **holes, REST=rest)
+            out.code += rest
+            return
+        flag = identifier(f"undecided {node.place.offset}")
+        out.emit(node, "FLAG = True", FLAG=flag)
+        for holes in branches:
+            text = "if FLAG:\n BEFORE\n if TEST: FLAG = False; AFTER; BODY\n else: AFTER"
+            out.emit(node, text, **holes, FLAG=flag)
+        out.emit(node, "if FLAG: REST", FLAG=flag, REST=rest)
 
-        return define
-
-    def _return(self, node: Node) -> Code:
-        if not node.parts:
-            return lambda frame: (None,)
-        value = self._expressions.compile(node.parts[0])
-        return lambda frame: (value(frame),)
-
-    def _if(self, node: Node) -> Code:
-        pairs = zip(node.parts[::2], node.parts[1::2], strict=False)
-        branches = [(self._expressions.condition(x), self._block(block)) for x, block in pairs]
-        otherwise = self._block(node.parts[-1]) if len(node.parts) % 2 else None
-
-        def choose(frame: Frame) -> Any:
-            for holds, block in branches:
-                if holds(frame):
-                    return block(frame)
-            return otherwise(frame) if otherwise else None
-
-        return choose
-
-    def _while(self, node: Node) -> Code:
-        holds, block = self._expressions.condition(node.parts[0]), self._block(node.parts[1])
-
-        def repeat(frame: Frame) -> Any:
-            while holds(frame):
-                if (signal := block(frame)) is not None and signal is not _CONTINUE:
-                    return None if signal is _BREAK else signal
-            return None
-
-        return repeat
-
-    def _for(self, node: Node) -> Code:
-        name, items, block = node.value, self._items(node.parts[0]), self._block(node.parts[1])
-        may_bind_constant = any(x.kind == "constant" for x in node.parts[1].own_statements())
-
-        def check(frame: Frame, second: str | None) -> None:
-            for bound in (name, second):
-                if bound and constant_key(bound) in frame:
-                    raise constant_error(bound, node)
-
-        def loop(frame: Frame) -> Any:
-            suffix, pairs = items(frame)
-            second = suffix and name + suffix
-            check(frame, second)
-            for item, extra in pairs:
-                if may_bind_constant:
-                    check(frame, second)
-                frame[name] = item
-                if second:
-                    frame[second] = extra
-                if (signal := block(frame)) is not None and signal is not _CONTINUE:
-                    return None if signal is _BREAK else signal
-            return None
-
-        return loop
-
-    def _items(self, node: Node) -> Callable[[Frame], Items]:
-        """A range is counted through, and not built."""
-        while node.kind == "group":
-            node = node.parts[0]
-        expressions, function, ends = self._expressions, None, []
-        value, builtin = expressions.compile(node), expressions.builtins.get("range")
-        if node.kind == "binary" and node.value == "..":
-            ends = node.parts
-        elif node.kind == "apply" and (node.parts[0].kind, node.parts[0].value) == (
-            "name",
-            "range",
-        ):
-            function, ends = expressions.target(node.parts[0]), node.parts[1:]
-        is_range = 0 < len(ends) <= 3 and all(x.kind not in ("slice", "ellipsis") for x in ends)
-        bounds = expressions.index(ends)
-
-        def items(frame: Frame) -> Items:
-            counts = is_range and (function is None or function(frame) is builtin)
-            given = bounds(frame) if counts else value(frame)
-            try:
-                if counts:
-                    return _numbered(counted(*[0.0] * (len(given) == 1), *given)[1])
-                return _items_of(given)
-            except Exception as error:
-                raise located(error, node.place) from None
-
-        return items
-
-
-def _numbered(items: Iterable[Any]) -> Items:
-    return "_index", zip(items, itertools.count(0.0))
-
-
-def _items_of(value: Any) -> Items:
-    if type(value) is dict:
-        return "_value", value.items()
-    if type(value) in (list, str):
-        return _numbered(value)
-    if isinstance(value, DENSE) and value.shape:
-        return _numbered(value)
-    if isinstance(value, (float, Varying, *DENSE)):
-        count = number(value, "A loop's count")
-        return None, zip(counted(0.0, count - count % 1)[1], itertools.repeat(None))
-    raise DTypeError(f"Cannot loop over {kind_of(value)}.")
-
-
-def _in_turn(codes: list[Code]) -> Code:
-    if len(codes) == 1:
-        return codes[0]
-
-    def run(frame: Frame) -> Any:
-        for code in codes:
-            if (signal := code(frame)) is not None:
-                return signal
-        return None
-
-    return run
+    def _join(self, outcomes: list[dict[str, Known]]) -> None:
+        """After an `if`, what is known is the least that any of its branches leaves."""
+        facts, found = self._out.facts, dict[str, list[Known]]()
+        for outcome in outcomes:
+            for name, known in outcome.items():
+                found.setdefault(name, []).append(known)
+        for name, levels in found.items():
+            if len(levels) == len(outcomes):
+                facts[name] = min(levels)
+            elif name in facts:
+                facts[name] = min(facts[name], *levels)

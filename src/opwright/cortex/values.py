@@ -106,8 +106,8 @@ def _check_depth(depth: int) -> None:
         raise ArgumentError(f"This value is nested more than {DEEPEST_DATA:,} deep.")
 
 
-def counted(start: Any, stop: Any, step: Any = 1.0) -> tuple[int, Iterator[float]]:
-    """The length of a range, and its numbers, which are made as they are needed."""
+def counted(start: Any, stop: Any, step: Any = 1.0) -> tuple[int, range | Iterator[float]]:
+    """The length of a range, and its numbers as they are needed. Whole ones are integers."""
     first, end, stride = (number(x, "Each part of a range") for x in (start, stop, step))
     if not stride or not all(map(math.isfinite, (first, end, stride, (end - first) / stride))):
         raise ArgumentError("A range needs finite ends, and a step other than 0.")
@@ -115,14 +115,14 @@ def counted(start: Any, stop: Any, step: Any = 1.0) -> tuple[int, Iterator[float
     if length and (first + (length - 1) * stride - end) * stride >= 0:  # It was rounded up.
         length -= 1
     if first.is_integer() and stride.is_integer():
-        return length, map(float, range(int(first), int(first) + length * int(stride), int(stride)))
+        return length, range(int(first), int(first) + length * int(stride), int(stride))
     return length, (first + n * stride for n in range(length))
 
 
 def array_of_range(start: Any, stop: Any, step: Any = 1.0) -> list[float]:
     length, numbers = counted(start, stop, step)
     check_length(length)
-    return list(numbers)
+    return list(map(float, numbers))
 
 
 def truthy(value: Any) -> bool:
