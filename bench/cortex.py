@@ -1,5 +1,9 @@
-"""A matrix product in Cortex, as loops and as tensors. Run `python -m bench.cortex [SIZE]`."""
+"""Cortex's scalar code beside CPython's, and a matrix product as loops and as tensors.
 
+Run `python -m bench.cortex [SIZE]`, where SIZE is the side of the matrices.
+"""
+
+import math
 import statistics
 import sys
 import time
@@ -7,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from bench.cortex_programs import PROGRAMS, Program
 from opwright.cortex import Interpreter
 
 PROGRAM = """
@@ -53,7 +58,28 @@ def _timed(cortex: Interpreter, expression: str) -> float:
     return time.perf_counter() - start
 
 
+def beside_python(program: Program, size: int, runs: int = 7) -> tuple[float, float]:
+    """The least CPU seconds of Cortex and of CPython, after checking that they agree."""
+    cortex = Interpreter()
+    cortex.run(program.cortex)
+    ways = (lambda: cortex.run(f"main[{size}]")), (lambda: program.python(size))
+    found, expected = (way() for way in ways)
+    assert found == expected or math.isclose(found, expected, rel_tol=1e-12)
+    least = [math.inf, math.inf]
+    for _ in range(runs):
+        for n, way in enumerate(ways):
+            start = time.process_time()
+            way()
+            least[n] = min(least[n], time.process_time() - start)
+    return least[0], least[1]
+
+
 if __name__ == "__main__":
+    print(f"{'':30}{'Cortex':>15}{'CPython':>15}")
+    for name, program in PROGRAMS.items():
+        ours, theirs = beside_python(program, program.size)
+        print(f"{name:30}{1000 * ours:12.1f} ms{1000 * theirs:12.1f} ms{ours / theirs:8.2f}x")
+    print()
     times = measure(int(sys.argv[1]) if sys.argv[1:] else 200)
     for name, time_taken in times.items():
         print(f"{name:30}{1000 * time_taken:12.2f} ms{times['loops'] / time_taken:10.0f}x")

@@ -52,8 +52,7 @@ def formula(
     leaves = [leaf for x in operands for leaf in (x.leaves if x.on_numbers else [x])]
     if (tests := out.is_a(float, *leaves)) is None:
         return result
-    if not result.is_comparison:
-        result.on_numbers, result.leaves = code, leaves
+    result.on_numbers, result.leaves = None if result.is_comparison else code, leaves
     if tests:
         result.cases = [Case(tests, code)]
         return result
@@ -79,4 +78,5 @@ def _power_or_remainder(out: Emitter, symbol: str, a: Value, b: Value, result: V
 
 
 def _known(operands: list[Value], keeps_whole: bool) -> Known:
-    return min(Known.WHOLE if keeps_whole else Known.NUMBER, *(x.known for x in operands))
+    is_whole = keeps_whole and all(Known.WHOLE in x.known for x in operands)
+    return Known.WHOLE if is_whole else Known.NUMBER

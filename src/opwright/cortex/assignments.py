@@ -4,6 +4,8 @@ An array is shared until one of its holders writes to it. Python counts the hold
 
     a[0] := v      if getrefcount(a) > 2: a = copied(a)
                    a[0] = v
+
+A local variable's flag `owns` saves the count on later writes.
 """
 
 import ast
@@ -11,10 +13,11 @@ from dataclasses import replace
 
 from opwright.cortex.access import SOLE_IN_ITEM, SOLE_IN_LOCAL
 from opwright.cortex.arithmetic import operation
-from opwright.cortex.brackets import Brackets, are_values, index_part, means_builtin
-from opwright.cortex.emitter import Case, Emitter, Known, Value
+from opwright.cortex.brackets import Brackets, index_part
+from opwright.cortex.emitter import TESTS, Case, Emitter, Known, Value
 from opwright.cortex.expressions import Expressions
 from opwright.cortex.functions import constant_key, variable_key
+from opwright.cortex.scopes import is_push
 from opwright.cortex.syntax import Node
 from opwright.cortex.templates import all_of, quote, quote_block
 
@@ -68,9 +71,7 @@ class Assignments:
         refuse_constant(out, name, target)
 
     def _bind(self, name: str, source: Node) -> None:
-        parts = source.parts if source.kind == "apply" and are_values(source.parts) else []
-        heads = [(x.kind, x.value) for x in parts[:2]]
-        if len(parts) == 3 and heads == [("name", "push"), ("name", name)]:
+        if is_push(name, source):
             self._push(name, source)
         else:
             self._out.bind(name, self._expressions.compile(source))
@@ -78,6 +79,7 @@ class Assignments:
     def _push(self, name: str, node: Node) -> None:
         """`xs := push[xs, v]` appends in place if nothing else holds `xs`, or loops would crawl."""
         out = self._out
+        self._expressions.borrowed.add(node.parts[1])
         brackets = Brackets(self._expressions, node, as_atoms=True)
         (array, item), home = brackets.arguments, out.scope.variable(name)
         if item.variable == name:
@@ -85,20 +87,23 @@ class Assignments:
         out.code += out.release(node, keep=[item.code])
         if not array.variable:  # Its temporary was a holder. The name is now read afresh.
             brackets.arguments[0] = self._expressions.compile(node.parts[1])
-        tests = [
-            quote(node, "XS.__class__ is list and len(XS) < LONGEST_ARRAY", XS=home),
-            quote(node, "getrefcount(XS) == SOLE", XS=home, SOLE=self._sole_count(name)),
-            quote(
-                node,
-                "UNBOUND or TARGET is builtin('push')",
-                UNBOUND=all_of(node, means_builtin(node.parts[0], out.scope)),
-                TARGET=brackets.target(),
-            ),
-        ]
         with out.block() as general:
-            out.bind(name, replace(brackets.value(), cases=()))
+            out.store(home, replace(brackets.value(), cases=()))
+            out.disown(node, name)
+        tests = [] if array.known is Known.ARRAY else [quote(node, TESTS[Known.ARRAY], X=home)]
+        is_sole = quote(node, "getrefcount(XS) == SOLE", XS=home, SOLE=self._sole_count(name))
+        if flag := out.scope.owns(name):
+            is_sole = quote(node, "FLAG is True or (FLAG := IS_SOLE)", FLAG=flag, IS_SOLE=is_sole)
+        tests += [is_sole, quote(node, "len(XS) < LONGEST_ARRAY", XS=home)]
+        if unhidden := out.means_builtin(node, "push"):
+            text = "UNHIDDEN or TARGET is builtin('push')"
+            tests.append(
+                quote(node, text, UNHIDDEN=all_of(node, unhidden), TARGET=brackets.target())
+            )
         append = quote_block(node, "XS.append(ITEM)", XS=home, ITEM=item.code)
         out.choose(node, [Case(tests, append)], general)
+        out.wish([array], Known.ARRAY)
+        out.learn(name, Known.ANYTHING if unhidden else Known.ARRAY)
 
     def _sole_count(self, name: str) -> int:
         return SOLE_IN_LOCAL if self._out.scope.is_local(variable_key(name)) else SOLE_IN_ITEM
@@ -139,7 +144,7 @@ class Assignments:
 
     def _lookups(self, container: Value, index: Index) -> list[Case]:
         is_simple = self._out.is_hot and len(index) == 1
-        return self._out.lookups(container, index[0]) if is_simple else []
+        return self._out.lookups(container, index[0], Known.ARRAY) if is_simple else []
 
     def _owned_variable(self, root: Node) -> Value:
         out, name = self._out, root.value
@@ -148,10 +153,12 @@ class Assignments:
         if name not in out.facts:
             text = "if HOME is MISSING: HOME = lookup(OUTER, KEY)"
             out.emit(root, text, HOME=home, OUTER=out.scope.outer_frame(), KEY=variable_key(name))
+            out.learn(name, Known.ANYTHING)
         text = "if getrefcount(HOME) > SOLE: HOME = copied(HOME)"
-        out.emit(root, text, HOME=home, SOLE=self._sole_count(name))
-        out.learn(name, Known.ANYTHING)
-        return Value(root, home, is_atom=True)
+        if flag := out.scope.owns(name):
+            text = f"if FLAG is not True:\n {text}\n FLAG = True"
+        out.emit(root, text, HOME=home, SOLE=self._sole_count(name), FLAG=flag)
+        return Value(root, home, out.facts[name], is_atom=True, variable=name)
 
     def _owned_element(self, root: Node, container: Value, index: Index) -> Value:
         general = quote(root, "owned(X, [INDEX])", X=container.code, INDEX=[x.code for x in index])
@@ -174,9 +181,8 @@ class Assignments:
             return []
         if symbol:  # The grammar allows only + - * and /.
             text = (
-                "old = X[(key := KEY)]\n"
-                f"if old.__class__ is float: X[key] = old {symbol} V\n"
-                "else:\n old = None\n raise DECLINED[0]"
+                f"if (old := X[KEY]).__class__ is float: X[KEY] = old {symbol} V\n"
+                "else:\n old = None\n raise LookupError"
             )
         return [
             Case(

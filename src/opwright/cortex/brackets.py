@@ -10,23 +10,25 @@ import ast
 from functools import partial
 from typing import TYPE_CHECKING
 
-from opwright.cortex.emitter import Case, Tests, Value
+from opwright.cortex.emitter import Case, Known, Tests, Value
 from opwright.cortex.functions import function_key, variable_key
-from opwright.cortex.scopes import Scope
 from opwright.cortex.syntax import Node
-from opwright.cortex.templates import quote
+from opwright.cortex.templates import all_of, quote
 
 if TYPE_CHECKING:
     from opwright.cortex.expressions import Expressions
 
-_ON_A_NUMBER = {
-    "abs": "abs(X)",
-    "sqrt": "sqrt(X)",
-    "floor": "0.0 + floor(X)",
-    "ceil": "0.0 + ceil(X)",
-    "round": "rounded(X)",
-}
 _HAS_LENGTH = "X.__class__ is list or X.__class__ is str or X.__class__ is dict"
+_OF_ONE_ARGUMENT: dict[str, tuple[type, str, Known]] = {
+    "abs": (float, "abs(X)", Known.NUMBER),
+    "sqrt": (float, "sqrt(X)", Known.NUMBER),
+    "floor": (float, "0.0 + floor(X)", Known.WHOLE),
+    "ceil": (float, "0.0 + ceil(X)", Known.WHOLE),
+    "round": (float, "rounded(X)", Known.WHOLE),
+    "upper": (str, "X.upper()", Known.ANYTHING),
+    "lower": (str, "X.lower()", Known.ANYTHING),
+}
+"""For an argument of this type: the builtin's code, and what is known of the result."""
 
 
 def call_problem(arguments: list[Node]) -> tuple[str, Node] | None:
@@ -48,16 +50,6 @@ def are_values(arguments: list[Node]) -> bool:
     return all(x.kind not in ("slice", "ellipsis") for x in arguments)
 
 
-def unbound(node: Node, scope: Scope, *keys: str) -> Tests:
-    """The tests that no scope binds these keys, and that a search for them may be skipped."""
-    homes = [home for key in keys for home in scope.homes(key)]
-    return [quote(node, "direct"), *(quote(node, "X is MISSING", X=x) for x in homes)]
-
-
-def means_builtin(head: Node, scope: Scope) -> Tests:
-    return unbound(head, scope, variable_key(head.value), function_key(head.value))
-
-
 def index_part(expressions: Expressions, node: Node, is_call: ast.expr | None = None) -> Value:
     """One argument. If `is_call` holds, the `a` of `a: b` is a parameter's name and is not read."""
     if node.kind != "slice":
@@ -67,7 +59,7 @@ def index_part(expressions: Expressions, node: Node, is_call: ast.expr | None = 
     def end(part: Node | None) -> Value:
         if part is None:
             return Value(node, quote(node, "None"))
-        value = expressions.inline(part)  # For a name, this emits no statement.
+        value = expressions.inline(part)
         if is_call and node.keyword and part is node.parts[0]:
             return Value(part, quote(part, "None if CALL else X", CALL=is_call, X=value.code))
         return value
@@ -107,7 +99,14 @@ class Brackets:
         )
         if not self._has_cases:
             return Value(node, general)
-        return Value(node, general, cases=[*self._indexings(), *self._calls(), *self._builtins()])
+        builtins, known = self._builtins()
+        indexings, calls = self._indexings(), self._calls()
+        is_position = indexings and Known.WHOLE in self.arguments[0].known
+        is_row = self._head.kind == "apply"
+        cases = [*(indexings + calls if is_position or is_row else calls + indexings), *builtins]
+        is_sure = bool(builtins) and not builtins[-1].tests
+        spare = self._holder.code if self._holder and self._head.kind == "apply" else None
+        return Value(node, general, known if is_sure else Known.ANYTHING, cases, spare=spare)
 
     def _held_target(self) -> Value | None:
         """The target if it is computed, or its variable if it probably has one."""
@@ -120,7 +119,8 @@ class Brackets:
         if is_function and not out.scope.sees(variable_key(name)):
             return None
         home = out.scope.variable(name, is_bound=name in out.facts)
-        return Value(self._head, home, is_atom=True)
+        known = out.facts.get(name, Known.ANYTHING)
+        return Value(self._head, home, known, is_atom=True, variable=name)
 
     @property
     def _is_builtin(self) -> bool:
@@ -132,7 +132,9 @@ class Brackets:
         are_inert = all(
             x.kind == "literal" or (x.kind == "name" and x.value in out.facts) for x in self._nodes
         )
-        if name and not (are_inert or self._is_builtin or name in out.facts):
+        if not name or are_inert or self._is_builtin:
+            return
+        if name not in out.facts and not out.scope.has_function(name):
             home = self._holder.code if self._holder else out.scope.homes(function_key(name))[0]
             out.emit(self._node, "if HOME is MISSING: (TARGET,)", HOME=home, TARGET=self.target())
 
@@ -166,21 +168,26 @@ class Brackets:
         held = self._holder
         return [
             Case(tests, quote(self._node, "X[KEY]", X=held.code, KEY=key), may_decline=True)
-            for tests, key, _ in self._out.lookups(held, self.arguments[0], in_text=True)
+            for tests, key, _ in self._out.lookups(held, self.arguments[0], Known.SEQUENCE)
         ]
 
     def _calls(self) -> list[Case]:
         node, name, scope = self._node, self._name, self._out.scope
-        callees: list[tuple[Tests, ast.expr]] = [([], self._holder.code)] if self._holder else []
+        callees: list[tuple[Tests, ast.expr]] = []
+        if self._holder and not self._holder.known:
+            is_function = quote(node, "F.__class__ is Function", F=self._holder.code)
+            callees.append(([is_function], self._holder.code))
         if name and scope.sees(key := function_key(name)):
-            callees.append((unbound(node, scope, variable_key(name)), scope.homes(key)[0]))
+            callees.append(
+                (self._out.hidden_by_none(node, variable_key(name)), scope.homes(key)[0])
+            )
         given = list(zip(self._nodes, self.arguments, strict=True))
         args = [quote(node, "X.stop", X=x.code) if part.keyword else x.code for part, x in given]
         names = tuple(x.keyword for x in self._nodes if x.keyword)
-        fits = "F.__class__ is Function and F.arity == COUNT"
+        fits = "F.arity == COUNT"
         if names:
             fits += " and F.parameters[-len(NAMES):] == NAMES"
-        return [
+        cases = [
             Case(
                 [*tests, quote(node, fits, F=callee, COUNT=len(args), NAMES=names)],
                 # Python 3.11 is slow to call an attribute that is no method, unless it is named.
@@ -188,27 +195,47 @@ class Brackets:
             )
             for tests, callee in callees
         ]
+        if name and callees and not names and (link := scope.link(name, len(args))):
+            is_linked = quote(node, "direct and LINK is not None", LINK=link)
+            cases.insert(
+                0, Case([is_linked], quote(node, "LINK(room - 1, ARGS)", LINK=link, ARGS=args))
+            )
+        return cases
 
-    def _builtins(self) -> list[Case]:
+    def _builtins(self) -> tuple[list[Case], Known]:
+        """Also what is known of the result, if any of them applies."""
         node, name, args = self._node, self._name, self.arguments
         if not name or not self._is_builtin or not are_values(self._nodes):
-            return []
-        codes, is_builtin = [x.code for x in args], means_builtin(self._head, self._out.scope)
-        support, cases = self._expressions.support, []
+            return [], Known.ANYTHING
+        support, codes = self._expressions.support, [x.code for x in args]
+        cases, known = [], Known.NUMBER
+        tests: Tests | None = None
         if name == "len" and len(args) == 1:
-            tests = [*is_builtin, quote(node, _HAS_LENGTH, X=codes[0])]
-            cases.append(Case(tests, quote(node, "0.0 + len(X)", X=codes[0])))
-        if function := support.plain_function(name, len(args)):
-            return [*cases, Case(is_builtin, quote(node, "F(ARGS)", F=function, ARGS=codes))]
-        code, tests = None, []
-        if name in _ON_A_NUMBER and len(args) == 1:
-            code = quote(node, _ON_A_NUMBER[name], X=codes[0])
+            is_sure = Known.SEQUENCE in args[0].known
+            tests = [] if is_sure else [quote(node, _HAS_LENGTH, X=codes[0])]
+            code, known = quote(node, "0.0 + len(X)", X=codes[0]), Known.WHOLE
+        elif name in _OF_ONE_ARGUMENT and len(args) == 1:
+            kind, text, known = _OF_ONE_ARGUMENT[name]
+            tests, code = self._out.is_a(kind, *args), quote(node, text, X=codes[0])
         elif name in ("min", "max") and len(args) > 1:
-            tests = [quote(node, "X == X", X=x) for x in codes]  # Python's would skip a NaN.
-            code = quote(node, "min(ARGS)" if name == "min" else "max(ARGS)", ARGS=codes)
+            # Python's own would skip a NaN.
+            numbers = all_of(node, [quote(node, "X == X", X=x) for x in codes])
+            text = f"{name}(ARGS) if NUMBERS else nan"
+            tests, code = (
+                self._out.is_a(float, *args),
+                quote(node, text, ARGS=codes, NUMBERS=numbers),
+            )
         elif function := support.scalar_function(name, len(args)):
-            code = quote(node, "F(ARGS)", F=function, ARGS=codes)
-        if code is None or (are_numbers := self._out.is_a(float, *args)) is None:
-            return []
-        may_decline = name in ("sqrt", "floor", "ceil")
-        return [Case([*is_builtin, *are_numbers, *tests], code, may_decline)]
+            tests, code = (
+                self._out.is_a(float, *args),
+                quote(node, "F(ARGS)", F=function, ARGS=codes),
+            )
+        if tests is not None:
+            cases.append(Case(tests, code, may_decline=name in ("sqrt", "floor", "ceil")))
+        if function := support.plain_function(name, len(args)):
+            cases.append(Case([], quote(node, "F(ARGS)", F=function, ARGS=codes)))
+        if not cases:
+            return [], Known.ANYTHING
+        is_builtin = self._out.means_builtin(node, name)
+        cases = [x._replace(tests=is_builtin + x.tests) for x in cases]
+        return cases, Known.ANYTHING if tests is None else known

@@ -15,10 +15,10 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from enum import IntEnum
+from enum import IntFlag
 from typing import Any, NamedTuple
 
-from opwright.cortex.functions import variable_key
+from opwright.cortex.functions import function_key, variable_key
 from opwright.cortex.scopes import Scope
 from opwright.cortex.syntax import Node
 from opwright.cortex.templates import Block, all_of, identifier, quote, quote_block
@@ -27,15 +27,33 @@ Tests = list[ast.expr]
 _ATTEMPT = "try: QUICK\nexcept DECLINED: GENERAL"
 
 
-class Known(IntEnum):
-    """What is sure about a value. Each level implies those before it."""
+class Known(IntFlag):
+    """What is sure about a value. Where two paths meet, `&` gives what holds on both."""
 
     ANYTHING = 0
     NUMBER = 1
-    WHOLE = 2
+    WHOLE = 2 | NUMBER
     """A number with no fraction, which includes infinity and NaN."""
-    POSITION = 3
+    POSITION = 4 | WHOLE
     """A whole number from 0, in a variable whose `position_of` holds it as a Python integer."""
+    SEQUENCE = 8
+    """An array or a string."""
+    ARRAY = 16 | SEQUENCE
+    BUILTIN = 32
+    """Of a name, and not of a value: nothing hides the builtin."""
+
+
+TESTS = {
+    Known.NUMBER: "X.__class__ is float",
+    Known.WHOLE: "X.__class__ is float and X.is_integer()",
+    Known.POSITION: "X.__class__ is float and X.is_integer() and X >= 0.0",
+    Known.SEQUENCE: "X.__class__ is list or X.__class__ is str",
+    Known.ARRAY: "X.__class__ is list",
+}
+_TYPES: dict[Known, type] = {
+    **dict.fromkeys([Known.NUMBER, Known.WHOLE, Known.POSITION], float),
+    Known.ARRAY: list,
+}
 
 
 def position_of(name: str) -> ast.expr:
@@ -64,9 +82,19 @@ class Value:
     on_numbers: ast.expr | None = None
     """For plain arithmetic: its code if all of its `leaves` are numbers."""
     leaves: Sequence[Value] = ()
+    spare: ast.expr | None = None
+    """A temporary that nothing else needs, and that can take the result."""
     is_comparison: bool = False
     """Its cases give booleans."""
     is_boolean: bool = False
+
+    @property
+    def is_number(self) -> bool:
+        return Known.NUMBER in self.known
+
+    @property
+    def known_of_copy(self) -> Known:
+        return Known.WHOLE if self.known is Known.POSITION else self.known
 
 
 class Emitter:
@@ -78,8 +106,12 @@ class Emitter:
         bound = [x for x in given if scope.outer or scope.is_global(variable_key(x))]
         self.facts = ChainMap(dict.fromkeys(bound, Known.ANYTHING))
         """The variables that are surely bound here. No call can change them."""
+        self.builtins: set[str] = set()
+        """The names that surely mean a builtin here."""
         self.wishes: dict[str, Known] = {}
         """What would have saved a test, had it been known. `loops.py` acts on it."""
+        self.sources: list[tuple[str, Sequence[Value]]] = []
+        """The operands from which each variable was computed."""
         self.stored: dict[str, Known] = {}
         """The least that is known of the values which each variable was given."""
         self._temporaries = 0
@@ -129,8 +161,8 @@ class Emitter:
         for tests, quick, may_decline in reversed(cases):
             if may_decline:
                 quick = quote_block(node, _ATTEMPT, QUICK=quick, GENERAL=general)
-            test = all_of(node, tests)
-            code = quote_block(node, "if TEST: A\nelse: B", TEST=test, A=quick, B=code)
+            text = "if TEST: A\nelse: B" if tests else "A"
+            code = quote_block(node, text, TEST=all_of(node, tests), A=quick, B=code)
         self.code += code
 
     def store(self, target: ast.expr, value: Value) -> None:
@@ -138,23 +170,36 @@ class Emitter:
             return quote_block(value.node, "TARGET = CODE", TARGET=target, CODE=code)
 
         cases = [x._replace(code=assignment(x.code)) for x in value.cases]
-        self.choose(value.node, cases, assignment(value.code))
+        self.choose(value.node, cases, assignment(self._general(value)))
 
     def bind(self, name: str, value: Value) -> None:
         self.store(self.scope.variable(name, is_bound=True), value)
-        self.learn(name, min(value.known, Known.WHOLE))
+        self.learn(name, value.known_of_copy)
+        self.disown(value.node, name)
+        self.sources.append((name, value.leaves or [value]))
+
+    def disown(self, node: Node, name: str) -> None:
+        """From here on, the variable's array may have another holder."""
+        if flag := self.scope.owns(name):
+            self.emit(node, "FLAG = False", FLAG=flag)
 
     def learn(self, name: str, known: Known) -> None:
         self.facts[name] = known
-        self.stored[name] = min(known, self.stored.get(name, known))
+        self.stored[name] = known & self.stored.get(name, known)
 
     def saved(self, value: Value) -> Value:
-        made = self.temporary(holds=not (value.known or value.is_boolean))
+        made = value.spare or self.temporary(holds=not (value.is_number or value.is_boolean))
         self.store(made, value)
-        known, is_boolean = min(value.known, Known.WHOLE), value.is_boolean
-        return Value(
-            value.node, made, known, is_atom=True, leaves=value.leaves, is_boolean=is_boolean
-        )
+        known, leaves, is_boolean = value.known_of_copy, value.leaves, value.is_boolean
+        return Value(value.node, made, known, is_atom=True, leaves=leaves, is_boolean=is_boolean)
+
+    def _general(self, value: Value) -> ast.expr:
+        """A formula's general form releases its operands, so that its quick cases need not."""
+        held = [x.code for x in value.leaves if value.cases and x.code in self._held]
+        for temporary in held:
+            del self._held[temporary]
+        emptied = [quote(value.node, "(X := None)", X=x) for x in held]
+        return quote(value.node, "(X, REST)[0]", X=value.code, REST=emptied) if held else value.code
 
     def atom(self, value: Value) -> Value:
         return value if value.is_atom else self.saved(value)
@@ -163,7 +208,7 @@ class Emitter:
         """The same value with no cases, so that its `code` is all of it."""
         if any(case.may_decline for case in value.cases):
             return self.saved(value)
-        code = value.code
+        code = self._general(value)
         for tests, quick, _ in reversed(value.cases):
             test = all_of(value.node, tests)
             code = quote(value.node, "A if TEST else B", A=quick, TEST=test, B=code)
@@ -189,7 +234,7 @@ class Emitter:
         tests = {}
         for value in values:
             is_literal = isinstance(value.code, ast.Constant)
-            sure = float if value.known else type(value.node.value) if is_literal else None
+            sure = type(value.node.value) if is_literal else _TYPES.get(value.known)
             if sure and sure is not kind:
                 return None
             if not sure:
@@ -198,7 +243,7 @@ class Emitter:
                 )
                 tests[value.variable or value.code] = test
         if kind is float:
-            self._wish(values, Known.NUMBER)
+            self.wish(values, Known.NUMBER)
         return list(tests.values())
 
     def as_position(self, index: Value) -> Case | None:
@@ -210,28 +255,46 @@ class Emitter:
             return Case([], quote(node, "N", N=int(node.value))) if node.value % 1 == 0 else None
         if index.variable and index.known is Known.POSITION:
             return Case([], position_of(index.variable))
-        self._wish(index.leaves, Known.WHOLE)
-        self._wish([index], Known.POSITION)
+        self.wish(index.leaves, Known.WHOLE)
+        self.wish([index], Known.POSITION)
         tests.append(quote(node, "X >= 0.0", X=code))
-        if index.known < Known.WHOLE:
+        if Known.WHOLE not in index.known:
             tests.append(quote(node, "X.is_integer()", X=code))
-        return Case(tests, quote(node, "floor(X)", X=code))
+        return Case(tests, quote(node, "trunc(X)", X=code))
 
-    def lookups(self, container: Value, index: Value, *, in_text: bool = False) -> list[Case]:
-        """When `container[index]` is plain Python, and each time the code for the subscript."""
+    def lookups(self, container: Value, index: Value, wanted: Known) -> list[Case]:
+        """When `container[index]` is plain Python, and each time the code for the subscript.
+
+        Positions serve for a container that is `wanted`: a `SEQUENCE` to read, an `ARRAY` to write.
+        """
         node, found = index.node, []
-        if self.is_a(list, container) is None:
+        if container.is_number or isinstance(container.code, ast.Constant):
             return []
         if position := self.as_position(index):
-            text = "X.__class__ is list" + " or X.__class__ is str" * in_text
-            found.append(
-                Case([quote(node, text, X=container.code), *position.tests], position.code)
-            )
-        is_key = quote(node, "K.__class__ is str or K.__class__ is float", K=index.code)
-        is_sure = index.known or self.is_a(str, index) == []
-        is_dictionary = quote(node, "X.__class__ is dict", X=container.code)
-        return [*found, Case([is_dictionary] if is_sure else [is_dictionary, is_key], index.code)]
+            if Known.WHOLE in index.known:  # Any other index suggests a key or an argument.
+                self.wish([container], wanted)
+            if wanted in container.known:
+                return [position]
+            is_wanted = quote(node, TESTS[wanted], X=container.code)
+            found.append(Case([is_wanted, *position.tests], position.code))
+        tests = [quote(node, "X.__class__ is dict", X=container.code)]
+        if not index.is_number and self.is_a(str, index) != []:
+            tests.append(quote(node, "K.__class__ is str or K.__class__ is float", K=index.code))
+        return [*found, Case(tests, index.code)]
 
-    def _wish(self, values: Iterable[Value], known: Known) -> None:
+    def wish(self, values: Iterable[Value], known: Known) -> None:
         for name in filter(None, (x.variable for x in values)):
-            self.wishes[name] = max(known, self.wishes.get(name, known))
+            self.wishes[name] = known | self.wishes.get(name, known)
+
+    def hidden_by_none(self, node: Node, *keys: str) -> Tests:
+        """The tests that no scope binds these keys, and that a search for them may be skipped."""
+        homes = [home for key in keys for home in self.scope.homes(key)]
+        return [quote(node, "direct"), *(quote(node, "X is MISSING", X=x) for x in homes)]
+
+    def means_builtin(self, node: Node, name: str) -> Tests:
+        if name in self.builtins:
+            return []
+        keys = variable_key(name), function_key(name)
+        if not any(map(self.scope.sees, keys)):
+            self.wishes[name] = Known.BUILTIN
+        return self.hidden_by_none(node, *keys)

@@ -21,6 +21,8 @@ class Expressions:
         self.out, self.support = out, support
         self.deferring: ast.expr | None = None
         """Inside `lazy[...]`: the flag that says whether that `lazy` is the builtin."""
+        self.borrowed: set[Node] = set()
+        """The names that are read without giving their array another holder."""
 
     def compile(self, node: Node) -> Value:
         value: Value = getattr(self, "_" + node.kind)(node)
@@ -38,7 +40,7 @@ class Expressions:
     def condition(self, node: Node, user: Node | None = None) -> ast.expr:
         """Code that Python's `if` can test. An error points at `user`, if one is given."""
         value, place = self.compile(node), user or node
-        if value.is_boolean or value.known:
+        if value.is_boolean or value.is_number:
             return self.out.inline(value).code
         if value.is_comparison or not self.out.is_hot:
             return self.out.inline(
@@ -61,6 +63,8 @@ class Expressions:
 
     def _name(self, node: Node) -> Value:
         name, scope, facts = node.value, self.out.scope, self.out.facts
+        if node not in self.borrowed:
+            self.out.disown(node, name)
         home = scope.variable(name, is_bound=name in facts)
         bound = Value(node, home, facts.get(name, Known.ANYTHING), is_atom=True, variable=name)
         if name in facts:
@@ -116,7 +120,7 @@ class Expressions:
             return Value(node, code, is_boolean=True)
         value = operand(self.out, node.value, self.compile(node.parts[0]))
         result = Value(node, quote(node, "unary(SYMBOL, X)", SYMBOL=node.value, X=value.code))
-        if not self.out.is_hot and not (value.known and value.is_atom):
+        if not self.out.is_hot and not (value.is_number and value.is_atom):
             return result
         code = quote(node, "-X" if node.value == "-" else "+X", X=value.on_numbers or value.code)
         return formula(self.out, result, code, [value], keeps_whole=True)

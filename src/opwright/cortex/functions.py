@@ -20,7 +20,8 @@ Frame: TypeAlias = dict[str, Any]
 """The program's names, or those of one call that its inner functions use. See `scopes.py`."""
 
 OUTER, WATCH, PRIVATE = " outer", " watch", " private"
-MISSING: Any = object()
+MISSING: Any = type("Missing", (), {"arity": -1})()
+"""What an unbound name holds. No call fits its `arity`, which saves calls a test for it."""
 DEEPEST_CALL = 10_000
 _DEEPEST_CALLBACK = 200
 _CALLS_PER_EXTENSION = 32
@@ -33,6 +34,11 @@ def variable_key(name: str) -> str:
 
 def function_key(name: str) -> str:
     return f"func {name}"
+
+
+def link_key(name: str, arity: int) -> str:
+    """Holds the code of the program's function, or None unless `name[...]` surely calls it."""
+    return f"link {name} {arity}"
 
 
 def constant_key(name: str) -> str:
@@ -160,6 +166,11 @@ class Function:
                 return mapped(live, result)
         finally:
             runtime.callbacks -= 1
+
+
+def unlink(frame: Frame, name: str) -> None:
+    if (function := frame.get(function_key(name), MISSING)) is not MISSING:
+        frame[link_key(name, function.arity)] = None
 
 
 def in_order(

@@ -12,6 +12,7 @@ import opwright as ow
 from opwright.cortex.native import Native
 from opwright.frontend.tracing.trace import Trace, node_of
 from opwright.runtime.context import current, setting
+from opwright.runtime.operation import Operation
 from opwright.targets.llvm.scalar_function import scalar_function
 
 _BY_ARITY = {
@@ -38,7 +39,7 @@ class Scalar(Native):
             result = node_of(
                 self.function(*[trace.input((), ow.float64) for _ in range(self.arity)])
             )
-        return scalar_function(trace.graph([result]))
+        return scalar_function(Operation(trace.graph([result])).graph)
 
     def invoke(self, args: list[Any], keywords: dict[str, Any]) -> Any:
         are_numbers = len(args) == self.arity and all(type(x) is float for x in args)

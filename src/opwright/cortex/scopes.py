@@ -14,7 +14,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from opwright.cortex.functions import MISSING, Frame, constant_key, function_key, variable_key
+from opwright.cortex.functions import (
+    MISSING,
+    Frame,
+    constant_key,
+    function_key,
+    link_key,
+    unlink,
+    variable_key,
+)
 from opwright.cortex.syntax import Node
 from opwright.cortex.templates import Block, identifier, placed, quote, quote_block
 
@@ -31,17 +39,36 @@ def variables_set_by(statement: Node) -> list[str]:
     return [statement.value] if statement.kind in ("let", "constant") else []
 
 
+def is_push(name: str, source: Node) -> bool:
+    """Whether `name := source` is `xs := push[xs, v]`."""
+    if source.kind != "apply" or len(source.parts) != 3:
+        return False
+    *heads, item = source.parts
+    is_value = item.kind not in ("slice", "ellipsis")
+    return is_value and [(x.kind, x.value) for x in heads] == [("name", "push"), ("name", name)]
+
+
+def _written_in_place(statement: Node) -> list[str]:
+    if statement.kind not in ("let", "assign", "update"):
+        return []
+    names = variables_set_by(statement)
+    is_element = statement.kind != "let" and statement.parts[0].kind == "apply"
+    return [name for name in names if is_element or is_push(name, statement.parts[-1])]
+
+
 def _keys_of(name: str) -> tuple[str, ...]:
     return variable_key(name), function_key(name), constant_key(name)
 
 
-def _names_in(nodes: list[Node]) -> set[str]:
-    names, pending = set(), list(nodes)
+def _nodes_in(nodes: list[Node]) -> Iterator[Node]:
+    pending = list(nodes)
     while pending:
-        if (node := pending.pop()).kind == "name":
-            names.add(node.value)
+        yield (node := pending.pop())
         pending += filter(None, node.parts)
-    return names
+
+
+def _names_in(nodes: list[Node]) -> set[str]:
+    return {node.value for node in _nodes_in(nodes) if node.kind == "name"}
 
 
 class Scope:
@@ -54,19 +81,27 @@ class Scope:
         statements = list(body.own_statements())
         functions = [x for x in statements if x.kind == "func"]
         self.names = _names_in([body])
+        self.has_brackets = any(node.kind == "apply" for node in _nodes_in([body]))
         self._stems = {name.rpartition("_")[0] for name in self.names}
+        self._names_a_suffix = any(name.endswith(LOOP_SUFFIXES) for name in self.names)
         self._keys = {
             *map(variable_key, parameters),
             *(variable_key(name) for x in statements for name in variables_set_by(x)),
             *(function_key(x.value) for x in functions),
             *(constant_key(x.value) for x in statements if x.kind == "constant"),
         }
+        self._early = {x.value for x in body.parts if x.kind == "func"}
         self._has_frame = bool(functions and self.outer)
         self._shared = self._keys & {key for x in _names_in(functions) for key in _keys_of(x)}
+        written = {name for x in statements for name in _written_in_place(x)}
+        self._keys |= {f"owns {name}" for name in written if self.is_local(variable_key(name))}
         self._tested: set[str] = set()
         """The locals that may be looked at before they are bound."""
         self._globals_used: set[str] = set()
         self._copies: dict[str, ast.expr] = {}
+        for statement in statements if not self.outer else ():
+            for name in variables_set_by(statement):  # From now on, it may hide a function.
+                unlink(self.globals, name)
 
     def outwards(self) -> Iterator[Scope]:
         scope: Scope | None = self
@@ -84,9 +119,13 @@ class Scope:
         """As far as is known now. A later program may bind any global."""
         return any(scope.binds(key) for scope in self.outwards())
 
+    def has_function(self, name: str) -> bool:
+        """Whether one is surely defined whenever this scope's statements run."""
+        return any(name in x._early for x in self.outwards()) or self.is_global(function_key(name))
+
     def needs_suffixes(self, name: str) -> bool:
-        """Whether anything could notice a loop's `name_index` or `name_value`."""
-        return not self.outer or name in self._stems
+        """Whether anything could notice a loop's `name_index` or `name_value`, or misspell it."""
+        return not self.outer or self._names_a_suffix or name in self._stems
 
     def is_local(self, key: str) -> bool:
         return bool(self.outer) and key not in self._shared
@@ -107,6 +146,18 @@ class Scope:
     def homes(self, key: str) -> list[ast.expr]:
         """Everywhere that it may be found, from the innermost scope out."""
         return [x.home(key) for x in self.outwards() if key in x._keys or not x.outer]
+
+    def owns(self, name: str) -> ast.expr | None:
+        """A local array's flag, which is True from a write until the array is next handed on."""
+        return self.home(key) if (key := f"owns {name}") in self._keys else None
+
+    def link(self, name: str, arity: int) -> ast.expr | None:
+        """A shortcut to a function of the program, unless this scope could hide that."""
+        if self.sees(variable_key(name)) or len(self.homes(function_key(name))) > 1:
+            return None
+        self.globals.setdefault(key := link_key(name, arity), None)
+        self._globals_used.add(key)
+        return identifier(key)
 
     def variable(self, name: str, *, is_bound: bool = False) -> ast.expr:
         """The quickest place to look. If that holds `MISSING`, `support.py` searches further.

@@ -14,6 +14,8 @@ becomes, with shorter names and without the check of `room`, which limits the de
 
 import ast
 from collections.abc import Callable
+from functools import reduce
+from operator import and_
 from typing import Any
 
 from opwright.cortex.assignments import Assignments
@@ -109,7 +111,13 @@ class Statements:
             ARGS=list(map(identifier, given)),
         )
         body = Statements(scope, self._support).body()
+        if not scope.has_brackets:  # It calls nothing, so it is no part of a recursion.
+            entry = []
         self._out.code.append(definition(node, label, ["room", *given], entry + body))
+        if not self._scope.outer:
+            self._out.emit(node, "unlink(globals(), NAME)", NAME=name)
+        if link := self._scope.link(name, len(parameters)):
+            self._out.emit(node, "LINK = CODE", LINK=link, CODE=identifier(label))
         self._out.emit(
             node,
             "HOME = Function(NAME, PARAMETERS, CODE, runtime)",
@@ -147,13 +155,13 @@ class Statements:
         out.emit(node, "if FLAG: REST", FLAG=flag, REST=rest)
 
     def _join(self, outcomes: list[dict[str, Known]]) -> None:
-        """After an `if`, what is known is the least that any of its branches leaves."""
+        """After an `if`, what is known is what all of its branches leave."""
         facts, found = self._out.facts, dict[str, list[Known]]()
         for outcome in outcomes:
             for name, known in outcome.items():
                 found.setdefault(name, []).append(known)
         for name, levels in found.items():
             if len(levels) == len(outcomes):
-                facts[name] = min(levels)
+                facts[name] = reduce(and_, levels)
             elif name in facts:
-                facts[name] = min(facts[name], *levels)
+                facts[name] = reduce(and_, levels, facts[name])

@@ -3,6 +3,7 @@
 import ast
 import itertools
 import math
+import operator
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,6 +22,7 @@ from opwright.cortex.functions import (
     Runtime,
     constant_key,
     function_key,
+    unlink,
     variable_key,
 )
 from opwright.cortex.native import as_callable
@@ -35,9 +37,14 @@ FILE_NAME = __file__.removesuffix("support.py") + "<compiled>"
 """Inside the package, so that the library's tracer takes compiled code for its own."""
 NESTED_LOOPS = "nested loops"
 """The name of a Python function that holds a part of a Cortex function. See `loops.py`."""
-Items = tuple[str | None, Iterable[Any]]
-"""The suffix of a loop's second variable, and its items. A `range` has none below 0."""
+Items = tuple[str | None, Iterable[Any], bool]
+"""The suffix of a loop's second variable, its items, and whether it is counting.
+
+The items of a loop that counts are pairs: a whole number from 0 as an integer and as a float.
+"""
 _EXACT = 2.0**53
+FIRST_PAIRS = [(n, float(n)) for n in range(1024)]
+"""A short inner loop starts often, and a slice of these is quick to make."""
 
 
 def constant_error(name: str) -> ArgumentError:
@@ -71,28 +78,29 @@ def deferred(is_deferring: bool, value: Any) -> Any:
 def items_of_range(start: Any, stop: Any, step: Any = 1.0) -> Items:
     are_numbers = type(start) is float and type(stop) is float and type(step) is float
     if are_numbers and step == 1.0 and 0.0 <= start <= stop < _EXACT and start.is_integer():
-        return "_index", range(math.floor(start), math.ceil(stop))
+        first, end = math.trunc(start), math.ceil(stop)
+        if end <= len(FIRST_PAIRS):
+            return "_index", FIRST_PAIRS[first:end], True
+        return "_index", zip(range(first, end), itertools.count(float(first), 1.0)), True
     length, numbers = counted(start, stop, step)
-    if isinstance(numbers, range) and length and min(numbers[0], numbers[-1]) < 0:
-        return "_index", map(float, numbers)
-    return "_index", numbers
+    if isinstance(numbers, range) and (not length or min(numbers[0], numbers[-1]) >= 0):
+        return "_index", zip(numbers, map(float, numbers), strict=True), True
+    return "_index", map(float, numbers), False
 
 
 def items_of(value: Any) -> Items:
-    if type(value) is float and 0.0 <= value < _EXACT:
-        return None, range(math.floor(value))
     if type(value) is dict:
-        return "_value", value
+        return "_value", value, False
     if type(value) in (list, str) or (isinstance(value, DENSE) and value.shape):
-        return "_index", value
+        return "_index", value, False
     if isinstance(value, (float, Varying, *DENSE)):
         count = number(value, "A loop's count")
-        return None, counted(0.0, count - count % 1)[1]
+        return None, *items_of_range(0.0, count - count % 1)[1:]
     raise DTypeError(f"Cannot loop over {kind_of(value)}.")
 
 
-def as_values(items: Any) -> Any:
-    return map(float, items) if type(items) is range else items
+def floats_of(pairs: Iterable[tuple[int, float]]) -> Iterator[float]:
+    return map(operator.itemgetter(1), pairs)
 
 
 def with_seconds(items: Any) -> Iterator[tuple[Any, Any]]:
@@ -110,17 +118,19 @@ def raised(error: Exception, source: tuple[str, str, int]) -> CortexError:
 
 
 _FUNCTIONS: list[Any] = [
-    *(bool, float, str, list, dict, range, slice, Exception),
+    *(bool, float, str, list, dict, slice, Exception, LookupError),
     *(abs, callable, globals, len, max, min, sys.getrefcount),
-    *(math.ceil, math.floor, math.pow, math.sqrt, basics.rounded),
+    *(math.ceil, math.floor, math.pow, math.sqrt, math.trunc, basics.rounded),
     *(access.as_key, access.copied, access.member, access.owned),
     *(access.write, access.write_to_member, values.truthy),
     *(operators.binary, operators.remainder, operators.unary, operators.updated),
     *(Function, ArgumentError, constant_error, check_writable, update_tensor, deferred),
-    *(items_of, items_of_range, as_values, with_seconds, raised),
+    *(items_of, items_of_range, floats_of, with_seconds, raised, unlink),
 ]
 _CONSTANTS = {
     "MISSING": MISSING,
+    "nan": math.nan,
+    "FIRST_PAIRS": FIRST_PAIRS,
     "DECLINED": (ArithmeticError, LookupError, ValueError),
     "LONGEST_ARRAY": values.LONGEST_ARRAY,
     "LONGEST_STRING": values.LONGEST_STRING,

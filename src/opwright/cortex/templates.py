@@ -69,10 +69,13 @@ def _filled(part: Any, holes: dict[str, Any], node: Node) -> Any:
     if type(part) is ast.Name and part.id in holes:
         return _filling(holes[part.id], part.ctx, node)
     if type(part) is ast.Expr and type(part.value) is ast.Name:  # A hole for statements.
-        return holes[part.value.id] or quote_block(node, "pass")
+        return holes[part.value.id]
     if not isinstance(part, ast.AST) or not part._fields:
         return part
-    return placed(type(part)(*[_filled(getattr(part, x), holes, node) for x in part._fields]), node)
+    made: Any = type(part)(*[_filled(getattr(part, x), holes, node) for x in part._fields])
+    if getattr(made, "body", None) == []:
+        made.body = [placed(ast.Pass(), node)]
+    return placed(made, node)
 
 
 def _filling(value: Any, context: ast.expr_context, node: Node) -> Any:

@@ -86,9 +86,10 @@ def number(value: Any, what: str) -> float:
 
 
 def whole(value: Any, what: str) -> int:
-    if not (found := number(value, what)).is_integer():
+    found = value if type(value) is float else number(value, what)
+    if not found.is_integer():
         raise ArgumentError(f"{what} must be a whole number, not {text_of(found)}.")
-    return int(found)
+    return math.trunc(found)
 
 
 def check_length(length: float) -> None:
