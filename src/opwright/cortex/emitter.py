@@ -109,7 +109,7 @@ class Emitter:
         self.builtins: set[str] = set()
         """The names that surely mean a builtin here."""
         self.wishes: dict[str, Known] = {}
-        """What would have saved a test, had it been known. `loops.py` acts on it."""
+        """What would have saved a test, had it been known. `versions.py` acts on it."""
         self.sources: list[tuple[str, Sequence[Value]]] = []
         """The operands from which each variable was computed."""
         self.stored: dict[str, Known] = {}
@@ -186,6 +186,9 @@ class Emitter:
     def learn(self, name: str, known: Known) -> None:
         self.facts[name] = known
         self.stored[name] = known & self.stored.get(name, known)
+
+    def forget(self, names: set[str]) -> None:
+        self.facts.update({name: Known.ANYTHING for name in names if name in self.facts})
 
     def saved(self, value: Value) -> Value:
         made = value.spare or self.temporary(holds=not (value.is_number or value.is_boolean))

@@ -20,7 +20,7 @@ from opwright.cortex.functions import (
 from opwright.cortex.layout import DEEPEST
 from opwright.cortex.source import CortexError, Source, source_of
 from opwright.cortex.statements import compile_program
-from opwright.cortex.support import Support
+from opwright.cortex.support import NAMES, Support
 from opwright.cortex.syntax import parse
 from opwright.cortex.values import DEEPEST_DATA
 
@@ -39,6 +39,7 @@ class Interpreter:
         self._support = Support(runtime, Builtins(runtime))
         given = {variable_key(name): x for name, x in from_python(variables or {}).items()}
         self._frame: Frame = {**given, OUTER: None, WATCH: None, "__builtins__": runtime.names}
+        self._frame.update(NAMES)
 
     def run(self, program: str | Path, name: str | None = None) -> Any:
         """Runs a text, or the file at a `Path`. If it ends in an expression, gives its value."""

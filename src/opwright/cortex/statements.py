@@ -52,7 +52,7 @@ class Statements:
         self._scope, self._support, self._out = scope, support, Emitter(scope)
         self._expressions = Expressions(self._out, support)
         self._loops, assignments = (
-            Loops(self._expressions, self._block),
+            Loops(self._expressions, self._statement),
             Assignments(self._expressions),
         )
         self._compilers: dict[str, Callable[[Node], None]] = {

@@ -127,7 +127,8 @@ _FUNCTIONS: list[Any] = [
     *(Function, ArgumentError, constant_error, check_writable, update_tensor, deferred),
     *(items_of, items_of_range, floats_of, with_seconds, raised, unlink),
 ]
-_CONSTANTS = {
+NAMES = {
+    **{x.__name__: x for x in _FUNCTIONS},
     "MISSING": MISSING,
     "nan": math.nan,
     "FIRST_PAIRS": FIRST_PAIRS,
@@ -148,8 +149,8 @@ class Support:
         self._runtime, self.builtins = runtime, builtins
         methods: list[Any] = [self.read, self.target, self.apply, self.apply_name, self.defers]
         methods += [self.new_frame, runtime.lookup, runtime.deeper]
-        runtime.names.update({x.__name__: x for x in [*_FUNCTIONS, *methods]})
-        runtime.names.update(_CONSTANTS, runtime=runtime, builtin=builtins.get)
+        runtime.names.update({x.__name__: x for x in methods})
+        runtime.names.update(runtime=runtime, builtin=builtins.get)
 
     # For the compiler
 

@@ -83,6 +83,8 @@ def _filling(value: Any, context: ast.expr_context, node: Node) -> Any:
         return [_filling(x, context, node) for x in value]
     if not isinstance(value, ast.AST):
         return placed(ast.Constant(value), node)
+    if type(value) is ast.Name:  # A line of its own would cost an instruction.
+        return placed(ast.Name(value.id, context), node)
     if type(context) is ast.Store:
         return type(value)(**{**vars(value), "ctx": context})
     return value
