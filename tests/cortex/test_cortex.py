@@ -33,6 +33,11 @@ PRINTS = [
         "let a: array[number] := 1; let B: number :: 2; func f[x: null, y,] -> [t] {}; print[a, B]",
         "1 2",
     ),
+    (
+        "func f[a]: number { return a } func g[]: array[t] | return [] ^ func h[]: func {}\n"
+        "print[f[1], g[], h[]]",
+        "1 null null",
+    ),
     ("let n := 0; for i in 3 | let n := n + 1; let last := i ^ print[n, last]", "3 2"),
     (
         "let n := 1; func f[] | n := n + 1; return n ^ print[f[], f[], n]; n := 5; print[f[]]",

@@ -110,6 +110,14 @@ def test_the_benchmark_agrees_with_numpy():
     assert set(bench.measure(2)) > set(bench.WAYS)
 
 
+@pytest.mark.parametrize("name", bench.PROGRAMS)
+def test_the_benchmark_agrees_with_python(name):
+    program, cortex = bench.PROGRAMS[name], Interpreter()
+    cortex.run(program.cortex)
+    found, expected = cortex.run("main[12]"), program.python(12)
+    assert found == (pytest.approx(expected, 1e-13) if name == "scalar maths" else expected)
+
+
 def test_the_program_in_the_manual(capsys):
     manual = (ROOT / "docs" / "reference" / "cortex.md").read_text("utf-8")
     Interpreter().run(re.search("```cortex\n(.*?)```", manual, re.DOTALL)[1])

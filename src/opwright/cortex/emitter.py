@@ -24,6 +24,8 @@ from opwright.cortex.syntax import Node
 from opwright.cortex.templates import Block, all_of, identifier, quote, quote_block
 
 Tests = list[ast.expr]
+LARGEST_HOT = 20_000
+"""The most nodes in a function or a loop that gets cases. Each takes some 5 KB to compile."""
 _ATTEMPT = "try: QUICK\nexcept DECLINED: GENERAL"
 
 
@@ -100,7 +102,7 @@ class Value:
 class Emitter:
     def __init__(self, scope: Scope) -> None:
         self.scope, self.code = scope, Block()
-        self.is_hot = scope.outer is not None
+        self.is_hot = scope.outer is not None and scope.body.size <= LARGEST_HOT
         """Whether the code can run more than once, which makes cases worth compiling."""
         given = scope.parameters if scope.outer else scope.names
         bound = [x for x in given if scope.outer or scope.is_global(variable_key(x))]

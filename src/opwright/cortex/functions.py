@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias
 
 from opwright.cortex.conversion import from_python
@@ -14,6 +14,7 @@ from opwright.cortex.operators import live
 from opwright.cortex.source import suggestion
 from opwright.cortex.values import followed, mapped
 from opwright.errors import ArgumentError
+from opwright.frontend.tracing import dynamo
 from opwright.runtime.context import current, guard
 
 Frame: TypeAlias = dict[str, Any]
@@ -106,12 +107,13 @@ class Runtime:
             names["direct"] = before
 
     def deeper(self, name: str, code: Callable[..., Any], args: list[Any]) -> Any:
+        """Makes a call that has no `room` left, with more."""
         depth = self._depth
         if depth + _CALLS_PER_EXTENSION > DEEPEST_CALL:
             raise _runaway(name, DEEPEST_CALL)
         try:
             self._depth += _CALLS_PER_EXTENSION
-            with headroom(1000):
+            with headroom(1000), nullcontext() if depth else dynamo.switched_off():
                 return _spreader(len(args))(code, _CALLS_PER_EXTENSION, args)
         finally:
             self._depth = depth

@@ -6,7 +6,7 @@ from functools import partial
 
 from opwright.cortex.assignments import refuse_constant
 from opwright.cortex.brackets import Brackets, are_values
-from opwright.cortex.emitter import TESTS, Case, Known, Value, position_of
+from opwright.cortex.emitter import LARGEST_HOT, TESTS, Case, Known, Value, position_of
 from opwright.cortex.expressions import Expressions
 from opwright.cortex.functions import constant_key
 from opwright.cortex.scopes import LOOP_SUFFIXES, variables_set_by
@@ -42,7 +42,7 @@ class Loops:
         out, changed = self._out, changed_by(node)
         if node not in self._compiled:
             before = out.is_hot, out.wishes, out.stored, out.sources
-            out.is_hot, self._depth = True, self._depth + 1
+            out.is_hot, self._depth = node.size <= LARGEST_HOT, self._depth + 1
             with out.block() as self._compiled[node]:
                 self._for(node) if node.kind == "for" else self._while(node)
             out.is_hot, out.wishes, out.stored, out.sources = before
@@ -50,6 +50,8 @@ class Loops:
         out.forget(changed)
         out.stored.update(dict.fromkeys(changed, Known.ANYTHING))
         code = self._compiled[node]
+        if not self._depth:
+            self._compiled.clear()
         if not self._depth or self._depth % _LOOPS_PER_FUNCTION:
             out.code += code
             return

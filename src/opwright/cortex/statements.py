@@ -2,7 +2,7 @@
 
     func half[n] | return n / 2 ^
 
-becomes, with shorter names and without the check of `room`, which limits the depth of calls:
+becomes, with shorter names:
 
     def code(room, n):
         try:
@@ -10,6 +10,9 @@ becomes, with shorter names and without the check of `room`, which limits the de
         except Exception as error:
             raise raised(error, source) from None
     half = Function("half", ("n",), code, runtime)
+
+`room` limits the depth of calls. `templates.py` builds such trees, `scopes.py` finds each name a
+home, `emitter.py` keeps what is known, and `support.py` has what the code calls.
 """
 
 import ast
@@ -26,7 +29,7 @@ from opwright.cortex.loops import Loops
 from opwright.cortex.scopes import Scope
 from opwright.cortex.support import FILE_NAME, Support
 from opwright.cortex.syntax import Node
-from opwright.cortex.templates import Block, definition, identifier, quote_block
+from opwright.cortex.templates import Block, definition, identifier, quote, quote_block
 from opwright.runtime.context import collector_paused
 
 _PLACING_ERRORS = "try: BODY\nexcept Exception as error: raise raised(error, SOURCE) from None"
@@ -37,12 +40,16 @@ _LONGEST_NESTED_CHAIN = 4
 def compile_program(program: Node, frame: Frame, support: Support) -> Callable[[int], Any]:
     """A function of `room` that runs it in `frame`, and gives its last expression's value."""
     with collector_paused():
-        body = Statements(Scope(program, [], frame), support).body()
-        module = ast.Module([definition(program, "program", ["room"], body)], [])
-        code = compile(module, FILE_NAME, "exec", dont_inherit=True)
-    made: dict[str, Callable[[int], Any]] = {}
-    exec(code, frame, made)
-    return made["program"]
+        statements = Statements(Scope(program, [], frame), support)
+        code = _built(definition(program, "program", ["room", "codes"], statements.body()), frame)
+    codes = statements.codes
+    return lambda room: code(room, codes)
+
+
+def _built(function: ast.FunctionDef, frame: Frame) -> Any:
+    made: dict[str, Any] = {}
+    exec(compile(ast.Module([function], []), FILE_NAME, "exec", dont_inherit=True), frame, made)
+    return made[function.name]
 
 
 class Statements:
@@ -50,6 +57,8 @@ class Statements:
 
     def __init__(self, scope: Scope, support: Support) -> None:
         self._scope, self._support, self._out = scope, support, Emitter(scope)
+        self.codes: list[Callable[..., Any]] = []
+        """Of a program's functions, each built at once so that its tree need not be kept."""
         self._expressions = Expressions(self._out, support)
         self._loops, assignments = (
             Loops(self._expressions, self._statement),
@@ -82,6 +91,7 @@ class Statements:
         code = quote_block(
             block, _PLACING_ERRORS, BODY=self._out.code, SOURCE=(*block.place.source,)
         )
+        self._out.code = []  # The compiler's objects form cycles, and would keep the tree alive.
         return [*self._scope.prologue(), *code]
 
     def _block(self, block: Node) -> None:
@@ -100,32 +110,33 @@ class Statements:
         self._out.emit(node, "return (X,)" if self._loops.is_moved_out else "return X", X=value)
 
     def _func(self, node: Node) -> None:
-        name, parameters = node.value, node.parts[0].value
-        scope = Scope(node.parts[1], parameters, self._scope)
-        label, given = f"code {node.place.offset}", scope.python_parameters()
-        entry = quote_block(
-            node,
-            "if not room: return deeper(NAME, CODE, [ARGS])",
-            NAME=name,
-            CODE=identifier(label),
-            ARGS=list(map(identifier, given)),
-        )
-        body = Statements(scope, self._support).body()
-        if not scope.has_brackets:  # It calls nothing, so it is no part of a recursion.
-            entry = []
-        self._out.code.append(definition(node, label, ["room", *given], entry + body))
-        if not self._scope.outer:
-            self._out.emit(node, "unlink(globals(), NAME)", NAME=name)
+        out, name, parameters = self._out, node.value, tuple(node.parts[0].value)
+        function = self._definition(node)
+        code = identifier(function.name)
+        if self._scope.outer:
+            out.code.append(function)
+        else:
+            # It names itself, which it can do only as another function's variable.
+            maker = quote_block(node, "FUNCTION; return CODE", FUNCTION=[function], CODE=code)
+            code = quote(node, "codes[N]", N=len(self.codes))
+            self.codes.append(_built(definition(node, "make", [], maker), self._scope.globals)())
+            out.emit(node, "unlink(globals(), NAME)", NAME=name)
         if link := self._scope.link(name, len(parameters)):
-            self._out.emit(node, "LINK = CODE", LINK=link, CODE=identifier(label))
-        self._out.emit(
-            node,
-            "HOME = Function(NAME, PARAMETERS, CODE, runtime)",
-            HOME=self._scope.home(function_key(name)),
-            NAME=name,
-            PARAMETERS=tuple(parameters),
-            CODE=identifier(label),
+            out.emit(node, "LINK = CODE", LINK=link, CODE=code)
+        text, home = (
+            "HOME = Function(NAME, GIVEN, CODE, runtime)",
+            self._scope.home(function_key(name)),
         )
+        out.emit(node, text, HOME=home, NAME=name, GIVEN=parameters, CODE=code)
+
+    def _definition(self, node: Node) -> ast.FunctionDef:
+        scope = Scope(node.parts[1], node.parts[0].value, self._scope)
+        label, given = f"code {node.place.offset}", scope.python_parameters()
+        body = Statements(scope, self._support).body()
+        if scope.has_brackets:  # Otherwise it calls nothing, and is no part of a recursion.
+            text, args = "if not room: return deeper(NAME, CODE, [ARGS])", [*map(identifier, given)]
+            body[:0] = quote_block(node, text, NAME=node.value, CODE=identifier(label), ARGS=args)
+        return definition(node, label, ["room", *given], body)
 
     def _if(self, node: Node) -> None:
         out, branches, outcomes = self._out, [], []

@@ -41,11 +41,12 @@ _EXPECTED = {
 class Node:
     """`kind` names a rule of the grammar. `value` is its name, operator or literal, if any."""
 
-    __slots__ = ("depth", "kind", "parts", "place", "value")
+    __slots__ = ("depth", "kind", "parts", "place", "size", "value")
 
     def __init__(self, kind: str, value: Any, parts: list[Any], place: Place) -> None:
         self.kind, self.value, self.parts, self.place = kind, value, parts, place
         self.depth: int = 1 + max((x.depth for x in parts if x), default=0)
+        self.size: int = 1 + sum(x.size for x in parts if x)
         if self.depth > DEEPEST:
             raise CortexError(_TOO_DEEP, place)
 

@@ -40,7 +40,7 @@ def all_of(node: Node, tests: list[ast.expr]) -> ast.expr:
     return tests[0] if tests else quote(node, "True")
 
 
-def definition(node: Node, name: str, parameters: list[str], body: Block) -> ast.stmt:
+def definition(node: Node, name: str, parameters: list[str], body: Block) -> ast.FunctionDef:
     (function,) = quote_block(node, "def f(): BODY", BODY=body)
     assert isinstance(function, ast.FunctionDef)
     function.name, function.args.args = name, [placed(ast.arg(x), node) for x in parameters]

@@ -22,6 +22,8 @@ Loop = Callable[[bool, Callable[[], None]], None]
 
 _VERSIONED_LEVELS = 2
 """Counted from the innermost loop. Each level doubles the code."""
+_LARGEST_VERSIONED = 2000
+"""In nodes of the syntax tree."""
 _ROUNDS = 2
 """After so many, nothing is assumed of a variable that the loop changes."""
 _MOST_EXITS = 4
@@ -31,15 +33,13 @@ def changed_by(loop: Node) -> set[str]:
     return {name for x in [loop, *loop.parts[1].own_statements()] for name in variables_set_by(x)}
 
 
-def _levels(loop: Node) -> int:
-    """How many loops nest here, up to the first number that is too many for versions."""
-    found, loops = 0, [loop]
-    while loops and found <= _VERSIONED_LEVELS:
-        inside = [x for node in loops for x in node.parts[1].own_statements()]
-        if any(x.kind == "func" for x in inside):  # It could come to hide a builtin.
-            return _VERSIONED_LEVELS + 1
-        found, loops = found + 1, [x for x in inside if x.kind in ("for", "while")]
-    return found
+def _is_inner(loop: Node, levels: int) -> bool:
+    """Whether at most so many loops nest here. A `func` rules it out, as it may hide a builtin."""
+    for node in loop.parts[1].own_statements():
+        is_loop = node.kind in ("for", "while")
+        if node.kind == "func" or (is_loop and not (levels > 1 and _is_inner(node, levels - 1))):
+            return False
+    return True
 
 
 class Versions:
@@ -57,13 +57,14 @@ class Versions:
         """The special version also needs these `tests` to hold."""
         out, node = self._out, self._node
         out.forget(self._changed)  # A later pass starts with whatever an earlier one left.
-        general, levels = self._version(None), _levels(node)
-        if levels > _VERSIONED_LEVELS or not (tests or out.wishes):
+        general = self._version(None)
+        is_suitable = node.size <= _LARGEST_VERSIONED and _is_inner(node, _VERSIONED_LEVELS)
+        if not is_suitable or not (tests or out.wishes):
             out.code += general
             return
         special, assumed = self._special()
         tested = {x for x in self._changed if Known.NUMBER in out.wishes.get(x, Known.ANYTHING)}
-        if levels == 1 and (doubtful := tested - set(assumed)):
+        if _is_inner(node, 1) and (doubtful := tested - set(assumed)):
             special = self._version(assumed, doubtful)
         for name, known in assumed.items():
             if known is Known.BUILTIN:

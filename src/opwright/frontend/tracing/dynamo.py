@@ -5,7 +5,8 @@ the one place that names a bridge.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -17,6 +18,18 @@ def is_compiling() -> bool:
 def is_reading_python() -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+@contextmanager
+def switched_off() -> Iterator[None]:
+    """For deep recursion. While Dynamo's hook is on, each Python call takes up the C stack."""
+    torch = sys.modules.get("torch")
+    before = torch and torch._C._dynamo.eval_frame.set_eval_frame(None)
+    try:
+        yield
+    finally:
+        if torch:
+            torch._C._dynamo.eval_frame.set_eval_frame(before)
 
 
 def call_primitive(number: str, args: Any, kwargs: Any) -> Any:
