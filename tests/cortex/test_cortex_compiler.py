@@ -65,7 +65,7 @@ def test_mistakes_are_the_same_wherever_they_stand(setting):
     "expression",
     [
         *(f"a {symbol} b" for symbol in ["+", "/", "%", "**", "<=", "==", "&&"]),
-        *("-a", "a[b]", "min[a, b]", "max[a, b]", "len[a]", "upper[a]"),
+        *("-a", "a[b]", "a[b:]", "a[::b]", "min[a, b]", "max[a, b]", "len[a]", "upper[a]"),
         *(f"{name}[a]" for name in ["abs", "sqrt", "floor", "ceil", "round"]),
     ],
 )
@@ -99,6 +99,13 @@ def test_every_scalar_builtin_compiles():
         with ow.portable():
             expected = getattr(ow, name)(*map(np.array, args))
         assert builtin.on_numbers(*args) == pytest.approx(float(expected), 1e-9, nan_ok=True), name
+
+
+def test_a_builtin_can_be_passed_to_a_function():
+    cortex = Interpreter()
+    cortex.run("func at[f, x] | return f[x] ^")
+    assert cortex.run("[at[exp, 0], at[exp, [0]].shape, at[abs, -2]]") == [1, [1], 2]
+    assert "missing a required argument" in outcome(cortex, "at[power, 2]")
 
 
 def test_debug_still_sees_numbers():

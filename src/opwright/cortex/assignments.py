@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from opwright.cortex.access import SOLE_IN_ITEM, SOLE_IN_LOCAL
 from opwright.cortex.arithmetic import operation
-from opwright.cortex.brackets import Brackets, index_part
+from opwright.cortex.brackets import Brackets, slice_of
 from opwright.cortex.emitter import TESTS, Case, Emitter, Known, Value
 from opwright.cortex.expressions import Expressions
 from opwright.cortex.functions import constant_key, variable_key
@@ -139,7 +139,7 @@ class Assignments:
 
     def _index_atom(self, node: Node) -> Value:
         if node.kind == "slice":
-            return self._out.atom(index_part(self._expressions, node))
+            return self._out.atom(slice_of(self._expressions, node))
         return self._expressions.atom(node)
 
     def _lookups(self, container: Value, index: Index) -> list[Case]:

@@ -7,10 +7,12 @@ a[i]      a[floor(i)] if a is an array and i a whole number from 0 else apply(..
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from opwright.cortex.emitter import Case, Known, Tests, Value
+from opwright.cortex.emitter import TESTS, Case, Known, Tests, Value
 from opwright.cortex.functions import function_key, variable_key
 from opwright.cortex.syntax import Node
 from opwright.cortex.templates import all_of, quote
@@ -50,22 +52,21 @@ def are_values(arguments: list[Node]) -> bool:
     return all(x.kind not in ("slice", "ellipsis") for x in arguments)
 
 
-def index_part(expressions: Expressions, node: Node, is_call: ast.expr | None = None) -> Value:
-    """One argument. If `is_call` holds, the `a` of `a: b` is a parameter's name and is not read."""
-    if node.kind != "slice":
-        return expressions.inline(node)
+def slice_of(expressions: Expressions, node: Node, is_call: ast.expr | None = None) -> Value:
+    """Its `leaves` are its ends, as atoms. If `is_call` holds, the `a` of `a: b` is not read."""
     out = expressions.out
 
     def end(part: Node | None) -> Value:
         if part is None:
-            return Value(node, quote(node, "None"))
-        value = expressions.inline(part)
-        if is_call and node.keyword and part is node.parts[0]:
-            return Value(part, quote(part, "None if CALL else X", CALL=is_call, X=value.code))
-        return value
+            return Value(node, quote(node, "None"), is_atom=True)
+        value = expressions.compile(part)
+        if is_call and node.keyword and part is node.parts[0] and not value.is_atom:
+            code = quote(part, "None if CALL else X", CALL=is_call, X=out.inline(value).code)
+            value = Value(part, code)
+        return out.atom(value)
 
     ends = out.in_order(partial(end, x) for x in node.parts)
-    return Value(node, quote(node, "slice(ENDS)", ENDS=[x.code for x in ends]))
+    return Value(node, quote(node, "slice(ENDS)", ENDS=[x.code for x in ends]), leaves=ends)
 
 
 class Brackets:
@@ -75,10 +76,9 @@ class Brackets:
         self._expressions, self._out, self._node = expressions, expressions.out, node
         self._head, *self._nodes = node.parts
         self._name: str | None = self._head.value if self._head.kind == "name" else None
-        self._has_cases = self._out.is_hot and call_problem(self._nodes) is None
         self._holder = self._held_target()
         self._demand_target()
-        self.arguments = self._compiled_arguments(as_atoms or self._has_cases)
+        self.arguments = self._compiled_arguments(as_atoms or self._out.is_hot)
 
     def target(self) -> ast.expr:
         if self._name:
@@ -97,13 +97,14 @@ class Brackets:
             ARGS=[x.code for x in self.arguments],
             NAMES=tuple(x.keyword for x in self._nodes if x.keyword),
         )
-        if not self._has_cases:
+        if not self._out.is_hot:
             return Value(node, general)
         builtins, known = self._builtins()
         indexings, calls = self._indexings(), self._calls()
         is_position = indexings and Known.WHOLE in self.arguments[0].known
         is_row = self._head.kind == "apply"
-        cases = [*(indexings + calls if is_position or is_row else calls + indexings), *builtins]
+        cases = indexings + calls if is_position or is_row else calls + indexings
+        cases += self._passed_builtins() + builtins
         is_sure = bool(builtins) and not builtins[-1].tests
         spare = self._holder.code if self._holder and self._head.kind == "apply" else None
         return Value(node, general, known if is_sure else Known.ANYTHING, cases, spare=spare)
@@ -138,12 +139,23 @@ class Brackets:
             home = self._holder.code if self._holder else out.scope.homes(function_key(name))[0]
             out.emit(self._node, "if HOME is MISSING: (TARGET,)", HOME=home, TARGET=self.target())
 
+    def _is_call(self) -> ast.expr:
+        node, name, out = self._node, self._name, self._out
+        general = quote(node, "callable(TARGET)", TARGET=self.target())
+        if self._holder:
+            is_sequence = quote(node, TESTS[Known.SEQUENCE], X=self._holder.code)
+            return quote(node, "not A and B", A=is_sequence, B=general)
+        if name and out.scope.has_function(name):
+            is_unhidden = all_of(node, out.hidden_by_none(node, variable_key(name)))
+            return quote(node, "A or B", A=is_unhidden, B=general)
+        return general
+
     def _compiled_arguments(self, as_atoms: bool) -> list[Value]:
         out, expressions, node = self._out, self._expressions, self._node
         is_call, before = None, expressions.deferring
         if not are_values(self._nodes):
             is_call = out.temporary(holds=False)
-            out.emit(node, "FLAG = callable(TARGET)", FLAG=is_call, TARGET=self.target())
+            out.emit(node, "FLAG = X", FLAG=is_call, X=self._is_call())
         if found := call_problem(self._nodes):
             out.emit(found[1], "if FLAG: raise ArgumentError(WHY)", FLAG=is_call, WHY=found[0])
         if self._name == "lazy":
@@ -152,27 +164,52 @@ class Brackets:
             out.emit(node, text, FLAG=flag, TARGET=self.target(), BEFORE=before or False)
 
         def step(argument: Node) -> Value:
-            if as_atoms and argument.kind != "slice":
-                return expressions.atom(argument)
-            if as_atoms and argument.keyword:
-                return out.atom(index_part(expressions, argument, is_call))
-            return index_part(expressions, argument, is_call)
+            if argument.kind == "slice":
+                return replace(slice_of(expressions, argument, is_call), is_atom=True)
+            return expressions.atom(argument) if as_atoms else expressions.inline(argument)
 
         arguments = out.in_order(partial(step, x) for x in self._nodes)
         expressions.deferring = before
         return arguments
 
     def _indexings(self) -> list[Case]:
-        if not self._holder or len(self._nodes) != 1 or not are_values(self._nodes):
-            return []
         held = self._holder
+        if not held or len(self._nodes) != 1 or self._nodes[0].kind == "ellipsis":
+            return []
+        if self._nodes[0].kind == "slice":
+            return self._slicings(held, self.arguments[0].leaves)
         return [
             Case(tests, quote(self._node, "X[KEY]", X=held.code, KEY=key), may_decline=True)
             for tests, key, _ in self._out.lookups(held, self.arguments[0], Known.SEQUENCE)
         ]
 
+    def _slicings(self, held: Value, ends: Sequence[Value]) -> list[Case]:
+        node, parts = self._node, self._nodes[0].parts
+        given = [x for part, x in zip(parts, ends, strict=True) if part]
+        if (tests := self._out.is_a(float, *given)) is None:
+            return []
+        tests += [quote(node, "X.is_integer()", X=x.code) for x in given]
+        tests.insert(0, quote(node, TESTS[Known.SEQUENCE], X=held.code))
+        a, b, c = (
+            quote(node, "trunc(X)" if p else "X", X=x.code)
+            for p, x in zip(parts, ends, strict=True)
+        )
+        return [Case(tests, quote(node, "X[A:B:C]", X=held.code, A=a, B=b, C=c), may_decline=True)]
+
+    def _passed_builtins(self) -> list[Case]:
+        """For `f[x]` where `f` was given `sin`."""
+        node, held = self._node, self._holder
+        if not (self._name and held and not held.known and len(self._nodes) == 1):
+            return []
+        x = self.arguments[0].code
+        fits = "F.__class__ is Scalar and F.arity == 1 and direct and type(X) is float"
+        test, code = (quote(node, t, F=held.code, X=x) for t in (fits, "F.on_numbers(X)"))
+        return [Case([test], code)]
+
     def _calls(self) -> list[Case]:
         node, name, scope = self._node, self._name, self._out.scope
+        if call_problem(self._nodes):
+            return []
         callees: list[tuple[Tests, ast.expr]] = []
         if self._holder and not self._holder.known:
             is_function = quote(node, "F.__class__ is Function", F=self._holder.code)
@@ -182,14 +219,17 @@ class Brackets:
                 (self._out.hidden_by_none(node, variable_key(name)), scope.homes(key)[0])
             )
         given = list(zip(self._nodes, self.arguments, strict=True))
-        args = [quote(node, "X.stop", X=x.code) if part.keyword else x.code for part, x in given]
+        args = [(x.leaves[1] if part.keyword else x).code for part, x in given]
         names = tuple(x.keyword for x in self._nodes if x.keyword)
         fits = "F.arity == COUNT"
         if names:
-            fits += " and F.parameters[-len(NAMES):] == NAMES"
+            fits += " and F.parameters[FIRST:] == NAMES"
         cases = [
             Case(
-                [*tests, quote(node, fits, F=callee, COUNT=len(args), NAMES=names)],
+                [
+                    *tests,
+                    quote(node, fits, F=callee, COUNT=len(args), FIRST=-len(names), NAMES=names),
+                ],
                 # Python 3.11 is slow to call an attribute that is no method, unless it is named.
                 quote(node, "(code := F.code)(room - 1, ARGS)", F=callee, ARGS=args),
             )

@@ -82,7 +82,8 @@ _OPERANDS = (*TENSORS, *_NUMBERS, bool)
 def binary(symbol: str, a: Any, b: Any) -> Any:
     if type(a) is float and type(b) is float and symbol in ON_NUMBERS:
         return ON_NUMBERS[symbol](a, b)
-    if type(a) is str and type(b) is str and symbol == "+":
+    if symbol == "+" and type(a) in (str, float) and type(b) in (str, float):
+        a, b = a if type(a) is str else text_of(a), b if type(b) is str else text_of(b)
         check_text(len(a) + len(b))
         return a + b
     if symbol == "..":

@@ -26,7 +26,7 @@ from opwright.cortex.functions import (
     variable_key,
 )
 from opwright.cortex.native import as_callable
-from opwright.cortex.scalars import SCALARS
+from opwright.cortex.scalars import SCALARS, Scalar
 from opwright.cortex.source import CortexError, Place, Source, located, suggestion
 from opwright.cortex.templates import identifier
 from opwright.cortex.values import DENSE, Varying, counted, kind_of, number
@@ -119,12 +119,12 @@ def raised(error: Exception, source: tuple[str, str, int]) -> CortexError:
 
 _FUNCTIONS: list[Any] = [
     *(bool, float, str, list, dict, slice, Exception, LookupError),
-    *(abs, callable, globals, len, max, min, sys.getrefcount),
+    *(abs, callable, globals, len, max, min, type, sys.getrefcount),
     *(math.ceil, math.floor, math.pow, math.sqrt, math.trunc, basics.rounded),
     *(access.as_key, access.copied, access.member, access.owned),
     *(access.write, access.write_to_member, values.truthy),
     *(operators.binary, operators.remainder, operators.unary, operators.updated),
-    *(Function, ArgumentError, constant_error, check_writable, update_tensor, deferred),
+    *(Function, Scalar, ArgumentError, constant_error, check_writable, update_tensor, deferred),
     *(items_of, items_of_range, floats_of, with_seconds, raised, unlink),
 ]
 NAMES = {

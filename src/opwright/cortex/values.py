@@ -181,9 +181,9 @@ def leaves_of(value: Any) -> list[Any]:
 def text_of(value: Any, depth: int = 0) -> str:
     if type(value) is str:
         return value
-    if type(value := fixed(value)) is float:
+    if type(value) is float or type(value := fixed(value)) is float:
         if value.is_integer() and abs(value) < 1e15:
-            return str(int(value))
+            return str(math.trunc(value))
         return np.format_float_positional(value, trim="-")
     if type(value) in (list, dict):
         return _text_of_items(value, depth)
