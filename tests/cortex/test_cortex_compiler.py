@@ -143,6 +143,7 @@ def test_debug_still_sees_numbers():
         ("xs[0] := 0; let b := [xs]; xs := push[xs, 1]; return b", [[0, 6, 7]]),
         ("xs[0] := 0; let m := [[1]]; for xs in m | xs[0] := 2 ^ return m", [[1]]),
         ("func peek[] | return xs ^ xs[0] := 0; let b := peek[]; xs[0] := 1; return b", [0, 6, 7]),
+        ("func g[a] | let b := a; b[0] := 0 ^ let ys := [1]; g[ys]; return ys", [1]),
         # The left operand fails before the right one runs.
         ("return xs / 2 + nope[1]", "an array and a number"),
         ("return nope[1 / 0]", "nope is not defined"),

@@ -1,7 +1,9 @@
 """Compiles `x[...]`, which is an index or a call. Only the running program knows which.
 
-f[n]      f.code(room - 1, n) if f is a function of one parameter else apply(...)
-a[i]      a[floor(i)] if a is an array and i a whole number from 0 else apply(...)
+    f[n]      f.code(room - 1, n) if f is a function of one parameter else apply(...)
+    a[i]      a[trunc(i)] if a is an array and i a whole number from 0 else apply(...)
+
+The arguments are compiled once, and serve either way.
 """
 
 from __future__ import annotations
@@ -12,25 +14,14 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from opwright.cortex.emitter import TESTS, Case, Known, Tests, Value
+from opwright.cortex.emitter import TESTS, Case, Known, Value
 from opwright.cortex.functions import function_key, variable_key
+from opwright.cortex.intrinsics import builtin_cases
 from opwright.cortex.syntax import Node
 from opwright.cortex.templates import all_of, quote
 
 if TYPE_CHECKING:
     from opwright.cortex.expressions import Expressions
-
-_HAS_LENGTH = "X.__class__ is list or X.__class__ is str or X.__class__ is dict"
-_OF_ONE_ARGUMENT: dict[str, tuple[type, str, Known]] = {
-    "abs": (float, "abs(X)", Known.NUMBER),
-    "sqrt": (float, "sqrt(X)", Known.NUMBER),
-    "floor": (float, "0.0 + floor(X)", Known.WHOLE),
-    "ceil": (float, "0.0 + ceil(X)", Known.WHOLE),
-    "round": (float, "rounded(X)", Known.WHOLE),
-    "upper": (str, "X.upper()", Known.ANYTHING),
-    "lower": (str, "X.lower()", Known.ANYTHING),
-}
-"""For an argument of this type: the builtin's code, and what is known of the result."""
 
 
 def call_problem(arguments: list[Node]) -> tuple[str, Node] | None:
@@ -76,6 +67,7 @@ class Brackets:
         self._expressions, self._out, self._node = expressions, expressions.out, node
         self._head, *self._nodes = node.parts
         self._name: str | None = self._head.value if self._head.kind == "name" else None
+        self._keywords = tuple(x.keyword for x in self._nodes if x.keyword)
         self._holder = self._held_target()
         self._demand_target()
         self.arguments = self._compiled_arguments(as_atoms or self._out.is_hot)
@@ -90,12 +82,11 @@ class Brackets:
         node, name = self._node, self._name
         general = quote(
             node,
-            "apply_name(room, TARGET, [ARGS], NAMES)"
-            if name
-            else "apply(room, TARGET, [ARGS], NAMES)",
+            "APPLY(room, TARGET, [ARGS], NAMES)",
+            APPLY=quote(node, "apply_name" if name else "apply"),
             TARGET=self._out.scope.search_path(name) if name else self.target(),
             ARGS=[x.code for x in self.arguments],
-            NAMES=tuple(x.keyword for x in self._nodes if x.keyword),
+            NAMES=self._keywords,
         )
         if not self._out.is_hot:
             return Value(node, general)
@@ -105,9 +96,8 @@ class Brackets:
         is_row = self._head.kind == "apply"
         cases = indexings + calls if is_position or is_row else calls + indexings
         cases += self._passed_builtins() + builtins
-        is_sure = bool(builtins) and not builtins[-1].tests
         spare = self._holder.code if self._holder and self._head.kind == "apply" else None
-        return Value(node, general, known if is_sure else Known.ANYTHING, cases, spare=spare)
+        return Value(node, general, known, cases, spare=spare)
 
     def _held_target(self) -> Value | None:
         """The target if it is computed, or its variable if it probably has one."""
@@ -207,75 +197,33 @@ class Brackets:
         return [Case([test], code)]
 
     def _calls(self) -> list[Case]:
-        node, name, scope = self._node, self._name, self._out.scope
         if call_problem(self._nodes):
             return []
-        callees: list[tuple[Tests, ast.expr]] = []
-        if self._holder and not self._holder.known:
-            is_function = quote(node, "F.__class__ is Function", F=self._holder.code)
-            callees.append(([is_function], self._holder.code))
-        if name and scope.sees(key := function_key(name)):
-            callees.append(
-                (self._out.hidden_by_none(node, variable_key(name)), scope.homes(key)[0])
-            )
-        given = list(zip(self._nodes, self.arguments, strict=True))
+        node, name, out, names = self._node, self._name, self._out, self._keywords
+        given = zip(self._nodes, self.arguments, strict=True)
         args = [(x.leaves[1] if part.keyword else x).code for part, x in given]
-        names = tuple(x.keyword for x in self._nodes if x.keyword)
-        fits = "F.arity == COUNT"
-        if names:
-            fits += " and F.parameters[FIRST:] == NAMES"
-        cases = [
-            Case(
-                [
-                    *tests,
-                    quote(node, fits, F=callee, COUNT=len(args), FIRST=-len(names), NAMES=names),
-                ],
-                # Python 3.11 is slow to call an attribute that is no method, unless it is named.
-                quote(node, "(code := F.code)(room - 1, ARGS)", F=callee, ARGS=args),
-            )
-            for tests, callee in callees
-        ]
-        if name and callees and not names and (link := scope.link(name, len(args))):
-            is_linked = quote(node, "direct and LINK is not None", LINK=link)
-            cases.insert(
-                0, Case([is_linked], quote(node, "LINK(room - 1, ARGS)", LINK=link, ARGS=args))
+
+        def call(callee: ast.expr, *tests: ast.expr) -> Case:
+            text = "F.arity == COUNT" + " and F.parameters[FIRST:] == NAMES" * bool(names)
+            fits = quote(node, text, F=callee, COUNT=len(args), FIRST=-len(names), NAMES=names)
+            # Python 3.11 is slow to call an attribute that is no method, unless it is named.
+            code = quote(node, "(code := F.code)(room - 1, ARGS)", F=callee, ARGS=args)
+            return Case([*tests, fits], code)
+
+        cases = []
+        if (held := self._holder) and not held.known:
+            cases.append(call(held.code, quote(node, "F.__class__ is Function", F=held.code)))
+        if name and out.scope.sees(key := function_key(name)):
+            if not names and (link := out.scope.link(name, len(args))):
+                is_linked = quote(node, "direct and LINK is not None", LINK=link)
+                cases.append(Case([is_linked], quote(node, "F(room - 1, ARGS)", F=link, ARGS=args)))
+            cases.append(
+                call(out.scope.homes(key)[0], *out.hidden_by_none(node, variable_key(name)))
             )
         return cases
 
     def _builtins(self) -> tuple[list[Case], Known]:
-        """Also what is known of the result, if any of them applies."""
-        node, name, args = self._node, self._name, self.arguments
-        if not name or not self._is_builtin or not are_values(self._nodes):
+        if not self._name or not self._is_builtin or not are_values(self._nodes):
             return [], Known.ANYTHING
-        support, codes = self._expressions.support, [x.code for x in args]
-        cases, known = [], Known.NUMBER
-        tests: Tests | None = None
-        if name == "len" and len(args) == 1:
-            is_sure = Known.SEQUENCE in args[0].known
-            tests = [] if is_sure else [quote(node, _HAS_LENGTH, X=codes[0])]
-            code, known = quote(node, "0.0 + len(X)", X=codes[0]), Known.WHOLE
-        elif name in _OF_ONE_ARGUMENT and len(args) == 1:
-            kind, text, known = _OF_ONE_ARGUMENT[name]
-            tests, code = self._out.is_a(kind, *args), quote(node, text, X=codes[0])
-        elif name in ("min", "max") and len(args) > 1:
-            # Python's own would skip a NaN.
-            numbers = all_of(node, [quote(node, "X == X", X=x) for x in codes])
-            text = f"{name}(ARGS) if NUMBERS else nan"
-            tests, code = (
-                self._out.is_a(float, *args),
-                quote(node, text, ARGS=codes, NUMBERS=numbers),
-            )
-        elif function := support.scalar_function(name, len(args)):
-            tests, code = (
-                self._out.is_a(float, *args),
-                quote(node, "F(ARGS)", F=function, ARGS=codes),
-            )
-        if tests is not None:
-            cases.append(Case(tests, code, may_decline=name in ("sqrt", "floor", "ceil")))
-        if function := support.plain_function(name, len(args)):
-            cases.append(Case([], quote(node, "F(ARGS)", F=function, ARGS=codes)))
-        if not cases:
-            return [], Known.ANYTHING
-        is_builtin = self._out.means_builtin(node, name)
-        cases = [x._replace(tests=is_builtin + x.tests) for x in cases]
-        return cases, Known.ANYTHING if tests is None else known
+        support = self._expressions.support
+        return builtin_cases(self._out, support, self._node, self._name, self.arguments)

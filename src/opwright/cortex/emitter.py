@@ -238,8 +238,8 @@ class Emitter:
         """The tests that these atoms are of a type, or None if one cannot be."""
         tests = {}
         for value in values:
-            is_literal = isinstance(value.code, ast.Constant)
-            sure = type(value.node.value) if is_literal else _TYPES.get(value.known)
+            code = value.code
+            sure = type(code.value) if isinstance(code, ast.Constant) else _TYPES.get(value.known)
             if sure and sure is not kind:
                 return None
             if not sure:

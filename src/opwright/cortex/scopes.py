@@ -95,6 +95,7 @@ class Scope:
         self._shared = self._keys & {key for x in _names_in(functions) for key in _keys_of(x)}
         written = {name for x in statements for name in _written_in_place(x)}
         self._keys |= {f"owns {name}" for name in written if self.is_local(variable_key(name))}
+        self._writes_in_place = bool(written)
         self._tested: set[str] = set()
         """The locals that may be looked at before they are bound."""
         self._globals_used: set[str] = set()
@@ -205,6 +206,10 @@ class Scope:
         code: Block = []
         for key in sorted(self._tested - set(given)):
             code += quote_block(node, "HOME = MISSING", HOME=self.home(key))
+        if self._writes_in_place and given:
+            # From Python 3.14 on, a parameter may borrow its caller's reference, and go uncounted.
+            arguments = list(map(identifier, self.python_parameters()))
+            code += quote_block(node, "holder = (ARGS,)", ARGS=arguments)
         for key, source in self._copies.items():
             copy = identifier(self._local(key))
             code += quote_block(node, "COPY = HOME if direct else MISSING", COPY=copy, HOME=source)
