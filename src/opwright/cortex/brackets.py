@@ -6,22 +6,28 @@
 The arguments are compiled once, and serve either way.
 """
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from opwright.cortex.emitter import TESTS, Case, Known, Value
+from opwright.cortex.emitter import TESTS, Case, Emitter, Known, Value
 from opwright.cortex.functions import function_key, variable_key
 from opwright.cortex.intrinsics import builtin_cases
+from opwright.cortex.support import Support
 from opwright.cortex.syntax import Node
 from opwright.cortex.templates import all_of, quote
 
-if TYPE_CHECKING:
-    from opwright.cortex.expressions import Expressions
+
+class Compiler(Protocol):
+    """What brackets need of `Expressions`, which compiles their parts and calls on them in turn."""
+
+    out: Emitter
+    support: Support
+    deferring: ast.expr | None
+
+    def compile(self, node: Node) -> Value: ...
 
 
 def call_problem(arguments: list[Node]) -> tuple[str, Node] | None:
@@ -43,7 +49,7 @@ def are_values(arguments: list[Node]) -> bool:
     return all(x.kind not in ("slice", "ellipsis") for x in arguments)
 
 
-def slice_of(expressions: Expressions, node: Node, is_call: ast.expr | None = None) -> Value:
+def slice_of(expressions: Compiler, node: Node, is_call: ast.expr | None = None) -> Value:
     """Its `leaves` are its ends, as atoms. If `is_call` holds, the `a` of `a: b` is not read."""
     out = expressions.out
 
@@ -63,7 +69,7 @@ def slice_of(expressions: Expressions, node: Node, is_call: ast.expr | None = No
 class Brackets:
     """Making one emits the code for the target and the arguments."""
 
-    def __init__(self, expressions: Expressions, node: Node, *, as_atoms: bool = False) -> None:
+    def __init__(self, expressions: Compiler, node: Node, *, as_atoms: bool = False) -> None:
         self._expressions, self._out, self._node = expressions, expressions.out, node
         self._head, *self._nodes = node.parts
         self._name: str | None = self._head.value if self._head.kind == "name" else None
@@ -156,7 +162,7 @@ class Brackets:
         def step(argument: Node) -> Value:
             if argument.kind == "slice":
                 return replace(slice_of(expressions, argument, is_call), is_atom=True)
-            return expressions.atom(argument) if as_atoms else expressions.inline(argument)
+            return (out.atom if as_atoms else out.inline)(expressions.compile(argument))
 
         arguments = out.in_order(partial(step, x) for x in self._nodes)
         expressions.deferring = before

@@ -9,14 +9,12 @@ from opwright.cortex.brackets import Brackets, are_values
 from opwright.cortex.emitter import LARGEST_HOT, TESTS, Case, Known, Value, position_of
 from opwright.cortex.expressions import Expressions
 from opwright.cortex.functions import constant_key
-from opwright.cortex.scopes import LOOP_SUFFIXES, variables_set_by
+from opwright.cortex.scopes import LOOP_SUFFIXES, LOOPS_PER_FUNCTION, variables_set_by
 from opwright.cortex.support import FIRST_PAIRS, NESTED_LOOPS
 from opwright.cortex.syntax import Node
 from opwright.cortex.templates import Block, all_of, definition, identifier, quote
 from opwright.cortex.versions import Versions, changed_by
 
-_LOOPS_PER_FUNCTION = 12
-"""Python nests at most 20 loops and `try` blocks in a function."""
 _ITEMS_OF = {
     f"X.__class__ is float and 0.0 <= X and X <= {len(FIRST_PAIRS)}.0": (
         "None, FIRST_PAIRS[: trunc(X)], True"
@@ -35,7 +33,7 @@ class Loops:
     @property
     def is_moved_out(self) -> bool:
         """Whether the code is in a Python function of its own, which returns `(value,)`."""
-        return self._depth > _LOOPS_PER_FUNCTION
+        return self._depth > LOOPS_PER_FUNCTION
 
     def compile(self, node: Node) -> None:
         """The versions of an outer loop share the code that its general version got for this."""
@@ -52,7 +50,7 @@ class Loops:
         code = self._compiled[node]
         if not self._depth:
             self._compiled.clear()
-        if not self._depth or self._depth % _LOOPS_PER_FUNCTION:
+        if not self._depth or self._depth % LOOPS_PER_FUNCTION:
             out.code += code
             return
         out.code.append(definition(node, NESTED_LOOPS, [], [*out.scope.declaration(), *code]))

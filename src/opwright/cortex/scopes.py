@@ -27,6 +27,8 @@ from opwright.cortex.syntax import Node
 from opwright.cortex.templates import Block, identifier, placed, quote, quote_block
 
 LOOP_SUFFIXES = ("_index", "_value")
+LOOPS_PER_FUNCTION = 12
+"""Python nests at most 20 loops and `try` blocks. Deeper loops move to an inner function."""
 
 
 def variables_set_by(statement: Node) -> list[str]:
@@ -54,6 +56,11 @@ def _written_in_place(statement: Node) -> list[str]:
     names = variables_set_by(statement)
     is_element = statement.kind != "let" and statement.parts[0].kind == "apply"
     return [name for name in names if is_element or is_push(name, statement.parts[-1])]
+
+
+def _loop_depth(node: Node) -> int:
+    inner = [x for x in node.parts if x.kind in ("statements", "if", "for", "while")]
+    return (node.kind in ("for", "while")) + max(map(_loop_depth, inner), default=0)
 
 
 def _keys_of(name: str) -> tuple[str, ...]:
@@ -91,8 +98,10 @@ class Scope:
             *(constant_key(x.value) for x in statements if x.kind == "constant"),
         }
         self._early = {x.value for x in body.parts if x.kind == "func"}
-        self._has_frame = bool(functions and self.outer)
+        self._has_frame = bool(functions)
         self._shared = self._keys & {key for x in _names_in(functions) for key in _keys_of(x)}
+        if _loop_depth(body) > LOOPS_PER_FUNCTION:
+            self._has_frame, self._shared = True, set(self._keys)
         written = {name for x in statements for name in _written_in_place(x)}
         self._keys |= {f"owns {name}" for name in written if self.is_local(variable_key(name))}
         self._writes_in_place = bool(written)
@@ -191,12 +200,8 @@ class Scope:
 
     def declaration(self) -> Block:
         """Lets a Python function that holds a part of this scope's code assign its names."""
-        if not self.outer:
-            names = sorted(self._globals_used)
-            return [placed(ast.Global(names), self.body)] if names else []
-        self._tested |= (private := self._keys - self._shared)
-        names = sorted(map(self._local, private))
-        return [placed(ast.Nonlocal(names), self.body)] if names else []
+        names = [] if self.outer else sorted(self._globals_used)
+        return [placed(ast.Global(names), self.body)] if names else []
 
     def prologue(self) -> Block:
         """Makes the homes. It is asked for last, when it is known which of them are used."""
