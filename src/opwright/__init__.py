@@ -9,6 +9,7 @@ from opwright.errors import Error, ShapeError
 from opwright.exporting import export, load_exported
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tools.compare import compare
+from opwright.frontend.tools.computation_graph import computation_graph
 from opwright.frontend.tools.explain import explain
 from opwright.frontend.tools.gradcheck import gradcheck
 from opwright.frontend.tools.profile import profile
@@ -37,6 +38,7 @@ from opwright.ir.dtypes import (
     int64,
     uint8,
 )
+from opwright.ops import probabilities as _probabilities  # noqa: F401
 from opwright.ops.activate import (
     dropout,
     gelu,
@@ -138,8 +140,10 @@ from opwright.ops.loss import (
     hinge_loss,
     l1_loss,
     mse_loss,
+    multi_margin_loss,
+    nll_loss,
 )
-from opwright.ops.matrices import diagonal, solve_triangular
+from opwright.ops.matrices import det, diagonal, inv, solve_triangular
 from opwright.ops.normalise import batch_norm, fused_add_norm, group_norm, layer_norm, rms_norm
 from opwright.ops.pool import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 from opwright.ops.precision import autocast
@@ -170,6 +174,7 @@ from opwright.ops.shape import (
     broadcast_to,
     concat,
     expand_dims,
+    flatten,
     flip,
     pad,
     permute,
@@ -253,6 +258,7 @@ __all__ = [
     "compare",
     "complex64",
     "complex128",
+    "computation_graph",
     "concat",
     "contrastive_loss",
     "conv1d",
@@ -270,6 +276,7 @@ __all__ = [
     "cumprod",
     "cumsum",
     "debug",
+    "det",
     "diagonal",
     "digamma",
     "divide",
@@ -289,6 +296,7 @@ __all__ = [
     "export",
     "eye",
     "fft",
+    "flatten",
     "flip",
     "float16",
     "float32",
@@ -314,6 +322,7 @@ __all__ = [
     "int8",
     "int32",
     "int64",
+    "inv",
     "irfft",
     "isfinite",
     "isnan",
@@ -347,8 +356,10 @@ __all__ = [
     "min",
     "minimum",
     "mse_loss",
+    "multi_margin_loss",
     "multiply",
     "negative",
+    "nll_loss",
     "no_grad",
     "norm",
     "one_hot",

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -14,9 +14,11 @@ from opwright.cortex.conversion import as_indices, tensor_of, with_integers
 from opwright.cortex.native import Builtin, Native, as_callable
 from opwright.cortex.values import DENSE, kind_of, leaves_of, mapped
 from opwright.errors import ArgumentError, DTypeError
+from opwright.frontend.tensor.probabilities import marked
 from opwright.ir import dtypes
 from opwright.ops.sparse import SparseTensor
 from opwright.runtime.array_libraries import settled
+from opwright.runtime.context import current
 
 _NOT_FOR_CORTEX = {"Error", "ShapeError", "Tensor", "Optimizer", "LRScheduler", "from_torch"}
 _ACT_AT_ONCE = {
@@ -27,6 +29,9 @@ _ACT_AT_ONCE = {
     "stats",
     "save",
     "load",
+    "export",
+    "load_exported",
+    "computation_graph",
 }
 _FLOAT64_BY_DEFAULT = {"full", "eye", "arange", "linspace"}
 
@@ -64,8 +69,15 @@ def _widened(data: Any) -> Any:
     return mapped(widened, data)
 
 
-def _sparse(indices: Any, values: Any, shape: Any) -> Any:
-    return ow.sparse(as_indices(indices), tensor_of(values), with_integers(shape))
+def _sparse(indices: Any, values: Any, shape: Any, *, layout: Any = None) -> Any:
+    table = as_indices(indices)
+    if (
+        type(indices) is list
+        and current.trace
+        and all(type(x) is float for x in leaves_of(indices))
+    ):
+        table = with_integers(indices)  # As a tensor, a trace would hide its values.
+    return ow.sparse(table, tensor_of(values), with_integers(shape), layout=layout)
 
 
 def _lazy(value: Any) -> Any:
@@ -101,6 +113,29 @@ def in_float64(create: Callable[..., Any]) -> Callable[..., Any]:
 
 def _sum(x: Any, *args: Any, **kwargs: Any) -> Any:
     return x.sum(*args, **kwargs) if isinstance(x, SparseTensor) else ow.sum(x, *args, **kwargs)
+
+
+def _flatten(x: Any, start_axis: Any = 0.0, end_axis: Any = -1.0) -> Any:
+    """An array gives an array, since its items may be ragged, or no numbers."""
+
+    def items(value: Any) -> Iterator[Any]:
+        for item in value:
+            yield from items(item) if type(item) is list else [item]
+
+    if type(x) is not list or (start_axis, end_axis) != (0, -1):
+        return Native("flatten", ow.flatten).invoke([x, start_axis, end_axis], {})
+    leaves_of(x)  # It refuses an array that is too deep or too long.
+    return list(items(x))
+
+
+def _softmax(x: Any, axis: int = -1) -> Any:
+    """Marked as a softmax layer's output is, so that `cross_entropy` does not repeat it."""
+    return marked(ow.softmax(x, axis), ow.log_softmax(x, axis))
+
+
+def _sigmoid(x: Any) -> Any:
+    # The logits are a copy, since the program may write to its `x`.
+    return marked(ow.sigmoid(x), x.clone() if isinstance(x, DENSE) else None, is_sigmoid=True)
 
 
 def _within(name: str, context: Callable[..., Any]) -> Builtin:
@@ -144,6 +179,9 @@ LIBRARY: dict[str, Any] = {
     "tensor": Builtin("tensor", _tensor),
     "sparse": Builtin("sparse", _sparse),
     "sum": Native("sum", functools.wraps(ow.sum, updated=())(_sum)),
+    "softmax": Native("softmax", functools.wraps(ow.softmax, updated=())(_softmax)),
+    "sigmoid": Native("sigmoid", functools.wraps(ow.sigmoid, updated=())(_sigmoid)),
+    "flatten": Builtin("flatten", _flatten),
     "swish": Native("swish", ow.silu),
     "lazy": Builtin("lazy", _lazy),
     "force": Builtin("force", lambda value: mapped(settled, value)),

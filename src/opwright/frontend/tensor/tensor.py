@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, cast
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from opwright.errors import DeviceError, DTypeError, GradientError, Origin, ShapeError, TraceError
 from opwright.frontend.tensor.methods import METHODS, Methods, method
-from opwright.frontend.tensor.trees import map_leaves
+from opwright.frontend.tensor.probabilities import is_marked, marked
+from opwright.frontend.tensor.trees import Composite, map_leaves
 from opwright.ir.assumptions import active
 from opwright.ir.dtypes import SUPPORTED, DType, is_inexact
 from opwright.ir.node import Node, Shape
@@ -34,7 +35,8 @@ def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
         if self._weak:  # It stands for a Python float, which never changes.
             result: Tensor = METHODS[name](self, other)
             return result
-        METHODS["update"](self, METHODS[name], other)
+        dense = cast(Any, other).to_dense() if isinstance(other, Composite) else other
+        METHODS["update"](self, METHODS[name], dense)
         return self
 
     return in_place
@@ -131,13 +133,26 @@ class Tensor(Methods):
         size = math.prod(self.shape)
         return _for_caller(size) if is_symbolic(size) else size
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """For each axis, the step in memory from one index to the next, in elements."""
+        if current.trace:
+            raise TraceError(
+                "A tensor has no strides in compiled code, which picks its own layouts."
+            )
+        held_by(self)
+        return tuple(self._strides)
+
     def __getstate__(self) -> tuple[Any, ...]:
         """A copy has memory of its own, so it must not inherit the address."""
-        return self.numpy().copy(), self.device, self.requires_grad, self._grad
+        state = self.numpy().copy(), self.device, self.requires_grad, self._grad
+        return (*state, True) if is_marked(self) else state
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        array, device, self._is_leaf_with_grad, self._grad = state
+        array, device, self._is_leaf_with_grad, self._grad, *has_mark = state
         Tensor.__init__(self, array if device == "cpu" else copied_to(device, array))
+        if has_mark:
+            marked(self)
 
     @property
     def _base(self) -> Tensor | None:
@@ -232,6 +247,11 @@ class Tensor(Methods):
             )
         else:
             self._grad = value
+
+    @property
+    def grad_fn(self) -> Any:
+        """The recorded operation that gave this tensor. None for a leaf, or with no gradient."""
+        return METHODS["grad_fn"](self)
 
     def backward(
         self, gradient: Array = None, retain_graph: bool | None = None, create_graph: bool = False
