@@ -10,6 +10,7 @@ from typing import Any
 
 import opwright as ow
 from opwright.cortex.native import Native
+from opwright.cortex.tensors import LIBRARY
 from opwright.frontend.tracing.trace import Trace, node_of
 from opwright.runtime.context import current, setting
 from opwright.runtime.operation import Operation
@@ -28,7 +29,7 @@ _BY_ARITY = {
 
 class Scalar(Native):
     def __init__(self, name: str, arity: int) -> None:
-        super().__init__(name, getattr(ow, name))
+        super().__init__(name, LIBRARY[name].function)
         self.arity = arity
 
     @cached_property
@@ -36,9 +37,8 @@ class Scalar(Native):
         """It must be given `arity` floats."""
         trace = Trace(self.__name__)
         with setting("autocast", None), trace.entered(gradients=False):
-            result = node_of(
-                self.function(*[trace.input((), ow.float64) for _ in range(self.arity)])
-            )
+            inputs = [trace.input((), ow.float64) for _ in range(self.arity)]
+            result = node_of(getattr(ow, self.__name__)(*inputs))
         return scalar_function(Operation(trace.graph([result])).graph)
 
     def invoke(self, args: list[Any], keywords: dict[str, Any]) -> Any:
