@@ -20,6 +20,7 @@ from opwright.cortex.functions import constant_key, variable_key
 from opwright.cortex.scopes import is_push
 from opwright.cortex.syntax import Node
 from opwright.cortex.templates import all_of, quote, quote_block
+from opwright.cortex.values import LONGEST_ARRAY
 
 Index = list[Value]
 
@@ -94,7 +95,7 @@ class Assignments:
         is_sole = quote(node, "getrefcount(XS) == SOLE", XS=home, SOLE=self._sole_count(name))
         if flag := out.scope.owns(name):
             is_sole = quote(node, "FLAG is True or (FLAG := IS_SOLE)", FLAG=flag, IS_SOLE=is_sole)
-        tests += [is_sole, quote(node, "len(XS) < LONGEST_ARRAY", XS=home)]
+        tests += [is_sole, quote(node, "len(XS) < MOST", XS=home, MOST=LONGEST_ARRAY)]
         if unhidden := out.means_builtin(node, "push"):
             text = "UNHIDDEN or TARGET is builtin('push')"
             tests.append(

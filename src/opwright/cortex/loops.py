@@ -37,7 +37,7 @@ class Loops:
 
     def compile(self, node: Node) -> None:
         """The versions of an outer loop share the code that its general version got for this."""
-        out, changed = self._out, changed_by(node)
+        out, changed = self._out, changed_by(node, in_kind=True)
         if node not in self._compiled:
             before = out.is_hot, out.wishes, out.stored, out.sources
             out.is_hot, self._depth = node.size <= LARGEST_HOT, self._depth + 1

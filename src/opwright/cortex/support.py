@@ -133,7 +133,6 @@ NAMES = {
     "nan": math.nan,
     "FIRST_PAIRS": FIRST_PAIRS,
     "DECLINED": (ArithmeticError, LookupError, ValueError),
-    "LONGEST_ARRAY": values.LONGEST_ARRAY,
     "LONGEST_STRING": values.LONGEST_STRING,
 }
 

@@ -29,8 +29,14 @@ _ROUNDS = 2
 _MOST_EXITS = 4
 
 
-def changed_by(loop: Node) -> set[str]:
-    return {name for x in [loop, *loop.parts[1].own_statements()] for name in variables_set_by(x)}
+def changed_by(loop: Node, *, in_kind: bool = False) -> set[str]:
+    """Its variables. A write to an element does not change one `in_kind`."""
+    return {
+        name
+        for x in [loop, *loop.parts[1].own_statements()]
+        if not (in_kind and x.kind in ("assign", "update") and x.parts[0].kind == "apply")
+        for name in variables_set_by(x)
+    }
 
 
 def _is_inner(loop: Node, levels: int) -> bool:
@@ -56,7 +62,8 @@ class Versions:
     def emit(self, tests: Tests) -> None:
         """The special version also needs these `tests` to hold."""
         out, node = self._out, self._node
-        out.forget(self._changed)  # A later pass starts with whatever an earlier one left.
+        # A later pass starts with whatever an earlier one left.
+        out.forget(changed_by(node, in_kind=True))
         general = self._version(None)
         is_suitable = node.size <= _LARGEST_VERSIONED and _is_inner(node, _VERSIONED_LEVELS)
         if not is_suitable or not (tests or out.wishes):
