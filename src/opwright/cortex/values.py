@@ -86,9 +86,10 @@ def number(value: Any, what: str) -> float:
 
 
 def whole(value: Any, what: str) -> int:
-    if not (found := number(value, what)).is_integer():
+    found = value if type(value) is float else number(value, what)
+    if not found.is_integer():
         raise ArgumentError(f"{what} must be a whole number, not {text_of(found)}.")
-    return int(found)
+    return math.trunc(found)
 
 
 def check_length(length: float) -> None:
@@ -106,8 +107,8 @@ def _check_depth(depth: int) -> None:
         raise ArgumentError(f"This value is nested more than {DEEPEST_DATA:,} deep.")
 
 
-def counted(start: Any, stop: Any, step: Any = 1.0) -> tuple[int, Iterator[float]]:
-    """The length of a range, and its numbers, which are made as they are needed."""
+def counted(start: Any, stop: Any, step: Any = 1.0) -> tuple[int, range | Iterator[float]]:
+    """The length of a range, and its numbers as they are needed. Whole ones are integers."""
     first, end, stride = (number(x, "Each part of a range") for x in (start, stop, step))
     if not stride or not all(map(math.isfinite, (first, end, stride, (end - first) / stride))):
         raise ArgumentError("A range needs finite ends, and a step other than 0.")
@@ -115,14 +116,14 @@ def counted(start: Any, stop: Any, step: Any = 1.0) -> tuple[int, Iterator[float
     if length and (first + (length - 1) * stride - end) * stride >= 0:  # It was rounded up.
         length -= 1
     if first.is_integer() and stride.is_integer():
-        return length, map(float, range(int(first), int(first) + length * int(stride), int(stride)))
+        return length, range(int(first), int(first) + length * int(stride), int(stride))
     return length, (first + n * stride for n in range(length))
 
 
 def array_of_range(start: Any, stop: Any, step: Any = 1.0) -> list[float]:
     length, numbers = counted(start, stop, step)
     check_length(length)
-    return list(numbers)
+    return list(map(float, numbers))
 
 
 def truthy(value: Any) -> bool:
@@ -180,9 +181,9 @@ def leaves_of(value: Any) -> list[Any]:
 def text_of(value: Any, depth: int = 0) -> str:
     if type(value) is str:
         return value
-    if type(value := fixed(value)) is float:
+    if type(value) is float or type(value := fixed(value)) is float:
         if value.is_integer() and abs(value) < 1e15:
-            return str(int(value))
+            return str(math.trunc(value))
         return np.format_float_positional(value, trim="-")
     if type(value) in (list, dict):
         return _text_of_items(value, depth)
