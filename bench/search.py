@@ -3,7 +3,7 @@
 python -m bench.search DATA [DATA ...] [--seeds 5] [--candidates 60] [--folder KEEP]
 
 DATA is a folder of MNIST's four files, or a text. All three get the same FLOPs for one example, the
-same steps and the same validation set. Both searches try the same eight founders first, four of
+same steps and the same validation set. Both searches try the same 20 founders first, four of
 which are usual designs. A kept folder lets a run go on where it stopped.
 """
 

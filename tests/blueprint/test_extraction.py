@@ -131,6 +131,7 @@ FUNCTIONS = {
     "primitive": lambda x: gated(x, sharpness=2.0) + x,
     "no_grad": without_gradient,
     "in place": in_place,
+    "lengths one by one": lambda x: x + ow.zeros(x.shape[1], 4) + ow.ones(1, 4, dtype="float32"),
     "scan from a number": lambda x: ow.scan(lambda c, y: (c / 2 + y.sum(), y * c), 0, x, axis=1)[1],
     "scan of trees": lambda x: ow.scan(
         lambda c, y: ({"b": c["a"], "a": ow.tanh(c["b"] + y[0] * TABLE)}, None),

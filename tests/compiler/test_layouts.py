@@ -112,3 +112,23 @@ def test_streaming_gives_way_to_a_misaligned_result(tiny_caches):
 @pytest.mark.parametrize("seed", test_random_graphs.SEEDS[::25])
 def test_random_programs_with_streaming(tiny_caches, seed):
     test_random_graphs.test_random_program(seed)
+
+
+@pytest.mark.parametrize("kernel_size", [2, 3], ids=["one product", "a product for each phase"])
+def test_a_norm_after_a_transposed_convolution_gathers_nothing(kernel_size):
+    def normed(x, w, convolve, norm):
+        return norm(convolve(x, w, stride=2), 4)
+
+    x, w = normal(2, 8, 32, 32), normal(8, 32, kernel_size, kernel_size, seed=1)
+    op = ow.primitive(lambda x, w: normed(x, w, ow.conv_transpose2d, ow.group_norm))
+    large = [
+        k for k in ow.explain(op, x, w).kernels if k.bytes > 1 << 19 and "matmul" not in k.kind
+    ]
+    assert large and not any("masked.gather" in k.source for k in large)
+    theirs = torch.nn.functional.conv_transpose2d, torch.nn.functional.group_norm
+    assert_close(op(x, w), normed(torch.tensor(x), torch.tensor(w), *theirs), 1e-5)
+
+
+def test_float16_is_converted_by_the_processor_if_it_can():
+    source = source_of(ow.primitive(lambda x: x * 2), np.ones(64, np.float16))
+    assert ("fptrunc" in source) == machine.host().converts_float16

@@ -234,3 +234,19 @@ def test_mistakes(program, reason):
         run(program.replace("§", ""))
     assert reason in caught.value.reason and ".py" not in str(caught.value)
     assert (caught.value.line, caught.value.column) == place_of_mark(program)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "nll_loss[log_softmax[z], [2]]",
+        "nll_loss[target: [2], input: softmax[z]]",
+        "cross_entropy[clip[softmax[z], 1e-7, 1], [2]]",
+        "multi_margin_loss[z, [2], margin: 1 + 3 * log[1 + exp[-1] + exp[-2]]]",
+    ],
+)
+def test_each_loss_over_classes_takes_an_array_of_labels(loss):
+    found = Interpreter().run(f"let z := tensor[[[1, 2, 3]]]; {loss}")
+    shortfall = 3 * np.log(1 + np.exp(-1) + np.exp(-2))
+    extra = (shortfall - 1) / 3 if "margin" in loss else 0
+    assert found.item() == pytest.approx(shortfall / 3 + extra)

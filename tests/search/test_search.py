@@ -17,6 +17,7 @@ from opwright import blueprint, cli, search
 from opwright.search import Gene, Genome, running
 from opwright.search.evolution import Sieve
 from opwright.search.genes import KINDS, Stage
+from opwright.search.surrogate import most_promising
 
 RNG = np.random.default_rng(0)
 POINTS = RNG.normal(size=(400, 4))
@@ -67,26 +68,26 @@ def untrained(monkeypatch):
 
 def test_evolution_climbs_where_random_search_cannot(untrained):
     evolved, drawn = (
-        search.run(QUADRANTS, candidates=40, evolve=x, start=[]) for x in (True, False)
+        search.run(QUADRANTS, candidates=34, evolve=x, start=[]) for x in (True, False)
     )
-    assert str(evolved.trials[:8]) == str(drawn.trials[:8])
+    assert str(evolved.trials[:20]) == str(drawn.trials[:20])
     assert evolved.best.validation.loss < drawn.best.validation.loss
-    assert len({str(x.genome) for x in evolved.trials}) == 40
+    assert len({str(x.genome) for x in evolved.trials}) == 34
     assert max(x.flops for x in evolved.trials) <= 400_000
 
 
 def test_a_resumed_search_is_the_unbroken_one(untrained, tmp_path):
     def interrupt(trials):
-        if len(trials) == 14:
+        if len(trials) == 21:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        search.run(QUADRANTS, candidates=18, folder=tmp_path, progress=interrupt)
+        search.run(QUADRANTS, candidates=23, folder=tmp_path, progress=interrupt)
     counts = []
-    settings = {"candidates": 18, "folder": tmp_path, "resume": True}
+    settings = {"candidates": 23, "folder": tmp_path, "resume": True}
     resumed = search.run(QUADRANTS, progress=lambda x: counts.append(len(x)), **settings)
-    assert counts == [15, 16, 17, 18]
-    assert str(resumed.trials) == str(search.run(QUADRANTS, candidates=18).trials)
+    assert counts == [22, 23]
+    assert str(resumed.trials) == str(search.run(QUADRANTS, candidates=23).trials)
     before = (tmp_path / "search.json").read_bytes()
     for words, task, changes in [
         ("Resume, or choose", QUADRANTS, {"resume": False}),
@@ -134,6 +135,26 @@ def test_a_score_is_the_mean_over_each_example_once():
     assert search.score(lambda x: module(x) / 0, (inputs, labels)) == (math.inf, 0)
 
 
+def test_a_column_in_the_thousands_does_not_drown_the_others():
+    salaries = POINTS * [1, 1000, 1, 1e-4] + [0, 50_000, 0, 0]
+    task = search.Task.split(salaries, (POINTS[:, :1] + POINTS[:, 3:] > 0).astype(float))
+    assert search.run(task, candidates=1, **QUICK).test.accuracy > 0.9
+    assert QUADRANTS.scaling is None
+
+
+def test_the_surrogate_prefers_what_has_done_well():
+    def genome(activation, width):
+        return Genome([Gene("hidden", width=width, norm=False, activation=activation)])
+
+    trials = [
+        search.Trial(genome(activation, width), 1000, search.Score(loss + width / 1e4, 0))
+        for activation, loss in (("tanh", 2), ("gelu", 1))
+        for width in (32, 48, 96, 128)
+    ]
+    children = [(genome(activation, 64), 1000) for activation in ("tanh", "gelu")]
+    assert [most_promising(x, trials) for x in (children, children[::-1])] == [1, 0]
+
+
 def test_the_sets_of_a_text_share_no_window():
     task = search.Task.from_text("".join(map(chr, range(100, 500))), window=4)
     assert task.train.labels.max() < task.validation.inputs.min()
@@ -166,6 +187,9 @@ def test_breeding_keeps_a_genome_whole(task):
         ("whole labels", lambda: search.Task.split(POINTS, POINTS[:, 0])),
         ("not finite", lambda: search.Task.split(POINTS * 1e300, [0] * 400)),
         ("must be from 0", lambda: search.Task.split(POINTS, [-1] * 400)),
+        ("two classes", lambda: search.Task.split(POINTS, [1] * 400)),
+        ("numbered from 0", lambda: search.Task.split(POINTS, [0, 100_000] * 200)),
+        ("running text", lambda: cli.searching.run(Path("table.csv"), Path("out"), 1, {}, False)),
         ("too few", lambda: search.Task.from_text("short")),
         ("'inputs' and 'labels'", lambda: search.Task.load(JOURNAL)),
         ("Raise that budget", lambda: search.run(TEXT, flops=1)),

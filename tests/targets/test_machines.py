@@ -73,6 +73,10 @@ def test_other_vector_widths(name):
         x = np.random.default_rng(0).standard_normal((21, 120), "f")
         np.testing.assert_allclose(ow.rfft(x), np.fft.rfft(x), atol=2e-5)
 
+        every = np.arange(1 << 15, dtype=np.uint16).view(np.float16)[:0x7C01]
+        with np.errstate(over="ignore"):
+            assert (ow.multiply(every, 1.5) == every * 1.5).all()
+
         from fuzz.guard_pages import fenced_copy
         op = ow.primitive(lambda a, b: (a * b - (a + b).sum(-1, keepdims=True)) * a)
         for step, width in ((2, 9), (2, 65), (3, 12), (4, 10)):

@@ -9,17 +9,26 @@ import msgspec
 
 from opwright import search
 from opwright.cli.text import pieces_of
-from opwright.errors import MissingExtraError
+from opwright.errors import ArgumentError, MissingExtraError
 from opwright.search import journal, running
 from opwright.search.evolution import ranked
+
+_TABLES = (".csv", ".tsv", ".npy", ".xlsx", ".parquet")
 
 
 def run(data: Path, out: Path, candidates: int, given: dict[str, Any], resume: bool) -> None:
     """`given` has the settings that were typed. A resumed search keeps its own for the rest."""
     if data.is_dir() or data.suffix.lower() == ".npz":
         task = search.Task.load(data)
+    elif data.suffix.lower() in _TABLES:
+        raise ArgumentError(
+            f"{data} would be read as running text. Save a table's columns with "
+            "numpy.savez(path, inputs=..., labels=...), and pass that .npz file."
+        )
     else:
         task = search.Task.from_text("".join(pieces_of(data)))
+        print("The task is to predict the text's next character.", file=sys.stderr)
+    print(task, file=sys.stderr)
     if resume:
         given = msgspec.structs.asdict(journal.read(out.expanduser())[0]) | given
         del given["data"]

@@ -107,7 +107,7 @@ class Native(Builtin):
             elif parameter.kind is parameter.VAR_KEYWORD:
                 values[name] = {key: convert(x) for key, x in value.items()}
             elif name == "target" and "ignore_index" in self._converters:
-                values[name] = _labels_or_probabilities(value, values["logits"])
+                values[name] = _labels_or_probabilities(value, next(iter(values.values())))
             elif name == "targets" and call.arguments.get("loss") == "cross_entropy":
                 values[name] = _labels_if_flat(convert(value))
             else:

@@ -84,13 +84,17 @@ def full(
     return made(device, requires_grad, Tensor, np.full(lengths, value, dtype))
 
 
+def with_one_shape(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    count = len(list(takewhile(lambda x: isinstance(x, int | np.integer), args)))
+    return (args[:count], *args[count:]) if count > 1 else args
+
+
 def _lengths_one_by_one(function: _Function) -> _Function:
     """Lets `zeros(2, 4)` mean `zeros((2, 4))`."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        count = len(list(takewhile(lambda x: isinstance(x, int | np.integer), args)))
-        return function(*((args[:count], *args[count:]) if count > 1 else args), **kwargs)
+        return function(*with_one_shape(args), **kwargs)
 
     return cast(_Function, call)
 

@@ -18,7 +18,7 @@ from opwright.frontend.transforms.derivatives import stop_gradient
 from opwright.ir import dtypes
 from opwright.ops import indexing, loss, shape
 from opwright.ops.activate import log_sigmoid, log_softmax, sigmoid, softmax
-from opwright.ops.elementwise import exp, expm1, log, log1p, where
+from opwright.ops.elementwise import clip, exp, expm1, log, log1p, where
 
 _Call = Callable[..., Any]
 
@@ -63,6 +63,11 @@ def _logits_of(p: Array, wants_odds: bool) -> Array:
 
 def _moving(call: _Call, x: Array, /, *args: Any, **kwargs: Any) -> Array:
     return carried(x, call(x, *args, **kwargs), lambda logits: call(logits, *args, **kwargs))
+
+
+def _bounding(call: _Call, x: Array, /, *args: Any, **kwargs: Any) -> Array:
+    """What is kept away from 0 is still probabilities, though no longer those of its logits."""
+    return carried(x, call(x, *args, **kwargs))
 
 
 def _joining(call: _Call, arrays: Any, /, *args: Any, **kwargs: Any) -> Array:
@@ -114,6 +119,7 @@ _RULES: dict[_Call, list[Primitive]] = {
         indexing.take,
         indexing.take_along_axis,
     ],
+    _bounding: [clip],
     _joining: [shape.concat, shape.stack],
     _of_classes: [loss.cross_entropy, loss.nll_loss],
     _focal: [loss.focal_loss],

@@ -3,24 +3,27 @@
 import random
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from opwright import blueprint
 from opwright.errors import ArgumentError
 from opwright.search.designs import designs
-from opwright.search.genes import Gene
+from opwright.search.genes import KINDS, Gene, Stage
 from opwright.search.genomes import Genome, crossed, mutant, narrowed, random_genome
+from opwright.search.surrogate import most_promising
 from opwright.search.tasks import Task
 from opwright.search.trials import Trial
 
-FOUNDERS = 8
+FOUNDERS = 20
 """So many candidates are tried before any has a child: the usual designs, then random ones."""
-_DRAWS, _CHILDREN = 4, 2
-"""The largest of so many is trained. Most that use a small part of the budget are poor."""
+_DRAWS = 4
+"""The largest of so many random genomes is trained. Most use little of the budget, and are poor."""
+_CHILDREN = 16
+"""The most promising of so many is trained."""
 _PARENTS = 6
-_CROSSING = 0.15
+_OTHER_NICHE, _CROSSING = 0.5, 0.25
 _ANOTHER_CHANGE = 0.3
 _MOST_NARROWINGS = 4
 _MOST_REJECTIONS = 1000
@@ -41,16 +44,26 @@ def ranked(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def offspring(trials: Sequence[Trial], task: Task, rng: random.Random) -> Genome:
-    """Each of the best few is half as likely to be a parent as the one above it."""
-    best = [x.genome for x in ranked(trials)[:_PARENTS]]
+    """A parent is one of the best few or, so that no family takes over, the best of its niche."""
+    best = [x.genome for x in ranked(trials)]
+    niches = list(dict.fromkeys(map(_niche, best)))
+    leaders = [next(x for x in best if _niche(x) == niche) for niche in niches[:_PARENTS]]
+    (parent,) = rng.choices(best[:_PARENTS], [0.5**n for n in range(len(best[:_PARENTS]))])
+    if rng.random() < _OTHER_NICHE:
+        parent = rng.choice(leaders)
     if rng.random() < _CROSSING:
-        child = crossed(best[0], rng.choice(best), rng)
+        child = crossed(parent, rng.choice(leaders), rng)
     else:
-        (parent,) = rng.choices(best, [0.5**n for n in range(len(best))])
         child = mutant(parent, task, rng)
     while rng.random() < _ANOTHER_CHANGE:
         child = mutant(child, task, rng)
     return child
+
+
+def _niche(genome: Genome) -> tuple[str, ...]:
+    """What does the main work: its first large layer, and its readout."""
+    main = [x.kind for x in genome.genes if x.stage != Stage.EMBEDDING and KINDS[x.kind].odds > 1]
+    return (*main[:1], *(x.kind for x in genome.genes if x.stage == Stage.READOUT))
 
 
 class Sieve:
@@ -63,7 +76,10 @@ class Sieve:
 
     def admit(self, genome: Genome) -> Candidate | None:
         """If it passes, it will not pass again."""
-        return self._admitted(filter(self._passes, [self._costed(genome)]))
+        if self._passes(found := self._costed(genome)) and found:
+            self._seen.add(found.key)
+            return found
+        return None
 
     def usual(self) -> list[Genome]:
         """Each of the usual designs that fits the budget, as large as it can be."""
@@ -92,8 +108,11 @@ class Sieve:
             return found
 
         passed = filter(self._passes, (drawn() for _ in range(_MOST_REJECTIONS)))
-        if found := self._admitted(islice(passed, _CHILDREN if parents else _DRAWS)):
-            return found
+        if found := [x for x in islice(passed, _CHILDREN if parents else _DRAWS) if x]:
+            largest = max(found, key=lambda x: x.flops)
+            chosen = found[most_promising([x[:2] for x in found], parents)] if parents else largest
+            self._seen.add(chosen.key)
+            return chosen
         raise ArgumentError(
             f"None of {_MOST_REJECTIONS:,} models was new and within {self.flops:,} FLOPs. Raise "
             "that budget, or ask for fewer candidates."
@@ -114,8 +133,3 @@ class Sieve:
             "invalid" if not x else "repeated" if x.key in self._seen else "over budget"
         ] += 1
         return False
-
-    def _admitted(self, passed: Iterable[Candidate | None]) -> Candidate | None:
-        if found := max(filter(None, passed), key=lambda x: x.flops, default=None):
-            self._seen.add(found.key)
-        return found

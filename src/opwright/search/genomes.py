@@ -26,6 +26,13 @@ class Genome:
     def document(self, task: Task) -> dict[str, Any]:
         """Its blueprint, which ends with a linear layer that scores each class."""
         node, stage = Draft(task), Stage.IMAGE
+        state = {}
+        if task.scaling:
+            state = {
+                x: {"start": y.tolist()}
+                for x, y in zip(("mean", "spread"), task.scaling, strict=True)
+            }
+            node.layers = [node("divide", node("subtract", "x", "mean"), "spread")]
         for gene in self.genes:
             if gene.stage not in _stages(task):
                 raise ArgumentError(f"{gene} cannot read inputs of shape {task.shape}.")
@@ -38,7 +45,8 @@ class Genome:
             node.layers.append(KINDS[gene.kind].write(node, node.layers[-1], **gene.settings))
         scores = node("linear", node.layers[-1], out_features=task.classes)
         form = {"shape": ["batch", *task.shape], "dtype": task.train.inputs.dtype.name}
-        return {"format": 1, "inputs": {"x": form}, "nodes": node.nodes, "outputs": [scores]}
+        graph = {"inputs": {"x": form}, "state": state, "nodes": node.nodes, "outputs": [scores]}
+        return {"format": 1, **graph}
 
     def to_dict(self) -> dict[str, Any]:
         """As data that JSON can hold."""

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import zipfile
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +17,7 @@ from opwright.errors import ArgumentError, DTypeError, ShapeError
 _MOST_HELD_OUT = 10_000
 _MOST_WINDOWS = 1_000_000
 _MOST_CLASSES = 1 << 20
+_FAIR_OCTAVES = 3
 
 
 class Split(NamedTuple):
@@ -39,6 +41,12 @@ class Task:
         self.train, self.validation, self.test = sets
         self.shape: tuple[int, ...] = self.train.inputs.shape[1:]
         self.classes = 1 + max(int(x.labels.max()) for x in sets)
+        found = len(np.unique(np.concatenate([x.labels for x in sets])))
+        if found < 2 or self.classes > max(100 * found, 1000):
+            raise ArgumentError(
+                f"The labels take {found} values, up to {self.classes - 1:,}. A task needs two "
+                "classes or more, numbered from 0."
+            )
         has_tokens = self.train.inputs.dtype == np.int64
         self.tokens = 1 + max(int(x.inputs.max()) for x in sets) if has_tokens else 0
 
@@ -86,6 +94,25 @@ class Task:
             raise ArgumentError(f"{message}. {error}.") from None
         return cls.split(inputs, labels)
 
+    @cached_property
+    def scaling(self) -> tuple[NDArray[Any], NDArray[Any]] | None:
+        """Each feature's or channel's mean and spread, unless all are near 0 and 1 already."""
+        x = self.train.inputs
+        kept = 1 if x.ndim == 4 else x.ndim - 1
+        axes = tuple(n for n in range(x.ndim) if n != kept)
+        mean = x.mean(axes, np.float64, keepdims=True)[0]
+        spread = x.std(axes, np.float64, keepdims=True)[0]
+        spread = np.where(spread > 0, spread, 1)
+        is_fair = (abs(np.log2(spread)) < _FAIR_OCTAVES) & (abs(mean) < 2**_FAIR_OCTAVES * spread)
+        return None if self.tokens or is_fair.all() else (mean, spread)
+
+    def __repr__(self) -> str:
+        kind = f"{self.tokens:,} kinds of token" if self.tokens else "floats"
+        counts = ", ".join(f"{len(x.labels):,}" for x in (self.train, self.validation, self.test))
+        return (
+            f"<Task: {self.classes:,} classes from {kind} of shape {self.shape}; sets of {counts}>"
+        )
+
     def fingerprint(self) -> str:
         """A hash of the examples that a search depends on."""
         digest = hashlib.sha256(repr((self.shape, self.classes, self.tokens)).encode())
@@ -98,6 +125,9 @@ def _checked(name: str, pair: Any) -> Split:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise DTypeError(f"The {name} set must be a pair of inputs and labels.")
     inputs, labels = (x.numpy() if isinstance(x, ow.Tensor) else np.asarray(x) for x in pair)
+    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+    if labels.dtype.kind == "f" and (abs(labels) < _MOST_CLASSES).all() and not (labels % 1).any():
+        labels = labels.astype(np.int64)
     are_tokens = inputs.dtype.kind in "iu"
     if inputs.dtype.kind not in "iuf" or labels.dtype.kind not in "iub":
         found = f"not {inputs.dtype} and {labels.dtype}"
@@ -111,7 +141,9 @@ def _checked(name: str, pair: Any) -> Split:
         raise ShapeError(f"The {name} set has {len(inputs)} inputs, but labels {labels.shape}.")
     for what, x in (("labels", labels), *[("tokens", inputs)] * are_tokens):
         if not 0 <= x.min() <= x.max() < _MOST_CLASSES:
-            raise ArgumentError(f"The {name} set's {what} must be from 0 to {_MOST_CLASSES - 1:,}.")
+            advice = " Inputs that are no tokens must be floats." * (what == "tokens")
+            limit = f"must be from 0 to {_MOST_CLASSES - 1:,}"
+            raise ArgumentError(f"The {name} set's {what} {limit}.{advice}")
     with np.errstate(over="ignore"):
         inputs = np.ascontiguousarray(inputs, np.int64 if are_tokens else np.float32)
     if not np.isfinite(inputs).all():

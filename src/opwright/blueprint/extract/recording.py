@@ -19,6 +19,7 @@ from opwright.frontend.tracing.primitive import Primitive
 from opwright.frontend.tracing.trace import Trace
 from opwright.ir import dtypes
 from opwright.ir.node import Node, placeholder
+from opwright.ops.create import with_one_shape
 from opwright.runtime.array_libraries import library_of
 from opwright.runtime.context import current, setting
 
@@ -153,6 +154,8 @@ class _Recorder:
             with setting("trace", None):
                 constant = op(*args, **kwargs)
             return constant.clone()
+        if op in (ow.zeros, ow.ones):
+            args = with_one_shape(args)
         if entry := self._entries.get(op):
             return self._note(entry, _by_name(entry, args, kwargs))
         assert isinstance(op, Primitive)
