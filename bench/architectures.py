@@ -1,4 +1,4 @@
-"""Forward plus backward of `transformers` models, under the `opwright` backend and in eager."""
+"""Forward plus backward of `transformers` models, under the `opwright` backend and its peers."""
 
 import argparse
 import sys
@@ -104,7 +104,7 @@ def built(name: str) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
     return kind(kind.config_class(**architecture.settings)).eval(), inputs
 
 
-def measure(name: str, rounds: int) -> Outcome:
+def measure(name: str, rounds: int, with_inductor: bool) -> Outcome:
     eager, inputs = built(name)
 
     def step(model: Any) -> list[torch.Tensor]:
@@ -112,15 +112,17 @@ def measure(name: str, rounds: int) -> Outcome:
         model(**inputs).loss.backward()
         return tensors_in([x.grad for x in model.parameters()])
 
-    return compare(eager, step, rounds)
+    return compare(eager, step, rounds, with_inductor)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.architectures", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--inductor", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
-    sys.exit(not report((x, partial(measure, x, options.rounds)) for x in options.rows))
+    rows = ((x, partial(measure, x, options.rounds, options.inductor)) for x in options.rows)
+    sys.exit(not report(rows))
 
 
 if __name__ == "__main__":

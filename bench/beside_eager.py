@@ -1,4 +1,4 @@
-"""Holds a PyTorch model under the `opwright` backend against eager, for results and for time."""
+"""Holds a PyTorch model under the `opwright` backend against eager and Inductor."""
 
 import copy
 import math
@@ -22,21 +22,29 @@ TOLERANCE = 1e-3
 """Of the largest result. Both sides round in float32, through many layers."""
 _SMALLEST_SIZE = 1e-3
 """Some results are 0 but for rounding, such as the mean of a normalised tensor."""
+_SHORTEST_ROUND, _MOST_REPEATS = 0.05, 50
 Step = Callable[[Any], list[torch.Tensor]]
 """Runs a model, and gives the tensors to compare."""
 
 
 class Outcome(NamedTuple):
     eager: float
+    inductor: float
+    """Infinite if it was left out, or failed."""
     ours: float
     first_call: float
     left_to_pytorch: float
     error: float
 
+    @property
+    def ratio(self) -> float:
+        return min(self.eager, self.inductor) / self.ours
+
     def cells(self) -> list[str]:
-        times = (f"{1e3 * x:,.1f}" for x in (self.ours, self.eager))
+        seconds = (self.ours, self.eager, self.inductor)
+        times = (f"{1e3 * x:,.{1 if x > 1e-2 else 3}f}" if x < math.inf else "" for x in seconds)
         rest = f"{self.first_call:.1f}", f"{self.left_to_pytorch:.0%}", f"{self.error:.0e}"
-        return [f"{self.eager / self.ours:.2f}", *times, *rest]
+        return [f"{self.ratio:.2f}", *times, *rest]
 
 
 def tensors_in(result: Any) -> list[torch.Tensor]:
@@ -89,13 +97,24 @@ def disagreement(model: torch.nn.Module, step: Step, in_float64: Step) -> str | 
     )
 
 
-def compare(model: torch.nn.Module, step: Step, rounds: int) -> Outcome:
-    compiled = torch.compile(copy.deepcopy(model), backend="opwright")
-    first_call, found = _timed(step, compiled)
-    error = _error(found, step(model))
-    pairs = [[_timed(step, x)[0] for x in (model, compiled)] for _ in range(rounds)]
-    eager, ours = map(statistics.median, zip(*pairs, strict=True))
-    return Outcome(eager, ours, first_call, _share_in_pytorch(step, compiled), error)
+def compare(model: torch.nn.Module, step: Step, rounds: int, with_inductor: bool) -> Outcome:
+    ours = torch.compile(copy.deepcopy(model), backend="opwright")
+    first_call, found = _timed(step, ours)
+    expected, contenders = step(model), [model, ours]
+    error = _error(found, expected)
+    if with_inductor:
+        contenders.append(torch.compile(copy.deepcopy(model)))
+        if _error(step(contenders[-1]), expected) > TOLERANCE:
+            contenders.pop()
+    del found, expected
+    # A short call is repeated, so that it is not timed with the last contender's caches.
+    repeats = max(1, min(int(_SHORTEST_ROUND / _timed(step, model)[0]), _MOST_REPEATS))
+    times = [
+        [statistics.median(_timed(step, x)[0] for _ in range(repeats)) for x in contenders]
+        for _ in range(rounds)
+    ]
+    eager, own, inductor, *_ = *map(statistics.median, zip(*times, strict=True)), math.inf
+    return Outcome(eager, inductor, own, first_call, _share_in_pytorch(step, ours), error)
 
 
 def _with_empty_cache(measure: Callable[[], Outcome]) -> Outcome | str:
@@ -119,11 +138,11 @@ def report(rows: Iterable[tuple[str, Callable[[], Outcome]]]) -> bool:
             lines.append([title, outcome])
         else:
             lines.append([title, *outcome.cells()])
-            ratios.append(outcome.eager / outcome.ours)
+            ratios.append(outcome.ratio)
         agree &= not isinstance(outcome, str) and outcome.error <= TOLERANCE
         print(*lines[-1], sep=" | ", file=sys.stderr, flush=True)
     if ratios:
         lines.append(["**Geometric mean**", f"**{statistics.geometric_mean(ratios):.2f}**"])
-    header = ["Milliseconds per call", "Ratio", "Opwright", "PyTorch eager"]
+    header = ["Milliseconds per call", "Ratio", "Opwright", "PyTorch eager", "Inductor"]
     print_table([*header, "First call, s", "In PyTorch", "Error"], lines)
     return agree

@@ -1,7 +1,7 @@
-"""KernelBench's forward passes, under the `opwright` backend and in eager.
+"""KernelBench's forward passes, under the `opwright` backend and its peers.
 
 The problems are those of github.com/ScalingIntelligence/KernelBench at its tag v0. Each file is
-run as Python.
+run as Python. For timing, a batch of images or volumes is cut to 8.
 """
 
 import argparse
@@ -16,23 +16,28 @@ import torch
 
 from bench.beside_eager import Outcome, compare, disagreement, report, tensors_in
 
+_IMAGES = 8
 
-def _loaded(path: Path) -> tuple[torch.nn.Module, Callable[..., list[torch.Tensor]]]:
+
+def _loaded(
+    path: Path, most_images: int | None = None
+) -> tuple[torch.nn.Module, Callable[..., list[torch.Tensor]]]:
     """In `eval` mode, since the two sides' dropout would draw different numbers."""
     problem = runpy.run_path(str(path))
     torch.manual_seed(0)
     model, inputs = problem["Model"](*problem["get_init_inputs"]()), problem["get_inputs"]()
+    inputs = [x[:most_images].clone() if getattr(x, "ndim", 0) > 3 else x for x in inputs]
 
     @torch.no_grad()
     def step(model: Any, convert: Callable[[Any], Any] = lambda x: x) -> list[torch.Tensor]:
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         return tensors_in(model(*map(convert, inputs)))
 
     return model.eval(), step
 
 
-def measure(path: Path, rounds: int) -> Outcome:
-    return compare(*_loaded(path), rounds)
+def measure(path: Path, rounds: int, with_inductor: bool) -> Outcome:
+    return compare(*_loaded(path, _IMAGES), rounds, with_inductor)
 
 
 def _widened(x: Any) -> Any:
@@ -60,13 +65,15 @@ def main() -> None:
     parser.add_argument("--match", default="level[123]/*.py", help="which of its files to run")
     parser.add_argument("--every", type=int, default=1, help="take only every n-th of them")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--inductor", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--check", action="store_true", help="compare results, and time nothing")
     options = parser.parse_args()
     if not (paths := sorted(options.folder.glob(options.match))[:: options.every]):
         parser.error(f"{options.folder} holds no {options.match}.")
     if options.check:
         sys.exit(not check(paths))
-    rows = ((f"{x.parent.name}/{x.stem}", partial(measure, x, options.rounds)) for x in paths)
+    timing = partial(measure, rounds=options.rounds, with_inductor=options.inductor)
+    rows = ((f"{x.parent.name}/{x.stem}", partial(timing, x)) for x in paths)
     sys.exit(not report(rows))
 
 
