@@ -113,13 +113,15 @@ class Body:
         return self._interface.arrays[f"s{slot}"]
 
     def index(self, node: Node, site: Site) -> Value:
-        offset, stride = key = node.inputs[0], node.inputs[1]
+        (offset, component), stride = k.offset_and_component(node), node.inputs[1]
+        key = offset, stride
         if key not in site.indices:
             site.indices[key] = site.values[offset]
             if not stride.is_const(0):
                 site.indices[key] += site.positions[k.LANE, None] * site.values[stride]
-        start = self.array(node).start
-        return site.indices[key] if start.is_const(0) else site.indices[key] + start
+        index, start = site.indices[key], self.array(node).start
+        index = index + component if component else index
+        return index if start.is_const(0) else index + start
 
     def _load(self, node: Node, site: Site) -> Value:
         index, wanted = self.index(node, site), site.values[node.inputs[2]]

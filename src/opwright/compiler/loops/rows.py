@@ -142,7 +142,8 @@ class RowWriter:
         else:
             index = self._body.index(access, site)
         # The other components of an interleaved array fetch the lines between.
-        ahead = self._sweeps.look_ahead * stride + access.attr % stride * self._schedule.columns
+        _, component = k.offset_and_component(access)
+        ahead = self._sweeps.look_ahead * stride + component * self._schedule.columns
         self._b.prefetch(self._body.array(access).memory, index + ahead)
 
     # Reductions

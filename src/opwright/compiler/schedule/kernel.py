@@ -49,6 +49,14 @@ OPERAND = Op("operand")  # (value): of a matmul, at this row and column
 WATCH = Op("watch")  # (value): if it is NaN, the kernel must run again with guarded products
 
 
+def offset_and_component(access: Node) -> tuple[Node, int]:
+    """Of a load or a store. Interleaved arrays differ only in the second."""
+    offset = access.inputs[0]
+    if offset.op is ops.ADD and offset.inputs[1].op is ops.CONST:
+        return offset.inputs[0], offset.inputs[1].attr
+    return offset, 0
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel(Shared):
     row_lengths: tuple[Node, ...]

@@ -6,6 +6,7 @@ from functools import reduce
 from operator import add
 from typing import Any
 
+from opwright.compiler.graph.components import SHORT_AXIS
 from opwright.compiler.schedule import kernel as k
 from opwright.compiler.schedule.fusion import Group, axes
 from opwright.compiler.schedule.indexing import Index
@@ -231,12 +232,28 @@ class _KernelWriter:
         return inside
 
     def _address(self, buffer: Buffer, index: Index, *, writes: bool) -> tuple[int, Node, Node]:
-        slot = self.slots.setdefault(Pointer(buffer, index.offset), len(self.slots))
+        step, component, offset = (
+            self.lane_stride(index),
+            self._component(index),
+            self._outer_offset(index),
+        )
+        slot = self.slots.setdefault(Pointer(buffer, index.offset - component), len(self.slots))
         self._touched.setdefault((buffer, writes), {})[index] = index.distinct_values()
-        step = self.lane_stride(index)
         if not is_symbolic(step) and abs(step) <= _LARGEST_FIXED_STRIDE:
-            return slot, self._outer_offset(index), const(step, dtypes.int64)
-        return slot, self._outer_offset(index), self._shared_param(("lane", step), step)
+            return slot, offset + component if component else offset, const(step, dtypes.int64)
+        return slot, offset, self._shared_param(("lane", step), step)
+
+    def _component(self, index: Index) -> int:
+        """Which of a few interleaved arrays it is in. They share a slot, for a core to join."""
+        step, numbers = self.lane_stride(index), (index.offset, *(x.scale for x in index.terms))
+        if (
+            not self.group.traits.costs.is_native
+            or self.group.product
+            or any(map(is_symbolic, numbers))
+        ):
+            return 0
+        is_interleaved = 1 < step <= SHORT_AXIS and all(x.scale % step == 0 for x in index.terms)
+        return index.offset % step if is_interleaved else 0
 
     def _outer_offset(self, index: Index, *, rows: bool = True) -> Node:
         """The part of `index` that comes from every axis but the vectorised one."""

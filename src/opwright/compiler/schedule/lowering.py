@@ -66,7 +66,8 @@ def lower(graph: Graph, strides: Sequence[Strides], *, scatters_tiles: bool) -> 
     """
     nodes = ordered(graph.results)
     uses = Counter([*graph.results, *(source for node in nodes for source in node.inputs)])
-    lowering = _Lowering(choose_materialised(nodes, graph.results), uses, scatters_tiles)
+    materialised = choose_materialised(nodes, graph.results, is_serial=not scatters_tiles)
+    lowering = _Lowering(materialised, uses, scatters_tiles)
     for node, given in zip(graph.inputs, strides, strict=False):
         lowering.stored[node] = View(Buffer(node.size, node.dtype), Layout(0, given))
     for node in nodes:

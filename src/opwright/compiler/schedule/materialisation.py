@@ -11,7 +11,7 @@ from typing import NamedTuple
 from opwright.compiler.graph.operands import COPY, PROLOGUE, prologue_behind
 from opwright.compiler.graph.reductions import COLUMN_REDUCTION, ROW_REDUCTION
 from opwright.ir import ops
-from opwright.ir.build import is_transposed, without_reshapes
+from opwright.ir.build import is_transposed, without_reshapes, without_views
 from opwright.ir.loops import is_one_kernel
 from opwright.ir.node import Node
 from opwright.ir.ops import GIVEN
@@ -48,11 +48,16 @@ class _Inlined(NamedTuple):
     gathers: bool = False
 
 
-def choose_materialised(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
+def choose_materialised(
+    nodes: Sequence[Node], results: Sequence[Node], *, is_serial: bool
+) -> set[Node]:
+    """`is_serial` says whether a scatter runs on one thread."""
     uses = _count_uses(nodes, results)
     materialised = _required(nodes, results, uses)
     inlined: dict[Node, _Inlined] = {}
     transposed = {without_reshapes(x.inputs[0]) for x in nodes if _is_transposition(x)}
+    # A scatter's rows take their turns, so what it adds is better computed by all threads first.
+    scattered = {without_views(x.inputs[2]) for x in nodes if x.op in ops.SCATTERS and is_serial}
     for node in nodes:
         if node not in materialised and node.op not in GIVEN and node.op is not PROLOGUE:
             inputs = [inlined[source] for source in dict.fromkeys(node.inputs)]
@@ -75,6 +80,7 @@ def choose_materialised(nodes: Sequence[Node], results: Sequence[Node]) -> set[N
             # Rows that are gathered as whole vectors would be read one element at a time.
             is_turned = here.gathers and node in transposed
             is_costly = often_masked or is_turned or (shared and not _is_cheap(node, here))
+            is_costly |= node in scattered and not _is_cheap(node, here)
             if here.depth <= _DEEPEST and not is_costly:
                 continue
             materialised.add(node)

@@ -9,7 +9,7 @@ from opwright.compiler.loops.sweeps import SHORT_STRIDE
 from opwright.compiler.loops.vectors import LINE_BYTES
 from opwright.compiler.schedule.kernel import LIBRARY
 from opwright.ir import dtypes, ops
-from opwright.targets.llvm import abi, arithmetic
+from opwright.targets.llvm import abi, arithmetic, interleaving
 from opwright.targets.llvm.assembler import (
     I1,
     VOID,
@@ -56,9 +56,17 @@ class _Printer:
             self.f.call(VOID, "llvm.x86.sse.sfence")
 
     def _body(self, body: Sequence[Instruction]) -> None:
+        groups, stored = interleaving.interleaved_groups(body), set[Value]()
         for instruction in body:
             if not isinstance(instruction, Value):
                 self._block(instruction)
+            elif group := groups.get(instruction):
+                if instruction.op is ir.LOAD:
+                    self._values[instruction] = [self._load_component(instruction, group)]
+                    continue
+                stored.add(instruction)
+                if stored.issuperset(group):
+                    self._store_components(group)
             elif instruction.op in ir.EFFECTS:
                 self._effect(instruction)
             else:
@@ -283,6 +291,16 @@ class _Printer:
 
     def _load(self, access: Value, row: int) -> Register:
         return self._read(access, self._address(access, row), self._mask(access, row))
+
+    def _load_component(self, access: Value, group: list[Value]) -> Register:
+        if (key := ("whole", group[0])) not in self._derived:
+            kind = Type(element_of(access.dtype), _lanes(access) * len(group))
+            self._derived[key] = self.f.load(kind, self._first_element(group[0], 0))
+        return interleaving.component(self.f, self._derived[key], group.index(access), len(group))
+
+    def _store_components(self, group: list[Value]) -> None:
+        components = [self._row(x.inputs[4], 0, _lanes(x)) for x in group]
+        self.f.store(interleaving.interleaved(self.f, components), self._first_element(group[0], 0))
 
     def _effect(self, effect: Value) -> None:
         if effect.op is ir.ALLOCATE:
