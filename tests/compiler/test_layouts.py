@@ -132,3 +132,50 @@ def test_a_norm_after_a_transposed_convolution_gathers_nothing(kernel_size):
 def test_float16_is_converted_by_the_processor_if_it_can():
     source = source_of(ow.primitive(lambda x: x * 2), np.ones(64, np.float16))
     assert ("fptrunc" in source) == machine.host().converts_float16
+
+
+@pytest.mark.parametrize("width", [2, 3, 4])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int16])
+def test_interleaved_components_are_moved_as_whole_vectors(width, dtype):
+    x, gain = (100 * normal(5003, width)).astype(dtype), np.arange(1, width + 1, dtype=dtype)
+    op = ow.primitive(lambda x, gain: x * gain)
+    assert_equal(op(x, gain), x * gain)
+    assert_equal(
+        op(x.ravel()[1 : 1 - width].reshape(-1, width), gain),
+        x.ravel()[1 : 1 - width].reshape(-1, width) * gain,
+    )
+    source = source_of(op, x, gain)
+    assert source.count("call void @llvm.masked.store") == width  # Those of the row's tail.
+
+
+def test_many_small_matrices_need_a_gather_only_for_their_tail():
+    a, b = normal(4099, 3, 3), normal(4099, 3, 3, seed=1)
+    op = ow.primitive(lambda a, b: a @ b)
+    assert_close(op(a, b), a @ b)
+    assert source_of(op, a, b).count("call void @llvm.masked.scatter") == 9
+
+
+def test_a_lookup_computes_only_its_rows_of_a_table():
+    table, ids = (50 * normal(4000, 64)).astype(np.int8), np.array([7, 3999, 7])
+    scale, half = normal(4000, 1, seed=1), table.astype(np.float16)
+
+    @ow.primitive
+    def looked_up(table, scale, half, ids):
+        with ow.no_grad():
+            return ow.embedding(ids, table.astype(ow.float32) * scale), ow.embedding(ids, half)
+
+    for found, expected in zip(
+        looked_up(table, scale, half, ids), (table * scale, half), strict=True
+    ):
+        assert_equal(found, expected[ids])
+    assert sum(x.bytes for x in ow.explain(looked_up, table, scale, half, ids).kernels) < 10_000
+
+
+def test_a_scatter_leaves_costly_work_to_a_kernel_that_threads_can_share():
+    terms, ids = normal(6, 300, 8), np.arange(300) % 7
+    op = ow.primitive(lambda x, ids: ow.scatter_add(ow.zeros((7, 8)), ids, ow.exp(x).sum(0)))
+    expected = np.zeros((7, 8))
+    np.add.at(expected, ids, np.exp(terms).sum(0))
+    assert_close(op(terms, ids), expected.astype(np.float32))
+    (scatter,) = (x for x in ow.explain(op, terms, ids).kernels if "scatter" in x.kind)
+    assert scatter.bytes < terms.nbytes / 2

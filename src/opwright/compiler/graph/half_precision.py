@@ -52,6 +52,10 @@ def _narrow(node: Node, wide: dict[Node, Node], narrow: dict[Node, Node]) -> Nod
         return rounded(cast(wide[node.inputs[0]], float32), node.dtype)
     if node.op is ops.BITCAST:  # `ow.bitcast` goes through integers.
         return node.with_inputs([wide[node.inputs[0]]])
+    if node.op in ops.GRADIENT_MARKERS or (
+        node.op is ops.CAST and node.inputs[0].dtype == node.dtype
+    ):
+        return narrow.get(node.inputs[0])
     if node.op in _MOVES and node.inputs[0] in narrow:
         return node.with_inputs([narrow[node.inputs[0]], *(wide[x] for x in node.inputs[1:])])
     return None
@@ -59,10 +63,6 @@ def _narrow(node: Node, wide: dict[Node, Node], narrow: dict[Node, Node]) -> Nod
 
 def _copied(node: Node, wide: dict[Node, Node], narrow: dict[Node, Node]) -> Node | None:
     """A trip through float32 would change the bits of a NaN, which may be packed data."""
-    if node.op in ops.GRADIENT_MARKERS or (
-        node.op is ops.CAST and node.inputs[0].dtype == node.dtype
-    ):
-        return narrow.get(node.inputs[0])
     if node.op in (ops.CONCAT, ops.WHERE) and narrow.keys() >= set(
         node.inputs[node.op is ops.WHERE :]
     ):

@@ -9,6 +9,7 @@ from opwright.compiler.graph import (
     components,
     half_precision,
     half_products,
+    lookups,
     records,
     reductions,
     simplify,
@@ -58,7 +59,7 @@ def tiling_passes(traits: Traits, notes: list[str]) -> Passes:
 
 def graph_passes(strides: Sequence[Strides], traits: Traits) -> Passes:
     """These run for the program, and again for the body of each loop."""
-    first = Rules(simplify.RULES, components.RULES, traits.first_rules)
+    first = Rules(simplify.RULES, lookups.RULES, components.RULES, traits.first_rules)
     halves = half_products.FOR_TENSOR_CORES if traits.costs.half_side else half_products.RULES
     last = Rules(simplify.RULES, reductions.rules(traits), halves, traits.last_rules)
     return {
