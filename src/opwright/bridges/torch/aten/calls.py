@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from opwright.bridges.torch.aten import sizes
 from opwright.bridges.torch.aten.checks import COMPOSITES
+from opwright.bridges.torch.aten.experts import grouped_operands, product_of_sorted_rows
 from opwright.bridges.torch.aten.fakes import Fakes, NeedsValuesError
 from opwright.bridges.torch.aten.handovers import hand_over
 from opwright.bridges.torch.eager import TORCH, modes
@@ -159,6 +160,8 @@ class Calls(TorchFunctionMode):
                     refuse(self._fakes.trace, "runs a recurrent layer under a GPU's autocast")
                 reason = "PyTorch's loop needs no compiling"
                 return self.leave(f"aten.{name}", reason, func, _on_zeros(func), args, kwargs)
+            if current.capture and (operands := grouped_operands(func, args, kwargs)):
+                return current.capture.inlined(product_of_sorted_rows, operands, {})
             if _has_own_gradient(func) and self._fakes.trace.hands_over:
                 return self.leave(str(func), "it is a custom op", func, func, args, kwargs)
             if name in _READS and (value := self._value_of(args[0])) is not None:
