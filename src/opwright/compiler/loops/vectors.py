@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from opwright.compiler.loops.schedule import Schedule
-from opwright.compiler.loops.variation import BY_LANE, STRIDED, Variation
+from opwright.compiler.loops.variation import BY_LANE, STRIDED, Variation, classify
 from opwright.compiler.schedule import kernel as k
 from opwright.compiler.schedule.kernel import Kernel, Launch
 from opwright.compiler.traits import Core
@@ -14,9 +14,11 @@ from opwright.ir.node import Node
 LINE_BYTES = 64
 _FEWEST_LANES = 4
 _VECTORS_PER_SUM = 64
-_FEWEST_INTERLEAVED = 8
-"""Vectors in a row. In a shorter one, a wider tail would waste more than interleaving gains."""
+_FEWEST_TILES = 4
+"""In a row. In a shorter one, a wider tail would waste more than interleaving gains."""
 _LONG_CHAIN = 10
+_VERY_LONG_CHAIN = 48
+"""In instructions: one transcendental function of another. Two vectors leave gaps in that."""
 _SLOW = frozenset({ops.ADD, ops.SUB, ops.MUL, ops.FMA, ops.DIV, ops.SQRT})
 _MOST_INTERLEAVED_NODES = 400
 """A larger body has enough to do meanwhile, and no registers to spare."""
@@ -29,7 +31,8 @@ class RowClass(NamedTuple):
 
     most_lanes: int
     """Half-empty vectors would take longer to reduce and to divide than narrower ones."""
-    is_long: bool
+    most_vectors: int
+    """That may run side by side."""
     most_columns: float
     """A power of two, unless a sum along it has to go in blocks for any number of lanes."""
 
@@ -37,12 +40,12 @@ class RowClass(NamedTuple):
 def row_class(launch: Launch, core: Core) -> RowClass:
     lengths, lanes = launch.column_lengths(launch.kernel), core.vector_bytes // 4
     if not launch.kernel.row_lengths and len(lengths) == 1:
-        return RowClass(lanes, True, math.inf)  # All the elements of an array, however many.
+        return RowClass(lanes, 4, math.inf)  # All the elements of an array, however many.
     most = max(1 << (math.prod(lengths) - 1).bit_length(), _FEWEST_LANES * _VECTORS_PER_SUM)
     is_bounded = launch.kernel.row_lengths and most <= 2 * lanes * _VECTORS_PER_SUM
     return RowClass(
         min(lanes, max(_FEWEST_LANES, 1 << (lengths[-1] - 1).bit_length())),
-        lengths[-1] >= _FEWEST_INTERLEAVED * lanes,
+        max(n for n in (1, 2, 4) if n == 1 or lengths[-1] >= n * _FEWEST_TILES * lanes),
         most if is_bounded else math.inf,
     )
 
@@ -76,12 +79,14 @@ def _lanes(
     # Counted before the guards, so that both forms of a kernel add in one order.
     is_small = len(launch.kernel.nodes) <= _MOST_INTERLEAVED_NODES
     if (
-        row.is_long
+        row.most_vectors > 1
         and is_small
         and _waits_for_results(kernel, variation)
         and _has_plain_accesses(kernel)
     ):
-        return 2 * lanes
+        return lanes * (
+            row.most_vectors if _longest_chain(launch.kernel) >= _VERY_LONG_CHAIN else 2
+        )
     return min(lanes, row.most_lanes)
 
 
@@ -92,6 +97,15 @@ def _waits_for_results(kernel: Kernel, variation: Variation) -> bool:
         is_slow = node.is_float and node.op in _SLOW and variation.flags[node] & BY_LANE
         chains[node] = max((chains[x] for x in node.inputs), default=0) + bool(is_slow)
     return any(x.op is k.REDUCE_ROW for x in chains) or max(chains.values()) >= _LONG_CHAIN
+
+
+def _longest_chain(kernel: Kernel) -> int:
+    """Of a kernel before its guards and expansions, so that all its forms add in one order."""
+    flags, chains = classify(kernel).flags, dict[Node, int]()
+    for node in kernel.nodes:
+        before = max((chains[x] for x in node.inputs), default=0)
+        chains[node] = before + node.op.cost * node.is_float if flags[node] & BY_LANE else 0
+    return max(chains.values())
 
 
 def _has_plain_accesses(kernel: Kernel) -> bool:
