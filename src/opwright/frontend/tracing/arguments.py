@@ -59,6 +59,16 @@ class Arguments:
             keys.append((name, self._sort(value, signature.may_vary(name))))
         self.key = tuple(keys)
 
+    @classmethod
+    def of_arrays(
+        cls, signature: "Signature", arrays: tuple[Any, ...], library: ArrayLibrary, key: Any
+    ) -> "Arguments":
+        """Without sorting them, for different arrays that are known to have this key."""
+        call = cls(signature, (), {})
+        call.args, call.key, call.values = arrays, key, list(arrays)
+        call.libraries = [library] * len(arrays)
+        return call
+
     def _sort(self, value: Any, may_vary: bool) -> Hashable:
         if library := library_of(value):
             if self.signature.is_watched:

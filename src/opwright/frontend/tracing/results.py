@@ -155,6 +155,10 @@ class Result:
     def fill(self, outputs: Sequence[Any], found: Found = ()) -> Any:
         if type(self._template) is _Output:
             return outputs[0]
+        if type(self._template) is _Finished:
+            return _filled(outputs, found, self._template)
+        if type(self._template) is tuple and all(type(x) is _Finished for x in self._template):
+            return tuple([_filled(outputs, found, x) for x in self._template])
         return map_leaves(partial(_filled, outputs, found), self._template, keeps_classes=True)
 
 

@@ -1,13 +1,13 @@
 """A PyTorch function as a primitive."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from opwright.bridges.torch.aten.capture import Capture, line_of
 from opwright.bridges.torch.aten.fakes import NeedsValuesError
-from opwright.bridges.torch.eager import TORCH
+from opwright.bridges.torch.eager import TORCH, stubs
 from opwright.errors import DTypeError, UnfusableError, abridged, caller
 from opwright.extras import extra
 from opwright.frontend.tensor.trees import leaves
@@ -24,6 +24,7 @@ from opwright.ir.strides import Strides, strides_like
 from opwright.runtime.array_libraries import library_of
 
 _ANY_SHAPE = tuple(range(1_000_003, 1_000_003 + 64))
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _MOST_NEW_SIZES = 8
 """If more in a row need a trace of their own, a size is traced only once it has come often."""
 
@@ -34,7 +35,22 @@ class _TraceFailedError(UnfusableError):
     needs_caller = True
 
 
+class _Repeat(NamedTuple):
+    """A call that has come twice running. PyTorch's own test tells its like sooner than sorting."""
+
+    matches: Callable[..., bool]
+    are_bare: list[bool]
+    key: Hashable
+
+    def fits(self, args: tuple[Any, ...]) -> bool:
+        is_alike = len(args) == len(self.are_bare) and self.matches(*args)
+        return is_alike and [not vars(x) for x in args] == self.are_bare
+
+
 class Translated(Primitive):
+    _last: _Repeat | None = None
+    _last_key: Hashable = None
+
     def __init__(
         self, function: Callable[..., Any], fullgraph: bool = False, is_from_dynamo: bool = False
     ) -> None:
@@ -58,6 +74,9 @@ class Translated(Primitive):
 
     def sorted(self, args: tuple[Any, ...], kwargs: dict[str, Any], flags: Any = None) -> Arguments:
         """PyTorch's own ops ask about strides and gradients, so a trace holds for those."""
+        is_usual = not (kwargs or flags or _is_transformed())
+        if is_usual and (last := self._last) and last.fits(args):
+            return Arguments.of_arrays(self.signature, args, TORCH, last.key)
         call = super().sorted(args, kwargs, flags)
         strides: Sequence[Any] = (
             [(x.stride(), type(x), not vars(x), x.device) for x in call.values]
@@ -65,6 +84,10 @@ class Translated(Primitive):
             else ()
         )
         call.key = (*call.key, tuple(strides), flags[0] if flags else _tracked(call))
+        if is_usual and args and all(type(x) in _PLAIN for x in args):
+            matches = stubs.matcher(args) if call.key == self._last_key else None
+            self._last = matches and _Repeat(matches, [not vars(x) for x in args], call.key)
+            self._last_key = call.key
         return call
 
     def _outline(self, call: Arguments) -> Hashable:

@@ -101,7 +101,8 @@ class Watch:
         if package in self._modes:
             library, modes = self._modes[package]
             self.snapshot.blame(None)
-            self.snapshot.guard.expect_equal(self.snapshot.guard.call(library.modes), modes)
+            guard = self.snapshot.guard
+            guard.expect_equal(guard.call(type(library).modes, guard.constant(library)), modes)
 
     @contextmanager
     def running(self) -> Iterator[None]:
