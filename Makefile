@@ -48,6 +48,7 @@ bench: .venv/bench
 	$(BIN)/python -m bench $(or $(ARGS),--chart docs/speed.png)
 	$(if $(ARGS),,$(BIN)/python -m bench.costs)
 	$(if $(ARGS),,$(BIN)/python -m bench.lengths)
+	$(if $(ARGS),,$(BIN)/python -m bench.half_precision)
 	$(if $(ARGS),,$(BIN)/python -m bench.candidates)
 	$(if $(ARGS),,$(BIN)/python -m bench.architectures)
 	$(if $(ARGS),,$(BIN)/python -m bench.first_calls)

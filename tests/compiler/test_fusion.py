@@ -185,3 +185,18 @@ def test_the_report_shows_lines_sources_and_reasons():
     assert "Kernel 2 is apart from 1 because it needs that result whole" in str(report)
     with pytest.raises(ValueError, match="no target 'tpu'"):
         ow.explain(centred, zeros(2, 2), target="tpu")
+
+
+def test_a_sum_over_a_small_batch_does_not_repeat_the_residual_stream():
+    def loss(x, positions, weights):
+        x = x + positions
+        for w in weights:
+            x = x + ow.layer_norm(x) @ w
+        return (x * x).sum()
+
+    def most_bytes(layers):
+        arrays = normal(4, 40, 32), normal(40, 32, seed=1), [normal(32, 32) / 9] * layers
+        gradient = ow.primitive(lambda *arrays: ow.grad(loss, 1)(*arrays))
+        return max(kernel.bytes for kernel in ow.explain(gradient, *arrays).kernels)
+
+    assert most_bytes(6) == most_bytes(2)

@@ -11,6 +11,7 @@ from collections.abc import Container, Sequence
 from functools import reduce
 from itertools import pairwise
 
+from opwright.compiler.graph.operands import copied
 from opwright.ir import build, ops
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Node, apply
@@ -141,6 +142,25 @@ def split_reductions(graph: Graph) -> Graph:
         return copy
 
     return graph.rebuilt(split) if cut_in else graph
+
+
+def keep_operands_whole(graph: Graph) -> Graph:
+    """The slices of a short sum stop at a value that a matmul needs stored anyway.
+
+    A sum over a small batch would otherwise compute a model's whole residual stream again.
+    """
+    nodes = ordered(graph.results)
+    operands = {build.without_reshapes(x) for y in nodes if y.op is ops.MATMUL for x in y.inputs}
+    behind = {x.inputs[0] for x in nodes if x.op is ops.REDUCE and _short_reduced_axes(x)}
+    for node in reversed(nodes):
+        if node in behind and node.op.elementwise and node not in operands:
+            behind.update(node.inputs)
+    whole = {x for x in behind & operands if x.op in (ops.ADD, ops.FMA, ops.FMA0)}
+    return (
+        graph.rebuilt(lambda node, copy: copied(copy) if node in whole else copy)
+        if whole
+        else graph
+    )
 
 
 @RULES.on(ops.SLICE)

@@ -68,6 +68,7 @@ def graph_passes(strides: Sequence[Strides], traits: Traits) -> Passes:
         ),
         "round operands": half_products.round_operands,
         "split reductions": components.split_reductions,
+        "keep operands whole": components.keep_operands_whole,
         "take short axes apart": partial(components.take_apart, rules=first),
         "sum channels in memory order": partial(sum_channels_in_memory_order, strides=strides),
         "copy transposed tables": partial(copy_transposed_tables, strides=strides),
