@@ -25,14 +25,19 @@ class Llvm(Target):
         self.machine = cpu = cpu or machine.host()
         streams_from = _CACHE_SHARE * machine.caches().shared if cpu.is_x86 else math.inf
         self.core = Core(cpu.vector_bytes, streams_from)
-        exponentials = vector_math.WITH_LDEXP if cpu.vector_bytes == 64 else Rules()
-        expansions = Rules(exponentials, vector_math.RULES, half_cast_rules(cpu))
         self.traits = Traits(
-            self.core, Costs(), first_rules=narrow_rows.RULES, kernel_rules=expansions
+            self.core, Costs(), first_rules=narrow_rows.RULES, kernel_rules=_expansions(cpu)
         )
 
     def render(self, function: Function) -> str:
         return print_function(function)
+
+
+@functools.cache
+def _expansions(cpu: Machine) -> Rules:
+    """One object for each CPU, since plans are kept by their traits."""
+    exponentials = vector_math.WITH_LDEXP if cpu.vector_bytes == 64 else Rules()
+    return Rules(exponentials, vector_math.RULES, half_cast_rules(cpu))
 
 
 def on_host() -> Llvm:
