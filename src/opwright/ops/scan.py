@@ -50,12 +50,14 @@ def _scan(step: Step, carry: Any, xs: Any, axis: int, reverse: bool, block: int 
     last, ys = TracedStep("scan", step, carry, _refilled(xs, sequences)).repeat(
         reverse=reverse, block=block
     )
-    # A y with too few axes for `axis`, such as a single number, gets the nearest one.
-    stacked = [
-        build.move_axis(y, 0, min(max(axis, -y.ndim), y.ndim - 1) % y.ndim)
-        for y in map(node_of, _arrays(ys))
-    ]
+    stacked = [with_steps_at(node_of(y), axis) for y in _arrays(ys)]
     return last, _refilled(ys, stacked)
+
+
+def with_steps_at(stacked: Node, axis: int) -> Node:
+    """A value with too few axes for `axis`, such as a single number, gets the nearest one."""
+    rank = stacked.ndim
+    return build.move_axis(stacked, 0, min(max(axis, -rank), rank - 1) % rank)
 
 
 def _arrays(tree: Any) -> list[Tensor]:

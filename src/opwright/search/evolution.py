@@ -127,9 +127,13 @@ class Sieve:
         return Candidate(genome, flops, (model.hash(), genome.rate))
 
     def _passes(self, x: Candidate | None) -> bool:
-        if x and x.flops <= self.flops and x.key not in self._seen:
+        if not x:
+            reason = "invalid"
+        elif x.key in self._seen:
+            reason = "repeated"
+        elif x.flops > self.flops:
+            reason = "over budget"
+        else:
             return True
-        self.rejected[
-            "invalid" if not x else "repeated" if x.key in self._seen else "over budget"
-        ] += 1
+        self.rejected[reason] += 1
         return False

@@ -165,6 +165,8 @@ class _Reader:
             for name, given in section.items():
                 self._declare(self._claimed(name), role, given)
         nodes = list(_flat(document.nodes, None))
+        if len(nodes) > limits.NODES:
+            raise too_many_nodes()
         for node, _ in nodes:
             body = node.body or Body([])
             for name in (node.id, *(x.id for x in body.slices), *(x.id for x in body.carries)):
@@ -189,8 +191,6 @@ class _Reader:
             else:
                 step = step_for(node.id, entry, wiring, node.options, results, node.op)
             step = replace(step, is_single=is_single, within=scan)
-            if len(self.flow.steps) > limits.NODES:
-                raise too_many_nodes()
             for port, edge in step.weights.items():
                 if port not in wiring and edge in self._results:
                     raise BlueprintError("duplicate", edge, f"{edge!r} names a weight and a node.")

@@ -20,8 +20,8 @@ from opwright.blueprint.format.flow import Flow, FlowStep, Foreign, reads
 from opwright.errors import ArgumentError, DTypeError, ShapeError
 from opwright.frontend.tensor.tensor import Array
 from opwright.frontend.tracing.trace import node_of, wrap
-from opwright.ir import build
 from opwright.ops.checks import at_least, one_axis
+from opwright.ops.scan import with_steps_at
 
 
 def _slice(x: Array, axis: int = 0) -> Array:
@@ -52,7 +52,7 @@ def _scan(
             raise DTypeError(f"A carry must keep its dtype, but {x.dtype} becomes {y.dtype}.")
     count = step_count([x.shape for x in sequences], axis, length)
     stacks = (ow.broadcast_to(y[None], (count, *y.shape)) for y in stacked)
-    return [*following, *(with_steps_at(y, axis) for y in stacks)]
+    return [*following, *(wrap(with_steps_at(node_of(y), axis)) for y in stacks)]
 
 
 SLICE, CARRY = entry_for("slice", _slice), entry_for("carry", _carry)
@@ -68,11 +68,6 @@ def step_count(shapes: Sequence[Sequence[int]], axis: int, length: int | None) -
     if any(n != counts[0] for n in counts):
         raise ShapeError(f"A scan needs one length on axis {axis}, but has {counts}.")
     return counts[0]
-
-
-def with_steps_at(y: Array, axis: int) -> Array:
-    """As `ow.scan` stacks: a value with too few axes for `axis` gets the nearest one."""
-    return wrap(build.move_axis(node_of(y), 0, min(max(axis, -y.ndim), y.ndim - 1) % y.ndim))
 
 
 def scan_steps(

@@ -5,10 +5,11 @@ from typing import Any
 
 import opwright as ow
 from opwright.blueprint.format.flow import FlowStep
-from opwright.blueprint.format.scans import CARRY, SLICE, step_count, with_steps_at
+from opwright.blueprint.format.scans import CARRY, SLICE, step_count
 from opwright.frontend.tensor.tensor import Array
 from opwright.frontend.tracing.trace import active, node_of, wrap
 from opwright.ir import build, dtypes
+from opwright.ops.scan import with_steps_at
 
 Values = dict[str, Array]
 
@@ -47,7 +48,7 @@ def scanned(
     while True:
         try:
             last, stacked = ow.scan(step, starts, sequences, **settings)
-            return [*last, *(with_steps_at(y, axis) for y in stacked)]
+            return [*last, *(wrap(with_steps_at(node_of(y), axis)) for y in stacked)]
         except _WiderCarryError as wider:
             # A module that was converted to float64 still starts from float32 zeros.
             starts = _converted(starts, wider.args)

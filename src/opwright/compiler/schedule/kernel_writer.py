@@ -232,11 +232,8 @@ class _KernelWriter:
         return inside
 
     def _address(self, buffer: Buffer, index: Index, *, writes: bool) -> tuple[int, Node, Node]:
-        step, component, offset = (
-            self.lane_stride(index),
-            self._component(index),
-            self._outer_offset(index),
-        )
+        step, offset = self.lane_stride(index), self._outer_offset(index)
+        component = self._component(index)
         slot = self.slots.setdefault(Pointer(buffer, index.offset - component), len(self.slots))
         self._touched.setdefault((buffer, writes), {})[index] = index.distinct_values()
         if not is_symbolic(step) and abs(step) <= _LARGEST_FIXED_STRIDE:
