@@ -80,6 +80,8 @@ MOVES = {
     "copied": lambda p: ow.stop_gradient(p).detach().clone().astype(ow.float64),
     "deep copy": copy.deepcopy,
     "lazy": lambda p: ow.lazy(p).reshape(6, 3)[:].eval(),
+    "stacked by a scan": lambda p: ow.scan(lambda _, row: (None, row), None, p)[1],
+    "carried by a scan": lambda p: ow.scan(lambda _, x: (x, None), ow.zeros_like(p), p[None])[0],
     "through jit": ow.jit(lambda p: p[:]),
     "through a primitive": ow.primitive(lambda p: p.clone()),
 }
@@ -100,18 +102,61 @@ def test_equal_values_that_no_layer_gave_are_logits(wrap):
         for z in (logits, logits.softmax(-1))
     )
     with ow.no_grad():
-        outputs, written = network(X), network(X)
-    written[:] *= 1
+        outputs = network(X)
     labels, held = ow.tensor(LABELS), {}
     passed = wrap(lambda p: nn.CrossEntropyLoss()(p, labels))
     captured = wrap(lambda y: ow.cross_entropy(held["p"], y))
     for p, expected in (
         [(outputs, once)] * 3
         + [(ow.tensor(outputs.numpy()), twice)] * 3
-        + [(outputs, once), (written, twice)]
+        + [(outputs, once), (outputs + ow.zeros_like(outputs), twice)]
     ):
         held["p"] = p
         assert [passed(p).item(), captured(labels).item()] == pytest.approx([expected] * 2)
+
+
+def floored(p):
+    p = p.clone()
+    p[p < 1e-7] = 1e-7
+    return p
+
+
+ALTERATIONS = {
+    "a floor": lambda p: 1e-12 + p,
+    "an average": lambda p: sum([p, p.flip(0)]) / 2,
+    "a mean": lambda p: ow.stack([p, p * p]).mean(0),
+    "sharpened": lambda p: p**2 / (p**2).sum(-1, keepdims=True),
+    "bounded": lambda p: ow.where(p > 0.1, p, ow.maximum(x2=p, x1=0.05)),
+    "written to": floored,
+    "in a scan": lambda p: ow.scan(lambda _, row: (None, row * 0.5), None, p)[1],
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ow.jit])
+@pytest.mark.parametrize("name", ALTERATIONS)
+def test_altered_probabilities_are_never_taken_for_logits(name, wrap):
+    network, _, _ = made("softmax")
+    altered, loss = wrap(ALTERATIONS[name])(network(X)), wrap(lambda p: ow.cross_entropy(p, LABELS))
+    for _ in range(3):
+        loss(network(X))
+    for refusing in (loss, lambda p: nn.BCEWithLogitsLoss()(p[:, :], ow.tensor(BITS))):
+        with pytest.raises(ow.Error, match=r"takes logits.*pass ow\.log\(x\)"):
+            refusing(altered)
+    values = torch.tensor(altered.numpy())
+    assert_close(
+        loss(ow.log(altered)), functional.cross_entropy(values.log(), torch.tensor(LABELS))
+    )
+    assert_close(
+        ow.binary_cross_entropy(altered, BITS),
+        functional.binary_cross_entropy(values, torch.tensor(BITS)),
+    )
+
+
+def test_gated_logits_and_a_teachers_probabilities_are_plain():
+    (gate, z, _), (teacher, _, _) = made("sigmoid"), made("softmax")
+    logits = X[:, :3]
+    expected = functional.cross_entropy(z.sigmoid() * torch.tensor(logits), z.softmax(-1))
+    assert_close(ow.cross_entropy(gate(X) * logits, teacher(X) * 1.0), expected.detach(), 1e-12)
 
 
 def test_an_underflow_without_its_logits_is_an_infinite_loss():

@@ -1,6 +1,7 @@
 """What ops do with the probabilities that a softmax or sigmoid layer has marked.
 
 Ops that only move elements keep the mark. Losses that take logits are given the layer's logits.
+After arithmetic they refuse: `p + 1e-12` is meant as probabilities, but `10 * p` as logits.
 """
 
 from collections.abc import Callable
@@ -9,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from opwright.errors import ArgumentError
 from opwright.frontend.tensor.methods import METHODS
-from opwright.frontend.tensor.probabilities import carried, is_marked, mark_of, marked
+from opwright.frontend.tensor.probabilities import carried, mark_of, marked
 from opwright.frontend.tensor.tensor import Array
-from opwright.frontend.tracing.primitive import Primitive, primitive
+from opwright.frontend.tracing.primitive import primitive
 from opwright.frontend.tracing.views import clone, converted
 from opwright.frontend.transforms.derivatives import stop_gradient
 from opwright.ir import dtypes
-from opwright.ops import indexing, loss, shape
+from opwright.ops import elementwise, indexing, loss, reduce, shape
 from opwright.ops.activate import log_sigmoid, log_softmax, sigmoid, softmax
 from opwright.ops.elementwise import clip, exp, expm1, log, log1p, where
 
@@ -56,8 +58,16 @@ def _logits(p: Array, exact: Array, *, is_sigmoid: bool, wants_odds: bool) -> Ar
 
 
 def _logits_of(p: Array, wants_odds: bool) -> Array:
-    mark = mark_of(p)
-    assert mark
+    """A plain tensor holds logits already."""
+    if not (mark := mark_of(p)):
+        return p
+    if mark.is_altered:
+        raise ArgumentError(
+            "This loss takes logits, but got a tensor that was computed from the probabilities of "
+            "a softmax or sigmoid layer, or written to. If it holds probabilities, pass ow.log(x) "
+            "to a loss over classes, or x to binary_cross_entropy. If it holds logits, pass "
+            "x + ow.zeros_like(x)."
+        )
     return _logits(p, mark.logits, is_sigmoid=mark.is_sigmoid, wants_odds=wants_odds)
 
 
@@ -74,12 +84,19 @@ def _joining(call: _Call, arrays: Any, /, *args: Any, **kwargs: Any) -> Array:
     result = call(arrays, *args, **kwargs)
     if not isinstance(arrays, list | tuple):
         return carried(arrays, result)
-    if not all(map(is_marked, arrays)):
-        return result
     marks = [mark for x in arrays if (mark := mark_of(x))]
+    if len(marks) < len(arrays):
+        return result
     if len({x.is_sigmoid for x in marks}) > 1 or any(x.logits is None for x in marks):
-        return marked(result)
+        return marked(result, is_altered=any(x.is_altered for x in marks))
     return marked(result, call([x.logits for x in marks], *args, **kwargs), marks[0].is_sigmoid)
+
+
+def _altering(call: _Call, /, *args: Any, **kwargs: Any) -> Array:
+    """With another array among the operands, as in a gate or a shortcut, the result is plain."""
+    result, values = call(*args, **kwargs), args[call == where._plain_call :]
+    arrays = [x for x in values if getattr(x, "shape", ())]
+    return marked(result, is_altered=True) if arrays and all(map(mark_of, arrays)) else result
 
 
 def _of_classes(call: _Call, p: Array, /, *args: Any, **kwargs: Any) -> Array:
@@ -89,7 +106,7 @@ def _of_classes(call: _Call, p: Array, /, *args: Any, **kwargs: Any) -> Array:
 def _focal(call: _Call, p: Array, /, target: Array, **kwargs: Any) -> Array:
     if np.shape(target) != p.shape:
         return _of_classes(call, p, target, **kwargs)
-    return call(_finite(_logits_of(p, True)), target, **kwargs)
+    return _binary_of_logits(call, p, target, **kwargs)
 
 
 def _binary(call: _Call, p: Array, /, *args: Any, **kwargs: Any) -> Array:
@@ -101,7 +118,7 @@ def _binary(call: _Call, p: Array, /, *args: Any, **kwargs: Any) -> Array:
 
 
 def _binary_of_logits(call: _Call, p: Array, /, *args: Any, **kwargs: Any) -> Array:
-    return call(_finite(_logits_of(p, True)), *args, **kwargs)
+    return call(_finite(_logits_of(p, True)) if mark_of(p) else p, *args, **kwargs)
 
 
 def _finite(odds: Array) -> Array:
@@ -109,7 +126,7 @@ def _finite(odds: Array) -> Array:
     return where(odds == np.inf, 100, where(odds == -np.inf, -100, odds))
 
 
-_RULES: dict[_Call, list[Primitive]] = {
+_RULES: dict[_Call, list[Any]] = {
     _moving: [
         clone,
         converted,
@@ -121,6 +138,22 @@ _RULES: dict[_Call, list[Primitive]] = {
     ],
     _bounding: [clip],
     _joining: [shape.concat, shape.stack],
+    _altering: [
+        elementwise.add,
+        elementwise.subtract,
+        elementwise.multiply,
+        elementwise.divide,
+        elementwise._raise_to,
+        elementwise.sqrt,
+        elementwise.maximum,
+        elementwise.minimum,
+        where,
+        reduce.sum,
+        reduce.mean,
+        reduce.prod,
+        reduce.max,
+        reduce.min,
+    ],
     _of_classes: [loss.cross_entropy, loss.nll_loss],
     _focal: [loss.focal_loss],
     _binary: [loss.binary_cross_entropy],

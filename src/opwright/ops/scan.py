@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright.errors import DTypeError, ShapeError, TraceError
+from opwright.frontend.tensor.probabilities import carried
 from opwright.frontend.tensor.tensor import Tensor
-from opwright.frontend.tensor.trees import arranged_as, leaves, map_leaves, outline
+from opwright.frontend.tensor.trees import arranged_as, outline, present, refilled
 from opwright.frontend.tracing.bodies import Body
 from opwright.frontend.tracing.trace import Stream, active, node_of, wrap
 from opwright.frontend.transforms.staging import run_loop
@@ -61,12 +62,12 @@ def with_steps_at(stacked: Node, axis: int) -> Node:
 
 
 def _arrays(tree: Any) -> list[Tensor]:
-    return [active().adopt(leaf) for leaf in leaves(tree) if leaf is not None]
+    return [active().adopt(leaf) for leaf in present(tree)]
 
 
 def _refilled(tree: Any, nodes: Sequence[Node]) -> Any:
-    remaining = iter(nodes)
-    return map_leaves(lambda leaf: None if leaf is None else wrap(next(remaining)), tree)
+    """Each new tensor keeps the mark of probabilities that the old one has."""
+    return refilled(tree, map(carried, present(tree), map(wrap, nodes)))
 
 
 def _definite(x: Tensor) -> Node:
@@ -80,7 +81,7 @@ class TracedStep:
     def __init__(self, op: str, step: Step, carry: Any, xs: Any) -> None:
         self.op, self.carry, self.length = op, carry, _arrays(xs)[0].shape[0]
         trace, starts = active(), _arrays(carry)
-        given = (x for x in leaves(carry) if x is not None)
+        given = present(carry)
         numbers = {n for n, x in enumerate(given) if not library_of(x) or starts[n]._weak}
         effects, self.firsts = list(trace.effects), list(map(node_of, starts))
         if numbers:
@@ -109,8 +110,8 @@ class TracedStep:
             for n, x in enumerate(_arrays(carry)):
                 x._weak = n in numbers
             slices = _refilled(xs, list(map(body.slice_of, sequences)))
-            following, self.y = self._checked(step(carry, slices))
-            pairs = enumerate(zip(_arrays(following), self.firsts, strict=True))
+            self.last, self.y = self._checked(step(carry, slices))
+            pairs = enumerate(zip(_arrays(self.last), self.firsts, strict=True))
             self.following = [
                 cast(node_of(y), x.dtype)
                 if y._weak and x.is_inexact and n not in numbers
@@ -142,4 +143,4 @@ class TracedStep:
             self.body.sliced[self.stream.first] = scrambled(base + steps)
         carries = list(map(Carry, self.variables, self.firsts, self.following))
         results = self.body.repeat(self.length, carries, self.stacked, reverse=reverse, block=block)
-        return _refilled(self.carry, results), _refilled(self.y, results[len(carries) :])
+        return _refilled(self.last, results), _refilled(self.y, results[len(carries) :])

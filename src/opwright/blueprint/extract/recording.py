@@ -1,7 +1,7 @@
 """Running a module once on stand-ins, and noting each call of an op of the catalogue."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from opwright.blueprint.format.scans import CARRY, SCAN, SLICE
 from opwright.blueprint.shapes.outcomes import Form
 from opwright.frontend.tensor.methods import METHODS
 from opwright.frontend.tensor.tensor import Array, Live, Tensor, traced
-from opwright.frontend.tensor.trees import arranged_as, leaves, map_leaves
+from opwright.frontend.tensor.trees import arranged_as, leaves, map_leaves, present, refilled
 from opwright.frontend.tracing.primitive import Primitive
 from opwright.frontend.tracing.trace import Trace
 from opwright.ir import dtypes
@@ -227,25 +227,25 @@ class _Recorder:
     def _scan(self, step: Callable[..., Any], carry: Any, xs: Any, **options: Any) -> Any:
         # The real scan checks the step, and says which dtype a number in the carry takes.
         returned = self._unrecorded(ow.scan, step, carry, xs, **options)
-        ends, axis = _arrays(returned[0]), options.get("axis", 0)
-        starts = list(map(_like, _arrays(carry), ends))
-        scan = Call(SCAN, {"sequences": list(map(self._operand, _arrays(xs)))}, self._within)
+        ends, axis = present(returned[0]), options.get("axis", 0)
+        starts = list(map(_like, present(carry), ends))
+        scan = Call(SCAN, {"sequences": list(map(self._operand, present(xs)))}, self._within)
         self._within = scan
         try:
-            rows = [self._note(SLICE, {"x": x, "axis": axis}) for x in _arrays(xs)]
+            rows = [self._note(SLICE, {"x": x, "axis": axis}) for x in present(xs)]
             carries = [self._note(CARRY, {"x": x}) for x in starts]
             scan.arguments["carries"] = list(map(self._value_of, carries))
-            following, y = step(_refilled(carry, carries), _refilled(xs, rows))
-            following = map(_like, _arrays(arranged_as(carry, following)), ends)
-            stacked = map(_like, _arrays(y), _arrays(returned[1]))
+            following, y = step(refilled(carry, carries), refilled(xs, rows))
+            following = map(_like, present(arranged_as(carry, following)), ends)
+            stacked = map(_like, present(y), present(returned[1]))
             scan.arguments["following"] = list(map(self._operand, following))
             scan.arguments["stacked"] = list(map(self._operand, stacked))
         finally:
             self._within = scan.within
         scan.arguments |= {name: x for name, x in options.items() if x}
-        results = enumerate(_arrays(returned))
+        results = enumerate(present(returned))
         scan.results += [Value(Form(x.shape, x.dtype), scan, n) for n, x in results]
-        return _refilled(returned, list(map(self._tensor_of, scan.results)))
+        return refilled(returned, list(map(self._tensor_of, scan.results)))
 
     def _assign(self, target: Tensor, source: Array) -> None:
         before = self._value_of(target)
@@ -285,20 +285,11 @@ def _flat(result: Any) -> list[Any]:
     return [y for x in result for y in _flat(x)] if isinstance(result, tuple | list) else [result]
 
 
-def _arrays(tree: Any) -> list[Any]:
-    return [x for x in leaves(tree) if x is not None]
-
-
 def _like(x: Any, model: Tensor) -> Array:
     """A number as an array, and a weak tensor as one that has the model's dtype for good."""
     if not library_of(x):
         return ow.full((), x, model.dtype)
     return x.astype(model.dtype) if getattr(x, "_weak", False) else x
-
-
-def _refilled(tree: Any, arrays: Sequence[Array]) -> Any:
-    remaining = iter(arrays)
-    return map_leaves(lambda x: None if x is None else next(remaining), tree)
 
 
 def _spelled(item: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.errors import DTypeError, ShapeError
-from opwright.frontend.tensor.probabilities import is_marked
+from opwright.frontend.tensor.probabilities import kind_of
 from opwright.frontend.tensor.trees import Composite
 from opwright.ir.dtypes import DType
 from opwright.ir.node import Shape
@@ -173,7 +173,7 @@ class Methods:
     flip = method("flip")
     flatten = method("flatten")
     _probabilities = method("probabilities")
-    _is_marked = is_marked
+    _kind_of_mark = kind_of
 
     @property
     def T(self) -> Self:  # noqa: N802

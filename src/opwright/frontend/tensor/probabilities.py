@@ -1,6 +1,6 @@
 """The mark on a tensor that a softmax or sigmoid layer gave, so that no loss squashes it again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from opwright.runtime.context import current
@@ -11,6 +11,8 @@ class Mark(NamedTuple):
     """In the tensor's shape, and exact where it has underflowed. None if they were left behind."""
     is_sigmoid: bool
     """Whether the logits are log-odds. Otherwise they are the logarithms of the probabilities."""
+    is_altered: bool
+    """By a write, or by arithmetic with numbers and other probabilities. It may hold either now."""
     stamp: Any
     """The tensor's count of writes, or its node in a trace, when it was marked."""
 
@@ -21,30 +23,46 @@ def _stamp(x: Any) -> Any:
     return getattr(x if getattr(x, "_viewed", None) is None else x._viewed, "_node", None)
 
 
-def marked(x: Any, logits: Any = None, is_sigmoid: bool = False) -> Any:
+def marked(x: Any, logits: Any = None, is_sigmoid: bool = False, is_altered: bool = False) -> Any:
     """`x` itself. Another library's array cannot hold a mark."""
     if hasattr(type(x), "_mark"):
-        x._mark = Mark(logits, is_sigmoid, _stamp(x))
+        x._mark = Mark(logits, is_sigmoid, is_altered, _stamp(x))
     return x
 
 
 def mark_of(x: Any) -> Mark | None:
-    """None also once `x` has been written to."""
     mark: Mark | None = getattr(x, "_mark", None)
-    if mark is None or mark.stamp != _stamp(x):
+    if mark is None:
         return None
+    if mark.stamp != _stamp(x):
+        return mark._replace(logits=None, is_altered=True)
     # A program must not capture the logits of the one tensor that it happened to be traced with.
     is_outside = current.trace and getattr(x, "_trace", None) is not current.trace
     return mark._replace(logits=None) if is_outside else mark
 
 
-def is_marked(x: Any) -> bool:
-    return getattr(x, "_mark", None) is not None and mark_of(x) is not None
+def kind_of(x: Any) -> str | None:
+    """What a trace must tell apart: "probabilities", "altered", or None for a plain array."""
+    mark = getattr(x, "_mark", None) and mark_of(x)
+    return ("altered" if mark.is_altered else "probabilities") if mark else None
+
+
+def marked_as(kind: str | None, x: Any) -> Any:
+    return marked(x, is_altered=kind == "altered") if kind else x
+
+
+def has_marks(args: Iterable[Any]) -> bool:
+    """Whether an argument is marked, or is a list that starts with a marked tensor."""
+    for x in args:
+        first = x[0] if type(x) in (list, tuple) and x else x
+        if getattr(first, "_mark", None):
+            return True
+    return False
 
 
 def carried(source: Any, result: Any, move: Callable[[Any], Any] | None = None) -> Any:
     """`result`, whose elements are those of `source`. `move` rearranges the logits likewise."""
     if result is not source and (mark := mark_of(source)) and result.dtype.kind in "fV":
-        has_logits = move and mark.logits is not None
-        marked(result, move(mark.logits) if move and has_logits else None, mark.is_sigmoid)
+        logits = move(mark.logits) if move and mark.logits is not None else None
+        marked(result, logits, mark.is_sigmoid, mark.is_altered)
     return result

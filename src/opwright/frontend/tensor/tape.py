@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from opwright.cache import Cache
 from opwright.errors import GradientError, caller
 from opwright.frontend.tensor.placement import device_for, run_on, runner
-from opwright.frontend.tensor.probabilities import carried, is_marked
+from opwright.frontend.tensor.probabilities import carried, kind_of
 from opwright.frontend.tensor.tensor import Tensor, alias, held_by, on_cpu
 from opwright.ir.dtypes import DType, as_dtype
 from opwright.ir.graph import Graph
@@ -299,7 +299,7 @@ class _TensorLibrary(array_libraries.ArrayLibrary):
         return array.requires_grad
 
     def facts(self, array: Tensor) -> Any:
-        return super().facts(array), is_marked(array)
+        return super().facts(array), kind_of(array)
 
     def writes_to(self, array: Tensor) -> int:
         return array._version.count

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from opwright.errors import DeviceError, DTypeError, GradientError, Origin, ShapeError, TraceError
 from opwright.frontend.tensor.methods import METHODS, Methods, method
-from opwright.frontend.tensor.probabilities import is_marked, marked
+from opwright.frontend.tensor.probabilities import kind_of, marked_as
 from opwright.frontend.tensor.trees import Composite, map_leaves
 from opwright.ir.assumptions import active
 from opwright.ir.dtypes import SUPPORTED, DType, is_inexact
@@ -146,13 +146,13 @@ class Tensor(Methods):
     def __getstate__(self) -> tuple[Any, ...]:
         """A copy has memory of its own, so it must not inherit the address."""
         state = self.numpy().copy(), self.device, self.requires_grad, self._grad
-        return (*state, True) if is_marked(self) else state
+        return (*state, kind) if (kind := kind_of(self)) else state
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        array, device, self._is_leaf_with_grad, self._grad, *has_mark = state
+        array, device, self._is_leaf_with_grad, self._grad, *kinds = state
         Tensor.__init__(self, array if device == "cpu" else copied_to(device, array))
-        if has_mark:
-            marked(self)
+        for kind in kinds:
+            marked_as(kind, self)
 
     @property
     def _base(self) -> Tensor | None:

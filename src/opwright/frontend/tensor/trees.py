@@ -94,6 +94,17 @@ def filled(tree: Any, values: Iterable[Any]) -> Any:
     return map_leaves(lambda _: next(remaining), tree)
 
 
+def present(tree: Any) -> list[Any]:
+    """Its leaves, but for None."""
+    return [x for x in leaves(tree) if x is not None]
+
+
+def refilled(tree: Any, values: Iterable[Any]) -> Any:
+    """`filled`, with each None left in its place."""
+    remaining = iter(values)
+    return map_leaves(lambda x: None if x is None else next(remaining), tree)
+
+
 def outline(tree: Any) -> str:
     """Its structure, for an error message."""
     return str(map_leaves(lambda leaf: None if leaf is None else "array", tree)).replace(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import Origin, caller
-from opwright.frontend.tensor.probabilities import is_marked
+from opwright.frontend.tensor.probabilities import kind_of
 from opwright.frontend.tensor.trees import Composite, containers, map_leaves, static_key
 from opwright.frontend.tracing.outside.guard import ATOMS
 from opwright.frontend.tracing.outside.snapshot import has_identity, is_record
@@ -80,9 +80,7 @@ class Arguments:
             self.values.append(value)
             self.libraries.append(library)
             form = self._form(library, value)
-            return (
-                (form, "probabilities") if self.signature.is_watched and is_marked(value) else form
-            )
+            return (form, kind) if self.signature.is_watched and (kind := kind_of(value)) else form
         if may_vary and isinstance(value, float | np.floating):
             if not self.signature.floats_are_tensors:
                 self.objects.append(float(value))

@@ -11,7 +11,7 @@ import numpy as np
 
 from opwright.cache import Cache
 from opwright.errors import ArgumentError, DTypeError, TraceError, UnfusableError
-from opwright.frontend.tensor.probabilities import carried, is_marked
+from opwright.frontend.tensor.probabilities import carried, has_marks
 from opwright.frontend.tensor.tape import TENSORS
 from opwright.frontend.tensor.tensor import Tensor, traced
 from opwright.frontend.tensor.trees import Copies, leaves, map_leaves
@@ -53,7 +53,7 @@ _numbers = itertools.count()
 
 class Primitive(Compiled):
     on_probabilities: Callable[..., Any] | None = None
-    """It takes the call if the first argument holds a layer's marked probabilities."""
+    """It takes a call in which an argument holds a layer's marked probabilities."""
 
     def __init__(self, function: Callable[..., Any], shapes: str | None = None) -> None:
         super().__init__(function)
@@ -72,15 +72,10 @@ class Primitive(Compiled):
         return ("function", "_gradient") if self.signature.is_watched else ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.on_probabilities:
-            if not args and (name := self.signature.positional[0]) in kwargs:
-                args = (kwargs.pop(name),)
-            first = args[0] if args else None
-            if is_marked(first[0] if type(first) in (list, tuple) and first else first):
-                return self.on_probabilities(*args, **kwargs)
+        if self.on_probabilities and (has_marks(args) or (kwargs and has_marks(kwargs.values()))):
+            call = self.signature.python.bind(*args, **kwargs)
+            return self.on_probabilities(*call.args, **call.kwargs)
         if trace := current.trace:
-            if trace.recorder:
-                return trace.recorder(self, args, kwargs)
             return self._inline(trace, args, kwargs)
         if dynamo.is_compiling() and (dynamo.is_reading_python() or not current.capture):
             if current.autocast is not None:  # The graph would outlive the setting.
@@ -98,11 +93,11 @@ class Primitive(Compiled):
 
     def _plain_call(self, *args: Any, **kwargs: Any) -> Any:
         """A call that passes over `on_probabilities`."""
-        if trace := current.trace:
-            if trace.recorder:
-                return trace.recorder(self, args, kwargs)
-            return self._inline(trace, args, kwargs)
-        return self.run(args, kwargs)
+        return (
+            self._inline(trace, args, kwargs)
+            if (trace := current.trace)
+            else self.run(args, kwargs)
+        )
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, closed: bool = False) -> Any:
         if self._by_backend and (replacement := self._replacement(args, kwargs)):
@@ -286,6 +281,8 @@ class Primitive(Compiled):
             copy = traced(trace, trace.read(tensor), weak=tensor._weak)
             return copy if is_op else carried(value, copy, own_copy)
 
+        if trace.recorder:
+            return trace.recorder(self, args, kwargs)
         if is_op := not self.signature.is_watched:
             with unwatched():
                 return self._body(*map_leaves(own_copy, args), **map_leaves(own_copy, kwargs))

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from opwright.errors import NewParameterError, TraceError, UnfusableError
-from opwright.frontend.tensor.probabilities import is_marked, marked
+from opwright.frontend.tensor.probabilities import kind_of, marked_as
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tensor.trees import map_leaves
 from opwright.frontend.tracing.outside.guard import ATOMS, Found
@@ -118,7 +118,7 @@ class Result:
         self.paths.append([id(tensor)] if is_own else [id(tensor._base), *tensor._steps])
         self.nodes.append(cast(node, dtypes.default_dtype(node.dtype)) if tensor._weak else node)
         output = _Output(len(self.nodes) - 1)
-        return _Finished(output, marked) if is_marked(tensor) else output
+        return _Finished(output, partial(marked_as, kind)) if (kind := kind_of(tensor)) else output
 
     def _hole(self, part: Any) -> _Output | None:
         trace = self._trace

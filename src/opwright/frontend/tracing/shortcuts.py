@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from opwright.frontend.tensor.probabilities import is_marked
+from opwright.frontend.tensor.probabilities import kind_of
 from opwright.frontend.tracing.arguments import Arguments
 from opwright.frontend.tracing.outside.guard import ATOMS, same
 from opwright.frontend.tracing.traced import Traced, in_one_library
@@ -48,7 +48,7 @@ def shortcut_for(traced: Traced, call: Arguments) -> Shortcut | None:
             earlier = [m for m in range(n) if library_of(given[m])] * call.signature.is_watched
             lines += [f"if a{n} is {'not ' * (value is given[m])}a{m}: return" for m in earlier]
             if call.signature.is_watched and hasattr(type(value), "_mark"):
-                lines.append(f"if is_marked(a{n}) is not {is_marked(value)}: return")
+                lines.append(f"if kind_of(a{n}) != {kind_of(value)!r}: return")
             passed += [f"a{n}"] * all(value is not given[m] for m in earlier)
         elif type(value) is float and (name is None or call.signature.may_vary(name)):
             lines.append(f"if type(a{n}) is not float: return")
@@ -60,7 +60,7 @@ def shortcut_for(traced: Traced, call: Arguments) -> Shortcut | None:
             return None
     if len(passed) != len(arrays) or not (stub := library.stub(traced.operation, arrays)):
         return None
-    known |= {"stub": stub, "number": library.from_numpy, "array": np.array, "is_marked": is_marked}
+    known |= {"stub": stub, "number": library.from_numpy, "array": np.array, "kind_of": kind_of}
     if traced.guard:
         known["guard"] = traced.guard.check
     source = _source(len(call.args), len(call.kwargs), tuple(lines), tuple(passed))
