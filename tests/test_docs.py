@@ -1,6 +1,10 @@
+import doctest
 import importlib
+import io
+import linecache
 import re
 import textwrap
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -23,17 +27,48 @@ PAGES = {
     for path in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md")))
 }
 WITH_EXAMPLES = [path for path, text in PAGES.items() if "```python" in text]
+WITH_OUTPUTS = [ROOT / "docs" / "tutorial.md", *sorted(ROOT.glob("docs/guides/*.md"))]
+"""On other pages, a text block after an example may be a diagram."""
+EXAMPLE = re.compile(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", re.DOTALL)
+LENIENCE = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
 def run_examples(path):
-    code, names = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[path], re.DOTALL)), {}
-    exec(compile(code, path, "exec"), names)
+    """Runs them as the parts of one script, and holds what each prints against its text block."""
+    examples, names = list(EXAMPLE.finditer(PAGES[path])), {}
+    # Reports and errors quote their source. With a script's lines, editing prose changes no output.
+    script = path.with_suffix(".py").name
+    lines = "".join(example[1] for example in examples).splitlines(keepends=True)
+    linecache.cache[script] = (0, None, lines, script)
+    checker, lines_before = doctest.OutputChecker(), 0
+    for code, shown in (example.groups() for example in examples):
+        with redirect_stdout(io.StringIO()) as printed:
+            exec(compile("\n" * lines_before + code, script, "exec"), names)
+        lines_before += code.count("\n")
+        found = printed.getvalue()
+        if shown and path in WITH_OUTPUTS and not checker.check_output(shown, found, LENIENCE):
+            difference = checker.output_difference(doctest.Example(code, shown), found, LENIENCE)
+            pytest.fail(f"In {path.name}:\n{code}\n{difference}", pytrace=False)
     return names
 
 
 @pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda path: path.name)
 def test_the_examples_run(path):
     assert "ow" in run_examples(path)
+
+
+@pytest.mark.parametrize("path", WITH_OUTPUTS, ids=lambda path: path.name)
+def test_no_output_escapes_the_comparison(path):
+    outputs = [example[2] for example in EXAMPLE.finditer(PAGES[path])]
+    assert sum(map(bool, outputs)) == PAGES[path].count("```text"), "put it right after its example"
+    assert path.name == "gpu.md" or outputs[0], "the first example must show its output"
+
+
+def test_a_wrong_output_is_noticed(monkeypatch):
+    page = WITH_OUTPUTS[0]
+    monkeypatch.setitem(PAGES, page, "```python\nprint(1 + 1)\n```\n\n```text\n3\n```\n")
+    with pytest.raises(pytest.fail.Exception, match=r"Expected:\s+3\s+Got:\s+2"):
+        run_examples(page)
 
 
 def test_the_row_in_the_guide_passes_every_check():
