@@ -273,7 +273,8 @@ def test_sparse_gradients_and_generators(door):
     door(lambda ids: table(ids).sin())(torch.tensor([1, 2])).sum().backward()
     assert table.weight.grad.is_sparse
     own = torch.Generator()
-    noisy = door(lambda x: x * 2 + torch.randn(3, generator=own.manual_seed(0) and own))
+    noisy = door(lambda x: x * 2 + torch.randn(3, generator=own))
+    own.manual_seed(0)
     torch.testing.assert_close(noisy(torch.zeros(3)), torch.randn(3, generator=own.manual_seed(0)))
 
 

@@ -227,3 +227,33 @@ def test_a_tensor_in_a_numpy_arrays_memory_stays_there():
         with pytest.warns(RuntimeWarning, match="NumPy array"):
             op(torch.ones(2))
     assert (counts.tolist(), kept[0].tolist()) == ([1, 1], [1])
+
+
+STATE = torch.Generator().manual_seed(5).get_state()
+SEEDINGS = {
+    "manual_seed": lambda: torch.manual_seed(0),
+    "set_rng_state": lambda: torch.set_rng_state(STATE),
+    "the generator's manual_seed": lambda: torch.default_generator.manual_seed(0),
+    "the generator's set_state": lambda: torch.default_generator.set_state(STATE),
+}
+
+
+@pytest.mark.parametrize("name", SEEDINGS)
+def test_code_that_seeds_does_so_in_every_call(name):
+    def noisy(x):
+        SEEDINGS[name]()
+        return x + torch.rand(2)
+
+    compiled, x = ow.from_torch(noisy), torch.zeros(2)
+    with pytest.warns(RuntimeWarning, match="seeds a random generator"):
+        found = [compiled(x).tolist() for _ in range(4)]
+    assert found == [noisy(x).tolist()] * 4
+
+
+def test_a_generator_that_the_code_makes_starts_afresh_in_every_call():
+    def noisy(x):
+        return x + torch.rand(2, generator=torch.Generator().manual_seed(1))
+
+    compiled, x = ow.from_torch(noisy), torch.zeros(2)
+    with pytest.warns(RuntimeWarning, match="seeds a random generator"):
+        assert [compiled(x).tolist() for _ in range(4)] == [noisy(x).tolist()] * 4

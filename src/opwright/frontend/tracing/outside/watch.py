@@ -53,7 +53,8 @@ _BUILTIN_EFFECTS = {
 }
 _SILENT = frozenset({"inspect", "linecache", "logging", "traceback", "warnings"})
 """Their use of files and of the clock is no effect of the code's."""
-_SEEDING = frozenset({"fork_rng", "manual_seed", "set_rng_state"})
+_SEEDING = frozenset({"manual_seed", "seed", "set_state"})
+"""Methods of PyTorch's generators. Each of its ways to seed one ends in these."""
 
 
 class Cause(NamedTuple):
@@ -137,10 +138,10 @@ class Watch:
                     self._enter(frame, owner)
             elif _package_of(frame) == "scipy":
                 self._widen_arguments(frame, deep=True)
-            elif frame.f_code.co_name in _SEEDING and frame.f_back and _responsible(frame.f_back):
-                self.prefer_eager("seeds a random generator")
         elif event == "c_call":
-            if owner_of_file(frame.f_code.co_filename) is not Owner.MACHINERY:
+            if _is_seeding(frame, argument):
+                self.prefer_eager("seeds a random generator")
+            elif owner_of_file(frame.f_code.co_filename) is not Owner.MACHINERY:
                 self._call_builtin(frame, argument)
             elif argument is open and _package_of(frame) in ("numpy", "scipy", "torch"):
                 self.serves_once("uses a file")
@@ -278,6 +279,15 @@ def _package_of_object(value: Any) -> str:
     is_builtin = type(value) is type(len)
     name = value.__name__ if is_module else (value if is_builtin else type(value)).__module__
     return str(name).partition(".")[0]
+
+
+def _is_seeding(frame: FrameType, function: Any) -> bool:
+    """Whether followed code seeds a generator of PyTorch's, through any of PyTorch's wrappers."""
+    if function.__name__ not in _SEEDING or _package_of_object(function.__self__) != "torch":
+        return False
+    while _package_of(frame) in ("torch", "contextlib") and frame.f_back:
+        frame = frame.f_back
+    return _responsible(frame) is not None
 
 
 def _responsible(frame: FrameType, through: str = "") -> Origin | None:
