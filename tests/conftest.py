@@ -67,6 +67,7 @@ def small_tiles(request, monkeypatch):
 
     With OPWRIGHT_TEST_TILES set, every test has this.
     """
+    from opwright.compiler.graph.convolutions import winograd
     from opwright.compiler.graph.recurrences import chunks
     from opwright.compiler.traits import Costs
     from opwright.ir import exponentials, formulas, groups
@@ -89,6 +90,8 @@ def small_tiles(request, monkeypatch):
         )
     monkeypatch.setattr(exponentials, "SMALLEST_HOISTED", 0)
     monkeypatch.setattr(chunks, "_SHORTEST_CHUNK", 4)
+    for name, least in (("_FEWEST_CHANNELS", 1), ("_FEWEST_TILES", 4), ("_LEAST_SAVING", -1e99)):
+        monkeypatch.setattr(winograd, name, least)
     monkeypatch.setattr(groups, "_SMALLEST_MATRIX", 2)
     monkeypatch.setattr(formulas, "SHORTEST_SIDE", 2)
     operation._made.cache_clear()

@@ -101,6 +101,8 @@ class Traits(NamedTuple):
     """In 32 or 64 bits. Beyond it, a library's matmul saves more than a fused epilogue would."""
     shares_launches: bool = False
     """It needs tiles that any number of threads can hold."""
+    uses_winograd: bool = False
+    """It needs loops that can be skipped, and a cache that holds a block's transforms."""
     widest_finished_sum: int = 1 << 14
     """A weight's gradient always gets a finishing stage, so a larger batch needs no new kernel."""
 

@@ -97,6 +97,7 @@ def set_origin(root: Node, origin: Origin | None) -> None:
         node = pending.pop()
         if node.origin is None:
             node.origin = origin
+            pending += node.attr.body.outputs if node.op is ops.LOOP else ()
             pending.extend(node.inputs)
 
 

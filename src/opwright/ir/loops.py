@@ -141,6 +141,18 @@ def is_one_kernel(spec: Loop) -> bool:
     return isinstance(spec, TileLoop) and spec.programs is not None
 
 
+def replaced_if(
+    flag: Node, value: Node, other: Callable[..., Node], operands: Sequence[Node]
+) -> Node:
+    """`other(*operands)` if the flag is set, and otherwise `value`. It is for a core alone."""
+    given = [value, *operands, flag]
+    inputs = [placeholder(x.shape, x.dtype) for x in given]
+    body, spans = Graph((*inputs,), (other(*inputs[1:-1]),)), ((1,),) * len(given)
+    once = TileLoop(body, 1, len(given) - 1, (1,), spans=spans, skips=True)
+    (result,) = once.over([build.reshape(x, (1, *x.shape)) for x in given]).results
+    return build.reshape(result, value.shape)
+
+
 class Carry(NamedTuple):
     variable: Node
     """The body's input."""

@@ -73,4 +73,4 @@ def with_common_ops(graph: Graph) -> Graph:
     if not _has_uncommon(graph):
         return graph
     strides = [contiguous(x.shape) for x in graph.inputs]
-    return _RULES.apply_to(lower_convolutions(_RULES.apply_to(graph), strides, GRID.costs))
+    return _RULES.apply_to(lower_convolutions(_RULES.apply_to(graph), strides, GRID))

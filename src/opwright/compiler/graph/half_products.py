@@ -18,7 +18,7 @@ _MOVES = ops.STRIDED_VIEWS | {ops.PAD, COPY, PROLOGUE}
 
 def is_half_product(x: Node) -> bool:
     """Whether it is a matmul that `half_precision.py` has marked with its dtype."""
-    return x.op is ops.MATMUL and x.attr is not None
+    return x.op is ops.MATMUL and not isinstance(x.attr, int | None)
 
 
 def stored_as(x: Node) -> DType | None:

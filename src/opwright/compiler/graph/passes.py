@@ -72,7 +72,7 @@ def graph_passes(strides: Sequence[Strides], traits: Traits) -> Passes:
         "take short axes apart": partial(components.take_apart, rules=first),
         "sum channels in memory order": partial(sum_channels_in_memory_order, strides=strides),
         "copy transposed tables": partial(copy_transposed_tables, strides=strides),
-        "lower convolutions": partial(lower_convolutions, strides=strides, costs=traits.costs),
+        "lower convolutions": partial(lower_convolutions, strides=strides, traits=traits),
         "reduce rows and columns": last.apply_to,
         "compute operands while packing": partial(compute_while_packing, costs=traits.costs),
     }

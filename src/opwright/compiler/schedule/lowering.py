@@ -258,9 +258,19 @@ class _Lowering:
         results = [self.stored.get(result) or self.store(result) for result in value.results]
         carried = results[: value.attr.carried]
         firsts = list(zip(value.inputs, carried, strict=False))
-        starts = [statement for x, to in firsts for statement in self.write(x, to)]
+        starts = [statement for x, to in firsts for statement in self._start(x, to)]
         operands = [*carried, *map(self.in_memory, value.inputs[len(carried) :])]
         return [*starts, _call(Call(value, operands, [view.buffer for view in results]))]
+
+    def _start(self, first: Node, carried: View) -> list[Statement]:
+        """Another loop's result that nothing else needs is made in this buffer, and not copied."""
+        source = first
+        while source.op is ops.RESHAPE and self.uses[source] == 1 and source not in self.stored:
+            source = source.inputs[0]
+        if source.op is not ops.RESULT or self.uses[source] > 1:
+            return self.write(first, carried)
+        self.stored[source] = View(carried.buffer, Layout(0, contiguous(source.shape)))
+        return []
 
     def _kernel(self, value: Bundle) -> Statement:
         inputs = enumerate(value.inputs)
@@ -315,6 +325,8 @@ class _Lowering:
         product = Product(
             left, right, tuple(batch), rows, depth, columns, (first, second), bounds, skips_padding
         )
+        if type(value.attr) is int:
+            product = product._replace(longest_sum=value.attr)
         reads, covered = [Read(bounds.buffer, None)] if bounds else [], [value]
         for view, prologue in zip(product.operands, product.prologues, strict=True):
             sources = [x.buffer for x in prologue.reads] if prologue else [view.buffer]

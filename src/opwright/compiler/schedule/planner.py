@@ -48,7 +48,8 @@ def _plan(
 ) -> Plan:
     notes: list[str] = []
     passes = {} if isinstance(loop, TileLoop) else tiling_passes(traits, notes)
-    traits = traits._replace(widest_finished_sum=0) if isinstance(loop, TileLoop) else traits
+    if isinstance(loop, TileLoop):
+        traits = traits._replace(widest_finished_sum=0, uses_winograd=False)
     graph = run_passes((passes | graph_passes(strides, traits)).items(), graph)
     stacked = range(loop.carried, len(loop.body.outputs)) if loop else ()
     slices = [loop.stacked_strides(n)[len(loop.counts) :] for n in stacked if loop]

@@ -58,6 +58,8 @@ class Product(NamedTuple):
     """Of a grouped matmul. Its groups split the depth if there is a batch, or else the rows."""
     skips_padding: bool = False
     """That of the left prologue: see `PROLOGUE`."""
+    longest_sum: int | None = None
+    """A core adds up at most so many terms in a row, and then adds those sums."""
 
     @property
     def operands(self) -> tuple[View, View]:

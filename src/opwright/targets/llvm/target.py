@@ -26,7 +26,11 @@ class Llvm(Target):
         streams_from = _CACHE_SHARE * machine.caches().shared if cpu.is_x86 else math.inf
         self.core = Core(cpu.vector_bytes, streams_from)
         self.traits = Traits(
-            self.core, Costs(), first_rules=narrow_rows.RULES, kernel_rules=_expansions(cpu)
+            self.core,
+            Costs(),
+            first_rules=narrow_rows.RULES,
+            kernel_rules=_expansions(cpu),
+            uses_winograd=True,
         )
 
     def render(self, function: Function) -> str:

@@ -109,7 +109,8 @@ def tile_rows(launch: Launch, outline: Outline, traits: Traits, cores: int) -> T
 
 def slab_depth(product: Product) -> int:
     """This fixes the order of summation, so it depends on the shape alone."""
-    return _part(product.depth, math.ceil(product.depth / _DEEPEST_SLAB), 16)
+    deepest = product.longest_sum or _DEEPEST_SLAB
+    return _part(product.depth, math.ceil(product.depth / deepest), 16)
 
 
 def tile_product(launch: Launch, product: Product, tile: Tile, itemsize: int, cores: int) -> Tiling:

@@ -21,9 +21,10 @@ from opwright.compiler.graph.convolutions.products import (
     multiplied,
 )
 from opwright.compiler.graph.convolutions.sums import filter_by_sums, summed
+from opwright.compiler.graph.convolutions.winograd import by_winograd, suits_winograd
 from opwright.compiler.graph.layouts import is_channels_last, likely_strides
 from opwright.compiler.graph.operands import copied
-from opwright.compiler.traits import Costs
+from opwright.compiler.traits import Traits
 from opwright.ir import build, ops
 from opwright.ir.convolution import Role, Slide, arrays_of
 from opwright.ir.graph import Graph, ordered
@@ -33,10 +34,11 @@ from opwright.ir.strides import Strides
 _SHORTEST_ROW = 8
 
 
-def lower_convolutions(graph: Graph, strides: Sequence[Strides], costs: Costs) -> Graph:
+def lower_convolutions(graph: Graph, strides: Sequence[Strides], traits: Traits) -> Graph:
     if all(node.op is not ops.CONVOLVE for node in ordered(graph.results)):
         return graph
-    layouts, pads_first = likely_strides(graph, strides), costs.is_native
+    layouts, costs = likely_strides(graph, strides), traits.costs
+    pads_first = costs.is_native
 
     def lowered(node: Node, copy: Node) -> Node:
         if node.op is not ops.CONVOLVE:
@@ -44,6 +46,9 @@ def lower_convolutions(graph: Graph, strides: Sequence[Strides], costs: Costs) -
         (slides, gives), (a, b) = node.attr, copy.inputs
         image = node.inputs[gives == Role.IMAGE]
         was_last = is_channels_last(image, layouts[image])
+        if traits.uses_winograd and suits_winograd(copy):
+            found = by_winograd(copy)
+            return found if was_last or gives == Role.FILTER else copied(found)
         is_turned = pads_first and not was_last and _has_poor_rows(node)
         form = Form(len(slides), was_last or is_turned, costs)
         if is_turned or was_last:

@@ -1,0 +1,96 @@
+"""Winograd's convolution, against PyTorch's direct one in float64."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_close, derivatives, normal
+from torch.nn import functional
+
+import opwright as ow
+
+
+def takes_winograd(op, *arrays):
+    return any("matmul 16x" in x.kind for x in ow.explain(op, *arrays).kernels)
+
+
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+@pytest.mark.parametrize(
+    ("shape", "padding"),
+    [((4, 3, 4, 4), 1), ((1, 3, 13, 6), 0), ((3, 3, 5, 7), (2, 0)), ((2, 3, 16, 1), (0, 1))],
+)
+def test_values_and_two_derivatives(small_tiles, name, shape, padding):
+    def formula(xp):
+        return lambda x, w: getattr(xp, name)(x * x, w, padding=padding)
+
+    arrays = normal(*shape), normal(*((5, 3) if name == "conv2d" else (3, 5)), 3, 3, seed=1)
+    op = ow.primitive(formula(ow))
+    assert takes_winograd(op, *arrays)
+    found, expected = (derivatives(f, arrays, torch.float64) for f in (op, formula(functional)))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs, 1e-12)
+
+
+def results(function, x, w, dtype=torch.float32):
+    leaves = [y.to(dtype).requires_grad_() for y in (x.clone(), w.clone())]
+    y = function(*leaves, padding=1)
+    return [y, *torch.autograd.grad(y, leaves, torch.tensor(normal(*y.shape, seed=2)).to(dtype))]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("batch", "channels", "side"), [(12, 32, 30), (4, 256, 15)])
+def test_it_rounds_at_most_twice_as_much_as_pytorch(batch, channels, side, layout):
+    x = torch.tensor(normal(batch, channels, side, side)).relu().contiguous(memory_format=layout)
+    w = torch.tensor(normal(channels, channels, 3, 3, seed=1))
+    assert takes_winograd(ow.primitive(lambda x, w: ow.conv2d(x, w, padding=1)), x, w)
+    found = [results(f, x, w) for f in (ow.conv2d, functional.conv2d)]
+    for ours, theirs, exact in zip(*found, results(functional.conv2d, x, w, float), strict=True):
+        assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
+
+
+@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, 3e38])
+@pytest.mark.parametrize("is_weight", [False, True])
+def test_extreme_values_give_what_the_direct_formula_does(small_tiles, value, is_weight):
+    def direct(x, w, padding):
+        return ow.conv2d(x, w, padding=padding, groups=2)  # Groups are never transformed.
+
+    x, w = (torch.tensor(normal(*shape)) / 8 for shape in [(2, 4, 6, 6), (4, 4, 3, 3)])
+    w[1 * is_weight, 0, 0, 0], x[0, 0, 2, 2:4] = (value, 1) if is_weight else (0.1, value)
+    found = results(lambda *given, padding: ow.conv2d(*given, padding=padding), x, w)
+    pair = results(
+        lambda x, w, padding: direct(x.repeat(1, 2, 1, 1), w.repeat(2, 1, 1, 1), padding)[:, :4],
+        x,
+        w,
+    )
+    is_finite = [y.isfinite() for y in pair]
+    assert torch.equal(found[0].isnan(), pair[0].isnan())
+    assert torch.equal(found[0].isfinite(), is_finite[0])
+    for ours, theirs, kept in zip(found, pair, is_finite, strict=True):
+        assert ours[kept].isfinite().all()
+        assert_close(ours[kept], theirs[kept], 1e-5)
+
+
+def test_a_masked_filter_hides_its_pixels_exactly(small_tiles):
+    x, w = torch.tensor(normal(1, 4, 8, 8)), torch.tensor(normal(4, 4, 3, 3))
+    w[:, :, 2] = 0
+    later = torch.cat([x[:, :, :3], x[:, :, 3:] * 1e12], 2).requires_grad_()
+    y = ow.conv2d(later, w, padding=1)[:, :, :3]
+    assert torch.equal(y, ow.conv2d(x, w, padding=1)[:, :, :3])
+    assert_close(y, functional.conv2d(x, w, padding=1)[:, :, :3], 1e-5)
+    assert not torch.autograd.grad(y.sum(), later)[0][:, :, 3:].any()
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "options"),
+    [
+        ((8, 3, 224, 224), 64, {}),
+        ((8, 512, 7, 7), 512, {}),
+        ((1, 32, 16, 16), 32, {}),
+        ((8, 64, 56, 56), 64, {"stride": 2}),
+        ((8, 64, 56, 56), 64, {"dilation": 2}),
+    ],
+)
+def test_it_is_left_out_where_it_would_not_pay_or_apply(shape, outputs, options):
+    arrays = np.empty(shape, "f"), np.empty((outputs, shape[1], 3, 3), "f")
+    assert not takes_winograd(ow.primitive(lambda x, w: ow.conv2d(x, w, **options)), *arrays)
