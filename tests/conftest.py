@@ -67,7 +67,7 @@ def small_tiles(request, monkeypatch):
 
     With OPWRIGHT_TEST_TILES set, every test has this.
     """
-    from opwright.compiler.graph.convolutions import winograd
+    from opwright.compiler.graph.convolutions import pixels, winograd
     from opwright.compiler.graph.recurrences import chunks
     from opwright.compiler.traits import Costs
     from opwright.ir import exponentials, formulas, groups
@@ -92,6 +92,8 @@ def small_tiles(request, monkeypatch):
     monkeypatch.setattr(chunks, "_SHORTEST_CHUNK", 4)
     for name, least in (("_FEWEST_CHANNELS", 1), ("_FEWEST_TILES", 4), ("_LEAST_SAVING", -1e99)):
         monkeypatch.setattr(winograd, name, least)
+    for name, limit in (("_SHORTEST_ROW", 2), ("_SHORTEST_LINE", 2), ("_MOST_IN_VAIN", 1)):
+        monkeypatch.setattr(pixels, name, limit)
     monkeypatch.setattr(groups, "_SMALLEST_MATRIX", 2)
     monkeypatch.setattr(formulas, "SHORTEST_SIDE", 2)
     operation._made.cache_clear()

@@ -177,3 +177,38 @@ def test_an_infinite_weight_reaches_only_the_pixels_of_its_tap(
         ow.conv2d(image, w, **options).backward(x)
     torch.testing.assert_close(found, expected, equal_nan=True)
     torch.testing.assert_close(image.grad, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["conv", "conv_transpose"])
+@pytest.mark.parametrize(
+    ("shape", "filters", "options"),
+    [
+        ((2, 40, 131), (7, 7), {"dilation": 3}),
+        ((2, 6, 11, 37), (16, 3, 2), {"padding": 1, "groups": 2}),
+        ((1, 3, 5, 9, 21), (5, 2, 3, 3), {"dilation": (1, 2, 1)}),
+    ],
+)
+def test_few_outputs_have_their_vectors_along_the_pixels(name, shape, filters, options):
+    (outputs, *taps), groups = filters, options.get("groups", 1)
+    pair = (outputs, shape[1] // groups) if name == "conv" else (shape[1], outputs // groups)
+    x, w = torch.tensor(normal(*shape)), torch.tensor(normal(*pair, *taps, seed=1))
+    ours, theirs = (getattr(xp, f"{name}{len(taps)}d") for xp in (ow, torch.nn.functional))
+    assert f"x{outputs // groups}x{w.numel() // outputs}x" in str(ow.explain(ours, x, w, **options))
+    assert_close(ours(x, w, **options), theirs(x.double(), w.double(), **options), 1e-5)
+
+
+def test_a_shallow_convolution_and_its_activation_are_one_kernel():
+    x, w = torch.tensor(normal(2, 3, 9, 35)), torch.tensor(normal(40, 3, 3, 3))
+    op = ow.primitive(lambda x, w: ow.relu(ow.conv2d(x, w)))
+    assert len(ow.explain(op, x, w).kernels) == 1
+    assert_close(op(x, w), torch.conv2d(x.double(), w.double()).relu(), 1e-5)
+
+
+def test_an_infinite_weight_meets_no_padding_in_a_line_of_pixels():
+    x, w = torch.tensor(normal(1, 3, 6, 19)), torch.tensor(normal(3, 5, 3, 3))
+    x[0, 0, 1, 1], w[0, 0, 0, 0], w[2, -1, 2, 1] = 0, np.inf, np.nan
+    expected = torch.zeros(1, 5, 8, 21)
+    for i, j in np.ndindex(3, 3):
+        expected[..., i : i + 6, j : j + 19] += (x[:, :, None] * w[..., i, j, None, None]).sum(1)
+    assert "x5x27x" in str(ow.explain(ow.conv_transpose2d, x, w))
+    torch.testing.assert_close(ow.conv_transpose2d(x, w), expected, equal_nan=True)

@@ -16,7 +16,7 @@ from opwright.ir.sizes import magnitude
 PROLOGUE = Op("prologue", cost=0)
 """Its input, which only a matmul reads, directly or transposed.
 
-With the attr True, its padding adds no terms, even against an infinite right operand. On a grid
+With the attr True, its padding adds no terms, even against an infinite other operand. On a grid
 that is what a mask hides. A core reads a padded copy, in which only the padding is +0.
 """
 COPY = Op("copy", cost=0)

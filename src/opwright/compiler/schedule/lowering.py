@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from opwright.compiler.graph.operands import COPY, prologue_behind
+from opwright.compiler.graph.operands import COPY, PROLOGUE, prologue_behind
 from opwright.compiler.graph.reductions import COLUMN_REDUCTION, ROW_REDUCTION, Reduction
 from opwright.compiler.schedule import indexing
 from opwright.compiler.schedule.indexing import Index, Term
@@ -321,7 +321,7 @@ class _Lowering:
         *batch, rows, columns = value.shape
         bounds = self.in_memory(value.inputs[2]) if value.op is ops.GROUPED_MATMUL else None
         depth = value.inputs[0].shape[-1]
-        skips_padding = bool(first and value.inputs[0].attr is True)
+        skips_padding = any(x.op is PROLOGUE and x.attr is True for x in value.inputs[:2])
         product = Product(
             left, right, tuple(batch), rows, depth, columns, (first, second), bounds, skips_padding
         )

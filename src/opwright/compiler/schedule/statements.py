@@ -57,7 +57,7 @@ class Product(NamedTuple):
     bounds: View | None = None
     """Of a grouped matmul. Its groups split the depth if there is a batch, or else the rows."""
     skips_padding: bool = False
-    """That of the left prologue: see `PROLOGUE`."""
+    """That of the prologue that has the windows: see `PROLOGUE`."""
     longest_sum: int | None = None
     """A core adds up at most so many terms in a row, and then adds those sums."""
 

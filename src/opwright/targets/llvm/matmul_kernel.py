@@ -25,9 +25,20 @@ from opwright.targets.llvm.assembler import (
     element_of,
     literal,
 )
-from opwright.targets.llvm.guarded_band import are_finite, write_guarded_band
+from opwright.targets.llvm.guarded_band import (
+    panels_are_finite,
+    strips_are_finite,
+    write_guarded_band,
+)
 from opwright.targets.llvm.machine import Machine
-from opwright.targets.llvm.micro_kernel import BAND_ROWS, Strips, Tile, register_tile, write_band
+from opwright.targets.llvm.micro_kernel import (
+    BAND_ROWS,
+    Side,
+    Strips,
+    Tile,
+    register_tile,
+    write_band,
+)
 from opwright.targets.llvm.packing import write_copy, write_offsets
 
 SLOTS = 4
@@ -45,8 +56,8 @@ class Variant(NamedTuple):
 
     stored: DType
     """Operands in 16 bits become float32 as they are copied."""
-    is_indexed: bool = False
-    """The left operand has several axes for its rows and its depth, and is read through tables."""
+    indexed: Side | None = None
+    """That operand is a convolution's windows, and is read in place through tables of offsets."""
     prologues: tuple[bool, bool] = (False, False)
     groups: Literal["rows", "depth", None] = None
     skips_padding: bool = False
@@ -83,11 +94,11 @@ def write_matmul_kernel(cpu: Machine, variant: Variant) -> str:
     module, tile = Module(), register_tile(cpu, variant.stored)
     vector = Type(element_of(widened(variant.stored)), tile.lanes)
     _Task(module.function(abi.ENTRY, *abi.PARAMETERS, exported=True), tile, variant).write()
-    write_band(module, tile, vector, variant.is_indexed)
+    write_band(module, tile, vector, variant.indexed)
     write_copy(module, vector, variant.stored, cpu)
     if variant.skips_padding:
-        write_guarded_band(module, tile, vector, variant.is_indexed)
-    if variant.is_indexed:
+        write_guarded_band(module, tile, vector, variant.indexed)
+    if variant.indexed:
         write_offsets(module)
     return str(module)
 
@@ -169,16 +180,15 @@ class _Task:
         result = f.select(fused, self._scratch("result_start"), result)
         # With one slab, bands are finished at once, so they can all pass through the same memory.
         recycles = f.binary("and", fused, f.compare("sge", slab, block.depth))
+        has_left_weights = self.variant.indexed == "right"
         # An empty group has one slab of no depth, which stores its zeros.
         with f.loop(0, f.intrinsic("smax", block.depth, literal(1)), slab) as start:
             count = f.least(slab, f.sub(block.depth, start))
-            self._pack_panels(self._moved(1, block.right, start, 0), count)
+            panels = self._panels(self._moved(1, block.right, start, 0), count)
             is_finite = literal(1, I1)
-            if self.variant.skips_padding:
-                is_finite = are_finite(
-                    f, self.tile, element, abi.SCRATCH, slab, count, self.columns
-                )
-            if self.variant.is_indexed:
+            if self.variant.skips_padding and not has_left_weights:
+                is_finite = panels_are_finite(f, self.tile, element, *panels, count, self.columns)
+            if self.variant.indexed:
                 f.call(
                     VOID,
                     "offsets",
@@ -197,7 +207,9 @@ class _Task:
                 )
                 target = f.at(result, element, f.mul(f.select(recycles, 0, first), stride))
                 sizes, adds = (count, height, self.columns), f.compare("ne", start, 0)
-                operands = (*left, abi.SCRATCH, slab, target, stride, *sizes, adds)
+                operands = (*left, *panels, target, stride, *sizes, adds)
+                if self.variant.skips_padding and has_left_weights:
+                    is_finite = strips_are_finite(f, self.tile, element, left, height, count)
                 with f.when(is_finite):
                     f.call(VOID, "band", *operands, *ahead)
                 if self.variant.skips_padding:
@@ -236,8 +248,11 @@ class _Task:
             self._run(name, (starts[0], counts[0]), (starts[1], counts[1]), staging, stride)
         return staging, f.select(is_upright, stride, 1), f.select(is_upright, 1, stride)
 
-    def _pack_panels(self, offset: Register, depth: Register) -> None:
+    def _panels(self, offset: Register, depth: Register) -> tuple[Register, Register]:
+        """Packs a slab of the right operand. Gives its address, and the room for each column."""
         f, step = self.f, self.tile.columns
+        if self.variant.indexed == "right":
+            return f.at(self.slots[1], self.element, offset), literal(1)
         together = max(STAGED_COLUMNS * self.variant.prologues[1], step)
         with f.loop(0, self.columns, together) as first:
             count = f.least(f.sub(self.columns, first), together)
@@ -249,20 +264,22 @@ class _Task:
                 )
                 width = f.least(f.sub(count, column), step)
                 f.call(VOID, "copy", panel, step, source, down, across, depth, width)
+        return abi.SCRATCH, self.given["slab"]
 
     def _band(
         self, offset: Register, top: Register, height: Register, depth: Register
     ) -> tuple[Strips, Register, Register, Register]:
         """With the address and the strides of its source, from which the next is prefetched."""
         f, own = self.f, self._scratch("band_start")
-        if self.variant.is_indexed:
+        table = self._scratch("staging_start")
+        if self.variant.indexed == "left":
             f.call(VOID, "offsets", own, self.given["row_axes"], top, TABLE_ROWS)
-            strips = Strips(self.slots[0], own, self._scratch("staging_start"))
+            strips = Strips(self.slots[0], own, table)
             return strips, self.slots[0], literal(0), literal(1)
         source, down, across = self._fetched(0, offset, height, depth)
         copies = f.compare("ne", across, 1) if self.stored == self.element else literal(1, I1)
         stride = f.add(self.given["slab"], ROW_PADDING)
         with f.when(copies):
             f.call(VOID, "copy", own, stride, source, down, across, height, depth)
-        strips = Strips(f.select(copies, own, source), f.select(copies, stride, down), own)
+        strips = Strips(f.select(copies, own, source), f.select(copies, stride, down), table)
         return strips, source, down, across

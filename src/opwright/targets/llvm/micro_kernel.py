@@ -1,10 +1,11 @@
 """The inside of the matmul routine: a band of the left operand times the right one's panels.
 
 A micro-kernel multiplies a strip of the band by a panel, holding its tile of the result in
-registers. It reads the left operand where that lies, and so can take a convolution's windows.
+registers. It reads the left operand where that lies, and so can take a convolution's windows. It
+can read the right one there too, if its rows are contiguous and a table has their offsets.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from opwright.compiler.loops.vectors import LINE_BYTES
 from opwright.ir.dtypes import DType, widened
@@ -24,6 +25,7 @@ from opwright.targets.llvm.assembler import (
 from opwright.targets.llvm.machine import Machine
 
 BAND_ROWS = 48
+Side = Literal["left", "right"]
 
 _UNROLL = 4
 _PANEL_ROWS_AHEAD = 8
@@ -77,8 +79,9 @@ class Strips(NamedTuple):
         return self._replace(start=self.row(f, element, n))
 
 
-def write_band(module: Module, tile: Tile, vector: Type, is_indexed: bool) -> None:
+def write_band(module: Module, tile: Tile, vector: Type, indexed: Side | None) -> None:
     """Each strip of the band stays in the first-level cache while the panels pass it."""
+    is_indexed = indexed == "left"
     left, element = Strips.parameters(is_indexed), vector.element
     panels, result, source = pointers("panels", "result", "source")
     slab, result_stride = words("slab", "result_stride")
@@ -113,11 +116,11 @@ def write_band(module: Module, tile: Tile, vector: Type, is_indexed: bool) -> No
             with f.when(f.compare("eq", needed, vectors * tile.lanes)):
                 f.call(VOID, f"micro{vectors}", *arguments)
     for vectors in range(1, tile.vectors + 1):
-        _write_micro_kernel(module, tile, vector, vectors, left)
+        _write_micro_kernel(module, tile, vector, vectors, left, indexed == "right")
 
 
 def _write_micro_kernel(
-    module: Module, tile: Tile, vector: Type, vectors: int, left: Strips
+    module: Module, tile: Tile, vector: Type, vectors: int, left: Strips, is_unpacked: bool
 ) -> None:
     panel, result, upcoming = pointers("panel", "result", "upcoming")
     result_stride, upcoming_stride = words("result_stride", "onward")
@@ -138,13 +141,23 @@ def _write_micro_kernel(
             f.prefetch(f.at(row, element, column), level=2)
     sums = [f.variable(literal(0, vector)) for _ in targets]
 
-    def multiply(inner: Register) -> None:
+    edge = f.first_lanes(f.sub(columns, (vectors - 1) * lanes), lanes)
+
+    def panel_row(inner: Register) -> list[Register]:
         first = f.at(panel, element, f.mul(inner, tile.columns))
-        right = [f.load(vector, f.at(first, element, n * lanes)) for n in range(vectors)]
+        row = [f.load(vector, f.at(first, element, n * lanes)) for n in range(vectors)]
         # With one line for each step, the processor fetches a panel ahead by itself.
         for column in range(0, vectors * lanes * (tile.columns > per_line), per_line):
             f.prefetch(f.at(first, element, _PANEL_ROWS_AHEAD * tile.columns + column))
-        along = left.along(f, inner)
+        return row
+
+    def unpacked_row(inner: Register) -> list[Register]:
+        first = f.at(panel, element, f.load(I64, f.at(left.depths, "i64", inner)))
+        masks = [*[None] * (vectors - 1), edge]
+        return [f.load(vector, f.at(first, element, n * lanes), x) for n, x in enumerate(masks)]
+
+    def multiply(inner: Register) -> None:
+        right, along = (unpacked_row if is_unpacked else panel_row)(inner), left.along(f, inner)
         for row, start in enumerate(left_rows):
             factor = f.splat(f.load(Type(element), f.at(start, element, along)), lanes)
             for total, other in zip(sums[row * vectors :], right, strict=False):
@@ -171,4 +184,4 @@ def _write_micro_kernel(
     with f.when(f.compare("eq", columns, vectors * lanes)):
         finish(None)
     with f.when(f.compare("ne", columns, vectors * lanes)):
-        finish(f.first_lanes(f.sub(columns, (vectors - 1) * lanes), lanes))
+        finish(edge)

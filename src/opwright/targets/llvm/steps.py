@@ -17,14 +17,14 @@ from opwright.compiler.loops.vectors import row_class, streamed_slots
 from opwright.compiler.schedule.indexing import Index
 from opwright.compiler.schedule.kernel import Launch, Pointer
 from opwright.compiler.schedule.memory import aligned
-from opwright.compiler.schedule.statements import READ, Product, Read
+from opwright.compiler.schedule.statements import READ, Buffer, Product
 from opwright.ir.dtypes import DType, Scalar, int64, widened
 from opwright.ir.node import Shape
 from opwright.ir.strides import Strides
 from opwright.targets.llvm import abi, cache, matmul_kernel, micro_kernel, tiling
 from opwright.targets.llvm.machine import Machine, host
 from opwright.targets.llvm.matmul_kernel import Variant
-from opwright.targets.llvm.micro_kernel import register_tile
+from opwright.targets.llvm.micro_kernel import Side, register_tile
 from opwright.targets.llvm.target import Llvm, on_host
 from opwright.targets.llvm.tiling import Outline
 
@@ -99,18 +99,27 @@ def _as_word(value: Scalar, dtype: DType) -> int:
     return int.from_bytes(dtype.type(value).tobytes(), "little", signed=True)
 
 
-def _windows_of(product: Product) -> Read | None:
-    """What the left operand reads, if its prologue does no more than that."""
-    prologue = product.prologues[0]
-    if not prologue or prologue.value.op is not READ or product.is_transposed(0) or product.bounds:
+def _indexed(product: Product) -> tuple[Side, Buffer, Index] | None:
+    """The operand whose prologue only reads an array, in a way that the micro-kernel can."""
+    left, right = product.prologues
+    prologue = left or right
+    if not prologue or prologue.value.op is not READ or len(prologue.reads) > 1 or product.bounds:
         return None
-    return read if (read := prologue.reads[0]).at and len(prologue.reads) == 1 else None
+    buffer, at = prologue.reads[0]
+    if not at or product.is_transposed(int(not left)):
+        return None
+    if left:
+        return "left", buffer, at
+    is_contiguous = _axes_between(at, 1, product.columns).tolist() == [1, product.columns, 1]
+    return ("right", buffer, at) if is_contiguous else None
 
 
 def _variant(product: Product) -> Variant:
-    is_indexed = _windows_of(product) is not None
-    prologues = bool(product.prologues[0]) and not is_indexed, bool(product.prologues[1])
-    variant = Variant(product.left.buffer.dtype, is_indexed, prologues, None, product.skips_padding)
+    indexed, *_ = _indexed(product) or (None,)
+    left, right = product.prologues
+    prologues = bool(left) and indexed != "left", bool(right) and indexed != "right"
+    assert not product.skips_padding or left or indexed
+    variant = Variant(product.left.buffer.dtype, indexed, prologues, None, product.skips_padding)
     return (
         variant._replace(groups="depth" if product.batch else "rows") if product.bounds else variant
     )
@@ -146,13 +155,20 @@ def _product_step(
         epilogue = _compile(launch, on_host(), Binding(retries=not guarded))
         stride, result_rows = tiles.block_columns + padding, tiles.chunk_rows
     pointers = launch.named_pointers()
-    axes = [np.zeros(1, np.int64)] * 2
-    if (windows := _windows_of(product)) and windows.at:
-        pointers["left"] = Pointer(windows.buffer, windows.at.offset)
-        ends = (product.depth, product.left.buffer.size), (1, product.depth)
-        axes = [_axes_between(windows.at, *pair) for pair in ends]
-    offsets, kernel_args = _batch_offsets(product), _row_arguments(launch, locate)
+    axes, offsets = [np.zeros(1, np.int64)] * 2, _batch_offsets(product)
     left, right = (view.layout.strides for view in product.operands)
+    if indexed := _indexed(product):
+        side, buffer, at = indexed
+        pointers[side], matrix = Pointer(buffer, at.offset), product.depth * product.columns
+        if side == "left":
+            ends = (product.depth, product.left.buffer.size), (1, product.depth)
+            axes = [_axes_between(at, *pair) for pair in ends]
+        else:
+            starts = np.arange(len(offsets) // 2) * matrix
+            moves = sum((x.scale * (starts // x.place % x.radix) for x in at.terms), 0 * starts)
+            axes[1], right = _axes_between(at, product.columns, matrix), (0, 1)
+            offsets = np.stack([offsets[::2], moves], 1).ravel()
+    kernel_args = _row_arguments(launch, locate)
     entries = [x[abi.ENTRY] if x else 0 for x in (*kernels, epilogue)]
     arguments = matmul_kernel.Arguments(
         rows=product.rows,

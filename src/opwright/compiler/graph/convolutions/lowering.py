@@ -15,6 +15,12 @@ from opwright.compiler.graph.convolutions.form import (
     channels_last_copy,
 )
 from opwright.compiler.graph.convolutions.phases import transposed
+from opwright.compiler.graph.convolutions.pixels import (
+    by_lines,
+    by_planes,
+    suits_lines,
+    suits_planes,
+)
 from opwright.compiler.graph.convolutions.products import (
     filter_by_products,
     mixed_channels,
@@ -82,10 +88,15 @@ def _output(form: Form, x: Node, filters: Node, slides: Sequence[Slide], space: 
     is_wide = math.prod(space) >= filters.shape[1] and not form.channels_last
     if is_pointwise and is_wide and not as_sums:
         return mixed_channels(x, filters)
-    windows = form.windows(form.padded(x, slides, taps, space), slides, taps, space)
+    padded = form.padded(x, slides, taps, space)
+    windows = form.windows(padded, slides, taps, space)
     if as_sums:
         y = summed(form, windows, filters)
         return channels_last_copy(y) if form.channels_last and form.pads_first else y
+    if suits_lines(form, padded, filters.shape[1], slides, space):
+        return by_lines(form, padded, filters, slides, space)
+    if suits_planes(form, filters, slides, space):
+        return by_planes(form, windows, filters)
     return form.laid_out(multiplied(form, windows, filters))
 
 

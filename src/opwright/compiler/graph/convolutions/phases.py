@@ -17,6 +17,7 @@ from opwright.compiler.graph.convolutions.form import (
     in_order,
     reach_outside,
 )
+from opwright.compiler.graph.convolutions.pixels import by_lines, suits_lines
 from opwright.compiler.graph.convolutions.products import multiplied
 from opwright.compiler.graph.convolutions.sums import summed
 from opwright.compiler.graph.operands import copied
@@ -71,10 +72,13 @@ def transposed(form: Form, filters: Node, y: Node, slides: Sequence[Slide], spac
     padded, marks = _padded(form, y, stretches, filters)
     columns = channels * math.prod(max(x.places for x in run if x.taps) for run in runs)
     as_sums = y.shape[2] == 1 or form.prefers_sums(columns, y)
+    has_one_phase = all(x.stride == 1 for x in slides)
+    as_lines = has_one_phase and not as_sums and suits_lines(form, padded, channels, slides, space)
+    has_vectors_of_channels = form.pads_first and not (as_sums or as_lines)
 
     # The parts are on the axes (batch, group, *phases, channel, *strides).
     pairs = [n for axis in axes for n in (3 + len(axes) + axis, 2 + axis)]
-    is_last = form.channels_last or (form.pads_first and not as_sums)
+    is_last = form.channels_last or has_vectors_of_channels
     order = [0, *pairs, 1, 2 + len(axes)] if is_last else [0, 1, 2 + len(axes), *pairs]
 
     def joined(chosen: list[_Phases]) -> Node:
@@ -89,11 +93,13 @@ def transposed(form: Form, filters: Node, y: Node, slides: Sequence[Slide], spac
             ]
             taps = tuple(x.taps for x in chosen)
             windows = form.windows(padded, moves, taps, strides)
-            own = _flipped(filters, chosen, form.depth * (form.pads_first and not as_sums))
+            own = _flipped(filters, chosen, form.depth * has_vectors_of_channels)
             if as_sums:
                 part = summed(
                     form, windows, own, marks and form.windows(marks, moves, taps, strides)
                 )
+            elif as_lines:
+                part = by_lines(form, padded, own, moves, strides, skips_padding=marks is not None)
             else:
                 part = multiplied(form, windows, own, skips_padding=marks is not None)
         return build.permute(build.reshape(part, shape), order)
