@@ -70,12 +70,13 @@ class Costs(NamedTuple):
         """Whether loops run on threads of ours, which can skip a tile and need work dealt out."""
         return not self.kernel_side
 
-    def prefers_sums(self, uses: int, *, is_packed: bool) -> bool:
+    def prefers_sums(self, uses: int, *, copies: int) -> bool:
         """Whether a row kernel beats a matmul, if each element of a matrix meets so few numbers.
 
         A matmul's tile takes six rows for a matrix that it packs, or else a vector of columns.
+        Packing costs one of the `copies`, and transposing two more.
         """
-        return uses * self.term < (self.pack + 2 * 6 if is_packed else 2 * 8)
+        return uses * self.term < (copies * self.pack + 2 * 6 if copies else 2 * 8)
 
     def traffic(self, size: float) -> float:
         """To move one element of a working set of this size."""

@@ -32,8 +32,11 @@ def as_sums(graph: Graph, strides: Sequence[Strides], costs: Costs) -> Graph:
         flip = build.transpose_matrices
         if _is_tiny(left, right):
             return _unrolled(left, right)
-        if _is_thin(left, right, costs):
-            return _sums(left, right, layouts()[node.inputs[1]])
+        # Only the right operand is packed, and transposed if its columns lie along memory.
+        if _is_thin(left, right, costs, copies=3):
+            found = layouts()[node.inputs[1]]
+            if (costs.is_native and _lies_by_columns(found)) or _is_thin(left, right, costs):
+                return _sums(left, right, found)
         if _is_thin(flip(right), flip(left), costs):
             return flip(_sums(flip(right), flip(left), layouts()[node.inputs[0]][-2:][::-1]))
         return copy
@@ -78,18 +81,22 @@ def _unrolled(left: Node, right: Node) -> Node:
     return build.concat([build.concat(row, axis + 1) for row in rows], axis)
 
 
-def _is_thin(vectors: Node, matrix: Node, costs: Costs) -> bool:
-    if not costs.prefers_sums(magnitude(vectors.shape[-2]), is_packed=True):
+def _is_thin(vectors: Node, matrix: Node, costs: Costs, copies: int = 1) -> bool:
+    if not costs.prefers_sums(magnitude(vectors.shape[-2]), copies=copies):
         return False
     is_large = matrix.size >= _SMALLEST_MATRIX and min(matrix.shape[-2:]) >= _SHORTEST_SIDE
     return is_large and vectors.size > 0
+
+
+def _lies_by_columns(strides: Strides) -> bool:
+    return abs(magnitude(strides[-2])) < abs(magnitude(strides[-1]))
 
 
 def _sums(vectors: Node, matrix: Node, strides: Strides) -> Node:
     """`vectors @ matrix`. The sums of all vectors fuse into one sweep."""
     *batch, depth, columns = matrix.shape
     axis = len(batch)
-    along_rows = abs(magnitude(strides[-2])) < abs(magnitude(strides[-1]))
+    along_rows = _lies_by_columns(strides)
     if along_rows:
         matrix = build.transpose_matrices(matrix)
     results = []

@@ -9,6 +9,7 @@ from opwright.compiler.loops.nest import Nest
 from opwright.compiler.loops.schedule import Schedule
 from opwright.compiler.loops.staging import Cells
 from opwright.compiler.loops.sweeps import PARTS, Sweep, Sweeps
+from opwright.compiler.loops.vectors import LINE_BYTES
 from opwright.compiler.schedule import kernel as k
 from opwright.compiler.schedule.kernel import Kernel
 from opwright.ir import dtypes, ops
@@ -144,7 +145,9 @@ class RowWriter:
         # The other components of an interleaved array fetch the lines between.
         _, component = k.offset_and_component(access)
         ahead = self._sweeps.look_ahead * stride + component * self._schedule.columns
-        self._b.prefetch(self._body.array(access).memory, index + ahead)
+        crossed = self._schedule.columns * len(parts) // PARTS
+        for line in range(0, max(crossed, 1), LINE_BYTES // access.dtype.itemsize):
+            self._b.prefetch(self._body.array(access).memory, index + (ahead + line))
 
     # Reductions
 

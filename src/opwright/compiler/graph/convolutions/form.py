@@ -26,7 +26,7 @@ class Form:
         self.depth = [*self.taps, CHANNEL] if channels_last else [CHANNEL, *self.taps]
 
     def prefers_sums(self, columns: int, x: Node) -> bool:
-        return not x.is_float or self._costs.prefers_sums(columns, is_packed=False)
+        return not x.is_float or self._costs.prefers_sums(columns, copies=0)
 
     def padded(self, x: Node, slides: Sequence[Slide], taps: Shape, space: Shape) -> Node:
         reaches = [
