@@ -50,7 +50,6 @@ bench: .venv/bench
 	$(if $(ARGS),,$(BIN)/python -m bench.lengths)
 	$(if $(ARGS),,$(BIN)/python -m bench.half_precision)
 	$(if $(ARGS),,$(BIN)/python -m bench.candidates)
-	$(if $(ARGS),,$(BIN)/python -m bench.architectures)
 	$(if $(ARGS),,$(BIN)/python -m bench.first_calls)
 
 gpu-check: .venv-gpu/ready

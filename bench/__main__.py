@@ -20,6 +20,7 @@ from bench.workloads import EVERY, SUITES, WORKLOADS
 from opwright.targets.llvm import machine, team
 
 TOLERANCE = 1e-4
+_MODELS = {"models": "PyTorch models", "held-out": "PyTorch models that nothing was tuned on"}
 _SETTLE_SECONDS = 0.05
 """Long enough for the last contender's idle threads to stop spinning."""
 
@@ -54,9 +55,21 @@ def compete(name: str, contenders: dict[str, Contender], rounds: int, best: limi
     return row
 
 
+def model_bars(suite: str, rounds: int, with_inductor: bool) -> list[report.Bar]:
+    # Imported late, since each contender's process imports this module too.
+    from bench import architectures, beside_eager
+
+    print(f"\n{_MODELS[suite]}")
+    found = architectures.outcomes(architectures.SUITES[suite], rounds, with_inductor)
+    if not beside_eager.all_agree(found):
+        sys.exit("A model failed, or disagrees with eager.")
+    return [report.Bar(name, x.ratio) for name, x in found.items() if not isinstance(x, str)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=[*SUITES, *EVERY], default=list(SUITES))
+    suites = [*_MODELS, *SUITES]
+    parser.add_argument("--rows", nargs="+", choices=[*suites, *EVERY], default=suites)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--chart", type=Path, help="an image file to draw the ratios in")
@@ -69,16 +82,22 @@ def main() -> None:
     print(f"{team.cores()} cores of {machine.host().cpu}; {versions}.")
     print(f"Limits: {bandwidth / 1e9:.0f} GB/s and {rate / 1e9:.0f} GFLOP/s.")
 
-    names = [name for row in options.rows for name in SUITES.get(row, [row])]
+    bars = {
+        title: model_bars(suite, options.rounds, "compiled" in options.peers)
+        for suite, title in _MODELS.items()
+        if suite in options.rows
+    }
+    names = [name for row in options.rows if row not in _MODELS for name in SUITES.get(row, [row])]
     # The main rows also time a first call, so each gets new processes. The others share theirs.
     heats = [[x] for x in names if x in WORKLOADS] + [[x for x in names if x not in WORKLOADS]]
     rows = []
     for heat in filter(None, heats):
         with started(options.peers) as contenders:
             rows += [compete(name, contenders, options.rounds, best) for name in heat]
-    report.print_tables(rows)
+    if rows:
+        report.print_tables(rows)
     if options.chart:
-        report.draw(rows, options.chart)
+        report.draw(bars | report.bars_of(rows), options.chart)
 
 
 if __name__ == "__main__":

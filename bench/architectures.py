@@ -2,14 +2,14 @@
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
-from bench.beside_eager import Outcome, compare, report, tensors_in
+from bench.beside_eager import Outcome, all_agree, compare, report, tensors_in
 
 _VOCABULARY, _BATCH, _LENGTH = 1000, 8, 128
 _SIZES = {
@@ -93,13 +93,28 @@ ARCHITECTURES = {
         "Wav2Vec2ForSequenceClassification", _SIZES | {"conv_dim": [64] * 7}, _waves
     ),
 }
+HELD_OUT = {
+    "GPT-NeoX": Architecture("GPTNeoXForCausalLM", _TEXT | {"use_cache": False}),
+    "DeBERTa": Architecture("DebertaV2ForMaskedLM", _TEXT | {"relative_attention": True}),
+    "BART": Architecture(
+        "BartForConditionalGeneration",
+        _BOTH_WAYS | {"vocab_size": _VOCABULARY, "d_model": 256, "use_cache": False},
+    ),
+    "PoolFormer": Architecture("PoolFormerForImageClassification", {"depths": [1] * 4}, _images),
+    "SegFormer": Architecture("SegformerForImageClassification", {"depths": [1] * 4}, _images),
+    "RegNet": Architecture(
+        "RegNetForImageClassification", {"hidden_sizes": [128, 192], "depths": [2, 2]}, _images
+    ),
+}
+"""Nothing was tuned on these. One that gets profiled moves to the others."""
+SUITES = {"models": ARCHITECTURES, "held-out": HELD_OUT}
 
 
 def built(name: str) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
     """In `eval` mode, so that no dropout stands between the two sides' gradients."""
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
-    architecture = ARCHITECTURES[name]
+    architecture = (ARCHITECTURES | HELD_OUT)[name]
     kind, inputs = getattr(transformers, architecture.model), architecture.inputs()
     return kind(kind.config_class(**architecture.settings)).eval(), inputs
 
@@ -115,14 +130,19 @@ def measure(name: str, rounds: int, with_inductor: bool) -> Outcome:
     return compare(eager, step, rounds, with_inductor)
 
 
+def outcomes(names: Iterable[str], rounds: int, with_inductor: bool) -> dict[str, Outcome | str]:
+    return report((x, partial(measure, x, rounds, with_inductor)) for x in names)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.architectures", description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
+    parser.add_argument(
+        "--rows", nargs="+", choices=ARCHITECTURES | HELD_OUT, default=ARCHITECTURES
+    )
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--inductor", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
-    rows = ((x, partial(measure, x, options.rounds, options.inductor)) for x in options.rows)
-    sys.exit(not report(rows))
+    sys.exit(not all_agree(outcomes(options.rows, options.rounds, options.inductor)))
 
 
 if __name__ == "__main__":

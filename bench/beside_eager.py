@@ -7,7 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import get_context
@@ -125,9 +125,9 @@ def _with_empty_cache(measure: Callable[[], Outcome]) -> Outcome | str:
             return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:100]}"
 
 
-def report(rows: Iterable[tuple[str, Callable[[], Outcome]]]) -> bool:
-    """Measures each row in a new process. Says whether all of them agree with eager."""
-    lines, ratios, agree = [], [], True
+def report(rows: Iterable[tuple[str, Callable[[], Outcome]]]) -> dict[str, Outcome | str]:
+    """Measures each row in a new process, and prints a table. A row that failed has the cause."""
+    lines, ratios, outcomes = [], [], {}
     for title, measure in rows:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             try:
@@ -139,10 +139,14 @@ def report(rows: Iterable[tuple[str, Callable[[], Outcome]]]) -> bool:
         else:
             lines.append([title, *outcome.cells()])
             ratios.append(outcome.ratio)
-        agree &= not isinstance(outcome, str) and outcome.error <= TOLERANCE
+        outcomes[title] = outcome
         print(*lines[-1], sep=" | ", file=sys.stderr, flush=True)
     if ratios:
         lines.append(["**Geometric mean**", f"**{statistics.geometric_mean(ratios):.2f}**"])
     header = ["Milliseconds per call", "Ratio", "Opwright", "PyTorch eager", "Inductor"]
     print_table([*header, "First call, s", "In PyTorch", "Error"], lines)
-    return agree
+    return outcomes
+
+
+def all_agree(outcomes: Mapping[str, Outcome | str]) -> bool:
+    return all(not isinstance(x, str) and x.error <= TOLERANCE for x in outcomes.values())

@@ -1,9 +1,9 @@
-"""What 16-bit storage gains over our own float32. Run `python -m bench.half_precision`."""
+"""What narrow storage gains over our own float32. Run `python -m bench.half_precision`."""
 
 import statistics
 import time
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,9 +11,10 @@ import torch
 import opwright as ow
 from bench.generation import NAME, PROMPT, TOKENS
 from bench.report import print_table
+from opwright import nn
 from opwright.gpt import GPT
 
-DTYPES = ("float32", "float16", "bfloat16")
+DTYPES = ("float32", "float16", "bfloat16", "int8")
 SHAPE, ROUNDS = (8192, 1024), 7
 OPS: dict[str, Callable[..., Any]] = {
     "Multiply and add": lambda a, b: a * b + a,
@@ -28,8 +29,30 @@ def _both_ways(formula: Callable[..., Any], dtype: str) -> Callable[[], Any]:
     return lambda: torch.autograd.grad(op(a, b), (a, b), incoming)
 
 
+class _Quantised(nn.Module):
+    """A linear layer with int8 weights, and a scale for each output."""
+
+    def __init__(self, weight: ow.Tensor, bias: ow.Tensor | None) -> None:
+        self.scales, self.bias = abs(weight.detach()).max(1, keepdims=True) / 127, bias
+        self.codes = ow.round(weight.detach() / self.scales).astype(ow.int8)
+
+    def forward(self, x: ow.Tensor) -> Any:
+        return ow.linear(x, self.codes * self.scales, self.bias)
+
+
+def _in_int8(model: GPT) -> GPT:
+    for parent in list(model.modules()):
+        for name, layer in list(parent.named_children()):
+            if isinstance(layer, nn.Linear):
+                setattr(parent, name, _Quantised(layer.weight, layer.bias))
+    model.config = replace(model.config, tie_embeddings=False)
+    model.lm_head = _Quantised(model.wte.weight, None)
+    return model
+
+
 def _generation(dtype: str) -> Callable[[], Any]:
-    model = GPT.from_pretrained(NAME).to(getattr(ow, dtype))
+    model = GPT.from_pretrained(NAME)
+    model = _in_int8(model) if dtype == "int8" else model.to(getattr(ow, dtype))
     return lambda: model.generate(PROMPT, TOKENS, temperature=0)
 
 
@@ -39,8 +62,7 @@ def _seconds(run: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
-def _row(title: str, prepare: Callable[[str], Callable[[], Any]], repeats: int) -> list[str]:
-    runs = list(map(prepare, DTYPES))
+def _row(title: str, runs: list[Callable[[], Any]], repeats: int) -> list[str]:
     _, *rounds = (
         [statistics.median(_seconds(run) for _ in range(repeats)) for run in runs]
         for _ in range(1 + ROUNDS)
@@ -50,6 +72,9 @@ def _row(title: str, prepare: Callable[[str], Callable[[], Any]], repeats: int) 
 
 
 if __name__ == "__main__":
-    rows = [_row(f"{name}, {SHAPE}", partial(_both_ways, x), 5) for name, x in OPS.items()]
-    rows.append(_row(f"GPT-2 small, {TOKENS} greedy tokens", _generation, 1))
+    rows = [
+        _row(f"{name}, {SHAPE}", [_both_ways(f, x) for x in DTYPES[:3]], 5)
+        for name, f in OPS.items()
+    ]
+    rows.append(_row(f"GPT-2 small, {TOKENS} greedy tokens", [*map(_generation, DTYPES)], 1))
     print_table(["Times as fast as float32", "float32, ms", *DTYPES[1:]], rows)

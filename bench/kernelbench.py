@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from bench.beside_eager import Outcome, compare, disagreement, report, tensors_in
+from bench.beside_eager import Outcome, all_agree, compare, disagreement, report, tensors_in
 
 _IMAGES = 8
 
@@ -74,7 +74,7 @@ def main() -> None:
         sys.exit(not check(paths))
     timing = partial(measure, rounds=options.rounds, with_inductor=options.inductor)
     rows = ((f"{x.parent.name}/{x.stem}", partial(timing, x)) for x in paths)
-    sys.exit(not report(rows))
+    sys.exit(not all_agree(report(rows)))
 
 
 if __name__ == "__main__":

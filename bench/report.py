@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,22 +66,33 @@ def print_tables(rows: Sequence[Row]) -> None:
         print_table(["Seconds for the first call", *names], waits)
 
 
-def draw(rows: Sequence[Row], path: Path) -> None:
-    """Each row's ratio as a bar, and a mark where it would be if Opwright ran at the limit."""
+class Bar(NamedTuple):
+    title: str
+    ratio: float
+    at_limit: float = math.nan
+    """What the ratio would be if Opwright ran at the limit."""
+
+
+def bars_of(rows: Sequence[Row]) -> dict[str, list[Bar]]:
+    return {
+        title: [Bar(x.title, x.ratio, x.ratio * x.medians["opwright"] / x.limit) for x in members]
+        for title, members in _by_suite(rows).items()
+    }
+
+
+def draw(suites: Mapping[str, Sequence[Bar]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    suites = _by_suite(rows)
-    figure = Figure(figsize=(9, 1.5 + 0.18 * len(rows)), layout="constrained")
-    heights = [len(members) for members in suites.values()]
+    heights = [len(bars) for bars in suites.values()]
+    figure = Figure(figsize=(9, 1.5 + 0.18 * sum(heights)), layout="constrained")
     panels = figure.subplots(len(suites), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    for panel, (title, members) in zip(panels, suites.items(), strict=True):
-        places = range(len(members))
-        colours = ["tab:blue" if x.ratio >= 1 else "tab:red" for x in members]
-        panel.barh(places, [x.ratio - 1 for x in members], left=1, color=colours)
-        at_limit = [x.ratio * x.medians["opwright"] / x.limit for x in members]
-        panel.plot(at_limit, places, "k|", label="At the limit")
-        panel.set_yticks(places, [x.title for x in members], fontsize=8)
-        panel.set(xscale="log", xlim=(0.1, 40), ylim=(len(members) - 0.4, -0.6))
+    for panel, (title, bars) in zip(panels, suites.items(), strict=True):
+        places = range(len(bars))
+        colours = ["tab:blue" if x.ratio >= 1 else "tab:red" for x in bars]
+        panel.barh(places, [x.ratio - 1 for x in bars], left=1, color=colours)
+        panel.plot([x.at_limit for x in bars], places, "k|", label="At the limit")
+        panel.set_yticks(places, [x.title for x in bars], fontsize=8)
+        panel.set(xscale="log", xlim=(0.1, 40), ylim=(len(bars) - 0.4, -0.6))
         panel.set_title(title, fontsize=10, loc="left")
         panel.axvline(1, color="black", linewidth=0.8)
     ticks = [0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 32]

@@ -199,7 +199,8 @@ def test_nothing_is_overwritten_and_bad_paths_are_named(opwright, train, tmp_pat
 
 def test_the_demo(opwright):
     output = opwright("demo", "--steps", 30)
-    assert "ripple: 2 kernels" in output and "times as fast" in output
+    assert "ripple: 2 kernels" in output and output.count("times as fast") == 2
+    assert float(output.partition("gradients differ by ")[2].partition(".")[0]) < 1e-5
     assert loss_in(output) < 3.6
 
 

@@ -54,7 +54,7 @@ def demo(
     text: Annotated[Path | None, typer.Argument(help="Default: Python's own manual.")] = None,
     steps: Steps = 1000,
 ) -> None:
-    """Define a new activation, check it, time it, and train a GPT that uses it."""
+    """Speed up a PyTorch layer. Then define an activation, and train a GPT that uses it."""
     run_demo("".join(pieces_of(text)) if text else None, steps)
 
 

@@ -39,6 +39,8 @@ _SWEEP_OVERHEAD = 6
 _GATHER_COST = 16
 _WORTH_KEEPING = 3
 _LOOK_AHEAD = 256
+_LONG_ROW = 1 << 15
+"""Fetching the next such row of a result would push this one's operands out of the cache."""
 
 
 @dataclass
@@ -195,14 +197,17 @@ class Sweeps:
                     sweep.prefetched.append((stream, parts))
                     if offset := self._needed(stream.inputs[:1]):
                         sweep.nodes[:] = dict.fromkeys([*offset, *sweep.nodes])
+        return math.ceil(_LOOK_AHEAD / self._row_width()) * self._row_width()
+
+    def _row_width(self) -> int:
+        """As far as the code fixes it."""
         lengths = [x.attr if x.op is ops.CONST else 1 for x in self._kernel.column_lengths]
-        width = math.prod(lengths) if self._kernel.row_lengths else 1
-        return math.ceil(_LOOK_AHEAD / width) * width
+        return math.prod(lengths) if self._kernel.row_lengths else 1
 
     def _is_stream(self, node: Node) -> bool:
         """Whether it walks through memory that it would otherwise wait for."""
         is_cached_store = node.op is k.STORE and node.attr not in self._schedule.streamed
-        if node.op is not k.LOAD and not is_cached_store:
+        if node.op is not k.LOAD and not (is_cached_store and self._row_width() <= _LONG_ROW):
             return False
         offset, stride = node.inputs[:2]
         is_dense = stride.op is ops.CONST and 0 < stride.attr <= SHORT_STRIDE
