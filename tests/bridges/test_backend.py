@@ -457,3 +457,21 @@ def test_a_whole_training_step_may_be_compiled(backend, inner):
         for n in range(3):
             run(function, torch.tensor(normal(7, 13, seed=n)), weight)
     torch.testing.assert_close(*weights)
+
+
+class Masked(torch.nn.Linear):
+    def forward(self, x):
+        self.weight.data *= torch.ones(3, 3).tril() / 2
+        return super().forward(x)
+
+
+def test_an_update_of_a_weights_data_is_fused_and_happens_in_every_call():
+    torch.compiler.reset()
+    eager, x = Masked(3, 3), torch.randn(2, 3, requires_grad=True)
+    twin = copy.deepcopy(eager)
+    compiled, found = torch.compile(twin, backend="opwright", options={"fullgraph": True}), []
+    for model in (compiled, eager):
+        for _ in range(3):
+            (y := model(model(x))).square().sum().backward()
+        found.append([y, model.weight, model.weight.grad])
+    torch.testing.assert_close(*found)

@@ -212,3 +212,13 @@ def test_an_infinite_weight_meets_no_padding_in_a_line_of_pixels():
         expected[..., i : i + 6, j : j + 19] += (x[:, :, None] * w[..., i, j, None, None]).sum(1)
     assert "x5x27x" in str(ow.explain(ow.conv_transpose2d, x, w))
     torch.testing.assert_close(ow.conv_transpose2d(x, w), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_narrow_groups_whose_channels_lie_last(name):
+    x = torch.tensor(normal(2, 12, 9, 20)).contiguous(memory_format=torch.channels_last)
+    w = torch.tensor(normal(12, 4, 3, 3, seed=1))
+    op = ow.from_torch(formula := lambda x, w: getattr(torch, name)(x, w, padding=1, groups=3))
+    assert "x4x36x" in str(ow.explain(op, x, w))
+    assert op(x, w).stride() == formula(x, w).stride()
+    assert_close(op(x, w), formula(x.double(), w.double()), 1e-5)

@@ -81,6 +81,16 @@ def test_a_masked_filter_hides_its_pixels_exactly(small_tiles):
     assert not torch.autograd.grad(y.sum(), later)[0][:, :, 3:].any()
 
 
+@pytest.mark.parametrize("kind", ["one Dirac filter", "pruned"])
+def test_zeros_that_a_sparse_filter_gives_stay_exact_for_relu(kind):
+    x = (torch.tensor(normal(8, 64, 28, 28)) - 1).relu().float().requires_grad_()
+    w = torch.tensor(normal(64, 64, 3, 3, seed=1)).float()
+    torch.nn.init.dirac_(w[:1]) if kind != "pruned" else w.masked_fill_(w < 2, 0)
+    assert takes_winograd(ow.primitive(lambda x, w: ow.conv2d(x, w, padding=1)), x, w)
+    found, expected = (f(x, w, padding=1) for f in (ow.conv2d, functional.conv2d))
+    assert torch.equal(found == 0, expected == 0) and (expected == 0).any()
+
+
 @pytest.mark.parametrize(
     ("shape", "outputs", "options"),
     [

@@ -1,6 +1,7 @@
 """`torch.compile(model, backend="opwright")`. Dynamo reads the Python, and hands us its graphs."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ def _translated(graph: torch.fx.GraphModule, fullgraph: bool) -> Translated:
     for node in graph.graph.nodes:
         if isinstance(node.target, HigherOrderOperator):
             node.target = _stand_in_for(node.target, fullgraph)
+    _drop_idle_assignments(graph.graph)
     graph.recompile()
     # Left for the first call, that work would be watched, and every later call would guard it.
     _LazyGraphModule.force_recompile(graph)
@@ -42,6 +44,19 @@ def _translated(graph: torch.fx.GraphModule, fullgraph: bool) -> Translated:
     translated = Translated(forward, fullgraph=fullgraph, is_from_dynamo=True)
     translated.declared_lengths = _declared_lengths(graph)
     return translated
+
+
+def _drop_idle_assignments(graph: torch.fx.Graph) -> None:
+    """`x.data *= y` ends by giving `x` the memory that it has, and undoing that write's count."""
+    for node in graph.find_nodes(op="call_function", target=torch.Tensor.set_):
+        source = node.args[-1]
+        while getattr(source, "target", None) in _IN_PLACE:
+            source = source.args[0]
+        is_own = getattr(source, "target", None) is _DATA and source.args[0] is node.args[0]
+        has_no_other_use = all(x.name.startswith("_lower_version_count") for x in node.users)
+        if is_own and has_no_other_use and len(source.users) == 1 and node.users:
+            for idle in (*node.users, node):
+                graph.erase_node(idle)
 
 
 def _declared_lengths(graph: torch.fx.GraphModule) -> list[int]:
@@ -101,6 +116,8 @@ def _refuse_second_derivative(gradients: Any) -> None:
         )
 
 
+_IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
+_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 _CHECKPOINT_OPTIONS = ("preserve_rng_state", "determinism_check")
 _REASONS = {
     "tag_activation_checkpoint": "PyTorch runs its fused body again in the backward pass",

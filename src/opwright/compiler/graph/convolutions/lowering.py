@@ -38,6 +38,7 @@ from opwright.ir.node import Node, Shape
 from opwright.ir.strides import Strides
 
 _SHORTEST_ROW = 8
+_FEW_CHANNELS = 12
 
 
 def lower_convolutions(graph: Graph, strides: Sequence[Strides], traits: Traits) -> Graph:
@@ -55,6 +56,12 @@ def lower_convolutions(graph: Graph, strides: Sequence[Strides], traits: Traits)
         if traits.uses_winograd and suits_winograd(copy):
             found = by_winograd(copy)
             return found if was_last or gives == Role.FILTER else copied(found)
+        direct = (transposed, _filter, _output)[gives]
+        if pads_first and was_last and _has_poor_channels(node):
+            pairs = zip(node.attr.takes, copy.inputs, strict=True)
+            a, b = (x if role == Role.FILTER else copied(x) for role, x in pairs)
+            form = Form(len(slides), False, costs)
+            return channels_last_copy(direct(form, a, b, slides, node.shape[3:]))
         is_turned = pads_first and not was_last and _has_poor_rows(node)
         form = Form(len(slides), was_last or is_turned, costs)
         if is_turned or was_last:
@@ -62,7 +69,7 @@ def lower_convolutions(graph: Graph, strides: Sequence[Strides], traits: Traits)
                 x if role == Role.FILTER or not pads_first else _in_memory_order(x, layouts[old])
                 for role, x, old in zip(node.attr.takes, copy.inputs, node.inputs, strict=True)
             )
-        found = (transposed, _filter, _output)[gives](form, a, b, slides, node.shape[3:])
+        found = direct(form, a, b, slides, node.shape[3:])
         return copied(found) if is_turned and gives != Role.FILTER else found
 
     return graph.rebuilt(lowered)
@@ -74,6 +81,14 @@ def _has_poor_rows(node: Node) -> bool:
     is_depthwise = filters.shape[1:3] == (1, 1) and filters.shape[0] >= FULL_COLUMNS
     is_interleaved = node.attr.gives == Role.IMAGE and node.attr.slides[-1].stride > 1
     return is_depthwise and (is_interleaved or 1 < output.shape[-1] < _SHORTEST_ROW)
+
+
+def _has_poor_channels(node: Node) -> bool:
+    """Whether so few channels come of each group that vectors of pixels repay two transposes."""
+    (slides, gives), (_, outputs, channels, *taps) = node.attr, arrays_of(node)[Role.FILTER].shape
+    is_dense = all(x.stride == 1 for x in slides) and math.prod(taps) > 1
+    is_narrow = node.shape[2] <= _FEW_CHANNELS and min(outputs, channels) > 1
+    return gives != Role.FILTER and is_dense and is_narrow and node.shape[-1] >= _SHORTEST_ROW
 
 
 def _in_memory_order(x: Node, strides: Strides) -> Node:

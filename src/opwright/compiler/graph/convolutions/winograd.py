@@ -7,8 +7,8 @@
 That is done along both axes, and the sum over the channels makes each `m` a matmul. Larger tiles
 would save more, but round several times worse, and let a pixel reach outputs outside its window.
 
-The differences turn an infinity into NaN, and a tap of zeros no longer hides its pixel exactly. In
-both cases the direct convolution gives the result instead.
+The differences turn an infinity into NaN. And a weight of zero no longer hides its pixel exactly,
+which a masked or pruned filter counts on. In both cases the direct convolution gives the result.
 """
 
 import math
@@ -20,7 +20,7 @@ from opwright.ir import build, dtypes, loops, ops
 from opwright.ir.convolution import Role, arrays_of, convolve
 from opwright.ir.graph import Graph
 from opwright.ir.loops import TileLoop
-from opwright.ir.node import Node, Shape, const, placeholder
+from opwright.ir.node import Node, Shape, cast, const, placeholder
 from opwright.ir.sizes import estimate
 from opwright.ir.strides import largest_divisor
 
@@ -65,10 +65,9 @@ def by_winograd(node: Node) -> Node:
         is_sound = _is_finite(found)
     else:
         given[Role.FILTER], taps = arrays[Role.FILTER], _taps_of(arrays[Role.FILTER])
-        has_all_taps = _all(build.reduce(build.reduce(abs(taps), ops.MAX, [0]), ops.MAX, [3]) > 0)
-        (source,) = padded.values()
-        found, sums = _convolved(source, taps, gives, has_all_taps)
-        is_sound = has_all_taps & _is_finite(sums)
+        (source,), is_dense = padded.values(), _is_dense(taps)
+        found, sums = _convolved(source, taps, gives, is_dense)
+        is_sound = is_dense & _is_finite(sums)
 
     def direct(a: Node, b: Node) -> Node:
         y = convolve(dict(zip(node.attr.takes, (a, b), strict=True)), slides, node.shape[3:])
@@ -156,11 +155,13 @@ def _filter_gradient(padded: Node, output: Node, befores: Sequence[int]) -> Node
 
 
 def _is_finite(x: Node) -> Node:
-    return _all(abs(x) < math.inf)
+    return build.reshape(build.reduce(abs(x) < math.inf, ops.MIN, range(x.ndim)), ())
 
 
-def _all(flags: Node) -> Node:
-    return build.reshape(build.reduce(flags, ops.MIN, range(flags.ndim)), ())
+def _is_dense(taps: Node) -> Node:
+    """A few zeros come by chance. One masked tap of one filter has more."""
+    zeros = build.reduce(cast(taps.equals(0), dtypes.int32), ops.ADD, range(taps.ndim))
+    return build.reshape(zeros, ()) < _FEWEST_CHANNELS
 
 
 # Layouts. Arrays are (images, height, width, channels), so that vectors run along the channels.
