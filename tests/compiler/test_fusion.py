@@ -200,3 +200,11 @@ def test_a_sum_over_a_small_batch_does_not_repeat_the_residual_stream():
         return max(kernel.bytes for kernel in ow.explain(gradient, *arrays).kernels)
 
     assert most_bytes(6) == most_bytes(2)
+
+
+def test_a_weights_activation_does_not_part_the_two_gradients():
+    """It would if it joined the kernel that finishes the weight's gradient."""
+    op = ow.primitive(lambda x, y, mix: x + (y - x) * ow.sigmoid(mix))
+    arrays = [np.empty(shape, np.float32) for shape in [(4096, 512), (4096, 512), (512,)]]
+    kernels = ow.explain(op, *arrays, backward=True).kernels
+    assert [x.phase for x in kernels if x.bytes > arrays[0].nbytes] == ["forward", "backward"]

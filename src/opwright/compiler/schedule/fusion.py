@@ -57,11 +57,15 @@ def fuse(statements: Sequence[Statement], traits: Traits) -> list[Group]:
     groups = [Group(statement, n, traits) for n, statement in enumerate(statements)]
     _link(statements, groups)
     # Last to first, so that a value needed only by the backward pass is computed there.
+    later = []
     for _ in range(2):
         for group in reversed(groups):
             if group.merged_into is None:
                 for reader in list(group.readers):
-                    _try_merge(group.current(), reader.current())
+                    if _would_delay_larger(group.current(), reader.current()):
+                        later.append((group, reader))
+                    else:
+                        _try_merge(group.current(), reader.current())
     for relation in (_shared_buffers, _shared_sweeps):
         related: dict[Hashable, list[Group]] = defaultdict(list)
         for statement, group in zip(statements, groups, strict=True):
@@ -70,7 +74,18 @@ def fuse(statements: Sequence[Statement], traits: Traits) -> list[Group]:
                     related[key].append(group)
         for siblings in sorted(related.values(), key=lambda x: -magnitude(x[0].size)):
             _merge_siblings(siblings)
+    for group, reader in later:
+        _try_merge(group.current(), reader.current())
     return _run_order([group for group in groups if group.merged_into is None])
+
+
+def _would_delay_larger(group: Group, reader: Group) -> bool:
+    """Whether a larger kernel needs `group`, and would then wait for all that `reader` needs.
+
+    That could part it from a sibling, as when a weight's gradient is finished in `reader`.
+    """
+    size = max(magnitude(group.size), magnitude(reader.size))
+    return any(magnitude(x.size) > size for x in group.readers) and len(reader.writers) > 1
 
 
 def obstacle(a: Group, b: Group) -> str | None:
