@@ -4,7 +4,7 @@ A task is a block of the result, or several small products of a batch. For each 
 dimension it packs the right operand into narrow panels, then goes down the left operand in bands of
 rows. The left operand is read where it lies, unless its rows are not contiguous. An operand that is
 not stored comes from its prologue, and a finished band goes to the epilogue while it is still in
-cache. Both are ordinary row kernels.
+cache. Both are ordinary row kernels. A convolution's windows are read in place, on either side.
 """
 
 from collections.abc import Sequence
