@@ -70,8 +70,8 @@ def test_fuzzed_program(seed, rng, redirected):  # noqa: F811
 
 
 @pytest.mark.parametrize("seed", [3, 21])  # In the last, threads share a value that a loop carries.
-def test_fuzzed_layers_there(seed, redirected, small_tiles):
-    test_fuzzed_layers.test_windows_match_pytorch(seed)
+def test_fuzzed_layers_there(seed, redirected, small_tiles, request):
+    test_fuzzed_layers.test_windows_match_pytorch(seed, request)
     test_fuzzed_layers.test_contractions_match_pytorch(seed, small_tiles)
     test_fuzzed_layers.test_recurrences_match_pytorch(seed, small_tiles)
 
