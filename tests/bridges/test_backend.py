@@ -475,3 +475,20 @@ def test_an_update_of_a_weights_data_is_fused_and_happens_in_every_call():
             (y := model(model(x))).square().sum().backward()
         found.append([y, model.weight, model.weight.grad])
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.filterwarnings("ignore:graph runs unfused")
+def test_a_weight_that_is_swapped_for_a_call_comes_back():
+    def averaged(x, weight, average):
+        own, weight.data = weight.data, average
+        y = x * weight
+        weight.data = own
+        return y
+
+    found = []
+    for backend in ("opwright", "eager"):
+        torch.compiler.reset()
+        weight = torch.nn.Parameter(torch.ones(2))
+        y = torch.compile(averaged, backend=backend)(torch.ones(2), weight, torch.full((2,), 3.0))
+        found.append([y.tolist(), weight.tolist()])
+    assert found == [[[3, 3], [1, 1]]] * 2

@@ -48,15 +48,21 @@ def _translated(graph: torch.fx.GraphModule, fullgraph: bool) -> Translated:
 
 def _drop_idle_assignments(graph: torch.fx.Graph) -> None:
     """`x.data *= y` ends by giving `x` the memory that it has, and undoing that write's count."""
-    for node in graph.find_nodes(op="call_function", target=torch.Tensor.set_):
-        source = node.args[-1]
-        while getattr(source, "target", None) in _IN_PLACE:
-            source = source.args[0]
-        is_own = getattr(source, "target", None) is _DATA and source.args[0] is node.args[0]
-        has_no_other_use = all(x.name.startswith("_lower_version_count") for x in node.users)
-        if is_own and has_no_other_use and len(source.users) == 1 and node.users:
+    assignments = graph.find_nodes(op="call_function", target=torch.Tensor.set_)
+    # After a real assignment, one that looks idle may be giving `x` its old memory back.
+    if all(map(_assigns_own_data, assignments)):
+        for node in assignments:
             for idle in (*node.users, node):
                 graph.erase_node(idle)
+
+
+def _assigns_own_data(node: Any) -> bool:
+    source = node.args[-1]
+    while getattr(source, "target", None) in _IN_PLACE:
+        source = source.args[0]
+    is_own = getattr(source, "target", None) is _DATA and source.args[0] is node.args[0]
+    has_no_other_use = all(x.name.startswith("_lower_version_count") for x in node.users)
+    return bool(is_own and has_no_other_use and len(source.users) == 1 and node.users)
 
 
 def _declared_lengths(graph: torch.fx.GraphModule) -> list[int]:
