@@ -12,7 +12,7 @@ from helpers import assert_close, counted, normal, run_python
 from torch.nn import functional
 
 import opwright as ow
-from opwright.runtime import sized
+from opwright.runtime import sized, versions
 
 LENGTHS = (20, 23, 31, 21, 40, 37)
 
@@ -142,3 +142,19 @@ def test_a_warm_start_makes_no_plan_and_damage_is_harmless(tmp_path):
         path.write_bytes(path.read_bytes()[:-9] + b"different")
     runs.append(run_python(code, OPWRIGHT_CACHE_DIR=tmp_path))
     assert runs == ["1 True", "0 False", "1 True"]
+
+
+@pytest.mark.parametrize(
+    "width",
+    [lambda n, m: (n + 1) % 4, lambda n, m: n % 3, lambda n, m: m // n, lambda n, m: m % n],
+)
+def test_a_remainder_or_a_quotient_of_lengths_is_a_length(width, monkeypatch):
+    monkeypatch.setattr(versions, "_UNPROVED", ())
+
+    def function(xp, x):
+        return x[:, :1] * xp.arange(width(*x.shape))
+
+    op = ow.primitive(lambda x: function(ow, x))
+    for n in (17, 18, 22, 25, 26, 30):
+        x = normal(n, 3 * n + 2)
+        assert_close(op(x), function(np, x), 1e-6)

@@ -109,6 +109,7 @@ STEPS = [
     lambda xp, x, y, w: xp.tril(x @ x.swapaxes(1, 2)) @ x / 32,
     lambda xp, x, y, w: x[:, xp.arange(x.shape[1]) // 2],
     lambda xp, x, y, w: x * (xp.arange(x.shape[1]) % 3)[:, None],
+    lambda xp, x, y, w: x + (x[..., None] * xp.arange(x.shape[1] % 3)).sum(3),
     lambda xp, x, y, w: x.swapaxes(0, 1).reshape(x.shape),
     lambda xp, x, y, w: x.swapaxes(1, 2).reshape(x.shape),
     lambda xp, x, y, w: x.reshape(x.shape[0] * x.shape[1], WIDTH)[1:].sum(0) / 8 + x,

@@ -94,6 +94,21 @@ def evaluated(p: Polynomial, values: Sequence[Any] | Mapping[int, Any]) -> Any:
     return total
 
 
+@_cached
+def far_out(p: Polynomial) -> int:
+    """Its value for huge symbols, with each quotient off by an amount of its own.
+
+    It keeps products. And nothing cancels, as `T % 4` otherwise would to 0 or 1.
+    """
+
+    def value(factor: Factor) -> int:
+        if factor[0] == SYMBOL:
+            return int(1_000_003 + 1_000 * factor[1] ** 3)
+        return far_out(factor[1]) // far_out(factor[2]) + 1_000 + hash(factor) % 9_973
+
+    return sum(n * math.prod(map(value, monomial)) for monomial, n in p)
+
+
 def substituted(p: Polynomial, known: Mapping[int, Polynomial]) -> Polynomial:
     total: Polynomial = ()
     for monomial, coefficient in p:

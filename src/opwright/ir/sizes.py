@@ -18,9 +18,6 @@ from opwright.ir import polynomials
 from opwright.ir.assumptions import Assumptions, active
 from opwright.ir.polynomials import Polynomial
 
-_UNLIKELY = range(1_000_003, 1 << 62, 1_000)
-"""A value for each symbol, above any length that is written in a program."""
-
 
 class Size:
     __slots__ = ("_hash", "terms")
@@ -91,12 +88,12 @@ def estimate(size: Any) -> Any:
 
 def magnitude(size: int) -> int:
     """A key that puts a size before its multiples, and assumes nothing."""
-    return abs(polynomials.evaluated(terms_of(size), _UNLIKELY)) if is_symbolic(size) else size
+    return abs(polynomials.far_out(terms_of(size))) if is_symbolic(size) else size
 
 
 def outgrows(a: int, b: int) -> bool:
     """`a > b`. It is taken for granted if `a` has a higher power of the symbols."""
-    return (is_symbolic(a) and magnitude(a) > _UNLIKELY.step * magnitude(b)) or a > b
+    return (is_symbolic(a) and magnitude(a) > 1_000 * magnitude(b)) or a > b
 
 
 def exact_quotient(size: int, divisor: int) -> int | None:
