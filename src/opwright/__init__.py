@@ -38,7 +38,6 @@ from opwright.ir.dtypes import (
     int64,
     uint8,
 )
-from opwright.ops import probabilities as _probabilities  # noqa: F401
 from opwright.ops.activate import (
     dropout,
     gelu,
@@ -147,6 +146,7 @@ from opwright.ops.matrices import det, diagonal, inv, solve_triangular
 from opwright.ops.normalise import batch_norm, fused_add_norm, group_norm, layer_norm, rms_norm
 from opwright.ops.pool import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 from opwright.ops.precision import autocast
+from opwright.ops.probabilities import as_logits
 from opwright.ops.random import rand, randint, randn
 from opwright.ops.recompute import checkpoint, chunked
 from opwright.ops.recurrent import cummax, cummin, cumprod, cumsum, logcumsumexp, stateful_update
@@ -237,6 +237,7 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "as_logits",
     "attention",
     "autocast",
     "avg_pool1d",

@@ -14,8 +14,9 @@ from opwright.frontend.exported import MOST_TEXT
 from opwright.frontend.exported.reading import as_primitive
 from opwright.frontend.exported.writing import Slot, Writer
 from opwright.frontend.tensor.methods import METHODS
+from opwright.frontend.tensor.probabilities import Kind, kind_of, marked_as
 from opwright.frontend.tensor.tensor import Tensor
-from opwright.frontend.tensor.trees import map_leaves
+from opwright.frontend.tensor.trees import leaves, map_leaves
 from opwright.frontend.tracing.arguments import Arguments
 from opwright.frontend.tracing.primitive import Primitive
 from opwright.ir.encoding import UnexportableError
@@ -69,7 +70,8 @@ def export(
     if len(text) > MOST_TEXT:
         raise UnexportableError(f"The graphs of {name} are over the limit of 64 MiB.")
     weights = [x.array for x in writer.arrays]
-    save({_KEY: text, "arrays": weights, "results": list(map(_plain, writer.results))}, path)
+    results, marks = list(map(_plain, writer.results)), list(map(_marks, writer.results))
+    save({_KEY: text, "arrays": weights, "results": results, "marks": marks}, path)
 
 
 def _symbols(text: str, shapes: Sequence[Shape]) -> tuple[list[list[Any]], dict[str, int]]:
@@ -105,6 +107,11 @@ def _plain(result: Any) -> Any:
     return result
 
 
+def _marks(result: Any) -> list[tuple[int, bool, bool]]:
+    """The outputs that are a layer's probabilities."""
+    return [(x.position, *kind) for x in leaves(result) if (kind := kind_of(x))]
+
+
 def load_exported(path: str | os.PathLike[str]) -> Primitive:
     """What `export` stored, as a primitive. No code from the file is run."""
     state, while_reading = load(path), partial(reading, path)
@@ -118,6 +125,8 @@ def load_exported(path: str | os.PathLike[str]) -> Primitive:
 
     def finish(variant: int, outputs: list[Any]) -> Any:
         with while_reading():
+            for position, *kind in state["marks"][variant] if "marks" in state else ():
+                marked_as(Kind(*kind), outputs[position])
             return map_leaves(
                 lambda x: outputs[x.position] if type(x) is Slot else x, results[variant]
             )

@@ -9,7 +9,7 @@ from helpers import assert_close, normal
 from torch.nn import functional
 
 import opwright as ow
-from opwright import nn
+from opwright import blueprint, nn
 from opwright.cortex import Interpreter
 from opwright.networks import Layer, NeuralNetwork
 
@@ -79,6 +79,8 @@ MOVES = {
     "joined": lambda p: ow.concat([p[:2], ow.take(p, np.arange(2, 6), 0)]),
     "copied": lambda p: ow.stop_gradient(p).detach().clone().astype(ow.float64),
     "deep copy": copy.deepcopy,
+    "a new tensor": ow.tensor,
+    "a new tensor under jit": ow.jit(lambda p: ow.tensor(p)),
     "lazy": lambda p: ow.lazy(p).reshape(6, 3)[:].eval(),
     "stacked by a scan": lambda p: ow.scan(lambda _, row: (None, row), None, p)[1],
     "carried by a scan": lambda p: ow.scan(lambda _, x: (x, None), ow.zeros_like(p), p[None])[0],
@@ -109,7 +111,7 @@ def test_equal_values_that_no_layer_gave_are_logits(wrap):
     for p, expected in (
         [(outputs, once)] * 3
         + [(ow.tensor(outputs.numpy()), twice)] * 3
-        + [(outputs, once), (outputs + ow.zeros_like(outputs), twice)]
+        + [(outputs, once), (ow.as_logits(outputs), twice), (outputs, once)]
     ):
         held["p"] = p
         assert [passed(p).item(), captured(labels).item()] == pytest.approx([expected] * 2)
@@ -127,6 +129,8 @@ ALTERATIONS = {
     "a mean": lambda p: ow.stack([p, p * p]).mean(0),
     "sharpened": lambda p: p**2 / (p**2).sum(-1, keepdims=True),
     "bounded": lambda p: ow.where(p > 0.1, p, ow.maximum(x2=p, x1=0.05)),
+    "times a prior": lambda p: p * np.array([0.2, 0.3, 0.5]),
+    "smoothed": lambda p: 0.9 * p + ow.full(p.shape, 0.1 / 3, p.dtype),
     "written to": floored,
     "in a scan": lambda p: ow.scan(lambda _, row: (None, row * 0.5), None, p)[1],
 }
@@ -157,6 +161,38 @@ def test_gated_logits_and_a_teachers_probabilities_are_plain():
     logits = X[:, :3]
     expected = functional.cross_entropy(z.sigmoid() * torch.tensor(logits), z.softmax(-1))
     assert_close(ow.cross_entropy(gate(X) * logits, teacher(X) * 1.0), expected.detach(), 1e-12)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ow.jit])
+def test_logits_that_a_layer_gates_or_mixes_are_plain(wrap):
+    (gate, z, _), (router, _, _) = made("sigmoid"), made("softmax")
+    experts, labels = normal(6, 3, 3).astype(np.float64), torch.tensor(LABELS)
+    x, z, same = ow.tensor(X), z.detach(), torch.tensor(experts)
+    for ours, theirs in (
+        (
+            (wrap(router)(x)[..., None] * experts).sum(1),
+            (z.softmax(-1)[..., None] * same).sum(1),
+        ),
+        ((2 * wrap(gate)(x)) * experts[:, 0], 2 * z.sigmoid() * same[:, 0]),
+    ):
+        assert_close(ow.cross_entropy(ours, LABELS), functional.cross_entropy(theirs, labels))
+
+
+@pytest.mark.parametrize("form", ["blueprint", "exported"])
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_a_stored_network_still_gives_probabilities(activation, form, tmp_path):
+    network, z, _ = made(activation)
+    if form == "blueprint":
+        inputs = {"x": {"shape": ["batch", 4], "dtype": "float64"}}
+        model, weights = blueprint.from_module(network, inputs)
+        (stored := blueprint.load(model.to_dict()).build()).load_state_dict(weights)
+    else:
+        ow.export(network, tmp_path / "stored", X)
+        stored = ow.load_exported(tmp_path / "stored")
+    logarithms = z if activation == "softmax" else functional.logsigmoid(z)
+    expected = functional.cross_entropy(logarithms, torch.tensor(LABELS)).detach()
+    for _ in range(3):
+        assert_close(ow.cross_entropy(stored(ow.tensor(X)), LABELS), expected, 1e-12)
 
 
 def test_an_underflow_without_its_logits_is_an_infinite_loss():

@@ -30,7 +30,7 @@ def _of_logits(outputs: Any, targets: Any) -> Any:
 
 def of_probabilities(outputs: Any, targets: Any) -> Any:
     """The softmax of a logarithm gives the probabilities back. The floor keeps it finite."""
-    if outputs._kind_of_mark() == "probabilities":  # The layer's own bring its logits.
+    if (kind := outputs._kind_of_mark()) and not kind.is_altered:  # It brings the layer's logits.
         return _of_logits(outputs, targets)
     wide = outputs if outputs.dtype == ow.float64 else outputs.astype(ow.float32)
     return _of_logits(ow.log(wide + float(np.finfo(wide.dtype).tiny)), targets)

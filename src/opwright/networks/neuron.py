@@ -27,7 +27,7 @@ def _softmax(x: Any, temperature: float = 1.0) -> Any:
     if not temperature > 0:
         raise ArgumentError(f"The temperature of softmax must be above 0, not {temperature}.")
     # Marked as probabilities, so that a loss which takes logits does not apply softmax again.
-    return (x if temperature == 1 else x / temperature)._probabilities(is_sigmoid=False)
+    return (x if temperature == 1 else x / temperature)._probabilities()
 
 
 def _leaky_relu(x: Any, negative_slope: float = 0.01) -> Any:
@@ -46,7 +46,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "linear": lambda x: x,
     "relu": lambda x: ow.relu(x),
     "leaky_relu": _leaky_relu,
-    "sigmoid": lambda x: x._probabilities(is_sigmoid=True),
+    "sigmoid": lambda x: x._probabilities(sigmoid=True),
     "tanh": lambda x: ow.tanh(x),
     "gelu": _gelu,
     "swish": _swish,

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from opwright.errors import ArgumentError, DTypeError, ShapeError
+from opwright.frontend.tensor.probabilities import carried
 from opwright.frontend.tensor.tensor import Array, Tensor
 from opwright.frontend.tracing.outside.varying import as_length, is_varying
 from opwright.frontend.tracing.primitive import primitive
@@ -43,6 +44,7 @@ def tensor(
     if isinstance(data, Tensor) and current.trace:
         own = default_dtype(data.dtype) if data._weak else data.dtype
         return made(device, requires_grad, stop_gradient(data).astype, dtype or own)
+    source = data
     if library := library_of(data):
         data = library.to_numpy(data)
     elif dtype is None:
@@ -53,7 +55,7 @@ def tensor(
     except (TypeError, ValueError, OverflowError) as error:
         raise DTypeError(f"This data does not form an array: {error}") from None
     result = wrap(build.array(array)) if current.trace else Tensor(array)
-    return made(device, requires_grad, result.to, device)
+    return carried(source, made(device, requires_grad, result.to, device))
 
 
 @primitive

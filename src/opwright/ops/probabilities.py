@@ -4,7 +4,7 @@ Ops that only move elements keep the mark. Losses that take logits are given the
 After arithmetic they refuse: `p + 1e-12` is meant as probabilities, but `10 * p` as logits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,24 +12,34 @@ import numpy as np
 
 from opwright.errors import ArgumentError
 from opwright.frontend.tensor.methods import METHODS
-from opwright.frontend.tensor.probabilities import carried, mark_of, marked
+from opwright.frontend.tensor.probabilities import carried, mark_of, marked, unmarked
 from opwright.frontend.tensor.tensor import Array
 from opwright.frontend.tracing.primitive import primitive
 from opwright.frontend.tracing.views import clone, converted
 from opwright.frontend.transforms.derivatives import stop_gradient
 from opwright.ir import dtypes
-from opwright.ops import elementwise, indexing, loss, reduce, shape
-from opwright.ops.activate import log_sigmoid, log_softmax, sigmoid, softmax
+from opwright.ir.sizes import same
+from opwright.ops import activate, elementwise, indexing, loss, reduce, shape
+from opwright.ops.activate import log_sigmoid, log_softmax, softmax
 from opwright.ops.elementwise import clip, exp, expm1, log, log1p, where
+from opwright.runtime.context import recordable
 
 _Call = Callable[..., Any]
 
 
-def probabilities(logits: Any, *, is_sigmoid: bool) -> Any:
-    """A marked sigmoid or softmax. Typed as `Any`, so that it is no op of a blueprint."""
-    if is_sigmoid:
-        return marked(sigmoid(logits), logits, True)
-    return marked(softmax(logits), log_softmax(logits))
+@recordable
+def probabilities(x: Array, *, sigmoid: bool = False) -> Array:
+    """The softmax along the last axis, or the sigmoid, which a loss will not take for logits."""
+    if sigmoid:
+        return marked(activate.sigmoid(x), x, True)
+    return marked(softmax(x), log_softmax(x))
+
+
+@recordable
+def as_logits(x: Array) -> Array:
+    """A copy of `x` that a loss takes for logits, though it came from a layer's probabilities."""
+    copy: Array = clone._plain_call(x)
+    return unmarked(copy)
 
 
 @primitive
@@ -48,7 +58,7 @@ def _logits(p: Array, exact: Array, *, is_sigmoid: bool, wants_odds: bool) -> Ar
         usable = ~(p < float(np.finfo(wide).tiny)) & ((p != 1) | (not wants_odds))
         return where(usable, inverse(p, usable), where(p == 1, np.inf, -np.inf))
     exact = exact.astype(wide)
-    again = sigmoid(exact) if is_sigmoid else exp(exact)
+    again = activate.sigmoid(exact) if is_sigmoid else exp(exact)
     if is_sigmoid != wants_odds:
         exact = log_sigmoid(exact) if is_sigmoid else exact - log(-expm1(exact))
     # This term is 0, as is its gradient by the weights. It gives `p` itself a gradient.
@@ -66,7 +76,7 @@ def _logits_of(p: Array, wants_odds: bool) -> Array:
             "This loss takes logits, but got a tensor that was computed from the probabilities of "
             "a softmax or sigmoid layer, or written to. If it holds probabilities, pass ow.log(x) "
             "to a loss over classes, or x to binary_cross_entropy. If it holds logits, pass "
-            "x + ow.zeros_like(x)."
+            "ow.as_logits(x)."
         )
     return _logits(p, mark.logits, is_sigmoid=mark.is_sigmoid, wants_odds=wants_odds)
 
@@ -88,15 +98,26 @@ def _joining(call: _Call, arrays: Any, /, *args: Any, **kwargs: Any) -> Array:
     if len(marks) < len(arrays):
         return result
     if len({x.is_sigmoid for x in marks}) > 1 or any(x.logits is None for x in marks):
-        return marked(result, is_altered=any(x.is_altered for x in marks))
+        is_sigmoid, is_altered = all(x.is_sigmoid for x in marks), any(x.is_altered for x in marks)
+        return marked(result, None, is_sigmoid, is_altered)
     return marked(result, call([x.logits for x in marks], *args, **kwargs), marks[0].is_sigmoid)
 
 
+def _altered(result: Array, operands: Sequence[Any]) -> Array:
+    """A gate on another array gives a plain one: a sigmoid, or a softmax that is broadcast."""
+    arrays = [(x.shape, mark_of(x)) for x in operands if getattr(x, "shape", ())]
+    of_softmax = [shape for shape, mark in arrays if mark and not mark.is_sigmoid]
+    is_alone = arrays and all(mark for _, mark in arrays)
+    is_plain = not is_alone and not any(same(shape, result.shape) for shape in of_softmax)
+    return result if is_plain else marked(result, None, not of_softmax, True)
+
+
 def _altering(call: _Call, /, *args: Any, **kwargs: Any) -> Array:
-    """With another array among the operands, as in a gate or a shortcut, the result is plain."""
-    result, values = call(*args, **kwargs), args[call == where._plain_call :]
-    arrays = [x for x in values if getattr(x, "shape", ())]
-    return marked(result, is_altered=True) if arrays and all(map(mark_of, arrays)) else result
+    return _altered(call(*args, **kwargs), args)
+
+
+def _choosing(call: _Call, condition: Array, /, *args: Any, **kwargs: Any) -> Array:
+    return _altered(call(condition, *args, **kwargs), args)
 
 
 def _of_classes(call: _Call, p: Array, /, *args: Any, **kwargs: Any) -> Array:
@@ -147,13 +168,13 @@ _RULES: dict[_Call, list[Any]] = {
         elementwise.sqrt,
         elementwise.maximum,
         elementwise.minimum,
-        where,
         reduce.sum,
         reduce.mean,
         reduce.prod,
         reduce.max,
         reduce.min,
     ],
+    _choosing: [where],
     _of_classes: [loss.cross_entropy, loss.nll_loss],
     _focal: [loss.focal_loss],
     _binary: [loss.binary_cross_entropy],

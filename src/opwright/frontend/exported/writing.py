@@ -10,6 +10,7 @@ import numpy as np
 
 from opwright.errors import Origin
 from opwright.frontend.exported import FORMAT
+from opwright.frontend.tensor.probabilities import Mark
 from opwright.frontend.tracing.arguments import Arguments
 from opwright.frontend.tracing.general import GeneralTrace, Relations
 from opwright.frontend.tracing.primitive import Primitive
@@ -30,6 +31,8 @@ _PROBES = (*range(1, 130), *((1 << n) + step for n in range(8, 21) for step in (
 
 class Slot:
     """Where an output stands in what a function returns."""
+
+    _mark: Mark | None = None
 
     def __init__(self, position: int, dtype: object = None) -> None:
         self.position, self.dtype = position, dtype

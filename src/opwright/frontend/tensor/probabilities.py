@@ -12,9 +12,16 @@ class Mark(NamedTuple):
     is_sigmoid: bool
     """Whether the logits are log-odds. Otherwise they are the logarithms of the probabilities."""
     is_altered: bool
-    """By a write, or by arithmetic with numbers and other probabilities. It may hold either now."""
+    """By a write or by arithmetic. It may hold probabilities or logits now."""
     stamp: Any
     """The tensor's count of writes, or its node in a trace, when it was marked."""
+
+
+class Kind(NamedTuple):
+    """What a trace or a file keeps of a mark."""
+
+    is_sigmoid: bool
+    is_altered: bool
 
 
 def _stamp(x: Any) -> Any:
@@ -30,6 +37,12 @@ def marked(x: Any, logits: Any = None, is_sigmoid: bool = False, is_altered: boo
     return x
 
 
+def unmarked(x: Any) -> Any:
+    if getattr(x, "_mark", None):
+        x._mark = None
+    return x
+
+
 def mark_of(x: Any) -> Mark | None:
     mark: Mark | None = getattr(x, "_mark", None)
     if mark is None:
@@ -41,14 +54,14 @@ def mark_of(x: Any) -> Mark | None:
     return mark._replace(logits=None) if is_outside else mark
 
 
-def kind_of(x: Any) -> str | None:
-    """What a trace must tell apart: "probabilities", "altered", or None for a plain array."""
+def kind_of(x: Any) -> Kind | None:
+    """None for a plain array."""
     mark = getattr(x, "_mark", None) and mark_of(x)
-    return ("altered" if mark.is_altered else "probabilities") if mark else None
+    return Kind(mark.is_sigmoid, mark.is_altered) if mark else None
 
 
-def marked_as(kind: str | None, x: Any) -> Any:
-    return marked(x, is_altered=kind == "altered") if kind else x
+def marked_as(kind: Kind | None, x: Any) -> Any:
+    return marked(x, None, *kind) if kind else x
 
 
 def has_marks(args: Iterable[Any]) -> bool:

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from opwright.frontend.tensor.probabilities import kind_of
+from opwright.frontend.tensor.probabilities import Kind, kind_of
 from opwright.frontend.tracing.arguments import Arguments
 from opwright.frontend.tracing.outside.guard import ATOMS, same
 from opwright.frontend.tracing.traced import Traced, in_one_library
@@ -60,7 +60,8 @@ def shortcut_for(traced: Traced, call: Arguments) -> Shortcut | None:
             return None
     if len(passed) != len(arrays) or not (stub := library.stub(traced.operation, arrays)):
         return None
-    known |= {"stub": stub, "number": library.from_numpy, "array": np.array, "kind_of": kind_of}
+    known |= {"stub": stub, "number": library.from_numpy, "array": np.array}
+    known |= {"kind_of": kind_of, "Kind": Kind}
     if traced.guard:
         known["guard"] = traced.guard.check
     source = _source(len(call.args), len(call.kwargs), tuple(lines), tuple(passed))
