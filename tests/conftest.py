@@ -67,7 +67,8 @@ def small_tiles(request, monkeypatch):
 
     With OPWRIGHT_TEST_TILES set, every test has this.
     """
-    from opwright.compiler.graph.convolutions import pixels, winograd
+    from opwright.compiler.graph.convolutions import pixels
+    from opwright.compiler.graph.convolutions.winograd import lowering as winograd
     from opwright.compiler.graph.recurrences import chunks
     from opwright.compiler.traits import Costs
     from opwright.ir import exponentials, formulas, groups
@@ -90,8 +91,9 @@ def small_tiles(request, monkeypatch):
         )
     monkeypatch.setattr(exponentials, "SMALLEST_HOISTED", 0)
     monkeypatch.setattr(chunks, "_SHORTEST_CHUNK", 4)
-    for name, least in (("_FEWEST_CHANNELS", 1), ("_FEWEST_TILES", 4), ("_LEAST_SAVING", -1e99)):
+    for name, least in (("_FEWEST_CHANNELS", 1), ("_FEWEST_TILES", 4)):
         monkeypatch.setattr(winograd, name, least)
+    monkeypatch.setattr(winograd._Winograd, "pays", lambda _: True)
     for name, limit in (("_SHORTEST_ROW", 2), ("_SHORTEST_LINE", 2), ("_MOST_IN_VAIN", 1)):
         monkeypatch.setattr(pixels, name, limit)
     monkeypatch.setattr(groups, "_SMALLEST_MATRIX", 2)

@@ -1,6 +1,8 @@
 """Winograd's convolution, against PyTorch's direct one in float64."""
 
 import math
+import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,19 +14,32 @@ import opwright as ow
 
 
 def takes_winograd(op, *arrays):
-    return any("matmul 16x" in x.kind for x in ow.explain(op, *arrays).kernels)
+    return any(re.search("matmul (9|16)x", x.kind) for x in ow.explain(op, *arrays).kernels)
 
 
-@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+@pytest.mark.parametrize("name", ["conv", "conv_transpose"])
 @pytest.mark.parametrize(
-    ("shape", "padding"),
-    [((4, 3, 4, 4), 1), ((1, 3, 13, 6), 0), ((3, 3, 5, 7), (2, 0)), ((2, 3, 16, 1), (0, 1))],
+    ("shape", "taps", "stride", "padding"),
+    [
+        ((4, 3, 4, 4), (3, 3), 1, 1),
+        ((1, 3, 13, 6), (3, 3), 1, 0),
+        ((3, 3, 5, 7), (3, 3), 1, (2, 0)),
+        ((2, 3, 16, 1), (3, 3), 1, (0, 1)),
+        ((2, 3, 7, 6), (2, 2), 1, (0, 1)),
+        ((2, 3, 10, 8), (4, 4), 2, 1),
+        ((3, 3, 6, 14), (4, 4), 2, (0, 2)),
+        ((1, 3, 12, 6), (6, 6), 2, (2, 3)),
+        ((2, 3, 6, 5, 4), (3, 3, 3), 1, 1),
+        ((1, 3, 7, 8, 3), (4, 3, 3), 1, (0, 1, 2)),
+        ((2, 3, 3, 4, 4), (1, 3, 3), 1, (0, 1, 1)),
+        ((2, 3, 4, 6, 8), (3, 4, 4), (1, 2, 2), (2, 1, 1)),
+    ],
 )
-def test_values_and_two_derivatives(small_tiles, name, shape, padding):
+def test_values_and_two_derivatives(small_tiles, name, shape, taps, stride, padding):
     def formula(xp):
-        return lambda x, w: getattr(xp, name)(x * x, w, padding=padding)
+        return lambda x, w: getattr(xp, f"{name}{len(taps)}d")(x * x, w, None, stride, padding)
 
-    arrays = normal(*shape), normal(*((5, 3) if name == "conv2d" else (3, 5)), 3, 3, seed=1)
+    arrays = normal(*shape), normal(*((5, 3) if name == "conv" else (3, 5)), *taps, seed=1)
     op = ow.primitive(formula(ow))
     assert takes_winograd(op, *arrays)
     found, expected = (derivatives(f, arrays, torch.float64) for f in (op, formula(functional)))
@@ -47,6 +62,36 @@ def test_it_rounds_at_most_twice_as_much_as_pytorch(batch, channels, side, layou
     found = [results(f, x, w) for f in (ow.conv2d, functional.conv2d)]
     for ours, theirs, exact in zip(*found, results(functional.conv2d, x, w, float), strict=True):
         assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "filters", "stride"),
+    [
+        ("conv3d", (2, 32, 12, 12, 12), (32, 32, 3, 3, 3), 1),
+        ("conv3d", (2, 128, 6, 8, 8), (128, 128, 3, 3, 3), 1),
+        ("conv2d", (8, 64, 40, 40), (128, 64, 4, 4), 2),
+        ("conv_transpose2d", (4, 128, 30, 30), (128, 64, 4, 4), 2),
+    ],
+)
+def test_so_do_volumes_and_strides(name, shape, filters, stride):
+    x, w = torch.tensor(normal(*shape)).relu(), torch.tensor(normal(*filters, seed=1))
+    ours, theirs = (partial(getattr(xp, name), stride=stride) for xp in (ow, functional))
+    assert takes_winograd(ow.primitive(lambda x, w: ours(x, w, padding=1)), x, w)
+    found = [results(f, x, w) for f in (ours, theirs)]
+    for a, b, exact in zip(*found, results(theirs, x, w, float), strict=True):
+        assert (a - exact).norm() <= 2 * (b - exact).norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "taps", "stride"), [("conv3d", (3, 3, 3), 1), ("conv_transpose2d", (4, 4), 2)]
+)
+def test_their_fallback_gives_pytorchs_values(small_tiles, name, taps, stride):
+    x, w = torch.tensor(normal(2, 4, *[6] * len(taps))), torch.tensor(normal(4, 4, *taps))
+    x[0, 1, 3, 3] = math.inf
+    pair = [partial(getattr(xp, name), stride=stride) for xp in (ow, functional)]
+    for filters in (w, w * (w > 0)):
+        for ours, theirs in zip(*(results(f, x, filters, float) for f in pair), strict=True):
+            assert_close(ours[theirs.isfinite()], theirs[theirs.isfinite()], 1e-12)
 
 
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, 3e38])
@@ -104,3 +149,11 @@ def test_zeros_that_a_sparse_filter_gives_stay_exact_for_relu(kind):
 def test_it_is_left_out_where_it_would_not_pay_or_apply(shape, outputs, options):
     arrays = np.empty(shape, "f"), np.empty((outputs, shape[1], 3, 3), "f")
     assert not takes_winograd(ow.primitive(lambda x, w: ow.conv2d(x, w, **options)), *arrays)
+
+
+def test_explain_counts_nothing_for_the_direct_fallback():
+    arrays = np.empty((8, 64, 28, 28), "f"), np.empty((64, 64, 3, 3), "f")
+    report = ow.explain(ow.primitive(lambda x, w: ow.conv2d(x, w, padding=1)), *arrays)
+    direct = 2 * arrays[0].size * 64 * 9
+    assert direct / 2.25 < sum(x.flops for x in report.kernels) < direct / 2
+    assert "fallback: prologue + matmul" in str(report)

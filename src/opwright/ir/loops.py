@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opwright.errors import Origin
 from opwright.ir import build, ops
@@ -91,6 +91,8 @@ class TileLoop(Loop):
     carried value has them too, and an iteration updates its own slice."""
     skips: bool = False
     """Whether its last operand, which is sliced, is false for iterations that change nothing."""
+    is_fallback: bool = False
+    """Whether it is skipped for all but rare values."""
     programs: int | None = None
     """If it is one kernel: how many of its axes are the grid. What it carries spans just those."""
     stackings: tuple[Shape, ...] = ()
@@ -141,16 +143,33 @@ def is_one_kernel(spec: Loop) -> bool:
     return isinstance(spec, TileLoop) and spec.programs is not None
 
 
-def replaced_if(
-    flag: Node, value: Node, other: Callable[..., Node], operands: Sequence[Node]
-) -> Node:
-    """`other(*operands)` if the flag is set, and otherwise `value`. It is for a core alone."""
-    given = [value, *operands, flag]
-    inputs = [placeholder(x.shape, x.dtype) for x in given]
-    body, spans = Graph((*inputs,), (other(*inputs[1:-1]),)), ((1,),) * len(given)
-    once = TileLoop(body, 1, len(given) - 1, (1,), spans=spans, skips=True)
-    (result,) = once.over([build.reshape(x, (1, *x.shape)) for x in given]).results
-    return build.reshape(result, value.shape)
+def each_block(
+    runs: Node,
+    body: Callable[..., Sequence[Node]],
+    operands: Sequence[Node],
+    axes: int,
+    carried: int = 0,
+    **options: Any,
+) -> Sequence[Node]:
+    """`body` along the first operand's leading `axes`. The others have those too, or ones.
+
+    Unless it `runs`, what it carries is unchanged, and its other results are undefined. It is for
+    a core alone.
+    """
+    operands = [*operands, build.reshape(runs, (1,) * axes)]
+    inputs = tuple(placeholder(x.shape[axes:], x.dtype) for x in operands)
+    graph, spans = Graph(inputs, (*body(*inputs[:-1]),)), tuple(x.shape[:axes] for x in operands)
+    spec = TileLoop(graph, carried, len(inputs) - carried, spans[0], spans=spans, skips=True)
+    return replace(spec, **options).over(operands).results
+
+
+def fallback(
+    runs: Node, body: Callable[..., Sequence[Node]], operands: Sequence[Node], carried: int = 0
+) -> list[Node]:
+    """The same for one block, which only rare values need."""
+    blocks = [build.reshape(x, (1, *x.shape)) for x in operands]
+    results = each_block(runs, body, blocks, 1, carried, is_fallback=True)
+    return [build.reshape(y, y.shape[1:]) for y in results]
 
 
 class Carry(NamedTuple):

@@ -193,7 +193,7 @@ def _steps_per_value(writer: Statement, reader: Statement, index: Index | None) 
 
 def _shared_buffers(statement: Statement, group: Group) -> Iterator[Hashable]:
     """Statements that sweep the same memory gain from doing so together."""
-    yield "target", statement.target
+    yield "target", statement.target, statement.size
     for buffer, index in statement.reads:
         if index is None or index.distinct_values() == statement.size > 1:
             yield "source", buffer

@@ -23,6 +23,7 @@ from opwright.frontend.tracing.primitive import Primitive
 from opwright.frontend.tracing.traced import converted
 from opwright.ir.dtypes import is_inexact
 from opwright.ir.graph import Graph
+from opwright.ir.loops import TileLoop
 from opwright.ir.node import Node
 from opwright.ir.strides import Strides, contiguous
 from opwright.runtime.devices import target_named
@@ -49,7 +50,10 @@ class KernelReport:
     reasons: list[str]
     """Why it is not fused with the kernels whose results it reads."""
     repeats: int
-    """How often the loops around it run it. `bytes` and `flops` count every run."""
+    """How often the loops around it run it. `bytes` and `flops` count every run.
+
+    It is 0 for a fallback, which runs only for rare values such as infinities.
+    """
     _action: Action = field(repr=False)
     _source: Source | None = field(repr=False, default=None)
     _target: str = field(repr=False, default="cpu")
@@ -114,7 +118,9 @@ class Report:
         for n, kernel in enumerate(self.kernels):
             counts = [str(kernel.programs or "")] * on_grid
             counts += [rounded(kernel.bytes, "B"), rounded(kernel.flops, "")]
-            kind = f"{kernel.repeats} times " * (kernel.repeats > 1) + kernel.kind
+            kind = {0: "fallback: ", 1: ""}.get(
+                kernel.repeats, f"{kernel.repeats} times "
+            ) + kernel.kind
             rows.append((str(n), kernel.phase, kind, *counts, brief(kernel._action.origins)))
             notes += [f"Kernel {n} is {reason}." for reason in kernel.reasons]
         for (name, reason, line), times in Counter(self.left_to_pytorch).items():
@@ -251,7 +257,9 @@ def _report(phase: str, plan: Plan, repeats: int, kernels: list[KernelReport]) -
     numbers: list[int] = []
     for action in plan.actions:
         if isinstance(action, Repeat):
-            _report(phase, action.body, repeats * action.call.node.attr.iterations, kernels)
+            spec = action.call.node.attr
+            is_fallback = isinstance(spec, TileLoop) and spec.is_fallback
+            _report(phase, action.body, 0 if is_fallback else repeats * spec.iterations, kernels)
         else:
             obstacles = sorted(action.obstacles.items())
             reasons = [f"apart from {numbers[n]} because {why}" for n, why in obstacles]

@@ -27,7 +27,7 @@ from opwright.compiler.graph.convolutions.products import (
     multiplied,
 )
 from opwright.compiler.graph.convolutions.sums import filter_by_sums, summed
-from opwright.compiler.graph.convolutions.winograd import by_winograd, suits_winograd
+from opwright.compiler.graph.convolutions.winograd.lowering import by_winograd, suits_winograd
 from opwright.compiler.graph.layouts import is_channels_last, likely_strides
 from opwright.compiler.graph.operands import copied
 from opwright.compiler.traits import Traits

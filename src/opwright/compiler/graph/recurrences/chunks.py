@@ -18,7 +18,7 @@ from opwright.compiler.traits import Costs
 from opwright.ir import build, dtypes, loops, ops
 from opwright.ir.batching import batched
 from opwright.ir.graph import Graph, ordered
-from opwright.ir.loops import Carry, Loop, TileLoop
+from opwright.ir.loops import Carry, Loop
 from opwright.ir.node import Bundle, Node, apply, cast, placeholder, where
 
 _UNCHUNKED = frozenset({ops.CHECK_INDEX, ops.LOOP, ops.ARGSORT, ops.FFT, *ops.PRODUCTS})
@@ -101,11 +101,7 @@ def _only_if(node: Bundle, runs: Node, costs: Costs) -> list[Node] | None:
     """The loop's results, which are undefined if it does not run."""
     if not costs.is_native:
         return tiled(node, costs, runs)
-    inputs = [placeholder(x.shape, x.dtype) for x in (*node.inputs, runs)]
-    body = Graph(tuple(inputs), node.with_inputs(inputs[:-1]).results)
-    once = TileLoop(body, 0, len(inputs), (1,), spans=((1,),) * len(inputs), skips=True)
-    operands = [build.reshape(x, (1, *x.shape)) for x in (*node.inputs, runs)]
-    return [build.reshape(y, y.shape[1:]) for y in once.over(operands, node.origin).results]
+    return loops.fallback(runs, lambda *inputs: node.with_inputs(inputs).results, node.inputs)
 
 
 class _Chunks:
