@@ -26,7 +26,7 @@ def empty(*shape, dtype=np.float32):
         (ow.conv2d, [(16, 64, 32, 32), (64, 64, 3, 3)], {"padding": 2, "dilation": 2}),
         (ow.conv2d, [(16, 64, 32, 32), (64, 8, 5, 5)], {"stride": 2, "groups": 8}),
         (ow.conv2d, [(16, 64, 32, 32), (64, 1, 7, 7)], {"padding": 3, "groups": 64}),
-        (ow.conv3d, [(4, 32, 16, 16, 16), (32, 32, 3, 3, 3)], {"padding": 1}),
+        (ow.conv3d, [(4, 32, 16, 16, 16), (32, 32, 3, 2, 3)], {"padding": 1}),
         (ow.conv_transpose2d, [(16, 64, 32, 32), (64, 16, 4, 4)], {"stride": 2}),
     ],
 )

@@ -157,3 +157,11 @@ def test_explain_counts_nothing_for_the_direct_fallback():
     direct = 2 * arrays[0].size * 64 * 9
     assert direct / 2.25 < sum(x.flops for x in report.kernels) < direct / 2
     assert "fallback: prologue + matmul" in str(report)
+
+
+def test_only_a_block_of_a_volume_is_ever_transformed():
+    """All its tiles would take 12 times its memory, and its windows 27 times."""
+    x, w = np.empty((4, 32, 16, 16, 16), "f"), np.empty((32, 32, 3, 3, 3), "f")
+    op = ow.primitive(lambda x, w: ow.conv3d(x, w, padding=1))
+    assert takes_winograd(op, x, w)
+    assert ow.explain(op, x, w, backward=True).arena_bytes < 6 * x.nbytes

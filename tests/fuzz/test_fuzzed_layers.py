@@ -56,7 +56,8 @@ def random_windows(rng):
     taps = [rng.choice((1, 2, 3, 3, 4, 6, 18)[: 9 - 2 * axes + (axes > 1)]) for _ in range(axes)]
     stride, dilation = ([rng.choice((1, 1, 1, 2, 2, 3)) for _ in taps] for _ in range(2))
     if rng.random() < 0.3:
-        taps, stride, dilation = [3] * axes, [1] * axes, [1] * axes
+        count, step = rng.choice([(3, 1), (3, 1), (2, 1), (4, 2), (6, 2)])  # As Winograd's needs.
+        taps, stride, dilation = [3, count, count][-axes:], [1, step, step][-axes:], [1] * axes
     padding = [rng.randint(0, n // 2) for n in taps]
     space = [
         (n - 1) * d + rng.randint(1, 24 // axes**2 + 1) for n, d in zip(taps, dilation, strict=True)

@@ -118,9 +118,8 @@ class Report:
         for n, kernel in enumerate(self.kernels):
             counts = [str(kernel.programs or "")] * on_grid
             counts += [rounded(kernel.bytes, "B"), rounded(kernel.flops, "")]
-            kind = {0: "fallback: ", 1: ""}.get(
-                kernel.repeats, f"{kernel.repeats} times "
-            ) + kernel.kind
+            often = {0: "fallback: ", 1: ""}.get(kernel.repeats, f"{kernel.repeats} times ")
+            kind = often + kernel.kind
             rows.append((str(n), kernel.phase, kind, *counts, brief(kernel._action.origins)))
             notes += [f"Kernel {n} is {reason}." for reason in kernel.reasons]
         for (name, reason, line), times in Counter(self.left_to_pytorch).items():
