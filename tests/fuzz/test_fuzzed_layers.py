@@ -219,3 +219,45 @@ def test_recurrences_match_pytorch(seed, small_tiles):
     ]
     ours = ow.primitive(lambda *x: run(ow, scan, *x))
     assert_agree(ours, lambda *x: run(torch, python_scan, *x), arrays, rng)
+
+
+@each_seed
+def test_steps_with_weights_match_pytorch(seed):
+    rng = random.Random(seed)
+    steps, rows = rng.choice((3, 4, 9)), rng.choice((1, 2, 3, 8, 14, 40))
+    width, reverse = rng.choice((5, 16, 64, 70, 130)), rng.random() < 0.5
+    moves = [
+        lambda xp, a, b, w, v: xp.tanh(a @ w),
+        lambda xp, a, b, w, v: a @ w.T + v,
+        lambda xp, a, b, w, v: (w @ a.T).T,
+        lambda xp, a, b, w, v: xp.sin(a) * b,
+        lambda xp, a, b, w, v: a + b,
+        lambda xp, a, b, w, v: a - b.mean(0),
+        lambda xp, a, b, w, v: a * xp.cos(b).mean(1)[:, None],
+        lambda xp, a, b, w, v: xp.concat([a[:, 2:], b[:, :2]], 1) @ w,
+        lambda xp, a, b, w, v: xp.softmax(a @ b.T, 1) @ b,
+    ]
+    program = [(rng.choice(moves), rng.randrange(n), n - 1) for n in range(3, rng.randint(5, 10))]
+    picks = [rng.randrange(-len(program), 0) for _ in range(4)]
+
+    def formula(xp, scan, xs, w, v):
+        def step(carry, x):
+            values = [*carry[:2], x]
+            for move, a, b in program:
+                values.append(move(xp, values[a], values[b], w / width**0.5, v))
+            h, c, y, z = (values[n] for n in picks)
+            return (xp.tanh(h), c / 2, carry[2] + y.T @ z, carry[3] + z.sum(0)), y
+
+        carry, ys = scan(step, (xs[0], xs[1], w, v), xs, reverse=reverse)
+        return [*carry, ys]
+
+    def python_scan(step, carry, xs, reverse):
+        ys = []
+        for x in xs.flip(0) if reverse else xs:
+            carry, y = step(carry, x)
+            ys.append(y)
+        return carry, torch.stack(ys[:: -1 if reverse else 1])
+
+    arrays = [normal(steps, rows, width) / 2, normal(width, width, seed=1), normal(width, seed=2)]
+    ours = ow.primitive(lambda *given: formula(ow, ow.scan, *given))
+    assert_agree(ours, lambda *given: formula(torch, python_scan, *given), arrays, rng)

@@ -9,7 +9,7 @@ from opwright.autodiff.rules import NO_GRADIENT, RULES, Cotangents
 from opwright.autodiff.saturation import Saturation
 from opwright.ir import build, dtypes, loops, ops
 from opwright.ir.formulas import better_formula
-from opwright.ir.graph import ordered, set_origin
+from opwright.ir.graph import ordered, set_origin, substitute
 from opwright.ir.loops import Carry, Loop
 from opwright.ir.node import Bundle, Node, cast, placeholder
 from opwright.ir.ops import Op
@@ -116,6 +116,12 @@ def _loop(node: Bundle, given: Cotangents, active: Container[Node]) -> Cotangent
     fixed = dict(operands[count + spec.sliced :])
 
     seeds, found = _body_cotangents(spec, given, inside)
+    # A product that it has stacked is read, and not computed again.
+    products = {body.outputs[n]: node.results[n] for n in spec.stacked}
+    products = {y: whole for y, whole in products.items() if _is_exact_product(y)}
+    saved = {y: placeholder(y.shape, y.dtype) for y in products}
+    sliced |= {saved[y]: whole for y, whole in products.items()}
+    found = dict(zip(found, substitute([*found.values()], saved), strict=True))
     sliced |= {seed: g for n, seed in seeds.items() if n >= count and (g := given[n])}
 
     carries, stacked = {}, {}
@@ -133,6 +139,11 @@ def _loop(node: Bundle, given: Cotangents, active: Container[Node]) -> Cotangent
     return [
         cast(by_operand[n], x.dtype) if n in by_operand else None for n, x in enumerate(node.inputs)
     ]
+
+
+def _is_exact_product(node: Node) -> bool:
+    """One of 16 bits is rounded as it is stacked."""
+    return node.op is ops.MATMUL and node.dtype not in dtypes.HALF_FLOATS
 
 
 def _body_cotangents(

@@ -1,68 +1,17 @@
-"""Recurrent layers. They differ only in their cell, which `scan` repeats."""
+"""Recurrent layers. They differ only in their cell."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from opwright.errors import ArgumentError, DTypeError
 from opwright.frontend.tensor.tensor import Array
-from opwright.frontend.tracing.primitive import primitive
 from opwright.nn.checks import check_axes, name_of, probability, size
 from opwright.nn.layers import uniform_parameter
 from opwright.nn.module import Module
-from opwright.ops import activate
-from opwright.ops.activate import relu, sigmoid
+from opwright.ops import cells
+from opwright.ops.cells import Cell, State
 from opwright.ops.checks import one_of
-from opwright.ops.contract import linear
-from opwright.ops.create import zeros
-from opwright.ops.elementwise import tanh
-from opwright.ops.scan import scan
-from opwright.ops.shape import concat, split, stack
-
-State: TypeAlias = tuple[Array, ...]
-"""Its first part is also the output."""
-Cell: TypeAlias = Callable[[Array, Array, State], State]
-"""The next state, from the projections of the input and of the last output, and the last state."""
 
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-
-
-def _tanh_cell(from_input: Array, from_hidden: Array, state: State) -> State:
-    return (tanh(from_input + from_hidden),)
-
-
-def _relu_cell(from_input: Array, from_hidden: Array, state: State) -> State:
-    return (relu(from_input + from_hidden),)
-
-
-def _gru_cell(from_input: Array, from_hidden: Array, state: State) -> State:
-    input_reset, input_update, input_new = split(from_input, 3, -1)
-    hidden_reset, hidden_update, hidden_new = split(from_hidden, 3, -1)
-    new = tanh(input_new + sigmoid(input_reset + hidden_reset) * hidden_new)
-    return (new + sigmoid(input_update + hidden_update) * (state[0] - new),)
-
-
-def _lstm_cell(from_input: Array, from_hidden: Array, state: State) -> State:
-    admit, retain, new, emit = split(from_input + from_hidden, 4, -1)
-    memory = sigmoid(retain) * state[1] + sigmoid(admit) * tanh(new)
-    return sigmoid(emit) * tanh(memory), memory
-
-
-@primitive
-def _sweep(
-    x: Array, first: State, weights: tuple[Array, ...], *, cell: Cell, reverse: bool
-) -> tuple[State, Array]:
-    """One layer in one direction, along axis 0. A part of the `first` state that is None is 0."""
-    weight_ih, weight_hh, bias_ih, bias_hh = weights
-    # One large product is far faster than a small one in each step.
-    projected = linear(x, weight_ih, bias_ih)
-    shape, dtype = (*x.shape[1:-1], weight_hh.shape[1]), projected.dtype
-    first = tuple(zeros(shape, dtype) if part is None else part.astype(dtype) for part in first)
-
-    def step(state: State, from_input: Array) -> tuple[State, Array]:
-        state = cell(from_input, linear(state[0], weight_hh, bias_hh), state)
-        return state, state[0]
-
-    return scan(step, first, projected, reverse=reverse)
 
 
 class _Recurrent(Module):
@@ -112,18 +61,17 @@ class _Recurrent(Module):
         swapped = self.batch_first and input.ndim == 3
         x = input.swapaxes(0, 1) if swapped else input
         given = self._given_state(hx, x.shape[1:-1])
-        lasts: list[State] = []
-        for layer in range(self.num_layers):
-            x = activate.dropout(x, self.dropout, self.training and layer > 0)
-            outputs = []
-            for reverse in self._directions():
-                first = tuple(None if part is None else part[len(lasts)] for part in given)
-                weights = tuple(getattr(self, name, None) for name in _weight_names(layer, reverse))
-                last, output = _sweep(x, first, weights, cell=self._cell(), reverse=reverse)
-                lasts.append(last)
-                outputs.append(output)
-            x = concat(outputs, -1) if self.bidirectional else outputs[0]
-        state = tuple(stack(parts) for parts in zip(*lasts, strict=True))
+        weights = [
+            tuple(getattr(self, name, None) for name in _weight_names(layer, reverse))
+            for layer in range(self.num_layers)
+            for reverse in self._directions()
+        ]
+        x, state = cells.through_layers(
+            *(x, given, weights),
+            cell=self._cell(),
+            directions=len(self._directions()),
+            dropout=self.dropout if self.training else 0.0,
+        )
         return x.swapaxes(0, 1) if swapped else x, state if len(state) > 1 else state[0]
 
     def _given_state(self, hx: Any, batch: tuple[int, ...]) -> State:
@@ -166,7 +114,7 @@ class RNN(_Recurrent):
         )
 
     def _cell(self) -> Cell:
-        return _tanh_cell if self.nonlinearity == "tanh" else _relu_cell
+        return cells.tanh_cell if self.nonlinearity == "tanh" else cells.relu_cell
 
 
 class GRU(_Recurrent):
@@ -175,7 +123,7 @@ class GRU(_Recurrent):
     _gates = 3
 
     def _cell(self) -> Cell:
-        return _gru_cell
+        return cells.gru_cell
 
 
 class LSTM(_Recurrent):
@@ -185,4 +133,4 @@ class LSTM(_Recurrent):
     _state_names = ("h_0", "c_0")
 
     def _cell(self) -> Cell:
-        return _lstm_cell
+        return cells.lstm_cell

@@ -55,7 +55,8 @@ def tensor(
     except (TypeError, ValueError, OverflowError) as error:
         raise DTypeError(f"This data does not form an array: {error}") from None
     result = wrap(build.array(array)) if current.trace else Tensor(array)
-    return carried(source, made(device, requires_grad, result.to, device))
+    result = carried(source, made(device, requires_grad, result.to, device))
+    return result
 
 
 @primitive

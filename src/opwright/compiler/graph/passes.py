@@ -23,6 +23,7 @@ from opwright.compiler.graph.operands import compute_while_packing
 from opwright.compiler.graph.pruning import prune_loops
 from opwright.compiler.graph.records import Record
 from opwright.compiler.graph.recurrences.chunks import chunk_recurrences
+from opwright.compiler.graph.recurrences.products import hoist_products
 from opwright.compiler.graph.recurrences.sums import spread_running_sums
 from opwright.compiler.graph.recurrences.tiling import tile_recurrences
 from opwright.compiler.graph.wide.factors import around_stored_weights
@@ -50,6 +51,7 @@ def tiling_passes(traits: Traits, notes: list[str]) -> Passes:
     return {
         "tile wide values": partial(tile_wide_values, costs=traits.costs, notes=notes),
         "move factors off operands": around_stored_weights,
+        "hoist products": partial(hoist_products, costs=traits.costs),
         "spread running sums": partial(spread_running_sums, costs=traits.costs),
         "chunk linear recurrences": partial(chunk_recurrences, costs=traits.costs),
         "tile recurrences": partial(tile_recurrences, costs=traits.costs),

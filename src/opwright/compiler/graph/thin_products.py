@@ -9,6 +9,7 @@ from functools import cache, reduce
 from operator import add
 
 from opwright.compiler.graph.layouts import likely_strides
+from opwright.compiler.graph.operands import PROLOGUE
 from opwright.compiler.traits import Costs
 from opwright.ir import build, ops
 from opwright.ir.graph import Graph
@@ -26,7 +27,7 @@ def as_sums(graph: Graph, strides: Sequence[Strides], costs: Costs) -> Graph:
     layouts = cache(lambda: likely_strides(graph, strides))
 
     def replace(node: Node, copy: Node) -> Node:
-        if node.op is not ops.MATMUL:
+        if node.op is not ops.MATMUL or node.inputs[1].op is PROLOGUE:
             return copy
         left, right = copy.inputs
         flip = build.transpose_matrices

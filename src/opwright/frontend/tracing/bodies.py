@@ -1,16 +1,20 @@
 """Tracing Python code as the body of a loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 
 from opwright.compiler.graph.fma import place_fmas
 from opwright.compiler.graph.recurrences.layout import with_long_axis_last
 from opwright.frontend.tracing.trace import Scope, Trace, source_line
 from opwright.ir import build, loops, ops
-from opwright.ir.dtypes import DType
+from opwright.ir.dtypes import HALF_FLOATS, DType
 from opwright.ir.graph import ordered, set_origin
 from opwright.ir.loops import Carry
 from opwright.ir.node import Bundle, Node, Shape, next_serial, placeholder
+from opwright.ir.sizes import estimate
+
+_MOST_SAVED = 4
+"""For each step, beside what it carries."""
 
 
 class _Before:
@@ -72,6 +76,7 @@ class Body:
         # The backward loop starts each iteration from the values that the forward one had.
         history = [carry.variable for carry in carries]
         stacked = [*roots[len(carries) : len(outputs)], *history]
+        stacked += [] if block else _worth_saving(carries, fixed)
         effects = roots[len(outputs) :]
         bundle = loops.loop(
             (count,), carries, self.sliced, fixed, stacked, reverse=reverse, effects=effects
@@ -106,3 +111,15 @@ class Body:
         if bundle.attr.body.effects:
             self.trace.effects += made
         return results
+
+
+def _worth_saving(carries: Sequence[Carry], fixed: Container[Node]) -> list[Node]:
+    """Products with a weight, which the backward loop would otherwise compute again."""
+    room = _MOST_SAVED * sum(estimate(carry.variable.size) for carry in carries)
+    products = [
+        x
+        for x in ordered(carry.following for carry in carries)
+        if x.op is ops.MATMUL and x.ndim == 2 and build.without_views(x.inputs[1]) in fixed
+    ]
+    is_exact = all(x.dtype not in HALF_FLOATS for x in products)
+    return products if is_exact and sum(estimate(x.size) for x in products) <= room else []

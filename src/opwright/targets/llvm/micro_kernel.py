@@ -112,15 +112,24 @@ def write_band(module: Module, tile: Tile, vector: Type, indexed: Side | None) -
         tiles = (*left.from_row(f, element, row), panel, target, result_stride)
         arguments = (*tiles, depth, f.sub(rows, row), width, adds, upcoming, along)
         needed = f.round_up(width, tile.lanes)
-        for vectors in range(1, tile.vectors + 1):
-            with f.when(f.compare("eq", needed, vectors * tile.lanes)):
-                f.call(VOID, f"micro{vectors}", *arguments)
-    for vectors in range(1, tile.vectors + 1):
-        _write_micro_kernel(module, tile, vector, vectors, left, indexed == "right")
+        is_wide, height = f.compare("eq", needed, tile.columns), f.round_up(f.sub(rows, row), 2)
+        height = f.select(is_wide, f.least(height, tile.rows), tile.rows)
+        for own in _tiles_within(tile):
+            fits = f.compare("eq", needed, own.columns), f.compare("eq", height, own.rows)
+            with f.when(f.binary("and", *fits)):
+                f.call(VOID, f"micro{own.rows}x{own.vectors}", *arguments)
+    for own in _tiles_within(tile):
+        _write_micro_kernel(module, tile, own, vector, left, indexed == "right")
+
+
+def _tiles_within(tile: Tile) -> list[Tile]:
+    """For the last columns, and for the last rows of a whole panel."""
+    narrow = [tile._replace(vectors=n) for n in range(1, tile.vectors + 1)]
+    return narrow + [tile._replace(rows=n) for n in range(2, tile.rows, 2)]
 
 
 def _write_micro_kernel(
-    module: Module, tile: Tile, vector: Type, vectors: int, left: Strips, is_unpacked: bool
+    module: Module, tile: Tile, own: Tile, vector: Type, left: Strips, is_unpacked: bool
 ) -> None:
     panel, result, upcoming = pointers("panel", "result", "upcoming")
     result_stride, upcoming_stride = words("result_stride", "onward")
@@ -128,10 +137,10 @@ def _write_micro_kernel(
     adds = Register(I1, "%adds")
     tiles = (*left, panel, result, result_stride)
     sizes = (depth, rows, columns)
-    f = module.function(f"micro{vectors}", *tiles, *sizes, adds, upcoming, upcoming_stride)
-    element, lanes = vector
+    name, (element, lanes), vectors = f"micro{own.rows}x{own.vectors}", vector, own.vectors
+    f = module.function(name, *tiles, *sizes, adds, upcoming, upcoming_stride)
     # Rows past the edge repeat the last one, and so write the same values to the same place.
-    positions = [f.least(row, f.sub(rows, 1)) for row in range(tile.rows)]
+    positions = [f.least(row, f.sub(rows, 1)) for row in range(own.rows)]
     left_rows = [left.row(f, element, row) for row in positions]
     result_rows = [f.at(result, element, f.mul(row, result_stride)) for row in positions]
     targets = [f.at(row, element, n * lanes) for row in result_rows for n in range(vectors)]
@@ -163,8 +172,8 @@ def _write_micro_kernel(
             for total, other in zip(sums[row * vectors :], right, strict=False):
                 total.set(f.intrinsic("fma", factor, other, total.get()))
 
-    # Only the full width is hot enough to repay the time that unrolling takes to compile.
-    unrolled = f.binary("and", depth, -_UNROLL) if vectors == tile.vectors else literal(0)
+    # Only the whole tile is hot enough to repay the time that unrolling takes to compile.
+    unrolled = f.binary("and", depth, -_UNROLL) if own == tile else literal(0)
     with f.loop(0, unrolled, _UNROLL) as inner:
         f.prefetch(f.at(upcoming, element, f.mul(left.along(f, inner), upcoming_stride)), level=2)
         for n in range(_UNROLL):
@@ -173,7 +182,7 @@ def _write_micro_kernel(
         multiply(inner)
 
     def finish(edge: Register | None) -> None:
-        masks = [*[None] * (vectors - 1), edge] * tile.rows
+        masks = [*[None] * (vectors - 1), edge] * own.rows
         with f.when(adds):
             for total, target, mask in zip(sums, targets, masks, strict=True):
                 total.set(f.binary("fadd", f.load(vector, target, mask), total.get()))

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from opwright.bridges.torch.aten import sizes
+from opwright.bridges.torch.aten import recurrent, sizes
 from opwright.bridges.torch.aten.checks import COMPOSITES
 from opwright.bridges.torch.aten.experts import grouped_operands, product_of_sorted_rows
 from opwright.bridges.torch.aten.fakes import Fakes, NeedsValuesError
@@ -54,7 +54,6 @@ _BOUNDED = ("clamp", "clamp_", "clamp_min", "clamp_max", "clip", "clip_")
 _OF_THE_REAL_TENSOR = frozenset({"_version", "data_ptr", "grad", "grad_fn", "is_leaf"})
 
 
-_RECURRENT = (torch.lstm, torch.gru, torch.rnn_relu, torch.rnn_tanh)
 _READS: dict[str, Callable[[Any], Any]] = {
     "item": lambda value: value,
     "__bool__": bool,
@@ -62,20 +61,6 @@ _READS: dict[str, Callable[[Any], Any]] = {
     "__int__": int,
     "__index__": operator.index,
 }
-
-
-def _on_zeros(function: Callable[..., Any]) -> Callable[..., Any]:
-    """On fakes, a recurrent layer would go through each of its steps in Python."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with _disable_current_modes(), torch.random.fork_rng([]):
-            zeros = tree_map_only(torch.Tensor, _zeros_for, (args, kwargs))
-            results = function(*zeros[0], **zeros[1])
-        if not args[0].is_cuda:
-            return results
-        return tree_map_only(torch.Tensor, lambda y: _fake_for(y, args[0].device), results)
-
-    return call
 
 
 def _are_alike(args: Any) -> bool:
@@ -94,15 +79,6 @@ def _has_own_gradient(func: Any) -> bool:
         and not func._schema.is_mutable
         and func.has_kernel_for_dispatch_key(torch._C.DispatchKey.Autograd)
     )
-
-
-def _zeros_for(fake: torch.Tensor) -> torch.Tensor:
-    return torch.zeros(fake.shape, dtype=fake.dtype, requires_grad=fake.requires_grad)
-
-
-def _fake_for(real: torch.Tensor, place: torch.device) -> torch.Tensor:
-    fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=place)
-    return fake.requires_grad_(real.requires_grad)
 
 
 def refuse(trace: Trace, cause: str) -> NoReturn:
@@ -155,11 +131,12 @@ class Calls(TorchFunctionMode):
             args, kwargs = map_leaves(self._faked, (args, kwargs), True)
             self._check(func, name, args, kwargs)
             # A packed sequence comes with its batch sizes, which are values.
-            if func in _RECURRENT and self._fakes.trace.hands_over and args[0].ndim == 3:
-                if args[0].is_cuda and modes.present().gpu_autocast:  # cuDNN chooses its dtype.
-                    refuse(self._fakes.trace, "runs a recurrent layer under a GPU's autocast")
-                reason = "PyTorch's loop needs no compiling"
-                return self.leave(f"aten.{name}", reason, func, _on_zeros(func), args, kwargs)
+            if func in recurrent.CELLS and args[0].ndim == 3 and current.capture:
+                found = not kwargs and recurrent.as_scans(current.capture.inlined, func, args)
+                if found:
+                    return found
+                if self._fakes.trace.hands_over:
+                    return self._leave_recurrent(func, name, args, kwargs)
             if current.capture and (operands := grouped_operands(func, args, kwargs)):
                 return current.capture.inlined(product_of_sorted_rows, operands, {})
             if _has_own_gradient(func) and self._fakes.trace.hands_over:
@@ -167,6 +144,12 @@ class Calls(TorchFunctionMode):
             if name in _READS and (value := self._value_of(args[0])) is not None:
                 return _READS[name](value)
             return sizes.shown(COMPOSITES.get(func, func)(*args, **kwargs))
+
+    def _leave_recurrent(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if args[0].is_cuda and modes.present().gpu_autocast:  # cuDNN chooses its dtype.
+            refuse(self._fakes.trace, "runs a recurrent layer under a GPU's autocast")
+        reason = "PyTorch's loop needs no compiling"
+        return self.leave(f"aten.{name}", reason, func, recurrent.on_zeros(func), args, kwargs)
 
     def leave(
         self, name: str, reason: str, function: Any, on_fakes: Any, args: Any, kwargs: Any

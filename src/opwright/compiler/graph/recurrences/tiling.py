@@ -14,6 +14,7 @@ from functools import partial
 
 from opwright.compiler.graph import simplify
 from opwright.compiler.graph.alignment import Alignment, Dimension, links, long_axes
+from opwright.compiler.graph.operands import PROLOGUE
 from opwright.compiler.graph.recurrences.boundary import Simplified
 from opwright.compiler.graph.thin_products import vector_products_as_sums
 from opwright.compiler.graph.wide.registers import LONGEST_AXIS, UnfitError, tile_axes
@@ -30,6 +31,9 @@ _RULES = Rules(simplify.RULES)
 _RULES.on(ops.MATMUL)(vector_products_as_sums)
 
 _BLOCKS = 8
+_FEWEST_ROWS, _MOST_ROWS = 4, 32
+_CACHED_WEIGHTS = 1 << 18
+"""More come from further away at each step, which only a tile of many rows repays."""
 _GRID_TILE, _WARP = 2048, 32
 
 Tiles = Mapping[Dimension, int]
@@ -53,6 +57,8 @@ def tile_recurrences(graph: Graph, costs: Costs) -> Graph:
 
 def tiled(node: Bundle, costs: Costs, runs: Node | None = None) -> list[Node] | None:
     """On a grid, the results are undefined unless the boolean `runs` is true."""
+    if costs.is_native and (found := _by_rows(node)):
+        return found
     simplified = Simplified(node)
     loop = with_body(simplified.loop, _RULES.apply_to, simplified.loop.inputs)
     alignment = Alignment(loop.attr)
@@ -71,6 +77,22 @@ def tiled(node: Bundle, costs: Costs, runs: Node | None = None) -> list[Node] | 
     with suppress(UnfitError):
         return simplified.original(cutter.results(in_kernel=True, runs=runs))
     return None
+
+
+def _by_rows(node: Bundle) -> list[Node] | None:
+    """For steps that multiply a batch by a weight's panels. All tiles read the whole weight."""
+    nodes = ordered(node.attr.body.outputs)
+    products = [x for x in nodes if x.op is ops.MATMUL and x.inputs[1].op is PROLOGUE]
+    if not products or any(isinstance(x, Bundle) or not x.size for x in nodes):
+        return None
+    alignment, batch = Alignment(node.attr), products[0].shape[-2]
+    weights = sum(x.inputs[1].size for x in products)
+    fewest = _MOST_ROWS // 2 if weights > _CACHED_WEIGHTS else _FEWEST_ROWS
+    rows = largest_divisor(batch, min(estimate(batch) // 2, _MOST_ROWS))
+    cut = alignment[products[0], products[0].ndim - 2]
+    if rows < fewest or cut in alignment.whole or _partial_sums(node.attr, alignment, cut) is None:
+        return None
+    return _Cutter(node, alignment, {cut: rows}).results()
 
 
 def _partial_sums(spec: Loop, alignment: Alignment, cut: Dimension) -> set[Node] | None:
