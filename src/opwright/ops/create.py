@@ -55,8 +55,8 @@ def tensor(
     except (TypeError, ValueError, OverflowError) as error:
         raise DTypeError(f"This data does not form an array: {error}") from None
     result = wrap(build.array(array)) if current.trace else Tensor(array)
-    result = carried(source, made(device, requires_grad, result.to, device))
-    return result
+    copy: Tensor = carried(source, made(device, requires_grad, result.to, device))
+    return copy
 
 
 @primitive
