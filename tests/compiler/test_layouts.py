@@ -99,6 +99,14 @@ def test_only_rows_that_start_on_cache_lines_are_streamed(tiny_caches, width, st
     assert_follows_pytorch(torch.tensor(x), -1)
 
 
+@pytest.mark.parametrize("dtype", [ow.float16, ow.bfloat16])
+@pytest.mark.parametrize("width", [32, 96, 1056])
+def test_sixteen_bit_results_are_streamed_too(tiny_caches, dtype, width):
+    x, op = normal(70, width).astype(dtype), ow.primitive(lambda x, y: x * y)
+    assert ("nontemporal" in source_of(op, x, x[0])) == (machine.host().vector_bytes > 16)
+    assert_equal(op(x, x[0]), x * x[0])
+
+
 def test_streaming_gives_way_to_a_misaligned_result(tiny_caches):
     x, op = normal(8, 64), ow.primitive(lambda x: x * 2)
     assert "nontemporal" in source_of(op, x)

@@ -54,7 +54,7 @@ def vector_schedule(
     launch: Launch, kernel: Kernel, variation: Variation, core: Core, streamed: frozenset[int]
 ) -> Schedule:
     row = row_class(launch, core)
-    lanes = _lanes(launch, kernel, variation, core.vector_bytes, row)
+    lanes = _lanes(launch, kernel, variation, core.vector_bytes, row, streamed)
     return Schedule(
         rows=0,
         columns=lanes,
@@ -70,7 +70,12 @@ def vector_schedule(
 
 
 def _lanes(
-    launch: Launch, kernel: Kernel, variation: Variation, vector_bytes: int, row: RowClass
+    launch: Launch,
+    kernel: Kernel,
+    variation: Variation,
+    vector_bytes: int,
+    row: RowClass,
+    streamed: frozenset[int],
 ) -> int:
     if any(x.op in k.UPDATES and x.inputs[1].is_const(0) for x in kernel.effects):
         return 1  # Two lanes might update one element.
@@ -78,10 +83,12 @@ def _lanes(
     lanes = vector_bytes // (8 if sizes == {8} else 4)
     # Counted before the guards, so that both forms of a kernel add in one order.
     is_small = len(launch.kernel.nodes) <= _MOST_INTERLEAVED_NODES
+    # Two vectors of those fill a line.
+    streams_halves = any(launch.pointers[n].buffer.dtype.itemsize == 2 for n in streamed)
     if (
         row.most_vectors > 1
         and is_small
-        and _waits_for_results(kernel, variation)
+        and (_waits_for_results(kernel, variation) or streams_halves)
         and _has_plain_accesses(kernel)
     ):
         return lanes * (
@@ -128,7 +135,8 @@ def streamed_slots(launch: Launch, core: Core) -> frozenset[int]:
     fills_lines = all(x.dtype.itemsize * core.vector_bytes >= 4 * LINE_BYTES for x in stores)
     if not fills_lines and len(stores) > _MOST_PARTIAL_LINES:
         return frozenset()
-    return frozenset(x.attr for x in stores if x.dtype.itemsize > 2 and _starts_lines(x, launch))
+    stores = [x for x in stores if x.dtype.itemsize >= (2 if core.vector_bytes > 16 else 4)]
+    return frozenset(x.attr for x in stores if _starts_lines(x, launch))
 
 
 def _starts_lines(store: Node, launch: Launch) -> bool:
