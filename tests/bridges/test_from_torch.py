@@ -417,15 +417,3 @@ def test_several_modules_with_buffers_compile(dynamic):
             module(x).sin().sum().backward()
         assert_close(fused[0].weight.grad, twin[0].weight.grad, 1e-4)
         assert_close(fused[1].running_var, twin[1].running_var, 1e-5)
-
-
-def test_two_summands_share_a_gradient_but_never_a_grad():
-    fused = ow.from_torch(lambda a, b: (a + b).sin())
-    a, b = (torch.tensor(normal(4, 6, seed=n), requires_grad=True) for n in range(2))
-    for times in range(1, 5):
-        first, second = torch.autograd.grad(fused(a, b).sum(), (a, b), create_graph=True)
-        assert first is second
-        assert_close(torch.autograd.grad((first * second).sum(), a)[0], -(2 * (a + b)).sin(), 1e-5)
-        fused(a, b).sum().backward()
-        a.grad.zero_()
-        assert_close(b.grad, times * (a + b).cos(), 1e-5)

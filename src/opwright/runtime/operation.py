@@ -91,16 +91,6 @@ class Operation:
     def portable(self) -> Portable:
         return Portable(self.graph)
 
-    @cached_property
-    def distinct(self) -> "tuple[Operation, list[int]] | None":
-        """If some outputs are one value: an operation without the repeats, and where each is."""
-        outputs = list(dict.fromkeys(self.graph.outputs))
-        if len(outputs) == len(self.outputs):
-            return None
-        operation = Operation(replace(self.graph, outputs=tuple(outputs)))
-        operation.name = self.name
-        return operation, list(map(outputs.index, self.graph.outputs))
-
     def differentiable(self, wanted: Flags) -> "Differentiable":
         """The form to run when the flagged inputs need gradients."""
         if wanted not in self._differentiable:

@@ -63,8 +63,6 @@ def shape_at(shape: Shape, values: Values) -> Shape:
 
 
 class SizedOperation(Operation):
-    distinct = None  # It would need a plan for each size.
-
     def __init__(self, symbolic: Symbolic, values: Values, name: str) -> None:
         self._symbolic, self._values, self.name = symbolic, values, name
         self.symbolic_graph = symbolic.operation.graph

@@ -214,16 +214,12 @@ def _gradients(ctx: Any, split: Differentiable, given: Sequence[Any], inputs: in
     operation, reaches = split.backward(flags)
     if not reaches:
         return (None,) * inputs
-    # Two summands get one tensor, as from PyTorch's own addition.
-    operation, places = operation.distinct or (operation, None)
     # The backward half is called like any other operation, so it is differentiable too.
     saved, quick = ctx.saved_tensors, operation.stub  # They may be unpacked only once.
     is_plain = quick and not (current.portable or current.debugging)
     if not is_plain or (results := quick(*saved, *present)) is None:
         dense = [x if x.layout is torch.strided else x.to_dense() for x in present]
         results = call(operation, [*_restored(saved, operation), *dense])
-    if places:
-        results = [results[n] for n in places]
     if len(reaches) == inputs:
         return tuple(results)
     return tuple(map(dict(zip(reaches, results, strict=True)).get, range(inputs)))
