@@ -61,3 +61,37 @@ def test_a_projection_is_left_to_pytorch():
     fused = ow.from_torch(copy.deepcopy(module))
     assert_close(fused(x)[0], module(x)[0], 1e-12)
     assert [op.name for op in ow.explain(fused, x).left_to_pytorch] == ["aten.lstm"]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: ow.from_torch(f, fullgraph=True)])
+def test_an_inner_scan_reads_what_the_outer_step_has_computed(wrap):
+    def python_scan(step, carry, xs):
+        for x in xs:
+            carry, _ = step(carry, x)
+        return carry, None
+
+    def formula(scan, x, h, w):
+        def outer(h, row):
+            u = row[0] @ w
+            h, _ = scan(lambda g, v: ((g @ w + u + v).tanh(), None), h, w)
+            return scan(lambda g, v: (torch.sin(g + v + h @ w[:, :]), None), h, row)
+
+        return scan(outer, h, x)[0]
+
+    torch.manual_seed(0)
+    given = [torch.randn(n).double().requires_grad_() for n in [(3, 2, 2, 4), (2, 4), (4, 4)]]
+    found, expected = wrap(lambda *x: formula(ow.scan, *x))(*given), formula(python_scan, *given)
+    pair = ([y, *torch.autograd.grad(y.sum(), given)] for y in (found, expected))
+    for ours, theirs in zip(*pair, strict=True):
+        assert_close(ours, theirs, 1e-11)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_jvp_under_no_grad_records_nothing():
+    module, x = nn.GRU(4, 8), torch.randn(5, 2, 4)
+    fused = ow.from_torch(copy.deepcopy(module))
+    with torch.no_grad():
+        pair = [torch.func.jvp(lambda x, f=f: f(x)[0], (x,), (x.cos(),)) for f in (fused, module)]
+    for ours, theirs in zip(*pair, strict=True):
+        assert_close(ours, theirs, 1e-5)
+        assert not ours.requires_grad

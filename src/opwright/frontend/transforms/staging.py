@@ -6,6 +6,7 @@ repeated, but a graph that was seen before is not planned or compiled again.
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from opwright.errors import Error, GradientError, TraceError
@@ -48,7 +49,8 @@ class _SingleCall(StatefulTrace):
             return value
         if id(value) not in self._captured:
             self.given[len(self.slots)] = (library, value)
-            tensor = TENSORS.from_numpy(readable_or_blank(library, value))
+            with library.untraced():
+                tensor = TENSORS.from_numpy(readable_or_blank(library, value))
             self._captured[id(value)] = value, self.bind(tensor, None)
         return self._captured[id(value)][1]
 
@@ -119,14 +121,25 @@ def run_loop(name: str, loop: Callable[..., Any], body: Any, args: Any, kwargs: 
     """`loop(body, ...)`, where `body` may be written in our functions or in PyTorch's."""
     libraries = {library_of(x) for x in leaves((args, kwargs))}
     is_on_torch = any(library and library.name == "PyTorch" for library in libraries)
+
+    def as_pytorch_code() -> Any:
+        translated = functools.partial(loop, METHODS["from_torch"](body))
+        if current.capture and not current.trace:  # It may read any tensor of the code around it.
+            return current.capture.on_our_tensors(translated, args, kwargs)
+        return run_staged(name, translated, args, kwargs, is_loop=True)
+
     try:
         return run_staged(name, functools.partial(loop, body), args, kwargs, is_loop=True)
+    except TraceError:
+        if is_on_torch:  # PyTorch code may have met one of our tensors, in a loop within this one.
+            with suppress(Exception):
+                return as_pytorch_code()
+        raise
     except (AttributeError, TypeError) as error:
         # So PyTorch's functions and methods answer a tensor of ours.
         if isinstance(error, Error) or not is_on_torch:
             raise
-    translated = METHODS["from_torch"](body)
-    return run_staged(name, functools.partial(loop, translated), args, kwargs, is_loop=True)
+    return as_pytorch_code()
 
 
 def _on_tensors(

@@ -105,6 +105,9 @@ class Capture:
         """Calls a compiled function of ours as a part of the trace, whose guard must cover it."""
         if function.is_pytorch_code:
             return function.function(*args, **kwargs)
+        return self.on_our_tensors(function, args, kwargs)
+
+    def on_our_tensors(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         fakes, is_tracked = self.fakes, torch.is_grad_enabled()
         self.calls.has_hidden_gradients = True
 

@@ -70,6 +70,8 @@ class Mirror(TorchDispatchMode):
     def _outermost(self, func: Any, args: Any, kwargs: Any) -> Any:
         """An op that the code called. If any part of it is refused, PyTorch gets all of it."""
         trace = self._fakes.trace
+        if current.trace:  # In the body of one of our loops, nothing has exchanged them yet.
+            args, kwargs = tree_map_only(torch.Tensor, self._fakes.for_real, (args, kwargs))
         can_leave = trace.hands_over and not trace.scope and not _needs_its_memory(func)
         if can_leave and (reason := reason_to_leave(func, args, kwargs)):
             return self._leave(func, args, kwargs, reason)

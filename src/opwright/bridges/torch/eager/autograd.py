@@ -113,6 +113,11 @@ def _call(operation: Operation, tensors: Tensors) -> Tensors:
         tensors = [tensor.detach() for tensor in tensors]
     if _is_transformed():
         _refuse_nested_forward_mode()
+        if not _is_grad_enabled() and torch._C._are_functorch_transforms_active():
+            # A transform switches gradients on again inside a custom function.
+            tensors = [
+                x if _functorch.is_functorch_wrapped_tensor(x) else x.detach() for x in tensors
+            ]
         # A wrapped tensor does not say whether a transform further out wants its gradient.
         split = operation.differentiable(derived.floats_of(operation))
         outputs = _Transformable.apply(_Call(split, current.portable, None), *tensors)
