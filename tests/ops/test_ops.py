@@ -16,7 +16,7 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 NOT_OPS = {
     *("export", "load_exported", "computation_graph"),
     *("Error", "ShapeError", "Tensor", "telemetry", "compare", "debug", "explain", "gradcheck"),
-    *("grad", "value_and_grad", "jacobian", "hessian", "jvp", "vjp", "no_grad"),
+    *("grad", "value_and_grad", "jacobian", "hessian", "jvp", "vjp", "no_grad", "as_logits"),
     *("from_torch", "portable", "jit", "lazy", "primitive", "seed", "stats", "set_num_threads"),
     *("GradScaler", "autocast", "get_rng_state", "set_rng_state", "load", "save", "profile"),
 }
