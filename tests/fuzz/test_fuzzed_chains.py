@@ -126,10 +126,10 @@ def random_formula(seed, documents):
     return formula
 
 
-def assert_same(ours, theirs):
+def assert_same(ours, theirs, noise=0):
     ours, theirs = np.asarray(ours), theirs.detach().numpy()
     scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
-    np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=1e-9 * scale)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=max(1e-9 * scale, 4 * noise))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -160,8 +160,13 @@ def test_chains_match_pytorch(seed, small_tiles):
     if is_finite:
         slopes = ow.jit(ow.grad(lambda *x: total(ours, *x), (0, 1)))
         expected = torch.autograd.grad(total(formula, *leaves), leaves[:2])
-        for x, y in zip(slopes(*(x.astype(float) for x in arrays)), expected, strict=True):
-            assert_same(x, y)
+        # Where large terms cancel, PyTorch's own result moves with the last bits of the inputs.
+        nudged = torch.autograd.grad(
+            total(formula, *(x * (1 + 2**-50) for x in leaves)), leaves[:2]
+        )
+        found = slopes(*(x.astype(float) for x in arrays))
+        for x, y, z in zip(found, expected, nudged, strict=True):
+            assert_same(x, y, float((y - z).abs().max()))
 
     # What is not finite must show wherever the formula lets it, behind a mask too.
     with torch.no_grad():

@@ -221,7 +221,8 @@ def _lay_out_weights(costs: Costs, steps: _Steps) -> list[Node] | None:
 
 
 def _in_panels(weight: Node) -> Node:
-    weight = build.pad(weight, 1, 0, -weight.shape[1] % _PANEL_COLUMNS)
+    if spare := -weight.shape[1] % _PANEL_COLUMNS:  # A kernel that transposes cannot also mask.
+        weight = build.concat([weight, build.zeros_along(weight, 1, spare)], 1)
     depth, columns = weight.shape
     weight = build.reshape(weight, (depth, columns // _PANEL_COLUMNS, _PANEL_COLUMNS))
     return build.move_axis(weight, 1, 0)
