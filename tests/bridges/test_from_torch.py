@@ -417,3 +417,44 @@ def test_several_modules_with_buffers_compile(dynamic):
             module(x).sin().sum().backward()
         assert_close(fused[0].weight.grad, twin[0].weight.grad, 1e-4)
         assert_close(fused[1].running_var, twin[1].running_var, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "wrap", [ow.from_torch, lambda m: torch.compile(m, backend="opwright", dynamic=False)]
+)
+def test_a_repeated_call_skips_sorting_and_still_follows_every_change(wrap, monkeypatch):
+    from opwright.bridges.torch.aten.function import Translated
+
+    class Scaled(torch.nn.Linear):
+        method = "sin"
+
+        def forward(self, x):
+            y = getattr(super().forward(x), self.method)()
+            return y * getattr(x, "gain", 1) + self.training
+
+    torch.compiler.reset()
+    module, x, sorts = Scaled(4, 4), torch.tensor(normal(4, 4)), []
+    fused, sort = wrap(module), Translated.sorted
+    monkeypatch.setattr(Translated, "sorted", lambda *given: sorts.append(1) or sort(*given))
+    changes = [
+        lambda: None,
+        lambda: module.weight.detach().mul_(2),
+        lambda: setattr(module, "bias", torch.nn.Parameter(torch.ones(4))),
+        lambda: setattr(module, "method", "cos"),
+        lambda: module.eval(),
+        lambda: module.requires_grad_(False),
+        lambda: x.t_(),
+        lambda: x.requires_grad_(),
+    ]
+    for change in changes:
+        change()
+        for _ in range(5):
+            sorts.clear()
+            ours, theirs = fused(x), Scaled.forward(module, x)
+            torch.testing.assert_close(ours, theirs)
+            assert ours.requires_grad == theirs.requires_grad
+        assert not sorts
+    with torch.no_grad():
+        assert not fused(x).requires_grad
+    x.gain = 5
+    torch.testing.assert_close(fused(x), Scaled.forward(module, x))

@@ -120,7 +120,9 @@ class Primitive(Compiled):
     def _run_sorted(self, call: Arguments, closed: bool) -> Any:
         bound = self.bound(call, closed=closed)
         assert bound
-        traced, found = bound
+        return self._run_bound(*bound, call, closed)
+
+    def _run_bound(self, traced: Traced, found: Found, call: Arguments, closed: bool) -> Any:
         result = traced.run(call, found)
         traced.calls += 1
         if traced.calls % _CALLS_FOR_A_SHORTCUT == 2 and not closed:
@@ -130,10 +132,13 @@ class Primitive(Compiled):
     def _add_shortcut(self, traced: Traced, call: Arguments) -> None:
         is_special = current.autocast or current.portable or current.debugging or self._by_backend
         has_key = call.args and library_of(call.args[0]) and not current.capture
-        if has_key and not is_special and (shortcut := shortcut_for(traced, call)):
+        if has_key and not is_special and (shortcut := self._shortcut(traced, call)):
             key = call.shapes()[0]
             others = self._shortcuts.pop(key, ())[: _MOST_SHORTCUTS - 1]
             self._shortcuts.add(key, (shortcut, *others))
+
+    def _shortcut(self, traced: Traced, call: Arguments) -> Shortcut | None:
+        return shortcut_for(traced, call)
 
     def sorted(self, args: tuple[Any, ...], kwargs: dict[str, Any], flags: Any = None) -> Arguments:
         """`flags` are the call's `gradient_flags`, if its arrays only stand for others."""

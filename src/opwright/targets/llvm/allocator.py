@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import math
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -94,8 +93,10 @@ class _Pool:
         size = -(-size // step) * step
         for larger in range(size, 2 * size + 1, step):
             if blocks := self.idle.get(larger):
-                with suppress(IndexError):
+                try:
                     return blocks.pop()
+                except IndexError:  # Another thread took the last.
+                    continue
         shift = next(_shifts)
         memory = aligned_bytes(shift + size, _PAGE)[shift:]
         self.owned_bytes += size

@@ -7,7 +7,7 @@ import torch
 
 from opwright.bridges.torch.aten.capture import Capture, line_of
 from opwright.bridges.torch.aten.fakes import NeedsValuesError
-from opwright.bridges.torch.eager import TORCH, stubs
+from opwright.bridges.torch.eager import TORCH, autograd, stubs
 from opwright.errors import DTypeError, UnfusableError, abridged, caller
 from opwright.extras import extra
 from opwright.frontend.tensor.trees import leaves
@@ -15,8 +15,9 @@ from opwright.frontend.tracing.arguments import Arguments
 from opwright.frontend.tracing.families import Symbols
 from opwright.frontend.tracing.outside.watch import Cause
 from opwright.frontend.tracing.primitive import Primitive
+from opwright.frontend.tracing.shortcuts import Shortcut
 from opwright.frontend.tracing.trace import Trace
-from opwright.frontend.tracing.traced import OverlapError
+from opwright.frontend.tracing.traced import OverlapError, Traced
 from opwright.frontend.tracing.watched import StandInError, Watched
 from opwright.ir.graph import ordered
 from opwright.ir.node import Node, Shape
@@ -89,6 +90,29 @@ class Translated(Primitive):
             self._last = matches and _Repeat(matches, [not vars(x) for x in args], call.key)
             self._last_key = call.key
         return call
+
+    def _shortcut(self, traced: Traced, call: Arguments) -> Shortcut | None:
+        """For a repeat that is one operation, on the arguments and on what the code captures."""
+        repeat, signature, captures = self._last, self.signature, traced.captures
+        has_more = traced.stages or traced.draws or traced.device or traced.deferred
+        if has_more or traced.written or not (repeat and repeat.key == call.key and traced.guard):
+            return None
+        if call.kwargs or not all(type(x) in _PLAIN for x in call.values):
+            return None
+        if not (stub := autograd.stub(traced.operation, call.values)):
+            return None
+        guard, reads_call, fill = traced.guard.check, traced.guard.reads_call, traced.result.fill
+
+        def shortcut(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if kwargs or not repeat.fits(args) or _is_transformed():
+                return None
+            again = Arguments.of_arrays(signature, args, TORCH, repeat.key) if reads_call else None
+            if (found := guard(again)) is None:
+                return None
+            outputs = stub(*args, *map(found.__getitem__, captures))
+            return None if outputs is None else fill(outputs, found)
+
+        return shortcut
 
     def _outline(self, call: Arguments) -> Hashable:
         key: Any = call.key
@@ -166,7 +190,7 @@ class Translated(Primitive):
             traces = self._new_in_a_row
             if bound := self.bound(call, closed=closed):
                 self._new_in_a_row *= self._new_in_a_row > traces
-                return bound[0].run(call, bound[1])
+                return self._run_bound(*bound, call, closed)
         except (NeedsValuesError, OverlapError, _TraceFailedError) as error:
             if closed or not self._runs_eagerly(call):
                 raise

@@ -27,12 +27,12 @@ class Exit(NamedTuple):
 
     def finisher(self) -> Callable[[torch.Tensor], torch.Tensor]:
         order, views = self.order, [view.recipe() for view in self.views]
-        place = self.place
+        place, is_on_cpu = self.place, self.place == places.CPU
         if self.dtype in FORMATS:
             views.insert(0, operator.methodcaller("to", self.dtype))
 
         def finish(x: torch.Tensor) -> torch.Tensor:
-            x = places.moved(x, place)
+            x = x if is_on_cpu and x.is_cpu else places.moved(x, place)
             x = x.contiguous().permute(order) if order else x
             for recipe in views:
                 x = recipe(x)
