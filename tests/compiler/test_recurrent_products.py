@@ -75,3 +75,25 @@ def test_a_wide_product_is_not_kept_for_every_step():
 
     given = np.empty((1000, 2, 8), "f"), np.empty((8, 4096), "f"), np.empty((8, 8), "f")
     assert ow.explain(ow.primitive(run), *given, backward=True).arena_bytes < 1 << 20
+
+
+def test_rows_keep_their_numbers():
+    def run(xp, scan):
+        def step(h, x):
+            h = xp.tanh(h @ w / 8 + xp.where(xp.arange(16)[:, None] < (x > 0) * 5, x, 0))
+            return h, h
+
+        xs, w = (xp.tensor(normal(*shape)) for shape in [(5, 16, 64), (64, 64)])
+        return scan(step, xs[0], xs)[1]
+
+    assert_close(run(ow, ow.scan), run(torch, python_scan), 1e-5)
+
+
+def test_a_total_of_rounded_products_is_not_itself_rounded():
+    def step(carry, x):
+        h, total = carry
+        return (h @ w, total + (x.T @ h).astype(ow.float16).astype(ow.float32)), None
+
+    xs, w = ow.full((8, 2, 4), 128.0), ow.tensor(np.eye(4, dtype="f"))
+    (_, total), _ = ow.scan(step, (xs[0], ow.zeros(4, 4)), xs)
+    assert_close(total, np.full((4, 4), 8 * 2 * 128.0**2), 0)

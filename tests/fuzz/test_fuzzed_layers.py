@@ -232,6 +232,8 @@ def test_steps_with_weights_match_pytorch(seed):
         lambda xp, a, b, w, v: (w @ a.T).T,
         lambda xp, a, b, w, v: xp.sin(a) * b,
         lambda xp, a, b, w, v: a + b,
+        lambda xp, a, b, w, v: a * (xp.arange(rows) % 3)[:, None] + xp.flip(b, (0,)) / 4,
+        lambda xp, a, b, w, v: xp.where(xp.arange(rows)[:, None] < (a > 0.1) * 3, a, b),
         lambda xp, a, b, w, v: a - b.mean(0),
         lambda xp, a, b, w, v: a * xp.cos(b).mean(1)[:, None],
         lambda xp, a, b, w, v: xp.concat([a[:, 2:], b[:, :2]], 1) @ w,

@@ -162,9 +162,13 @@ def _rows_of(term: Node) -> list[Node]:
 
 
 def _unmoved(x: Node) -> Node:
-    while x.op in ops.REARRANGEMENTS or (x.op is ops.CAST and x.is_float):
+    while x.op in ops.REARRANGEMENTS or _is_widening(x):
         (x,) = x.inputs
     return x
+
+
+def _is_widening(x: Node) -> bool:
+    return x.op is ops.CAST and x.is_float and x.dtype.itemsize > x.inputs[0].dtype.itemsize
 
 
 def _precompute(steps: _Steps) -> list[Node] | None:

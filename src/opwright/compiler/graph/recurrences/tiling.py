@@ -90,7 +90,11 @@ def _by_rows(node: Bundle) -> list[Node] | None:
     fewest = _MOST_ROWS // 2 if weights > _CACHED_WEIGHTS else _FEWEST_ROWS
     rows = largest_divisor(batch, min(estimate(batch) // 2, _MOST_ROWS))
     cut = alignment[products[0], products[0].ndim - 2]
-    if rows < fewest or cut in alignment.whole or _partial_sums(node.attr, alignment, cut) is None:
+    # Each tile would count its rows from 0.
+    is_counted = any(x.op is ops.IOTA and cut in alignment.of(x) for x in nodes)
+    if rows < fewest or is_counted or cut in alignment.whole:
+        return None
+    if _partial_sums(node.attr, alignment, cut) is None:
         return None
     return _Cutter(node, alignment, {cut: rows}).results()
 
