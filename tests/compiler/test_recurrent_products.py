@@ -6,6 +6,8 @@ import torch
 from helpers import assert_close, derivatives, normal
 
 import opwright as ow
+from opwright.frontend.tracing.trace import wrap
+from opwright.ir import build
 
 
 def python_scan(step, carry, xs, reverse=False):
@@ -78,15 +80,16 @@ def test_a_wide_product_is_not_kept_for_every_step():
 
 
 def test_rows_keep_their_numbers():
-    def run(xp, scan):
+    def run(xp, scan, numbers):
         def step(h, x):
-            h = xp.tanh(h @ w / 8 + xp.where(xp.arange(16)[:, None] < (x > 0) * 5, x, 0))
+            h = xp.tanh(h @ w / 8 + xp.where(numbers()[:, None] < (x > 0) * 5, x, 0))
             return h, h
 
         xs, w = (xp.tensor(normal(*shape)) for shape in [(5, 16, 64), (64, 64)])
         return scan(step, xs[0], xs)[1]
 
-    assert_close(run(ow, ow.scan), run(torch, python_scan), 1e-5)
+    found = run(ow, ow.scan, lambda: wrap(build.iota(16)))
+    assert_close(found, run(torch, python_scan, lambda: torch.arange(16)), 1e-5)
 
 
 def test_a_total_of_rounded_products_is_not_itself_rounded():
