@@ -1,7 +1,5 @@
 """What narrow storage gains over our own float32. Run `python -m bench.half_precision`."""
 
-import statistics
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,11 +9,12 @@ import torch
 import opwright as ow
 from bench.generation import NAME, PROMPT, TOKENS
 from bench.report import print_table
+from bench.rounds import medians
 from opwright import nn
 from opwright.gpt import GPT
 
 DTYPES = ("float32", "float16", "bfloat16", "int8")
-SHAPE, ROUNDS = (8192, 1024), 7
+SHAPE = (8192, 1024)
 OPS: dict[str, Callable[..., Any]] = {
     "Multiply and add": lambda a, b: a * b + a,
     "Add and RMS norm": lambda a, b: ow.rms_norm(a + b),
@@ -56,18 +55,8 @@ def _generation(dtype: str) -> Callable[[], Any]:
     return lambda: model.generate(PROMPT, TOKENS, temperature=0)
 
 
-def _seconds(run: Callable[[], Any]) -> float:
-    started = time.perf_counter()
-    run()
-    return time.perf_counter() - started
-
-
 def _row(title: str, runs: list[Callable[[], Any]], repeats: int) -> list[str]:
-    _, *rounds = (
-        [statistics.median(_seconds(run) for _ in range(repeats)) for run in runs]
-        for _ in range(1 + ROUNDS)
-    )
-    wide, *narrow = map(statistics.median, zip(*rounds, strict=True))
+    wide, *narrow = medians(runs, repeats)
     return [title, f"{1e3 * wide:,.1f}", *(f"{wide / x:.2f}" for x in narrow)]
 
 

@@ -6,13 +6,13 @@ import os
 import random
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 import opwright as ow
+from bench import rounds
 from bench.costs import in_new_process
 from bench.report import print_table
 
@@ -22,12 +22,6 @@ DOORS: dict[str, Callable[[Any], Any]] = {
     "the backend": lambda model: torch.compile(model, backend="opwright"),
     "Inductor": torch.compile,
 }
-
-
-def _seconds(action: Callable[..., Any], *args: Any) -> float:
-    started = time.perf_counter()
-    action(*args)
-    return time.perf_counter() - started
 
 
 def _encoder_step(door: str) -> Callable[[int], None]:
@@ -43,8 +37,8 @@ def _new_length() -> float:
     """In steady calls at that same length."""
     step, ratios = _encoder_step("from_torch"), []
     for length in random.Random(0).sample(range(33, 129), 43):
-        first = _seconds(step, length)
-        ratios.append(first / statistics.median(_seconds(step, length) for _ in range(3)))
+        first = rounds.seconds(step, length)
+        ratios.append(first / statistics.median(rounds.seconds(step, length) for _ in range(3)))
     return statistics.median(ratios[3:])
 
 
@@ -52,7 +46,7 @@ def _first_call(door: str) -> float:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["OPWRIGHT_CACHE_DIR"] + "/inductor"
     step = _encoder_step(door)
     gc.collect()  # The imports leave a full collection due, at a time that is down to chance.
-    return _seconds(step, 64)
+    return rounds.seconds(step, 64)
 
 
 def _batches(door: str) -> list[float]:
@@ -68,7 +62,7 @@ def _batches(door: str) -> list[float]:
         kept = torch.tensor([length, *(rng.randint(4, length) for _ in range(7))])
         mask = (torch.arange(length) < kept[:, None]).long()
         with torch.no_grad():
-            times.append([_seconds(x, ids, mask) for x in (model, eager)])
+            times.append([rounds.seconds(x, ids, mask) for x in (model, eager)])
     ours, theirs = zip(*times, strict=True)
     return [sum(ours), sum(ours[_EARLY:]), sum(theirs[_EARLY:])]
 

@@ -1,8 +1,6 @@
 """PyTorch's recurrent layers under `from_torch`, beside eager. Run `python -m bench.recurrent`."""
 
 import copy
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,8 +9,8 @@ import torch
 
 import opwright as ow
 from bench.report import print_table
+from bench.rounds import medians
 
-ROUNDS = 7
 SIZES = [(200, 1, 64), (200, 32, 64), (256, 10, 256), (64, 64, 256), (35, 20, 650)]
 """Steps, batch and width."""
 
@@ -27,21 +25,11 @@ def _both_ways(layer: Any, x: torch.Tensor) -> Any:
     return torch.autograd.grad(y, [*layer.parameters()], x)
 
 
-def _seconds(run: Callable[[], Any]) -> float:
-    started = time.perf_counter()
-    run()
-    return time.perf_counter() - started
-
-
 def _cells(step: Callable[..., Any], layer: torch.nn.Module, x: torch.Tensor) -> list[str]:
     runs = [partial(step, y, x) for y in (ow.from_torch(copy.deepcopy(layer)), layer)]
     for ours, theirs in zip(*(run() for run in runs), strict=True):
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()
-    _, *rounds = (
-        [statistics.median(_seconds(run) for _ in range(5)) for run in runs]
-        for _ in range(1 + ROUNDS)
-    )
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    ours, theirs = medians(runs, 5)
     return [f"{theirs / ours:.2f}", f"{1e3 * ours:.2f}"]
 
 
