@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from opwright.errors import ArgumentError, DTypeError, Error, MissingExtraError, abridged
 from opwright.files import replacing
+from opwright.frontend.tensor.probabilities import Kind, kind_of, marked_as
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.ir.dtypes import SUPPORTED, as_dtype
 from opwright.runtime.array_libraries import library_of, settled
@@ -130,7 +131,9 @@ class _Packer:
         if isinstance(value, np.ndarray) and np.ma.is_masked(value):
             raise DTypeError(f"ow.save cannot store the mask at {_place(trail)}. Use .filled().")
         if library := library_of(value):
-            return self._array(library.to_numpy(value), trail)
+            kind = kind_of(value)
+            node = self._array(library.to_numpy(value), trail, kind)
+            return {"probabilities": [node, *kind]} if kind else node
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": repr(float(value))}
         if isinstance(value, _KEY_TYPES):
@@ -153,7 +156,7 @@ class _Packer:
             "pickled: for a module or an optimizer, save its .state_dict()."
         )
 
-    def _array(self, array: NDArray[Any], trail: tuple[Any, ...]) -> Any:
+    def _array(self, array: NDArray[Any], trail: tuple[Any, ...], kind: Kind | None) -> Any:
         """Tied weights are the same memory under two names, and are stored once."""
         try:
             dtype = as_dtype(array.dtype)  # No tensor could hold any other on loading.
@@ -162,7 +165,7 @@ class _Packer:
             raise DTypeError(problem) from None
         # A file's name from `os.listdir` may be a key, and need not be valid Unicode.
         name = ".".join(map(str, trail)).encode(errors="backslashreplace").decode() or "tensor"
-        memory = (array.ctypes.data, array.shape, array.strides, array.dtype)
+        memory = (array.ctypes.data, array.shape, array.strides, array.dtype, kind)
         if memory not in self._seen:
             while name in self.arrays or name == "__metadata__":
                 name += "'"
@@ -215,6 +218,8 @@ def _unpack(node: Any, arrays: dict[str, NDArray[Any]], made: dict[str, Tensor])
                 array = array.view(f"c{2 * array.itemsize}")[..., 0]
             made[content] = Tensor(array)
         return made[content]
+    if tag == "probabilities":
+        return marked_as(Kind(*content[1:]), _unpack(content[0], arrays, made))
     if tag == "dict":
         return {_unpack(key, arrays, made): _unpack(item, arrays, made) for key, item in content}
     return {"list": list, "tuple": tuple}[tag](_unpack(item, arrays, made) for item in content)

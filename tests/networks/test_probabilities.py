@@ -84,6 +84,14 @@ MOVES = {
     "lazy": lambda p: ow.lazy(p).reshape(6, 3)[:].eval(),
     "stacked by a scan": lambda p: ow.scan(lambda _, row: (None, row), None, p)[1],
     "carried by a scan": lambda p: ow.scan(lambda _, x: (x, None), ow.zeros_like(p), p[None])[0],
+    "rolled": lambda p: ow.roll(ow.roll(p, 1, 0), -1, 0),
+    "repeated": lambda p: ow.unfold(ow.repeat(p, 2, 0), 0, 1, 2)[..., 0],
+    "a diagonal": lambda p: ow.diagonal(ow.stack([p, p])[:, None].broadcast_to((2, 2, 6, 3)))[
+        ..., 0
+    ],
+    "sorted": lambda p: ow.topk(ow.sort(p[None], 0), 1, 0)[0][0],
+    "pooled": lambda p: ow.max_pool1d(ow.cummax(p[None], 0), 1)[0],
+    "rectified": lambda p: ow.triu(ow.relu(abs(p)), -9),
     "through jit": ow.jit(lambda p: p[:]),
     "through a primitive": ow.primitive(lambda p: p.clone()),
 }
@@ -132,6 +140,17 @@ ALTERATIONS = {
     "times a prior": lambda p: p * np.array([0.2, 0.3, 0.5]),
     "smoothed": lambda p: 0.9 * p + ow.full(p.shape, 0.1 / 3, p.dtype),
     "written to": floored,
+    "a complement": lambda p: (-p + 1) / 2,
+    "padded": lambda p: ow.pad(p[:, :2], ((0, 0), (0, 1)), constant_values=0.1),
+    "averaged over time": lambda p: ow.avg_pool1d(p.T[None], 3, 1, 1)[0].T,
+    "accumulated": lambda p: ow.cumsum(p, 0) / np.arange(1.0, 7)[:, None],
+    "dropped": lambda p: ow.dropout(p, 1e-9, key=0),
+    "rounded": lambda p: ow.ceil(p * 10) / 10,
+    "scattered": lambda p: ow.scatter_add(
+        ow.zeros((6, 3), p.dtype), np.arange(12) // 2, ow.concat([p, p]) / 2
+    ),
+    "summed by einsum": lambda p: ow.einsum("mbc->bc", ow.stack([p, p]) / 2),
+    "a table": lambda p: ow.embedding(np.arange(6), p),
     "in a scan": lambda p: ow.scan(lambda _, row: (None, row * 0.5), None, p)[1],
 }
 
@@ -233,3 +252,15 @@ def test_backward_leaves_grad_alone_and_refuses_a_foreign_loss():
     assert frozen is None and (weights.grad == 1).all()
     with pytest.raises(ow.Error, match="not computed from the network's"):
         network.backward(made("linear")[0](X).sum())
+
+
+def test_a_file_keeps_probabilities_apart_from_equal_logits(tmp_path):
+    network, z, _ = made("softmax")
+    p = network(X).detach()
+    ow.save({"p": p, "same memory": p.numpy(), "altered": 2 * p}, tmp_path / "outputs")
+    stored = ow.load(tmp_path / "outputs")
+    for name, logits in (("p", z), ("same memory", z.softmax(-1))):
+        expected = functional.cross_entropy(logits, torch.tensor(LABELS)).detach()
+        assert_close(ow.cross_entropy(stored[name], LABELS), expected, 1e-12)
+    with pytest.raises(ow.Error, match="takes logits"):
+        ow.cross_entropy(stored["altered"], LABELS)

@@ -2,6 +2,7 @@
 
 Ops that only move elements keep the mark. Losses that take logits are given the layer's logits.
 After arithmetic they refuse: `p + 1e-12` is meant as probabilities, but `10 * p` as logits.
+An op with no rule here gives no probabilities: a logarithm, a norm, or a product with weights.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,12 +15,30 @@ from opwright.errors import ArgumentError
 from opwright.frontend.tensor.methods import METHODS
 from opwright.frontend.tensor.probabilities import carried, mark_of, marked, unmarked
 from opwright.frontend.tensor.tensor import Array
+from opwright.frontend.tensor.trees import map_leaves
 from opwright.frontend.tracing.primitive import primitive
 from opwright.frontend.tracing.views import clone, converted
 from opwright.frontend.transforms.derivatives import stop_gradient
 from opwright.ir import dtypes
 from opwright.ir.sizes import same
-from opwright.ops import activate, elementwise, indexing, loss, reduce, shape
+from opwright.ops import (
+    activate,
+    bits,
+    contract,
+    create,
+    einsum,
+    elementwise,
+    indexing,
+    loss,
+    matrices,
+    pool,
+    recurrent,
+    reduce,
+    sample,
+    scatter,
+    shape,
+    sort,
+)
 from opwright.ops.activate import log_sigmoid, log_softmax, softmax
 from opwright.ops.elementwise import clip, exp, expm1, log, log1p, where
 from opwright.runtime.context import recordable
@@ -85,9 +104,9 @@ def _moving(call: _Call, x: Array, /, *args: Any, **kwargs: Any) -> Array:
     return carried(x, call(x, *args, **kwargs), lambda logits: call(logits, *args, **kwargs))
 
 
-def _bounding(call: _Call, x: Array, /, *args: Any, **kwargs: Any) -> Array:
-    """What is kept away from 0 is still probabilities, though no longer those of its logits."""
-    return carried(x, call(x, *args, **kwargs))
+def _selecting(call: _Call, x: Array, /, *args: Any, **kwargs: Any) -> Any:
+    """What is clipped or ranked is still probabilities, though no longer those of its logits."""
+    return map_leaves(partial(carried, x), call(x, *args, **kwargs))
 
 
 def _joining(call: _Call, arrays: Any, /, *args: Any, **kwargs: Any) -> Array:
@@ -114,6 +133,18 @@ def _altered(result: Array, operands: Sequence[Any]) -> Array:
 
 def _altering(call: _Call, /, *args: Any, **kwargs: Any) -> Array:
     return _altered(call(*args, **kwargs), args)
+
+
+def _mixing(sources: slice, call: _Call, /, *args: Any, **kwargs: Any) -> Array:
+    """Of an op that takes its values from the arguments at `sources`, in any shape."""
+    result, marks = call(*args, **kwargs), [mark for x in args[sources] if (mark := mark_of(x))]
+    return marked(result, None, all(x.is_sigmoid for x in marks), True) if marks else result
+
+
+def _contracting(call: _Call, /, *args: Any, **kwargs: Any) -> Array:
+    """A product with plain weights is how a layer makes logits."""
+    is_alone = all(mark_of(x) for x in args if not isinstance(x, str))
+    return _mixing(slice(None), call, *args, **kwargs) if is_alone else call(*args, **kwargs)
 
 
 def _choosing(call: _Call, condition: Array, /, *args: Any, **kwargs: Any) -> Array:
@@ -156,8 +187,27 @@ _RULES: dict[_Call, list[Any]] = {
         indexing._getitem_of_any,
         indexing.take,
         indexing.take_along_axis,
+        matrices.diagonal,
+        shape._repeat,
+        shape.roll,
+        shape.unfold,
     ],
-    _bounding: [clip],
+    _selecting: [
+        *(clip, elementwise.abs, activate.relu, activate.leaky_relu, create.tril, create.triu),
+        *(sort.sort, sort.topk, recurrent.cummax, recurrent.cummin),
+        *(pool.max_pool1d, pool.max_pool2d, pool.max_pool3d),
+    ],
+    partial(_mixing, slice(1)): [
+        *(elementwise.negative, elementwise.floor, elementwise.ceil, elementwise.round),
+        *(bits.round_float8, activate._drop, shape._pad, sort.top_k, sample.grid_sample),
+        *(pool.avg_pool1d, pool.avg_pool2d, pool.avg_pool3d, recurrent.cumsum, recurrent.cumprod),
+    ],
+    partial(_mixing, slice(None)): [
+        scatter.scatter_add,
+        scatter.scatter_reduce,
+        contract.embedding,
+    ],
+    _contracting: [einsum.einsum, contract.outer],
     _joining: [shape.concat, shape.stack],
     _altering: [
         elementwise.add,

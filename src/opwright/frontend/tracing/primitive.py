@@ -73,8 +73,9 @@ class Primitive(Compiled):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.on_probabilities and (has_marks(args) or (kwargs and has_marks(kwargs.values()))):
+            random = {"key": kwargs.pop("key")} if "key" in kwargs else {}
             call = self.signature.python.bind(*args, **kwargs)
-            return self.on_probabilities(*call.args, **call.kwargs)
+            return self.on_probabilities(*call.args, **call.kwargs, **random)
         if trace := current.trace:
             return self._inline(trace, args, kwargs)
         if dynamo.is_compiling() and (dynamo.is_reading_python() or not current.capture):
