@@ -71,7 +71,11 @@ def test_it_rounds_at_most_twice_as_much_as_pytorch(batch, channels, side, layou
     [
         ("conv3d", (2, 32, 12, 12, 12), (32, 32, 3, 3, 3), 1),
         ("conv3d", (2, 128, 6, 8, 8), (128, 128, 3, 3, 3), 1),
+        ("conv2d", (4, 128, 31, 31), (128, 128, 2, 2), 1),
         ("conv2d", (8, 64, 40, 40), (128, 64, 4, 4), 2),
+        ("conv2d", (4, 32, 44, 44), (64, 32, 6, 6), 2),
+        ("conv2d", (4, 32, 64, 64), (128, 32, 6, 6), 3),
+        ("conv2d", (2, 32, 130, 130), (128, 32, 8, 8), 4),
         ("conv_transpose2d", (4, 128, 30, 30), (128, 64, 4, 4), 2),
     ],
 )
@@ -161,9 +165,10 @@ def test_explain_counts_nothing_for_the_direct_fallback():
     assert "fallback: prologue + matmul" in str(report)
 
 
-def test_only_a_block_of_a_volume_is_ever_transformed():
+@pytest.mark.parametrize("shape", [(4, 32, 16, 16, 16), (4, 128, 16, 32, 32)])
+def test_only_a_block_of_a_volume_is_ever_transformed(shape):
     """All its tiles would take 12 times its memory, and its windows 27 times."""
-    x, w = np.empty((4, 32, 16, 16, 16), "f"), np.empty((32, 32, 3, 3, 3), "f")
+    x, w = np.empty(shape, "f"), np.empty((shape[1], shape[1], 3, 3, 3), "f")
     op = ow.primitive(lambda x, w: ow.conv3d(x, w, padding=1))
     assert takes_winograd(op, x, w)
     assert ow.explain(op, x, w, backward=True).arena_bytes < 6 * x.nbytes

@@ -151,7 +151,7 @@ def each_block(
     carried: int = 0,
     **options: Any,
 ) -> Sequence[Node]:
-    """`body` along the first operand's leading `axes`. The others have those too, or ones.
+    """`body` along the leading `axes` of the first sliced operand. The others have those, or ones.
 
     Unless it `runs`, what it carries is unchanged, and its other results are undefined. It is for
     a core alone.
@@ -159,7 +159,7 @@ def each_block(
     operands = [*operands, build.reshape(runs, (1,) * axes)]
     inputs = tuple(placeholder(x.shape[axes:], x.dtype) for x in operands)
     graph, spans = Graph(inputs, (*body(*inputs[:-1]),)), tuple(x.shape[:axes] for x in operands)
-    spec = TileLoop(graph, carried, len(inputs) - carried, spans[0], spans=spans, skips=True)
+    spec = TileLoop(graph, carried, len(inputs) - carried, spans[carried], spans=spans, skips=True)
     return replace(spec, **options).over(operands).results
 
 

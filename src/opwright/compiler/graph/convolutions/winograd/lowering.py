@@ -29,6 +29,8 @@ _LONGEST_SUM = 96
 """The transforms magnify a sum's rounding. With 256 terms, it was 2.5 times that of PyTorch."""
 _FEWEST_TILES = 128
 """In a block. Each block packs the filters again, so it also has two for each channel."""
+_FEWEST_RUNS = 8
+"""Of blocks that add to one sum of the filter's gradient. Threads share the runs."""
 
 
 def suits_winograd(node: Node) -> bool:
@@ -184,22 +186,25 @@ class _Winograd:
         return tiles.from_blocks(y), sums
 
     def _filter_gradient(self, image: Node, output: Node) -> Node:
-        def block(x: Node, y: Node) -> list[Node]:
+        def block(total: Node, x: Node, y: Node) -> list[Node]:
             grid = on_both_axes(self.transforms.of_output, tiles.grid(y, 2, 2))
             left = build.transpose_matrices(copied(tiles.stacked(grid)))
-            return [build.matmul(left, self._transformed(Role.IMAGE, x), _LONGEST_SUM)]
+            return [total + build.matmul(left, self._transformed(Role.IMAGE, x), _LONGEST_SUM)]
 
         depth, down, across = self.tiles[Role.IMAGE]
         stretches = zip(self.befores[Role.OUTPUT], (depth, 2 * down, 2 * across), strict=True)
         for axis, stretch in enumerate(stretches, 1):
             output = framed(output, axis, *stretch)
-        planes, rows = self._block(Role.IMAGE, 2 * _FEWEST_TILES)  # Each also stores a whole term.
+        planes, rows = self._block(Role.IMAGE, 2 * _FEWEST_TILES)  # Each also adds a whole term.
         blocks = [
             self._in_blocks(Role.IMAGE, image, planes, rows),
             tiles.in_blocks(output, (planes, 2 * rows), (0, 0)),
         ]
-        (terms,) = loops.each_block(const(True, dtypes.boolean), block, blocks, 3)
-        total = build.reshape(build.reduce(terms, ops.ADD, [0, 1, 2]), terms.shape[3:])
+        blocks = [tiles.in_runs(x, _FEWEST_RUNS) for x in blocks]
+        term = ((self.taps + 1) ** 2, self.outputs, self.depth * self.channels)
+        zeros = const(0, image.dtype, (*blocks[0].shape[:3], 1, *term))
+        (sums,) = loops.each_block(const(True, dtypes.boolean), block, [zeros, *blocks], 4, 1)
+        total = build.reshape(build.reduce(sums, ops.ADD, range(4)), term)
         channels = self.node.shape[2]
         shape = (self.outputs, self.depth, 1, self.stride, 1, self.stride, channels)
         parts = on_both_axes(self.transforms.to_filter, tiles.unstacked(total, shape))

@@ -109,6 +109,15 @@ def in_blocks(x: Node, steps: tuple[int, int], overlaps: tuple[int, int]) -> Nod
     return x
 
 
+def in_runs(x: Node, fewest: int) -> Node:
+    """Blocks with a fourth leading axis, taken from the longest. `fewest` runs or more remain."""
+    counts = x.shape[:3]
+    axis = max(range(3), key=lambda n: estimate(counts[n]))
+    length = largest_divisor(counts[axis], estimate(math.prod(counts)) // fewest)
+    x = build.reshape(x, (*counts[:axis], counts[axis] // length, length, *x.shape[axis + 1 :]))
+    return build.move_axis(x, axis + 1, 3)
+
+
 def from_blocks(x: Node) -> Node:
     """From a loop's result that is stacked in `BLOCK_ORDER`."""
     volumes, slabs, planes, bands, rows, *rest = x.shape
