@@ -86,9 +86,7 @@ MOVES = {
     "carried by a scan": lambda p: ow.scan(lambda _, x: (x, None), ow.zeros_like(p), p[None])[0],
     "rolled": lambda p: ow.roll(ow.roll(p, 1, 0), -1, 0),
     "repeated": lambda p: ow.unfold(ow.repeat(p, 2, 0), 0, 1, 2)[..., 0],
-    "a diagonal": lambda p: ow.diagonal(ow.stack([p, p])[:, None].broadcast_to((2, 2, 6, 3)))[
-        ..., 0
-    ],
+    "a diagonal": lambda p: ow.diagonal(p[None, None])[..., 0],
     "sorted": lambda p: ow.topk(ow.sort(p[None], 0), 1, 0)[0][0],
     "pooled": lambda p: ow.max_pool1d(ow.cummax(p[None], 0), 1)[0],
     "rectified": lambda p: ow.triu(ow.relu(abs(p)), -9),

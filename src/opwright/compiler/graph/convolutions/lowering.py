@@ -45,7 +45,6 @@ def lower_convolutions(graph: Graph, strides: Sequence[Strides], traits: Traits)
     if all(node.op is not ops.CONVOLVE for node in ordered(graph.results)):
         return graph
     layouts, costs = likely_strides(graph, strides), traits.costs
-    pads_first = costs.is_native
 
     def lowered(node: Node, copy: Node) -> Node:
         if node.op is not ops.CONVOLVE:
@@ -56,23 +55,24 @@ def lower_convolutions(graph: Graph, strides: Sequence[Strides], traits: Traits)
         if traits.uses_winograd and suits_winograd(copy):
             found = by_winograd(copy)
             return found if was_last or gives == Role.FILTER else copied(found)
-        direct = (transposed, _filter, _output)[gives]
-        if pads_first and was_last and _has_poor_channels(node):
-            pairs = zip(node.attr.takes, copy.inputs, strict=True)
-            a, b = (x if role == Role.FILTER else copied(x) for role, x in pairs)
-            form = Form(len(slides), False, costs)
-            return channels_last_copy(direct(form, a, b, slides, node.shape[3:]))
-        is_turned = pads_first and not was_last and _has_poor_rows(node)
-        form = Form(len(slides), was_last or is_turned, costs)
-        if is_turned or was_last:
+        is_last = _suits_channels_last(node, was_last) if costs.is_native else was_last
+        if costs.is_native and (is_last or was_last):
             a, b = (
-                x if role == Role.FILTER or not pads_first else _in_memory_order(x, layouts[old])
+                x if role == Role.FILTER else _stored(x, layouts[old], is_last)
                 for role, x, old in zip(node.attr.takes, copy.inputs, node.inputs, strict=True)
             )
-        found = direct(form, a, b, slides, node.shape[3:])
-        return copied(found) if is_turned and gives != Role.FILTER else found
+        direct = (transposed, _filter, _output)[gives]
+        found = direct(Form(len(slides), is_last, costs), a, b, slides, node.shape[3:])
+        if is_last == was_last or gives == Role.FILTER:
+            return found
+        return channels_last_copy(found) if was_last else copied(found)
 
     return graph.rebuilt(lowered)
+
+
+def _suits_channels_last(node: Node, was_last: bool) -> bool:
+    """On a core, vectors run along the last axis. The layout changes only where they are poor."""
+    return not _has_poor_channels(node) if was_last else _has_poor_rows(node)
 
 
 def _has_poor_rows(node: Node) -> bool:
@@ -91,8 +91,10 @@ def _has_poor_channels(node: Node) -> bool:
     return gives != Role.FILTER and is_dense and is_narrow and node.shape[-1] >= _SHORTEST_ROW
 
 
-def _in_memory_order(x: Node, strides: Strides) -> Node:
+def _stored(x: Node, strides: Strides, channels_last: bool) -> Node:
     """A value that is computed would otherwise be stored with its channels first."""
+    if not channels_last:
+        return copied(x)
     source = build.without_views(x)
     return x if source.op in ops.GIVEN and is_channels_last(x, strides) else channels_last_copy(x)
 
