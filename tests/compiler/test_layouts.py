@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from fuzz import test_random_graphs
-from helpers import assert_close, assert_equal, normal
+from helpers import assert_close, assert_equal, derivatives, normal
 
 import opwright as ow
 from opwright.targets.llvm import allocator, machine
@@ -187,3 +187,26 @@ def test_a_scatter_leaves_costly_work_to_a_kernel_that_threads_can_share():
     assert_close(op(terms, ids), expected.astype(np.float32))
     (scatter,) = (x for x in ow.explain(op, terms, ids).kernels if "scatter" in x.kind)
     assert scatter.bytes < terms.nbytes / 2
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("shape", [(3, 7, 45), (5, 300), (16, 160, 9)])
+def test_a_scan_along_the_last_axis_reads_no_columns(shape, reverse):
+    def step(xp, h, x):
+        return [xp.tanh(0.9 * h + x)] * 2
+
+    @ow.primitive
+    def ours(x):
+        start = ow.zeros(x.shape[:-1], x.dtype)
+        return ow.scan(lambda h, x: step(ow, h, x), start, x, axis=-1, reverse=reverse)[1]
+
+    def theirs(x):
+        h, found = 0, {}
+        for t in range(shape[-1])[:: 1 - 2 * reverse]:
+            h, found[t] = step(torch, h, x[..., t])
+        return torch.stack([found[t] for t in range(shape[-1])], -1)
+
+    x = normal(*shape)
+    for pair in zip(*(derivatives(f, [x], torch.float64) for f in (ours, theirs)), strict=True):
+        assert_close(*pair, 1e-12)
+    assert "masked.gather" not in source_of(ours, x)

@@ -24,7 +24,7 @@ def assert_agree(ours, theirs, arrays, rng):
 
     # A NaN must show where the formula has it, and nowhere else.
     leaves = [torch.tensor(x, dtype=dtype) for x in arrays]
-    leaves[0].view(-1)[rng.randrange(leaves[0].numel())] = math.nan
+    leaves[0][np.unravel_index(rng.randrange(leaves[0].numel()), leaves[0].shape)] = math.nan
     for x, y in zip(ours(*leaves), theirs(*leaves), strict=True):
         assert_same(x, y)
 
@@ -217,6 +217,8 @@ def test_recurrences_match_pytorch(seed, small_tiles):
     arrays = [
         normal(*x, seed=n) for n, x in enumerate([*shapes, shape, shape[-rng.randint(1, 2) :]])
     ]
+    if seed % 3 == 0:  # The steps are then neighbours in memory.
+        arrays = list(map(np.asfortranarray, arrays))
     ours = ow.primitive(lambda *x: run(ow, scan, *x))
     assert_agree(ours, lambda *x: run(torch, python_scan, *x), arrays, rng)
 

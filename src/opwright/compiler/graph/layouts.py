@@ -1,16 +1,18 @@
 """How each value lies in memory, or would best: as the arrays that it is made from."""
 
+import math
 from collections.abc import Sequence
 
 from opwright.compiler.graph.operands import copied
+from opwright.compiler.traits import Costs
 from opwright.ir import build, ops
 from opwright.ir.convolution import Role
 from opwright.ir.graph import Graph, ordered
-from opwright.ir.node import Node
+from opwright.ir.node import Node, Shape
 from opwright.ir.sizes import magnitude
 from opwright.ir.strides import Layout, Strides, contiguous, through_view
 
-_FEWEST_LANES = 4
+_FEWEST_LANES, _FEWEST_STEPS = 4, 8
 
 
 def is_channels_last(image: Node, strides: Strides) -> bool:
@@ -50,6 +52,32 @@ def copy_transposed_tables(graph: Graph, strides: Sequence[Strides]) -> Graph:
             return copy
         table, index = copy.inputs
         return copy.with_inputs([copies.setdefault(table, copied(table)), index])
+
+    return graph.rebuilt(replaced)
+
+
+def copy_transposed_sequences(graph: Graph, strides: Sequence[Strides], costs: Costs) -> Graph:
+    """Where the steps of a recurrence are neighbours, each would read a column, a line apart."""
+
+    def is_recurrence(node: Node) -> bool:
+        return node.op is ops.LOOP and magnitude(node.attr.serial_iterations) >= _FEWEST_STEPS
+
+    if not (costs.is_native and any(map(is_recurrence, ordered(graph.results)))):
+        return graph
+    layouts = likely_strides(graph, strides)
+
+    def reads_columns(x: Node, leading: Shape) -> bool:
+        is_wide = magnitude(math.prod(x.shape[len(leading) :])) >= _FEWEST_LANES
+        is_sequence = leading and magnitude(leading[-1]) > 1 and _is_whole(x, layouts[x])
+        return bool(is_sequence and is_wide and abs(magnitude(layouts[x][len(leading) - 1])) == 1)
+
+    def replaced(node: Node, copy: Node) -> Node:
+        if not is_recurrence(node):
+            return copy
+        pairs = enumerate(zip(node.inputs, copy.inputs, strict=True))
+        return copy.with_inputs(
+            [copied(y) if reads_columns(x, node.attr.leading(n)) else y for n, (x, y) in pairs]
+        )
 
     return graph.rebuilt(replaced)
 

@@ -18,7 +18,11 @@ from opwright.compiler.graph import (
 from opwright.compiler.graph.choices import choose
 from opwright.compiler.graph.convolutions.lowering import lower_convolutions
 from opwright.compiler.graph.endings import absorb_endings
-from opwright.compiler.graph.layouts import copy_transposed_tables, sum_channels_in_memory_order
+from opwright.compiler.graph.layouts import (
+    copy_transposed_sequences,
+    copy_transposed_tables,
+    sum_channels_in_memory_order,
+)
 from opwright.compiler.graph.operands import compute_while_packing
 from opwright.compiler.graph.pruning import prune_loops
 from opwright.compiler.graph.records import Record
@@ -74,6 +78,9 @@ def graph_passes(strides: Sequence[Strides], traits: Traits) -> Passes:
         "take short axes apart": partial(components.take_apart, rules=first),
         "sum channels in memory order": partial(sum_channels_in_memory_order, strides=strides),
         "copy transposed tables": partial(copy_transposed_tables, strides=strides),
+        "copy transposed sequences": partial(
+            copy_transposed_sequences, strides=strides, costs=traits.costs
+        ),
         "lower convolutions": partial(lower_convolutions, strides=strides, traits=traits),
         "reduce rows and columns": last.apply_to,
         "compute operands while packing": partial(compute_while_packing, costs=traits.costs),
