@@ -162,6 +162,12 @@ def op_cases(op, count):
     errors = [x.sample_input for x in op.error_inputs("cpu")] if op.error_inputs_func else []
     for sample in [*spread(samples, count), *spread(errors, count)]:
         yield make, ((sample.input, *sample.args), sample.kwargs)
+    for sample in spread(op.sample_inputs("cpu", torch.float32), 1) * op.supports_out:
+        with contextlib.suppress(RuntimeError):
+            results = op.op(sample.input, *sample.args, **sample.kwargs)
+            results = tuple(results) if isinstance(results, tuple) else results
+            out = tree_map_only(torch.Tensor, torch.zeros_like, results)
+            yield make, ((sample.input, *sample.args), sample.kwargs | {"out": out})
 
 
 def module_cases(info, count):

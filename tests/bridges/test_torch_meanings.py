@@ -1,5 +1,6 @@
 """Where an ATen op's checks or edges differ from our own op's, `from_torch` has PyTorch's."""
 
+from functools import partial
 from math import inf, nan
 
 import pytest
@@ -279,3 +280,48 @@ def test_backward_ops_translate(function):
     count = int(function is not group_norm_backward)  # PyTorch cannot differentiate that one.
     found, expected = (derivatives(f, x, count) for f in (ow.from_torch(function), function))
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("size", [3, 1 << 18])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, out: torch.aminmax(x, dim=0, out=(x[0].clone(), out))[1],
+        lambda x, out: torch.amax(x, 0, out=out),
+        lambda x, out: torch.mv(x.T, x[:, 0], out=out),
+        lambda x, out: torch.add(x[0], x[1], out=out),
+    ],
+)
+def test_an_out_of_another_dtype_is_taken_or_refused_as_in_pytorch(function, size):
+    x = ramp(2, size)
+    for dtype in (torch.float64, torch.float32, torch.int64):
+        out = torch.zeros(size, dtype=dtype)
+        try:
+            expected = function(x, out.clone())
+        except RuntimeError:
+            with pytest.raises(RuntimeError):
+                ow.from_torch(function)(x, out)
+        else:
+            torch.testing.assert_close(ow.from_torch(function)(x, out), expected)
+
+
+def test_code_on_which_dynamo_fails_runs_once_in_pytorch():
+    calls = []
+
+    @ow.from_torch
+    def covariance(x, counts):
+        calls.append(x.sum().item())
+        return torch.cov(x, fweights=counts)
+
+    for n in (2, 3, 4):  # Dynamo makes the second length symbolic, which `cov` does not take.
+        x, counts = ramp(2, n), torch.arange(1, n + 1)
+        torch.testing.assert_close(covariance(x, counts), torch.cov(x, fweights=counts))
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("compiled", [ow.from_torch, partial(torch.compile, backend="opwright")])
+def test_a_rank_is_written_to_its_out(compiled):
+    out = torch.zeros(2, dtype=torch.int64)
+    matrices = torch.stack([torch.eye(3), torch.ones(3, 3)])
+    compiled(lambda x, out: torch.linalg.matrix_rank(x, out=out))(matrices, out)
+    assert out.tolist() == [3, 1]

@@ -79,6 +79,7 @@ _OF_ANY_SIZE = """
     mm bmm mv dot addmm baddbmm addmv _softmax _log_softmax cumsum sort floor_divide masked_fill
     gather scatter scatter_add index_select index_add index_copy index_fill index_put embedding
     nll_loss_forward nll_loss2d_forward binary_cross_entropy mse_loss huber_loss smooth_l1_loss
+    amax amin aminmax
 """
 """Their arguments still fit each other when every length is cut to 2."""
 _NEED_TRUE_VALUES = ("_assert_async", "repeat_interleave")
@@ -96,7 +97,6 @@ def rehearse(func: Any, args: Any, kwargs: Any, result: Any) -> tuple[int, ...] 
         or func.is_view
         or torch.Tag.inplace_view in tags
         or name in _NEED_TRUE_VALUES
-        or any(x.is_out for x in func._schema.arguments)
         or any(x.device.type != "cpu" for x in tensors)
     ):
         return None
@@ -170,10 +170,19 @@ def _quantile(function: Any, input: torch.Tensor, q: Any, *args: Any, **kwargs: 
     return function(input, q, *args, **kwargs)
 
 
+def _matrix_rank(*args: Any, out: torch.Tensor | None = None, **kwargs: Any) -> Any:
+    """On fake tensors, PyTorch's own never writes to `out`."""
+    result = torch.linalg.matrix_rank(*args, **kwargs)
+    if out is None:
+        return result
+    return (out if out.shape == result.shape else out.resize_as_(result)).copy_(result)
+
+
 _QUANTILES = (torch.quantile, torch.nanquantile, torch.Tensor.quantile, torch.Tensor.nanquantile)
 COMPOSITES: dict[Any, Any] = {
     functional.one_hot: _one_hot,
     functional.interpolate: interpolate,
+    torch.linalg.matrix_rank: _matrix_rank,
     **{function: functools.partial(_quantile, function) for function in _QUANTILES},
 }
 """What to call in the place of functions that lose checks or symbols before an op is dispatched."""

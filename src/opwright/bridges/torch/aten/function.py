@@ -212,7 +212,9 @@ class Translated(Primitive):
         function = self.for_dynamo()
         if self._dynamo is None or self._dynamo[0] != function:
             backend = extra("opwright.bridges.torch.backend", "torch").compile_graph
-            self._dynamo = function, torch.compile(function, backend=backend)
+            # A frame on which Dynamo itself fails then runs in PyTorch, with a warning in its log.
+            lenient = torch._dynamo.config.patch(suppress_errors=True)
+            self._dynamo = function, lenient(torch.compile(function, backend=backend))
         return self._dynamo[1]
 
     _dynamo: tuple[Any, Callable[..., Any]] | None = None
