@@ -154,20 +154,25 @@ def spread(items, count):
     return items[:: max(len(items) // count, 1)][:count]
 
 
-def op_cases(op, count):
-    def make():
-        return lambda *args, **kwargs: op.op(*args, **kwargs)
+def maker(op):
+    return lambda: lambda *args, **kwargs: op.op(*args, **kwargs)
 
+
+def op_cases(op, count):
     samples = op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)
     errors = [x.sample_input for x in op.error_inputs("cpu")] if op.error_inputs_func else []
     for sample in [*spread(samples, count), *spread(errors, count)]:
-        yield make, ((sample.input, *sample.args), sample.kwargs)
+        yield maker(op), ((sample.input, *sample.args), sample.kwargs)
+
+
+def out_cases(op):
+    """These must be right, but need not be fused."""
     for sample in spread(op.sample_inputs("cpu", torch.float32), 1) * op.supports_out:
         with contextlib.suppress(RuntimeError):
             results = op.op(sample.input, *sample.args, **sample.kwargs)
             results = tuple(results) if isinstance(results, tuple) else results
             out = tree_map_only(torch.Tensor, torch.zeros_like, results)
-            yield make, ((sample.input, *sample.args), sample.kwargs | {"out": out})
+            yield maker(op), ((sample.input, *sample.args), sample.kwargs | {"out": out})
 
 
 def module_cases(info, count):
@@ -207,11 +212,12 @@ def main():
     for kind, name, subject, cases in list(subjects())[options.first :: options.every]:
         for door in options.doors if name in (options.names or [name]) else ():
             torch.manual_seed(0)
-            found = [
-                verdict(DOORS[door], make, arguments, name.startswith(UNDEFINED))
-                for make, arguments in cases(subject, options.samples)
-            ]
-            fault = next((x for x in found if x.startswith(("WRONG", "REFUSED"))), None)
+            groups = cases(subject, options.samples), out_cases(subject) if kind == "op" else ()
+            found, with_out = (
+                [verdict(DOORS[door], *case, name.startswith(UNDEFINED)) for case in group]
+                for group in groups
+            )
+            fault = next((x for x in found + with_out if x.startswith(("WRONG", "REFUSED"))), None)
             slower = (x for how in ("unfused", "partly") for x in found if x.startswith(how))
             worst = fault or next(slower, "fused")
             counts[kind, door, "faulty" if fault else worst.partition(":")[0]] += 1
