@@ -27,6 +27,9 @@ def first(function):
 X, INTEGERS = ramp(2, 3), tensor([7, -7])
 CHECKED = {  # The function, its first argument, a good second one, and bad ones.
     "cross_entropy": (functional.cross_entropy, X, [-100, 2], [0, -1], [3, 0]),
+    "select out": (lambda x, n: torch.index_select(x, 0, n, out=0 * x), X, [1, 0], [0, -1]),
+    "add out": (lambda x, n: torch.index_add(x, 0, n, x, out=0 * x), X, [1, 0], [0, -1]),
+    "copy out": (lambda x, n: torch.index_copy(x, 0, n, x, out=0 * x), X, [1, 0], [0, -1]),
     "gather": (lambda x, n: x.gather(1, n[None]), X, [0, 2], [0, -1]),
     "scatter": (lambda x, n: x.scatter(1, n[None], 5), X, [0, 2], [0, -1]),
     "scatter_add": (lambda x, n: x.scatter_add(1, n[None], x), X, [2, 2], [0, -1]),
@@ -325,3 +328,5 @@ def test_a_rank_is_written_to_its_out(compiled):
     matrices = torch.stack([torch.eye(3), torch.ones(3, 3)])
     compiled(lambda x, out: torch.linalg.matrix_rank(x, out=out))(matrices, out)
     assert out.tolist() == [3, 1]
+    with pytest.raises(RuntimeError):
+        compiled(lambda x, out: torch.linalg.matrix_rank(x, out=out))(matrices, out.bool())

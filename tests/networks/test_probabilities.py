@@ -129,6 +129,14 @@ def floored(p):
     return p
 
 
+def collected(write):
+    def run(p):
+        write(total := ow.zeros(p.shape, p.dtype), p)
+        return total
+
+    return run
+
+
 ALTERATIONS = {
     "a floor": lambda p: 1e-12 + p,
     "an average": lambda p: sum([p, p.flip(0)]) / 2,
@@ -138,6 +146,11 @@ ALTERATIONS = {
     "times a prior": lambda p: p * np.array([0.2, 0.3, 0.5]),
     "smoothed": lambda p: 0.9 * p + ow.full(p.shape, 0.1 / 3, p.dtype),
     "written to": floored,
+    "added to zeros": collected(lambda total, p: total.add_(p)),
+    "written to rows": collected(lambda total, p: [total[n].copy_(p[n]) for n in range(6)]),
+    "written by index": collected(lambda total, p: total.__setitem__(np.arange(6), p)),
+    "after plain rows": lambda p: ow.concat([ow.full((2, 3), 1 / 3, p.dtype), p[2:]]),
+    "mixed by a router": lambda p: (p[:, None] @ ow.stack([p] * 3, 1))[:, 0],
     "a complement": lambda p: (-p + 1) / 2,
     "padded": lambda p: ow.pad(p[:, :2], ((0, 0), (0, 1)), constant_values=0.1),
     "averaged over time": lambda p: ow.avg_pool1d(p.T[None], 3, 1, 1)[0].T,
@@ -262,3 +275,31 @@ def test_a_file_keeps_probabilities_apart_from_equal_logits(tmp_path):
         assert_close(ow.cross_entropy(stored[name], LABELS), expected, 1e-12)
     with pytest.raises(ow.Error, match="takes logits"):
         ow.cross_entropy(stored["altered"], LABELS)
+
+
+def test_the_products_of_two_sigmoid_towers_are_logits():
+    tower, z, _ = made("sigmoid")
+    expected = functional.cross_entropy(z.sigmoid() @ z.sigmoid().T, torch.arange(6)).detach()
+    for scores in (tower(X) @ tower(X).T, ow.einsum("ic,jc->ij", tower(X), tower(X))):
+        assert_close(ow.cross_entropy(scores, np.arange(6)), expected, 1e-12)
+
+
+@pytest.mark.parametrize(("kind", "options"), [("residual", {}), ("transformer", {"pool": True})])
+def test_a_shortcut_from_a_hidden_softmax_leaves_logits(kind, options):
+    layers = [Layer.dense(4, 3, "softmax"), Layer.dense(3, 3, "linear")]
+    network = NeuralNetwork(layers, architecture_type=kind, architecture_options=options)
+    x = ow.tensor((X if kind == "residual" else X[:, None]).astype("f"))
+    expected = functional.cross_entropy(torch.tensor(network(x).numpy()), torch.tensor(LABELS))
+    assert network.fit(x, LABELS, epochs=1)[0]["loss"] == pytest.approx(expected.item())
+    model, weights = blueprint.from_module(network, {"x": {"shape": list(x.shape)}})
+    (stored := blueprint.load(model.to_dict()).build()).load_state_dict(weights)
+    assert_close(ow.cross_entropy(stored(x), LABELS), ow.cross_entropy(network(x), LABELS))
+
+
+def test_a_total_that_jit_adds_probabilities_to_is_not_logits():
+    network, _, _ = made("softmax")
+    add = ow.jit(lambda total, x: (total.add_(network(x).detach()), None)[1])
+    for _ in range(3):
+        add(total := ow.zeros((6, 3), ow.float64), ow.tensor(X))
+        with pytest.raises(ow.Error, match="takes logits"):
+            ow.cross_entropy(total, LABELS)

@@ -34,6 +34,12 @@ def _is_head(last: Any) -> bool:
     return bool(last.input_size != last.output_size or last._gives_probabilities())
 
 
+def _after_shortcuts(layers: Layers, x: Any) -> Any:
+    """A hidden layer's probabilities are features, even where a shortcut adds them to logits."""
+    has_them = any(layer._gives_probabilities() for layer in layers)
+    return ow.as_logits(x) if has_them and not _is_head(layers[-1]) else x
+
+
 def layout(architecture: nn.Module, layers: Layers) -> Any:
     """What a built-in architecture's own weights and shortcuts were made for, if it has any."""
     if not isinstance(architecture, Residual | Attention):
@@ -57,7 +63,7 @@ class Residual(Sequential):
     def forward(self, layers: Layers, x: Any) -> Any:
         for n, layer in enumerate(layers):
             x = self.added(n, x, layer(x))
-        return x
+        return _after_shortcuts(layers, x)
 
     def added(self, n: int, before: Any, after: Any) -> Any:
         return after + self.shortcuts[n](before) if n < len(self.shortcuts) else after
@@ -128,6 +134,9 @@ class Transformer(Attention):
             nn.ModuleList(nn.LayerNorm(x.input_size) for x in blocks) for _ in range(2)
         )
         self.residual = Residual(blocks)
+
+    def forward(self, layers: Layers, x: Any) -> Any:
+        return _after_shortcuts(layers, super().forward(layers, x))
 
     def _before_attention(self, n: int, x: Any) -> Any:
         return self.attention_norms[n](x)

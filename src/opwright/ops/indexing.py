@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright.errors import ArgumentError, BoundsError, DTypeError, ShapeError, TraceError
+from opwright.frontend.tensor.probabilities import note_write
 from opwright.frontend.tensor.tensor import Array, Tensor
 from opwright.frontend.tensor.trees import leaves
 from opwright.frontend.tracing.primitive import primitive
@@ -222,9 +223,10 @@ def setitem(x: Tensor, index: Any, value: Array) -> None:
         # One value for all that the mask selects: their number is not needed, so this traces.
         _check_mask(index, x.shape, x.shape)
         assign(x, _put_where(x, index, value))
-        return
-    rest, picks = _parsed(x, _without_masks(index, x.shape))
-    assign(rest, _put(rest, picks, value) if picks else value)
+    else:
+        rest, picks = _parsed(x, _without_masks(index, x.shape))
+        assign(rest, _put(rest, picks, value) if picks else value)
+    note_write(value, x)
 
 
 @primitive

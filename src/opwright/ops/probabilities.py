@@ -115,7 +115,7 @@ def _joining(call: _Call, arrays: Any, /, *args: Any, **kwargs: Any) -> Array:
         return carried(arrays, result)
     marks = [mark for x in arrays if (mark := mark_of(x))]
     if len(marks) < len(arrays):
-        return result
+        return marked(result, None, all(x.is_sigmoid for x in marks), True) if marks else result
     if len({x.is_sigmoid for x in marks}) > 1 or any(x.logits is None for x in marks):
         is_sigmoid, is_altered = all(x.is_sigmoid for x in marks), any(x.is_altered for x in marks)
         return marked(result, None, is_sigmoid, is_altered)
@@ -142,9 +142,10 @@ def _mixing(sources: slice, call: _Call, /, *args: Any, **kwargs: Any) -> Array:
 
 
 def _contracting(call: _Call, /, *args: Any, **kwargs: Any) -> Array:
-    """A product with plain weights is how a layer makes logits."""
-    is_alone = all(mark_of(x) for x in args if not isinstance(x, str))
-    return _mixing(slice(None), call, *args, **kwargs) if is_alone else call(*args, **kwargs)
+    """A product with plain weights makes logits, as does one of two layers of sigmoids."""
+    marks = [mark_of(x) for x in args if not isinstance(x, str)]
+    is_mixture = all(marks) and (len(marks) == 1 or any(x and not x.is_sigmoid for x in marks))
+    return _mixing(slice(None), call, *args, **kwargs) if is_mixture else call(*args, **kwargs)
 
 
 def _choosing(call: _Call, condition: Array, /, *args: Any, **kwargs: Any) -> Array:
@@ -207,7 +208,7 @@ _RULES: dict[_Call, list[Any]] = {
         scatter.scatter_reduce,
         contract.embedding,
     ],
-    _contracting: [einsum.einsum, contract.outer],
+    _contracting: [einsum.einsum, contract.matmul, contract.outer],
     _joining: [shape.concat, shape.stack],
     _altering: [
         elementwise.add,

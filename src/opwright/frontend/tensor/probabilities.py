@@ -65,12 +65,18 @@ def marked_as(kind: Kind | None, x: Any) -> Any:
 
 
 def has_marks(args: Iterable[Any]) -> bool:
-    """Whether an argument is marked, or is a list that starts with a marked tensor."""
+    """Whether an argument is marked, or is a list with a marked tensor."""
     for x in args:
-        first = x[0] if type(x) in (list, tuple) and x else x
-        if getattr(first, "_mark", None):
+        if has_marks(x) if type(x) in (list, tuple) else getattr(x, "_mark", None):
             return True
     return False
+
+
+def note_write(value: Any, target: Any) -> None:
+    """What has probabilities written into it may hold them now, and so may its base."""
+    if (mark := mark_of(value)) and target.dtype.kind in "fV":
+        for x in (target, target._base):
+            marked(x, None, mark.is_sigmoid, True)
 
 
 def carried(source: Any, result: Any, move: Callable[[Any], Any] | None = None) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from opwright.autodiff.reverse import varying
 from opwright.errors import GradientError, TraceError
 from opwright.frontend.tensor import tape
+from opwright.frontend.tensor.probabilities import kind_of, marked_as
 from opwright.frontend.tensor.tape import TENSORS
 from opwright.frontend.tensor.tensor import Tensor
 from opwright.frontend.tensor.trees import Copies, leaves, map_leaves
@@ -99,6 +100,8 @@ class Variant:
         self.operation = operation_for(graph)
         self.operation.name = trace.name
         self.written = list(graph.updates)
+        self._kinds = [(n, x) for n in self.written if (x := kind_of(trace.slots[n].stand_in))]
+        """Of the inputs that have had probabilities written into them."""
         has_own = any(
             x.source and not x.stand_in._weak and n not in self.foreign
             for n, x in enumerate(trace.slots)
@@ -195,6 +198,8 @@ class Variant:
             tensors[n]._grad = next(extras)
         for n in self.grads_cleared:
             tensors[n]._grad = None
+        for n, kind in self._kinds:
+            marked_as(kind, tensors[n])
         if self.deferred:
             perform(self.deferred, list(extras), found)
         return outputs[:count]

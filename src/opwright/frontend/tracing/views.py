@@ -12,7 +12,7 @@ from opwright.compiler.graph.simplify import merge_views
 from opwright.errors import DTypeError, GradientError, ShapeError
 from opwright.frontend.tensor import tape
 from opwright.frontend.tensor.methods import METHODS
-from opwright.frontend.tensor.probabilities import carried
+from opwright.frontend.tensor.probabilities import carried, note_write
 from opwright.frontend.tensor.tape import TENSORS
 from opwright.frontend.tensor.tensor import Array, Detachment, Tensor, alias, held_by, memory_of
 from opwright.frontend.tracing.primitive import primitive
@@ -136,6 +136,7 @@ def assign(target: Tensor, value: Array) -> None:
         raise GradientError(
             "Cannot update a leaf that requires a gradient in place. Do it under ow.no_grad()."
         )
+    note_write(value, target)
     steps = tape.recipe_of(target._steps)
     if current.trace:
         if isinstance(value, Tensor):  # It may be a view of what is about to change.

@@ -170,11 +170,12 @@ def _quantile(function: Any, input: torch.Tensor, q: Any, *args: Any, **kwargs: 
     return function(input, q, *args, **kwargs)
 
 
-def _matrix_rank(*args: Any, out: torch.Tensor | None = None, **kwargs: Any) -> Any:
-    """On fake tensors, PyTorch's own never writes to `out`."""
-    result = torch.linalg.matrix_rank(*args, **kwargs)
+def into(function: Any, *args: Any, out: torch.Tensor | None = None, **kwargs: Any) -> Any:
+    """A function's result, which is also written to `out` if that is given."""
+    result = function(*args, **kwargs)
     if out is None:
         return result
+    require(torch.can_cast(result.dtype, out.dtype), f"{result.dtype} does not fit {out.dtype}.")
     return (out if out.shape == result.shape else out.resize_as_(result)).copy_(result)
 
 
@@ -182,7 +183,8 @@ _QUANTILES = (torch.quantile, torch.nanquantile, torch.Tensor.quantile, torch.Te
 COMPOSITES: dict[Any, Any] = {
     functional.one_hot: _one_hot,
     functional.interpolate: interpolate,
-    torch.linalg.matrix_rank: _matrix_rank,
+    # On fake tensors, PyTorch's own never writes to `out`.
+    torch.linalg.matrix_rank: functools.partial(into, torch.linalg.matrix_rank),
     **{function: functools.partial(_quantile, function) for function in _QUANTILES},
 }
 """What to call in the place of functions that lose checks or symbols before an op is dispatched."""
