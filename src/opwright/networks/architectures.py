@@ -34,12 +34,6 @@ def _is_head(last: Any) -> bool:
     return bool(last.input_size != last.output_size or last._gives_probabilities())
 
 
-def _after_shortcuts(layers: Layers, x: Any) -> Any:
-    """A hidden layer's probabilities are features, even where a shortcut adds them to logits."""
-    has_them = any(layer._gives_probabilities() for layer in layers)
-    return ow.as_logits(x) if has_them and not _is_head(layers[-1]) else x
-
-
 def layout(architecture: nn.Module, layers: Layers) -> Any:
     """What a built-in architecture's own weights and shortcuts were made for, if it has any."""
     if not isinstance(architecture, Residual | Attention):
@@ -63,10 +57,14 @@ class Residual(Sequential):
     def forward(self, layers: Layers, x: Any) -> Any:
         for n, layer in enumerate(layers):
             x = self.added(n, x, layer(x))
-        return _after_shortcuts(layers, x)
+        return x
 
     def added(self, n: int, before: Any, after: Any) -> Any:
-        return after + self.shortcuts[n](before) if n < len(self.shortcuts) else after
+        if n >= len(self.shortcuts):
+            return after
+        total = after + self.shortcuts[n](before)
+        # A hidden layer's probabilities are only features in the last sum.
+        return ow.as_logits(total) if n == len(self.shortcuts) - 1 else total
 
 
 class Attention(Sequential):
@@ -134,9 +132,6 @@ class Transformer(Attention):
             nn.ModuleList(nn.LayerNorm(x.input_size) for x in blocks) for _ in range(2)
         )
         self.residual = Residual(blocks)
-
-    def forward(self, layers: Layers, x: Any) -> Any:
-        return _after_shortcuts(layers, super().forward(layers, x))
 
     def _before_attention(self, n: int, x: Any) -> Any:
         return self.attention_norms[n](x)
