@@ -13,7 +13,7 @@ import numpy as np
 
 from opwright.errors import ArgumentError
 from opwright.frontend.tensor.methods import METHODS
-from opwright.frontend.tensor.probabilities import carried, mark_of, marked, unmarked
+from opwright.frontend.tensor.probabilities import Mark, carried, mark_of, marked, unmarked
 from opwright.frontend.tensor.tensor import Array
 from opwright.frontend.tensor.trees import map_leaves
 from opwright.frontend.tracing.primitive import primitive
@@ -109,13 +109,17 @@ def _selecting(call: _Call, x: Array, /, *args: Any, **kwargs: Any) -> Any:
     return map_leaves(partial(carried, x), call(x, *args, **kwargs))
 
 
+def _mixed(result: Array, marks: Sequence[Mark]) -> Array:
+    return marked(result, None, all(x.is_sigmoid for x in marks), True) if marks else result
+
+
 def _joining(call: _Call, arrays: Any, /, *args: Any, **kwargs: Any) -> Array:
     result = call(arrays, *args, **kwargs)
     if not isinstance(arrays, list | tuple):
         return carried(arrays, result)
     marks = [mark for x in arrays if (mark := mark_of(x))]
     if len(marks) < len(arrays):
-        return marked(result, None, all(x.is_sigmoid for x in marks), True) if marks else result
+        return _mixed(result, marks)
     if len({x.is_sigmoid for x in marks}) > 1 or any(x.logits is None for x in marks):
         is_sigmoid, is_altered = all(x.is_sigmoid for x in marks), any(x.is_altered for x in marks)
         return marked(result, None, is_sigmoid, is_altered)
@@ -137,8 +141,7 @@ def _altering(call: _Call, /, *args: Any, **kwargs: Any) -> Array:
 
 def _mixing(sources: slice, call: _Call, /, *args: Any, **kwargs: Any) -> Array:
     """Of an op that takes its values from the arguments at `sources`, in any shape."""
-    result, marks = call(*args, **kwargs), [mark for x in args[sources] if (mark := mark_of(x))]
-    return marked(result, None, all(x.is_sigmoid for x in marks), True) if marks else result
+    return _mixed(call(*args, **kwargs), [mark for x in args[sources] if (mark := mark_of(x))])
 
 
 def _contracting(call: _Call, /, *args: Any, **kwargs: Any) -> Array:
