@@ -30,6 +30,8 @@ CHECKED = {  # The function, its first argument, a good second one, and bad ones
     "select out": (lambda x, n: torch.index_select(x, 0, n, out=0 * x), X, [1, 0], [0, -1]),
     "add out": (lambda x, n: torch.index_add(x, 0, n, x, out=0 * x), X, [1, 0], [0, -1]),
     "copy out": (lambda x, n: torch.index_copy(x, 0, n, x, out=0 * x), X, [1, 0], [0, -1]),
+    "gather out": (lambda x, n: torch.gather(x, 1, n[None], out=0 * x[:1, :2]), X, [1, 0], [0, -1]),
+    "scatter out": (lambda x, n: torch.scatter(x, 1, n[None], x, out=0 * x), X, [1, 0], [0, -1]),
     "gather": (lambda x, n: x.gather(1, n[None]), X, [0, 2], [0, -1]),
     "scatter": (lambda x, n: x.scatter(1, n[None], 5), X, [0, 2], [0, -1]),
     "scatter_add": (lambda x, n: x.scatter_add(1, n[None], x), X, [2, 2], [0, -1]),

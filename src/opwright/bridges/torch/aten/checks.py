@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from opwright.bridges.torch.aten import outs
 from opwright.bridges.torch.aten.interpolating import interpolate
 from opwright.bridges.torch.aten.sizes import present
 from opwright.bridges.torch.eager.memory import TO_TORCH
@@ -170,21 +171,20 @@ def _quantile(function: Any, input: torch.Tensor, q: Any, *args: Any, **kwargs: 
     return function(input, q, *args, **kwargs)
 
 
-def into(function: Any, *args: Any, out: torch.Tensor | None = None, **kwargs: Any) -> Any:
-    """A function's result, which is also written to `out` if that is given."""
-    result = function(*args, **kwargs)
+def _matrix_rank(*args: Any, out: torch.Tensor | None = None, **kwargs: Any) -> Any:
+    """On fake tensors, PyTorch's own never writes to `out`."""
+    result = torch.linalg.matrix_rank(*args, **kwargs)
     if out is None:
         return result
     require(torch.can_cast(result.dtype, out.dtype), f"{result.dtype} does not fit {out.dtype}.")
-    return (out if out.shape == result.shape else out.resize_as_(result)).copy_(result)
+    return outs.written(out, result)
 
 
 _QUANTILES = (torch.quantile, torch.nanquantile, torch.Tensor.quantile, torch.Tensor.nanquantile)
 COMPOSITES: dict[Any, Any] = {
     functional.one_hot: _one_hot,
     functional.interpolate: interpolate,
-    # On fake tensors, PyTorch's own never writes to `out`.
-    torch.linalg.matrix_rank: functools.partial(into, torch.linalg.matrix_rank),
+    torch.linalg.matrix_rank: _matrix_rank,
     **{function: functools.partial(_quantile, function) for function in _QUANTILES},
 }
 """What to call in the place of functions that lose checks or symbols before an op is dispatched."""

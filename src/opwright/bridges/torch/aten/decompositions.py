@@ -9,7 +9,7 @@ import torch
 from torch._decomp import decomposition_table
 
 from opwright.bridges.torch.aten import cuda
-from opwright.bridges.torch.aten.checks import check_positions, into
+from opwright.bridges.torch.aten.checks import check_positions
 from opwright.bridges.torch.aten.formulas import FORMULAS
 
 aten = torch.ops.aten
@@ -51,11 +51,6 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._batch_norm_with_update.default: _batch_norm_with_update,
     aten.upsample_bicubic2d.default: _bicubic,
     aten.diagonal_scatter.default: _with_diagonal,
-    # PyTorch's own would count a negative index from the end.
-    **{
-        op.out: functools.partial(into, op.default)
-        for op in (aten.index_select, aten.index_add, aten.index_copy)
-    },
     # The pooled tensor gets a gradient of zero, and not none.
     _POOL_BACKWARD: lambda grad, x, *rest: x.clone().copy_(
         decomposition_table[_POOL_BACKWARD](grad, x, *rest)

@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from opwright.bridges.torch.aten import float8, sizes
+from opwright.bridges.torch.aten import float8, outs, sizes
 from opwright.bridges.torch.aten.checks import rehearse
 from opwright.bridges.torch.aten.decompositions import DECOMPOSITIONS
 from opwright.bridges.torch.aten.entries import Entry
@@ -123,9 +123,12 @@ class Mirror(TorchDispatchMode):
         if torch.Tag.inplace_view in func.tags:
             name = name.removesuffix("_")
         has_entry = name in TABLE or name in BY_RESULT or name == "as_strided"
-        if has_entry and not any(x.is_out for x in func._schema.arguments):
+        if has_entry and not outs.names_of(func):
             return self._mirror(func, name, args, kwargs)
+        copy = outs.as_copy(func, args, kwargs) if has_entry else None
         with self:
+            if copy:
+                return copy()
             if name.endswith("_") and (
                 plain := getattr(torch.ops.aten, _WITHOUT_UNDERSCORE.get(name, name[:-1]), None)
             ):
