@@ -107,7 +107,7 @@ def _plain(result: Any) -> Any:
     return result
 
 
-def _marks(result: Any) -> list[tuple[int, bool, bool]]:
+def _marks(result: Any) -> list[tuple[Any, ...]]:
     """The outputs that are a layer's probabilities."""
     return [(x.position, *kind) for x in leaves(result) if (kind := kind_of(x))]
 

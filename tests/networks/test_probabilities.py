@@ -14,7 +14,7 @@ from opwright.cortex import Interpreter
 from opwright.networks import Layer, NeuralNetwork
 
 X, LABELS = normal(6, 4).astype(np.float64), np.array([0, 2, 1, 1, 0, 2])
-BITS = np.eye(3)[LABELS]
+BITS, WEIGHTS = np.eye(3)[LABELS], np.array([0.2, 0.3, 0.5])
 
 
 def made(activation, scale=1):
@@ -161,6 +161,16 @@ ALTERATIONS = {
         ow.zeros((6, 3), p.dtype), np.arange(12) // 2, ow.concat([p, p]) / 2
     ),
     "summed by einsum": lambda p: ow.einsum("mbc->bc", ow.stack([p, p]) / 2),
+    "a weighted ensemble": lambda p: (WEIGHTS @ ow.stack([p] * 3).flatten(1)).reshape(6, 3),
+    "members last": lambda p: ow.stack([p] * 3, -1) @ WEIGHTS,
+    "members next to last": lambda p: WEIGHTS @ ow.stack([p] * 3, 1),
+    "members moved last": lambda p: ow.dot(ow.stack([p] * 3).permute(1, 2, 0), WEIGHTS),
+    "members joined": lambda p: (ow.concat([p[..., None]] * 3, -1) @ WEIGHTS[:, None])[..., 0],
+    "members of one class": lambda p: ow.stack([ow.stack([x] * 3, 1) @ WEIGHTS for x in p.T], 1),
+    "members out of jit": lambda p: ow.jit(lambda x: ow.stack([x] * 3, 2))(p) @ WEIGHTS,
+    "weighted by einsum": lambda p: ow.einsum("m,mbc->bc", WEIGHTS, ow.stack([p] * 3)),
+    "a prior by einsum": lambda p: ow.einsum("bc,c->bc", p, WEIGHTS),
+    "spread over a graph": lambda p: np.full((6, 6), 1 / 6) @ p,
     "a table": lambda p: ow.embedding(np.arange(6), p),
     "in a scan": lambda p: ow.scan(lambda _, row: (None, row * 0.5), None, p)[1],
 }
@@ -303,3 +313,58 @@ def test_a_total_that_jit_adds_probabilities_to_is_not_logits():
         add(total := ow.zeros((6, 3), ow.float64), ow.tensor(X))
         with pytest.raises(ow.Error, match="takes logits"):
             ow.cross_entropy(total, LABELS)
+
+
+MIXTURES = {
+    "by a product": lambda p: ow.stack([p] * 3, -1) @ WEIGHTS,
+    "by a sum": lambda p: (WEIGHTS[:, None, None] * ow.stack([p] * 3)).sum(0),
+}
+
+
+@pytest.mark.parametrize("classes", [1, 3])
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_weighted_ensemble_of_sigmoids_is_not_logits(name, classes):
+    mixture = MIXTURES[name](made("sigmoid")[0](X)[:, :classes])
+    with pytest.raises(ow.Error, match="takes logits"):
+        ow.binary_cross_entropy_with_logits(mixture, BITS[:, :classes])
+
+
+LAYERS = {
+    "rows": lambda m, p, w: p @ w,
+    "columns": lambda m, p, w: (w @ p.T).T,
+    "einsum": lambda m, p, w: m.einsum("bc,cd->bd", p, w),
+    "flattened members": lambda m, p, w: m.stack([p] * 3, 1).flatten(1) @ m.concat([w] * 3),
+    "after a mixture": lambda m, p, w: (m.stack([p] * 3, -1) @ w[0]) @ w,
+    "after a mean": lambda m, p, w: m.stack([p] * 3).mean(0) @ w,
+    "beside features": lambda m, p, w: m.concat([p, p @ w], 1) @ m.concat([w, w]),
+    "split again": lambda m, p, w: p.flatten().reshape(6, 3) @ w,
+    "one unit": lambda m, p, w: m.concat([p[:, :1].reshape(2, 3, 1)[0] @ w[:1]] * 2),
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ow.jit])
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_product_over_the_classes_makes_logits(name, activation, wrap):
+    network, z, _ = made(activation)
+    p, w = z.detach().softmax(-1) if activation == "softmax" else z.detach().sigmoid(), X[:3, :3]
+    expected = functional.cross_entropy(
+        LAYERS[name](torch, p, torch.tensor(w)), torch.tensor(LABELS)
+    )
+    logits = wrap(lambda p: LAYERS[name](ow, p, ow.tensor(w)))(network(X))
+    assert_close(ow.cross_entropy(logits, LABELS), expected, 1e-12)
+
+
+def test_a_file_keeps_the_axis_of_the_classes(tmp_path):
+    ow.save(ow.stack([made("softmax")[0](X)] * 3, -1), tmp_path / "members")
+    with pytest.raises(ow.Error, match="takes logits"):
+        ow.cross_entropy(ow.load(tmp_path / "members") @ WEIGHTS, LABELS)
+
+
+def test_cortex_may_keep_its_examples_in_columns():
+    loss = Interpreter().run("""
+        let hidden := sigmoid[tensor[[0.0, 0.0], [0.0, 0.0]]]
+        let logits := matmul[tensor[[2.0, 0.0], [0.0, 0.0]], hidden]
+        cross_entropy[transpose[logits], tensor[0, 0]]
+    """)
+    assert_close(loss, np.log1p(np.exp(-1)))

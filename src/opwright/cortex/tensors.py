@@ -130,12 +130,14 @@ def _flatten(x: Any, start_axis: Any = 0.0, end_axis: Any = -1.0) -> Any:
 
 def _softmax(x: Any, axis: int = -1) -> Any:
     """Marked as a softmax layer's output is, so that `cross_entropy` does not repeat it."""
-    return marked(ow.softmax(x, axis), ow.log_softmax(x, axis))
+    p = ow.softmax(x, axis)
+    return marked(p, ow.log_softmax(x, axis), classes=[axis % p.ndim - p.ndim] if p.ndim else [])
 
 
 def _sigmoid(x: Any) -> Any:
     # The logits are a copy, since the program may write to its `x`.
-    return marked(ow.sigmoid(x), x.clone() if isinstance(x, DENSE) else None, is_sigmoid=True)
+    p, logits = ow.sigmoid(x), x.clone() if isinstance(x, DENSE) else None
+    return marked(p, logits, is_sigmoid=True, classes=range(-p.ndim, 0))
 
 
 def _within(name: str, context: Callable[..., Any]) -> Builtin:

@@ -13,7 +13,7 @@ from opwright.frontend.tensor.tensor import Array, Tensor
 from opwright.frontend.tracing.primitive import primitive
 from opwright.frontend.tracing.trace import node_of, wrap
 from opwright.ir import build, ops
-from opwright.ir.node import Node
+from opwright.ir.node import Node, Shape
 from opwright.ops.checks import promoted
 from opwright.ops.create import arange
 from opwright.ops.tables import MOST_TERMS, over_nonzeros, sparse_table
@@ -39,7 +39,7 @@ def einsum(subscripts: str, *operands: Array) -> Array:
     if not isinstance(subscripts, str) or not operands:
         raise ArgumentError("einsum needs subscripts such as 'ij,jk->ik', and then its operands.")
     arrays = [wrap(node) for node in promoted(operands)[0]]
-    inputs, output = _parse(subscripts, arrays)
+    inputs, output = labels_of(subscripts, [x.shape for x in arrays])
     lengths: dict[Label, int] = {}
     for array, labels in zip(arrays, inputs, strict=True):
         for label, length in zip(labels, array.shape, strict=True):
@@ -57,21 +57,20 @@ def einsum(subscripts: str, *operands: Array) -> Array:
     return _contract(terms, output)
 
 
-def _parse(subscripts: str, arrays: Sequence[Tensor]) -> tuple[list[list[Label]], list[Label]]:
+def labels_of(subscripts: str, shapes: Sequence[Shape]) -> tuple[list[list[Label]], list[Label]]:
+    """Of each operand's axes, and of the result's."""
     left, arrow, right = "".join(subscripts.split()).partition("->")
     matches = [_TERM.fullmatch(text) for text in (*left.split(","), right)]
     *given, wanted = [match.groups("") for match in matches if match] or [("", "", "")]
-    if not all(matches) or len(given) != len(arrays):
+    if not all(matches) or len(given) != len(shapes):
         raise ArgumentError(
-            f"einsum cannot read {subscripts!r} as subscripts for {len(arrays)} operands."
+            f"einsum cannot read {subscripts!r} as subscripts for {len(shapes)} operands."
         )
     inputs: list[list[Label]] = []
-    for (head, dots, tail), array in zip(given, arrays, strict=True):
-        spare = array.ndim - len(head + tail)
+    for (head, dots, tail), shape in zip(given, shapes, strict=True):
+        spare = len(shape) - len(head + tail)
         if spare < 0 or (spare and not dots):
-            raise ShapeError(
-                f"einsum cannot fit {head + dots + tail!r} to the shape {array.shape}."
-            )
+            raise ShapeError(f"einsum cannot fit {head + dots + tail!r} to the shape {shape}.")
         inputs.append([*head, *range(-spare, 0), *tail])
     used = [label for labels in inputs for label in labels]
     batch = sorted({label for label in used if isinstance(label, int)})

@@ -2,10 +2,10 @@
 
 Ops that only move elements keep the mark. Losses that take logits are given the layer's logits.
 After arithmetic they refuse: `p + 1e-12` is meant as probabilities, but `10 * p` as logits.
-An op with no rule here gives no probabilities: a logarithm, a norm, or a product with weights.
+An op with no rule here gives no probabilities: a logarithm, a norm, or a layer.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from opwright.errors import ArgumentError
 from opwright.frontend.tensor.methods import METHODS
-from opwright.frontend.tensor.probabilities import Mark, carried, mark_of, marked, unmarked
+from opwright.frontend.tensor.probabilities import carried, classes_in, mark_of, marked, unmarked
 from opwright.frontend.tensor.tensor import Array
 from opwright.frontend.tensor.trees import map_leaves
 from opwright.frontend.tracing.primitive import primitive
@@ -40,17 +40,20 @@ from opwright.ops import (
     sort,
 )
 from opwright.ops.activate import log_sigmoid, log_softmax, softmax
+from opwright.ops.einsum import Label
 from opwright.ops.elementwise import clip, exp, expm1, log, log1p, where
 from opwright.runtime.context import recordable
 
 _Call = Callable[..., Any]
+_Labels = tuple[Sequence[Sequence[Label]], Sequence[Label]]
+"""A product as `einsum` would write it: the axes of each operand, and of the result."""
 
 
 @recordable
 def probabilities(x: Array, *, sigmoid: bool = False) -> Array:
     """The softmax along the last axis, or the sigmoid, which a loss will not take for logits."""
     if sigmoid:
-        return marked(activate.sigmoid(x), x, True)
+        return marked(activate.sigmoid(x), x, True, classes=[-1] if x.ndim else [])
     return marked(softmax(x), log_softmax(x))
 
 
@@ -109,30 +112,48 @@ def _selecting(call: _Call, x: Array, /, *args: Any, **kwargs: Any) -> Any:
     return map_leaves(partial(carried, x), call(x, *args, **kwargs))
 
 
-def _mixed(result: Array, marks: Sequence[Mark]) -> Array:
-    return marked(result, None, all(x.is_sigmoid for x in marks), True) if marks else result
+def _mixed(result: Array, sources: Sequence[Any], classes: Iterable[int] | None = None) -> Array:
+    """`result` is computed from `sources`, of which some may be plain."""
+    if not (sources := [x for x in sources if mark_of(x)]):
+        return result
+    if classes is None:
+        classes = [axis for x in sources for axis in classes_in(result.shape, x)]
+    return marked(result, None, all(x._mark.is_sigmoid for x in sources), True, classes)
 
 
-def _joining(call: _Call, arrays: Any, /, *args: Any, **kwargs: Any) -> Array:
-    result = call(arrays, *args, **kwargs)
+def _joining(call: _Call, arrays: Any, /, axis: int = 0) -> Array:
+    result = call(arrays, axis)
     if not isinstance(arrays, list | tuple):
         return carried(arrays, result)
     marks = [mark for x in arrays if (mark := mark_of(x))]
+    classes = [n for mark in marks for n in mark.classes]
+    if result.ndim > np.ndim(arrays[0]):
+        classes = [n - (n <= axis % result.ndim - result.ndim) for n in classes]
     if len(marks) < len(arrays):
-        return _mixed(result, marks)
-    if len({x.is_sigmoid for x in marks}) > 1 or any(x.logits is None for x in marks):
-        is_sigmoid, is_altered = all(x.is_sigmoid for x in marks), any(x.is_altered for x in marks)
-        return marked(result, None, is_sigmoid, is_altered)
-    return marked(result, call([x.logits for x in marks], *args, **kwargs), marks[0].is_sigmoid)
+        return _mixed(result, arrays, classes)
+    is_sigmoid, is_altered = all(x.is_sigmoid for x in marks), any(x.is_altered for x in marks)
+    has_logits = all(x.logits is not None and x.is_sigmoid == is_sigmoid for x in marks)
+    logits = call([x.logits for x in marks], axis) if has_logits else None
+    return marked(result, logits, is_sigmoid, is_altered, classes)
 
 
 def _altered(result: Array, operands: Sequence[Any]) -> Array:
     """A gate on another array gives a plain one: a sigmoid, or a softmax that is broadcast."""
-    arrays = [(x.shape, mark_of(x)) for x in operands if getattr(x, "shape", ())]
-    of_softmax = [shape for shape, mark in arrays if mark and not mark.is_sigmoid]
-    is_alone = arrays and all(mark for _, mark in arrays)
-    is_plain = not is_alone and not any(same(shape, result.shape) for shape in of_softmax)
-    return result if is_plain else marked(result, None, not of_softmax, True)
+    arrays = [x for x in operands if getattr(x, "shape", ())]
+    plain = [x.shape for x in arrays if not mark_of(x)]
+
+    def is_gate(x: Array) -> bool:
+        """A weight for each member of an ensemble is the same for all of the classes."""
+        if not same(x.shape, result.shape):
+            return True
+        varies = (len(s) >= -n and not same(s[n], 1) for s in plain for n in x._mark.classes)
+        return x._mark.is_sigmoid and (any(varies) or any(same(s, x.shape) for s in plain))
+
+    return (
+        result
+        if plain and all(is_gate(x) for x in arrays if mark_of(x))
+        else _mixed(result, arrays)
+    )
 
 
 def _altering(call: _Call, /, *args: Any, **kwargs: Any) -> Array:
@@ -141,14 +162,47 @@ def _altering(call: _Call, /, *args: Any, **kwargs: Any) -> Array:
 
 def _mixing(sources: slice, call: _Call, /, *args: Any, **kwargs: Any) -> Array:
     """Of an op that takes its values from the arguments at `sources`, in any shape."""
-    return _mixed(call(*args, **kwargs), [mark for x in args[sources] if (mark := mark_of(x))])
+    return _mixed(call(*args, **kwargs), args[sources])
 
 
-def _contracting(call: _Call, /, *args: Any, **kwargs: Any) -> Array:
-    """A product with plain weights makes logits, as does one of two layers of sigmoids."""
-    marks = [mark_of(x) for x in args if not isinstance(x, str)]
-    is_mixture = all(marks) and (len(marks) == 1 or any(x and not x.is_sigmoid for x in marks))
-    return _mixing(slice(None), call, *args, **kwargs) if is_mixture else call(*args, **kwargs)
+def _contracting(labels_of: Callable[..., _Labels], call: _Call, /, *args: Any) -> Array:
+    """A product with weights is a layer if it sums over the classes, and otherwise a mixture."""
+    result, operands = call(*args), [x for x in args if not isinstance(x, str)]
+    inputs, output = labels_of(*args)
+    sources = [(x, labels) for x, labels in zip(operands, inputs, strict=True) if mark_of(x)]
+
+    def is_mixed(x: Array, labels: Sequence[Label]) -> bool:
+        summed = set(labels) - set(output)
+        if len(sources) == len(operands):  # Two layers of sigmoids make logits.
+            return len(operands) == 1 or not x._mark.is_sigmoid
+        if not summed:
+            return not x._mark.is_sigmoid and same(x.size, result.size)
+        return not any(labels[n] in summed for n in x._mark.classes)
+
+    if not any(is_mixed(*source) for source in sources):
+        return result
+    classes = {labels[n] for x, labels in sources for n in x._mark.classes}
+    return _mixed(result, operands, [n for n in range(-len(output), 0) if output[n] in classes])
+
+
+def _einsum_labels(subscripts: str, *operands: Array) -> _Labels:
+    return einsum.labels_of(subscripts, list(map(np.shape, operands)))
+
+
+def _matmul_labels(a: Array, b: Array) -> _Labels:
+    left, right = "...i" * (np.ndim(a) > 1), "...kj" if np.ndim(b) > 1 else "k"
+    return _einsum_labels(f"{left}k,{right}->...{left[3:]}{right[4:]}", a, b)
+
+
+def _dot_labels(a: Array, b: Array) -> _Labels:
+    left, right = list(range(np.ndim(a))), list(range(-np.ndim(b), 0))
+    if left and right:
+        right[max(len(right) - 2, 0)] = left[-1]
+    return [left, right], [n for n in (*left, *right) if (n in left) != (n in right)]
+
+
+def _outer_labels(a: Array, b: Array) -> _Labels:
+    return [["i"] * np.ndim(a), ["j"] * np.ndim(b)], ["i", "j"]
 
 
 def _choosing(call: _Call, condition: Array, /, *args: Any, **kwargs: Any) -> Array:
@@ -211,7 +265,10 @@ _RULES: dict[_Call, list[Any]] = {
         scatter.scatter_reduce,
         contract.embedding,
     ],
-    _contracting: [einsum.einsum, contract.matmul, contract.outer],
+    partial(_contracting, _einsum_labels): [einsum.einsum],
+    partial(_contracting, _matmul_labels): [contract.matmul],
+    partial(_contracting, _dot_labels): [contract.dot],
+    partial(_contracting, _outer_labels): [contract.outer],
     _joining: [shape.concat, shape.stack],
     _altering: [
         elementwise.add,

@@ -1,9 +1,18 @@
 """The mark on a tensor that a softmax or sigmoid layer gave, so that no loss squashes it again."""
 
 from collections.abc import Callable, Iterable
+from functools import reduce
+from itertools import takewhile
 from typing import Any, NamedTuple
 
+from opwright.ir import ops
+from opwright.ir.node import Node, Shape
+from opwright.ir.sizes import same
+from opwright.ir.strides import reshape_groups
 from opwright.runtime.context import current
+
+Axes = tuple[int, ...]
+"""Counted from the end, so that broadcasting keeps them."""
 
 
 class Mark(NamedTuple):
@@ -13,6 +22,8 @@ class Mark(NamedTuple):
     """Whether the logits are log-odds. Otherwise they are the logarithms of the probabilities."""
     is_altered: bool
     """By a write or by arithmetic. It may hold probabilities or logits now."""
+    classes: Axes
+    """Where one layer's outputs lie. A weighted sum along any other axis is a mixture."""
     stamp: Any
     """The tensor's count of writes, or its node in a trace, when it was marked."""
 
@@ -22,6 +33,7 @@ class Kind(NamedTuple):
 
     is_sigmoid: bool
     is_altered: bool
+    classes: Axes = (-1,)
 
 
 def _stamp(x: Any) -> Any:
@@ -30,10 +42,16 @@ def _stamp(x: Any) -> Any:
     return getattr(x if getattr(x, "_viewed", None) is None else x._viewed, "_node", None)
 
 
-def marked(x: Any, logits: Any = None, is_sigmoid: bool = False, is_altered: bool = False) -> Any:
+def marked(
+    x: Any,
+    logits: Any = None,
+    is_sigmoid: bool = False,
+    is_altered: bool = False,
+    classes: Iterable[int] = (-1,),
+) -> Any:
     """`x` itself. Another library's array cannot hold a mark."""
     if hasattr(type(x), "_mark"):
-        x._mark = Mark(logits, is_sigmoid, is_altered, _stamp(x))
+        x._mark = Mark(logits, is_sigmoid, is_altered, tuple(sorted(set(classes))), _stamp(x))
     return x
 
 
@@ -57,7 +75,7 @@ def mark_of(x: Any) -> Mark | None:
 def kind_of(x: Any) -> Kind | None:
     """None for a plain array."""
     mark = getattr(x, "_mark", None) and mark_of(x)
-    return Kind(mark.is_sigmoid, mark.is_altered) if mark else None
+    return Kind(mark.is_sigmoid, mark.is_altered, mark.classes) if mark else None
 
 
 def marked_as(kind: Kind | None, x: Any) -> Any:
@@ -75,13 +93,54 @@ def has_marks(args: Iterable[Any]) -> bool:
 def note_write(value: Any, target: Any) -> None:
     """What has probabilities written into it may hold them now, and so may its base."""
     if (mark := mark_of(value)) and target.dtype.kind in "fV":
-        for x in (target, target._base):
-            marked(x, None, mark.is_sigmoid, True)
+        for x in (target, target if target._base is None else target._base):
+            marked(x, None, mark.is_sigmoid, True, classes_in(x.shape, value))
 
 
-def carried(source: Any, result: Any, move: Callable[[Any], Any] | None = None) -> Any:
+def carried(
+    source: Any,
+    result: Any,
+    move: Callable[[Any], Any] | None = None,
+    views: Iterable[Node] | None = None,
+) -> Any:
     """`result`, whose elements are those of `source`. `move` rearranges the logits likewise."""
     if result is not source and (mark := mark_of(source)) and result.dtype.kind in "fV":
         logits = move(mark.logits) if move and mark.logits is not None else None
-        marked(result, logits, mark.is_sigmoid, mark.is_altered)
+        classes = (
+            classes_in(result.shape, source)
+            if views is None
+            else reduce(_through, views, mark.classes)
+        )
+        marked(result, logits, mark.is_sigmoid, mark.is_altered, classes)
     return result
+
+
+def classes_in(shape: Shape, source: Any) -> Axes:
+    """The class axes of `source`, once axes have come or gone. One that may be either is lost."""
+    found = []
+    for axis in source._mark.classes:
+        places = {axis, source.ndim + axis - len(shape)}
+        fitting = [n for n in places if -len(shape) <= n < 0 and same(shape[n], source.shape[axis])]
+        found += [] if len(fitting) > 1 else fitting or [axis]
+    return tuple(axis for axis in found if axis >= -len(shape))
+
+
+def _through(classes: Axes, view: Node) -> Axes:
+    old = view.inputs[0].shape
+    if view.op is ops.PERMUTE:
+        return tuple(view.attr.index(len(old) + axis) - view.ndim for axis in classes)
+    if view.op is not ops.RESHAPE or not view.size:
+        return classes
+    groups = reshape_groups(old, view.shape)
+    # Classes that were merged with other axes are the innermost, when those are split off again.
+    found = [
+        news[-1] - view.ndim for olds, news in groups if any(n - len(old) in classes for n in olds)
+    ]
+    # An axis of length 1 is in no group. It stays last unless another such axis joins it.
+    if -1 in classes and _last_units(old) >= _last_units(view.shape) > 0:
+        found.append(-1)
+    return tuple(found)
+
+
+def _last_units(shape: Shape) -> int:
+    return len(list(takewhile(lambda length: same(length, 1), reversed(shape))))

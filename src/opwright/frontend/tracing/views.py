@@ -63,7 +63,7 @@ def view(x: Tensor, make: Callable[[Node], Node]) -> Tensor:
         viewed._detachment = x._detachment
         viewed._steps_since_detached = _shortened((*x._steps_since_detached, *steps))
     if x._mark:
-        carried(x, viewed, lambda logits: view(logits, make))
+        carried(x, viewed, lambda logits: view(logits, make), steps)
     return viewed
 
 
