@@ -172,6 +172,8 @@ class _Lowering:
             return [*self.write(base, target), self._scatter(value, target)]
         if value.op is ops.RESHAPE or value.op is COPY:
             (source,) = value.inputs
+            if (joined := without_reshapes(source)).op is ops.CONCAT and joined not in self.stored:
+                source = joined
             return self.write(source, View(target.buffer, Layout(0, contiguous(source.shape))))
         return self.write(value, target, defining=True)
 

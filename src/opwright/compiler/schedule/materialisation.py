@@ -112,13 +112,9 @@ def _count_uses(nodes: Sequence[Node], results: Sequence[Node]) -> Counter[Node]
 
 def _required(nodes: Sequence[Node], results: Sequence[Node], uses: Counter[Node]) -> set[Node]:
     materialised = {without_reshapes(node) for node in results}
-    nested = {
-        piece
-        for node in nodes
-        if node.op is ops.CONCAT
-        for piece in node.inputs
-        if uses[piece] == 1
-    }
+    pieces = [piece for node in nodes if node.op is ops.CONCAT for piece in node.inputs]
+    pieces += [without_reshapes(node.inputs[0]) for node in nodes if node.op is COPY]
+    nested = {piece for piece in pieces if uses[piece] == 1}
     in_prologues = _only_in_prologues(nodes, results)
     for node in nodes:
         if node.op in _ALWAYS or (node.op is ops.CONCAT and node not in nested):

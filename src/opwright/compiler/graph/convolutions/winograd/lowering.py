@@ -12,7 +12,7 @@ import math
 from opwright.compiler.graph.convolutions.form import framed
 from opwright.compiler.graph.convolutions.winograd import tiles
 from opwright.compiler.graph.convolutions.winograd.transforms import FOR_TAPS, on_both_axes
-from opwright.compiler.graph.operands import copied
+from opwright.compiler.graph.operands import copied, prologue
 from opwright.ir import build, dtypes, loops, ops
 from opwright.ir.convolution import Role, arrays_of, convolve, multiplications
 from opwright.ir.node import Node, cast, const
@@ -172,7 +172,8 @@ class _Winograd:
         shape = (planes, rows, self.tiles[source][2], filters.shape[-1])
 
         def block(x: Node, filters: Node) -> list[Node]:
-            products = build.matmul(self._transformed(source, x), filters, _LONGEST_SUM)
+            x = self._transformed(source, x)
+            products = build.matmul(prologue(x) if self.depth > 1 else x, filters, _LONGEST_SUM)
             grid, stride = tiles.unstacked(products, shape), self._stride_of(self.gives)
             grid = [[tiles.spread(x, stride) for x in row] for row in grid]
             parts = on_both_axes(self.transforms.to_output, grid)
@@ -186,10 +187,17 @@ class _Winograd:
         return tiles.from_blocks(y), sums
 
     def _filter_gradient(self, image: Node, output: Node) -> Node:
+        is_deep = self.depth > 1
+
         def block(total: Node, x: Node, y: Node) -> list[Node]:
             grid = on_both_axes(self.transforms.of_output, tiles.grid(y, 2, 2))
-            left = build.transpose_matrices(copied(tiles.stacked(grid)))
-            return [total + build.matmul(left, self._transformed(Role.IMAGE, x), _LONGEST_SUM)]
+            x, y = self._transformed(Role.IMAGE, x), tiles.stacked(grid)
+            # The image's tiles are read in place. Those of several planes can be only on the left.
+            if is_deep:
+                pair = prologue(build.transpose_matrices(x)), y
+            else:
+                pair = build.transpose_matrices(copied(y)), prologue(x)
+            return [total + build.matmul(*pair, _LONGEST_SUM)]
 
         depth, down, across = self.tiles[Role.IMAGE]
         stretches = zip(self.befores[Role.OUTPUT], (depth, 2 * down, 2 * across), strict=True)
@@ -201,10 +209,12 @@ class _Winograd:
             tiles.in_blocks(output, (planes, 2 * rows), (0, 0)),
         ]
         blocks = [tiles.in_runs(x, _FEWEST_RUNS) for x in blocks]
-        term = ((self.taps + 1) ** 2, self.outputs, self.depth * self.channels)
+        sides = (self.outputs, self.depth * self.channels)
+        term = ((self.taps + 1) ** 2, *(sides[::-1] if is_deep else sides))
         zeros = const(0, image.dtype, (*blocks[0].shape[:3], 1, *term))
         (sums,) = loops.each_block(const(True, dtypes.boolean), block, [zeros, *blocks], 4, 1)
         total = build.reshape(build.reduce(sums, ops.ADD, range(4)), term)
+        total = copied(build.transpose_matrices(total)) if is_deep else total
         channels = self.node.shape[2]
         shape = (self.outputs, self.depth, 1, self.stride, 1, self.stride, channels)
         parts = on_both_axes(self.transforms.to_filter, tiles.unstacked(total, shape))

@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 
 from opwright.compiler.graph.convolutions.winograd.transforms import Grid
-from opwright.compiler.graph.operands import prologue
 from opwright.ir import build
 from opwright.ir.node import Node, Shape
 from opwright.ir.sizes import estimate
@@ -77,8 +76,7 @@ def stacked(parts: Grid, depth: int = 1) -> Node:
     shape = (1, planes, math.prod(space), 1, channels)
     x = build.concat([build.reshape(x, shape) for row in parts for x in row], 0)
     x = build.window(x, build.Window(1, 3, 1, 1), planes - depth + 1, depth)
-    x = build.reshape(x, (x.shape[0], x.shape[1] * x.shape[2], depth * channels))
-    return prologue(x) if depth > 1 else x
+    return build.reshape(x, (x.shape[0], x.shape[1] * x.shape[2], depth * channels))
 
 
 def unstacked(x: Node, shape: Shape) -> Grid:
