@@ -98,6 +98,39 @@ def test_windows_match_pytorch(seed, request):
 
 
 @each_seed
+def test_bfloat16_convolutions_of_small_integers_are_exact(seed):
+    """With channels enough for a core to multiply them in pairs."""
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    axes, groups = rng.choice((1, 2, 2, 3)), rng.choice((1, 1, 2))
+    given, made = (rng.choice((16, 17, 18, 34, 70)) for _ in range(2))
+    taps, stride, dilation = (
+        [rng.choice(x) for _ in range(axes)] for x in ((1, 2, 3, 3), *[(1, 1, 2)] * 2)
+    )
+    space = [
+        (n - 1) * d + rng.randint(1, 40 // axes**2) for n, d in zip(taps, dilation, strict=True)
+    ]
+    padding, is_transposed = [rng.randint(0, n // 2) for n in taps], rng.random() < 0.4
+    function = getattr(functional, f"conv{'_transpose' * is_transposed}{axes}d")
+    pair = (groups * given, made) if is_transposed else (groups * made, given)
+
+    def integers(*shape):
+        return torch.randint(-3, 4, shape, generator=generator).double()
+
+    def formula(x, w):
+        return function(x.relu(), w, None, stride, padding, groups=groups, dilation=dilation)
+
+    x, w = integers(rng.choice((1, 2, 4, 10)), groups * given, *space), integers(*pair, *taps)
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if rng.random() < 0.4 else x
+    cotangent, results = integers(*formula(x, w).shape), []
+    for run, dtype in (ow.from_torch(formula, fullgraph=True), torch.bfloat16), (formula, x.dtype):
+        leaves = [y.to(dtype).requires_grad_() for y in (x, w)]
+        y = run(*leaves)
+        results.append([y, *torch.autograd.grad(y, leaves, cotangent.to(dtype))])
+    for ours, theirs in zip(*results, strict=True):
+        assert torch.equal(ours, theirs.bfloat16())
+
+
+@each_seed
 def test_contractions_match_pytorch(seed, small_tiles):
     rng = random.Random(seed)
     rows, count, picks = rng.choice((5, 20, 70, 130)), rng.choice((1, 3, 8)), rng.choice((1, 2))

@@ -56,6 +56,8 @@ class Costs(NamedTuple):
     """Of the tiles that one kernel can hold in registers. With 0, a loop runs several kernels."""
     half_side: int = 0
     """The same for 16-bit products, if those go to tensor cores."""
+    halves: tuple[str, ...] = ()
+    """The names of the dtypes whose products run faster once their operands are rounded."""
     loop_budget: int = 0
     """A greater budget for the tiles of a loop that runs several kernels."""
     programs: int = 1

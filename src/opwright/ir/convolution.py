@@ -64,4 +64,5 @@ def multiplications(product: Node) -> int:
         return arrays[Role.OUTPUT].size * math.prod(arrays[Role.FILTER].shape[2:])
     if product.op is ops.GROUPED_MATMUL:
         return product.inputs[0].size * product.shape[-1]
-    return product.size * product.inputs[0].shape[-1]
+    terms = 2 if product.op is ops.PAIRED_MATMUL else 1
+    return terms * product.size * product.inputs[0].shape[-1]

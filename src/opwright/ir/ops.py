@@ -107,6 +107,8 @@ CONVOLVE = Op("convolve")  # a `Convolution`
 # (a, b, bounds). Group n has the rows of `a` from `bounds[n]` to `bounds[n + 1]`, and they meet
 # `b[n]`. With the attr True it has those of the inner axis, and gives the n-th matrix of a stack.
 GROUPED_MATMUL = Op("grouped_matmul")
+PAIRED_MATMUL = Op("paired_matmul")
+"""A core's, on operands whose float32 words each hold two bfloat16 terms."""
 GATHER = Op("gather")  # axis; as numpy.take_along_axis
 SCATTER_ADD = Op("scatter_add")  # axis; the transpose of GATHER, added to a base
 SCATTER_MAX = Op("scatter_max")  # axis; likewise, but the greatest stays. Of int32 or int64 alone
@@ -132,7 +134,7 @@ ON_GRID = "on a grid"
 GRADIENT_MARKERS = frozenset({STOP_GRADIENT, ALIAS, OVERWRITE, REPLACE})
 SCATTERS = {SCATTER_ADD: ADD, SCATTER_MAX: MAX}
 """How each combines the values that meet."""
-PRODUCTS = frozenset({MATMUL, CONVOLVE, GROUPED_MATMUL})
+PRODUCTS = frozenset({MATMUL, CONVOLVE, GROUPED_MATMUL, PAIRED_MATMUL})
 GIVEN = frozenset({INPUT, ARRAY, LIVE})
 """Values that are in memory before a program starts."""
 VIEWS = frozenset({RESHAPE, PERMUTE, BROADCAST, SLICE})

@@ -5,20 +5,22 @@ or explicitly cast.
 """
 
 from opwright.compiler.graph.half_products import as_rounded
+from opwright.compiler.traits import Costs
 from opwright.ir import dtypes, ops
-from opwright.ir.convolution import Role, arrays_of
+from opwright.ir.convolution import Role, arrays_of, multiplications
 from opwright.ir.dtypes import HALF_FLOATS, float32
 from opwright.ir.graph import Graph, ordered, set_origin
 from opwright.ir.loops import all_nodes, with_body
 from opwright.ir.node import Node, cast, placeholder, rounded
+from opwright.ir.sizes import estimate
 
 _MOVES = ops.VIEWS | {ops.GATHER}
 
 
-def widen(graph: Graph, *, inside_loop: bool = False, rounds: bool = False) -> Graph:
+def widen(graph: Graph, costs: Costs, *, inside_loop: bool = False) -> Graph:
     """A loop takes and gives float32, so that long sums of gradients do not stall.
 
-    If it `rounds`, the operands of 16-bit products are rounded, or marked to be so later.
+    Where a product gains by it, its operands are rounded, or marked to be so later.
     """
     if not any(node.dtype in HALF_FLOATS for node in (*graph.inputs, *all_nodes(graph))):
         return graph
@@ -36,7 +38,7 @@ def widen(graph: Graph, *, inside_loop: bool = False, rounds: bool = False) -> G
         inputs = [wide[source] for source in node.inputs]
         if node.op is ops.BITCAST and (source := node.inputs[0]).dtype in HALF_FLOATS:
             inputs = [narrow.get(source) or rounded(inputs[0], source.dtype)]
-        wide[node] = cast(stored, float32) if stored else _wide(node, inputs, rounds)
+        wide[node] = cast(stored, float32) if stored else _wide(node, inputs, costs)
         set_origin(wide[node], node.origin)
     if inside_loop:
         return Graph(tuple(wide[x] for x in graph.inputs), tuple(wide[y] for y in graph.outputs))
@@ -70,12 +72,20 @@ def _copied(node: Node, wide: dict[Node, Node], narrow: dict[Node, Node]) -> Nod
     return None
 
 
-def _wide(node: Node, inputs: list[Node], rounds: bool) -> Node:
+def _gains_by_rounding(product: Node, costs: Costs) -> bool:
+    """A core saves half of the multiplications, and may spend a kernel on each operand."""
+    if product.dtype.name not in costs.halves:
+        return False
+    return not costs.is_native or estimate(multiplications(product)) / 2 > 2 * costs.step
+
+
+def _wide(node: Node, inputs: list[Node], costs: Costs) -> Node:
     dtype = dtypes.widened(node.dtype)
     if node.op is ops.LOOP:
-        rounds &= not node.attr.carried  # A recurrence would round its weights in every step.
-        return with_body(node, lambda body: widen(body, inside_loop=True, rounds=rounds), inputs)
-    if rounds and node.dtype in HALF_FLOATS and node.op in ops.PRODUCTS:
+        if node.attr.carried:  # A recurrence would round its weights in every step.
+            costs = costs._replace(halves=())
+        return with_body(node, lambda body: widen(body, costs, inside_loop=True), inputs)
+    if node.op in ops.PRODUCTS and _gains_by_rounding(node, costs):
         if node.op is ops.MATMUL:
             is_outer = inputs[0].shape[-1] == 1  # Tensor cores have nothing to add up.
             return Node(node.op, tuple(inputs), node.shape, dtype, None if is_outer else node.dtype)

@@ -6,6 +6,7 @@ after:   matmul(round(gelu(h)), v)
 
 from opwright.compiler.graph.operands import COPY, PROLOGUE
 from opwright.ir import ops
+from opwright.ir.build import without_views
 from opwright.ir.dtypes import HALF_FLOATS, DType, float32
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Node, cast, rounded
@@ -25,14 +26,18 @@ def stored_as(x: Node) -> DType | None:
     """The 16-bit dtype from which it was only widened and moved."""
     while x.op in _MOVES:
         (x,) = x.inputs
+    if x.op is ops.CONCAT:  # A short axis, such as a small batch, may have been taken apart.
+        first, *others = map(stored_as, x.inputs)
+        return first if all(other is first for other in others) else None
     is_widened = x.op is ops.CAST and x.inputs[0].dtype in HALF_FLOATS
     return x.inputs[0].dtype if is_widened else None
 
 
 def narrowed(x: Node, dtype: DType) -> Node:
     """It is rounded before it is moved, so that a value and its transpose share one copy."""
-    if x.op in _MOVES:
-        return Node(x.op, (narrowed(x.inputs[0], dtype),), x.shape, dtype, x.attr, x.origin)
+    if x.op in _MOVES or (x.op is ops.CONCAT and stored_as(x) is dtype):
+        inputs = tuple(narrowed(source, dtype) for source in x.inputs)
+        return Node(x.op, inputs, x.shape, dtype, x.attr, x.origin)
     return x.inputs[0] if stored_as(x) is dtype else rounded(x, dtype)
 
 
@@ -53,7 +58,8 @@ def round_operands(graph: Graph) -> Graph:
 @RULES.on(ops.MATMUL, ops.GROUPED_MATMUL)
 def narrow_operands(node: Node) -> Node | None:
     """A matmul kernel reads them as they are stored, and adds up in float32."""
-    return narrow_windows(node) if all(x.op is ops.CAST for x in node.inputs[:2]) else None
+    is_stored = all(without_views(x).op in (ops.CAST, ops.CONCAT) for x in node.inputs[:2])
+    return narrow_windows(node) if is_stored else None
 
 
 @FOR_TENSOR_CORES.on(ops.MATMUL, ops.GROUPED_MATMUL)

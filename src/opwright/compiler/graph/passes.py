@@ -46,7 +46,7 @@ def program_passes(costs: Costs) -> Passes:
         "choose formulas": partial(choose, on_grid=not costs.is_native),
         "prune loops": prune_loops,
         "split complex values": complex_parts.as_real,
-        "widen half floats": partial(half_precision.widen, rounds=bool(costs.half_side)),
+        "widen half floats": partial(half_precision.widen, costs=costs),
     }
 
 

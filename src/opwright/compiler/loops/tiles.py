@@ -241,8 +241,9 @@ class TileWriter:
 
     def _operand(self, node: Node, axes: Axes, inner: Axis, dtype: DType | None) -> Value:
         """In the 16-bit `dtype`, if there is one."""
-        if dtype is not None and stored_as(node) is dtype:
-            (node,) = build.without_views(node).inputs
+        source = build.without_views(node)
+        if dtype is not None and source.op is ops.CAST and stored_as(source) is dtype:
+            (node,) = source.inputs
         value = self._whole(node, axes, 0, [inner])
         if dtype is None or value.dtype == dtype:
             return value

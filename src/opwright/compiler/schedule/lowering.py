@@ -327,8 +327,8 @@ class _Lowering:
         product = Product(
             left, right, tuple(batch), rows, depth, columns, (first, second), bounds, skips_padding
         )
-        if type(value.attr) is int:
-            product = product._replace(longest_sum=value.attr)
+        longest_sum = value.attr if type(value.attr) is int else None
+        product = product._replace(longest_sum=longest_sum, is_paired=value.op is ops.PAIRED_MATMUL)
         reads, covered = [Read(bounds.buffer, None)] if bounds else [], [value]
         for view, prologue in zip(product.operands, product.prologues, strict=True):
             sources = [x.buffer for x in prologue.reads] if prologue else [view.buffer]

@@ -60,6 +60,8 @@ class Product(NamedTuple):
     """That of the prologue that has the windows: see `PROLOGUE`."""
     longest_sum: int | None = None
     """A core adds up at most so many terms in a row, and then adds those sums."""
+    is_paired: bool = False
+    """See `PAIRED_MATMUL`. The depth counts words."""
 
     @property
     def operands(self) -> tuple[View, View]:

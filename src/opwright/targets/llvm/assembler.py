@@ -155,6 +155,9 @@ class Function:
     def convert(self, op: str, x: Register, element: str) -> Register:
         return self.value(x.type.of(element), f"{op} {x} to {x.type.of(element)}")
 
+    def reinterpret(self, x: Register, kind: Type) -> Register:
+        return self.value(kind, f"bitcast {x} to {kind}")
+
     def freeze(self, x: Register) -> Register:
         return self.value(x.type, f"freeze {x}")
 

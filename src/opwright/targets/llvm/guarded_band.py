@@ -15,7 +15,7 @@ from opwright.targets.llvm.assembler import (
     pointers,
     words,
 )
-from opwright.targets.llvm.micro_kernel import Side, Strips, Tile
+from opwright.targets.llvm.micro_kernel import Side, Strips, Tile, multiply_add
 
 
 def _in_panels(
@@ -38,7 +38,7 @@ def panels_are_finite(
     with f.loop(0, columns, tile.lanes) as column:
         start = _in_panels(f, tile, element, panels, slab, column)
         with f.loop(0, depth) as inner:
-            _note(f, found, f.load(vector, f.at(start, element, f.mul(inner, tile.columns))))
+            _note(f, tile, found, f.load(vector, f.at(start, element, f.mul(inner, tile.columns))))
     return _has_no_nan(f, found.get())
 
 
@@ -49,14 +49,19 @@ def strips_are_finite(
     found = f.variable(literal(0, vector))
     with f.loop(0, rows) as row, f.loop(0, depth, tile.lanes) as inner:
         mask = f.first_lanes(f.sub(depth, inner), tile.lanes)
-        _note(f, found, f.load(vector, f.at(left.row(f, element, row), element, inner), mask))
+        _note(f, tile, found, f.load(vector, f.at(left.row(f, element, row), element, inner), mask))
     return _has_no_nan(f, found.get())
 
 
-def _note(f: Function, found: Variable, x: Register) -> None:
-    """`x - x` has no bit set unless it is NaN."""
-    bits = f.binary("or", _bits(f, found.get()), _bits(f, f.binary("fsub", x, x)))
-    found.set(f.convert("bitcast", bits, x.type.element))
+def _note(f: Function, tile: Tile, found: Variable, word: Register) -> None:
+    """`x - x` has no bit set unless it is NaN. A word with a pair passes for its upper half."""
+    terms = [word]
+    if tile.in_pairs:
+        lower = f.binary("shl", bits := _bits(f, word), literal(16, bits.type))
+        terms.append(f.reinterpret(lower, word.type))
+    for x in terms:
+        bits = f.binary("or", _bits(f, found.get()), _bits(f, f.binary("fsub", x, x)))
+        found.set(f.reinterpret(bits, x.type))
 
 
 def _has_no_nan(f: Function, x: Register) -> Register:
@@ -81,7 +86,7 @@ def write_guarded_band(module: Module, tile: Tile, vector: Type, indexed: Side |
             else:
                 b, pixels = f.load(vector, f.at(panel, element, f.mul(inner, tile.columns))), a
             is_inside = f.compare("ne", _bits(f, pixels), _bits(f, literal(0, vector)))
-            total.set(f.select(is_inside, f.intrinsic("fma", a, b, total.get()), total.get()))
+            total.set(f.select(is_inside, multiply_add(f, tile, total.get(), a, b), total.get()))
         target = f.at(result, element, f.add(f.mul(row, stride), column))
         with f.when(adds):
             total.set(f.binary("fadd", f.load(vector, target, mask), total.get()))

@@ -30,6 +30,11 @@ class Machine:
     def converts_float16(self) -> bool:
         return "+f16c" in self.features.split(",") or self.triple.startswith(("aarch64", "arm64"))
 
+    @cached_property
+    def multiplies_pairs(self) -> bool:
+        """Of bfloat16, at twice the rate of float32. Intel's AVX-512 has that op, but no faster."""
+        return self.cpu.startswith("znver") and "+avx512bf16" in self.features.split(",")
+
     @property
     def vector_registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32

@@ -55,12 +55,24 @@ class Variant(NamedTuple):
     """What the routine is compiled for."""
 
     stored: DType
-    """Operands in 16 bits become float32 as they are copied."""
+    """Operands in 16 bits become float32 as they are copied, unless they go `in_pairs`."""
     indexed: Side | None = None
     """That operand is a convolution's windows, and is read in place through tables of offsets."""
     prologues: tuple[bool, bool] = (False, False)
     groups: Literal["rows", "depth", None] = None
     skips_padding: bool = False
+    in_pairs: bool = False
+    """Of bfloat16. They are made as the operands are copied, or those are words already."""
+
+    @property
+    def terms(self) -> int:
+        """How many elements of an operand go into a lane."""
+        return 2 if self.in_pairs and self.stored.itemsize == 2 else 1
+
+    @property
+    def copies(self) -> tuple[str, str]:
+        """The functions that copy each operand. Pairs lie along the depth of each."""
+        return ("copy_left", "copy_right") if self.terms > 1 else ("copy", "copy")
 
 
 class Arguments(NamedTuple):
@@ -76,6 +88,7 @@ class Arguments(NamedTuple):
     result_stride: int
     """The row stride of the result, or of its place in scratch memory if there is an epilogue."""
     slab: int
+    """In lanes, which may hold two terms each."""
     band_start: int
     """Scratch memory holds the panels, a band or its tables, a prologue's rows and the result."""
     staging_start: int
@@ -91,11 +104,12 @@ class Arguments(NamedTuple):
 
 
 def write_matmul_kernel(cpu: Machine, variant: Variant) -> str:
-    module, tile = Module(), register_tile(cpu, variant.stored)
+    module, tile = Module(), register_tile(cpu, variant.stored, variant.in_pairs)
     vector = Type(element_of(widened(variant.stored)), tile.lanes)
     _Task(module.function(abi.ENTRY, *abi.PARAMETERS, exported=True), tile, variant).write()
     write_band(module, tile, vector, variant.indexed)
-    write_copy(module, vector, variant.stored, cpu)
+    for name, axis in dict(zip(variant.copies, (1, 0), strict=True)).items():
+        write_copy(module, name, vector, variant.stored, cpu, axis if variant.terms > 1 else None)
     if variant.skips_padding:
         write_guarded_band(module, tile, vector, variant.indexed)
     if variant.indexed:
@@ -172,7 +186,7 @@ class _Task:
 
     def _block(self, block: _Block) -> None:
         f, given, element = self.f, self.given, self.element
-        slab, stride = given["slab"], given["result_stride"]
+        slab, stride = f.mul(given["slab"], self.variant.terms), given["result_stride"]
         result = f.at(
             self.slots[2], element, f.add(f.mul(block.first_row, stride), abi.FIRST_COLUMN)
         )
@@ -206,7 +220,8 @@ class _Task:
                     self._moved(0, block.left, first, start), top, height, count
                 )
                 target = f.at(result, element, f.mul(f.select(recycles, 0, first), stride))
-                sizes, adds = (count, height, self.columns), f.compare("ne", start, 0)
+                steps = f.binary("udiv", f.add(count, self.variant.terms - 1), self.variant.terms)
+                sizes, adds = (steps, height, self.columns), f.compare("ne", start, 0)
                 operands = (*left, *panels, target, stride, *sizes, adds)
                 if self.variant.skips_padding and has_left_weights:
                     is_finite = strips_are_finite(f, self.tile, element, left, height, count)
@@ -263,7 +278,9 @@ class _Task:
                     abi.SCRATCH, self.element, f.mul(f.add(first, column), self.given["slab"])
                 )
                 width = f.least(f.sub(count, column), step)
-                f.call(VOID, "copy", panel, step, source, down, across, depth, width)
+                f.call(
+                    VOID, self.variant.copies[1], panel, step, source, down, across, depth, width
+                )
         return abi.SCRATCH, self.given["slab"]
 
     def _band(
@@ -280,6 +297,6 @@ class _Task:
         copies = f.compare("ne", across, 1) if self.stored == self.element else literal(1, I1)
         stride = f.add(self.given["slab"], ROW_PADDING)
         with f.when(copies):
-            f.call(VOID, "copy", own, stride, source, down, across, height, depth)
+            f.call(VOID, self.variant.copies[0], own, stride, source, down, across, height, depth)
         strips = Strips(f.select(copies, own, source), f.select(copies, stride, down), table)
         return strips, source, down, across

@@ -37,15 +37,17 @@ class Tile(NamedTuple):
     rows: int
     vectors: int
     lanes: int
+    in_pairs: bool = False
+    """Each lane of its operands holds two bfloat16 terms, and one instruction adds both."""
 
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
 
 
-def register_tile(machine: Machine, dtype: DType) -> Tile:
+def register_tile(machine: Machine, dtype: DType, in_pairs: bool) -> Tile:
     vectors = 4 if machine.vector_registers >= 32 else 2
-    return Tile(6, vectors, machine.vector_bytes // widened(dtype).itemsize)
+    return Tile(6, vectors, machine.vector_bytes // widened(dtype).itemsize, in_pairs)
 
 
 def _per_line(element: str) -> int:
@@ -128,6 +130,13 @@ def _tiles_within(tile: Tile) -> list[Tile]:
     return narrow + [tile._replace(rows=n) for n in range(2, tile.rows, 2)]
 
 
+def multiply_add(f: Function, tile: Tile, total: Register, a: Register, b: Register) -> Register:
+    if not tile.in_pairs:
+        return f.intrinsic("fma", a, b, total)
+    pairs = (f.reinterpret(x, Type("bfloat", 2 * tile.lanes)) for x in (a, b))
+    return f.call(total.type, f"llvm.x86.avx512bf16.dpbf16ps.{32 * tile.lanes}", total, *pairs)
+
+
 def _write_micro_kernel(
     module: Module, tile: Tile, own: Tile, vector: Type, left: Strips, is_unpacked: bool
 ) -> None:
@@ -170,7 +179,7 @@ def _write_micro_kernel(
         for row, start in enumerate(left_rows):
             factor = f.splat(f.load(Type(element), f.at(start, element, along)), lanes)
             for total, other in zip(sums[row * vectors :], right, strict=False):
-                total.set(f.intrinsic("fma", factor, other, total.get()))
+                total.set(multiply_add(f, tile, total.get(), factor, other))
 
     # Only the whole tile is hot enough to repay the time that unrolling takes to compile.
     unrolled = f.binary("and", depth, -_UNROLL) if own == tile else literal(0)

@@ -119,7 +119,9 @@ def _variant(product: Product) -> Variant:
     left, right = product.prologues
     prologues = bool(left) and indexed != "left", bool(right) and indexed != "right"
     assert not product.skips_padding or left or indexed
-    variant = Variant(product.left.buffer.dtype, indexed, prologues, None, product.skips_padding)
+    stored = product.left.buffer.dtype
+    in_pairs = product.is_paired or (host().multiplies_pairs and stored.name == "bfloat16")
+    variant = Variant(stored, indexed, prologues, None, product.skips_padding, in_pairs)
     return (
         variant._replace(groups="depth" if product.batch else "rows") if product.bounds else variant
     )
@@ -136,14 +138,12 @@ def _product_step(
     variant = _variant(product)
     itemsize, padding = widened(variant.stored).itemsize, matmul_kernel.ROW_PADDING
     routine = cache.machine_code(("matmul", *variant), lambda: _matmul_source(host(), variant))
-    tile = register_tile(host(), variant.stored)
-    tiles, slab = (
-        tiling.tile_product(launch, product, tile, itemsize, cores),
-        tiling.slab_depth(product),
-    )
+    tile = register_tile(host(), variant.stored, variant.in_pairs)
+    slab = tiling.slab_depth(product, variant.terms)
+    tiles = tiling.tile_product(launch, product, tile, slab, cores)
     band_start = slab * tiles.block_columns
     staging_start = band_start + micro_kernel.BAND_ROWS * (slab + padding)
-    staged = (slab + padding) * (matmul_kernel.STAGED_COLUMNS + padding)
+    staged = (slab * variant.terms + padding) * (matmul_kernel.STAGED_COLUMNS + padding)
     result_start = staging_start + staged * any(product.prologues)
     kernels = [
         _compile(replace(launch, kernel=x), on_host(), Binding()) if x and runs else None

@@ -27,7 +27,7 @@ class Llvm(Target):
         self.core = Core(cpu.vector_bytes, streams_from)
         self.traits = Traits(
             self.core,
-            Costs(),
+            Costs(halves=("bfloat16",) * cpu.multiplies_pairs),
             first_rules=narrow_rows.RULES,
             kernel_rules=_expansions(cpu),
             uses_winograd=True,

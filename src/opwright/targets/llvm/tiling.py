@@ -6,6 +6,7 @@ from typing import NamedTuple
 from opwright.compiler.schedule.kernel import Launch
 from opwright.compiler.schedule.statements import Product
 from opwright.compiler.traits import Traits
+from opwright.ir.dtypes import widened
 from opwright.targets.llvm.machine import caches
 from opwright.targets.llvm.micro_kernel import Tile
 
@@ -107,18 +108,18 @@ def tile_rows(launch: Launch, outline: Outline, traits: Traits, cores: int) -> T
     return _tiling(launch, group_rows, chunk_rows, columns, wanted, work)
 
 
-def slab_depth(product: Product) -> int:
-    """This fixes the order of summation, so it depends on the shape alone."""
-    deepest = product.longest_sum or _DEEPEST_SLAB
-    return _part(product.depth, math.ceil(product.depth / deepest), 16)
+def slab_depth(product: Product, terms: int) -> int:
+    """In steps of the micro-kernel. This fixes the order of summation, so no cache decides it."""
+    steps, deepest = math.ceil(product.depth / terms), product.longest_sum or _DEEPEST_SLAB
+    return _part(steps, math.ceil(steps / deepest), 16)
 
 
-def tile_product(launch: Launch, product: Product, tile: Tile, itemsize: int, cores: int) -> Tiling:
+def tile_product(launch: Launch, product: Product, tile: Tile, slab: int, cores: int) -> Tiling:
     """Every task packs its own columns, so it should have as many rows as there are to give."""
-    batch = math.prod(product.batch)
+    batch, itemsize = math.prod(product.batch), widened(product.left.buffer.dtype).itemsize
     work = batch * product.rows * product.depth * math.ceil(product.columns / tile.lanes)
     wanted = _tasks_for_threads(work, 1, cores)
-    panel_bytes = slab_depth(product) * itemsize * tile.columns
+    panel_bytes = slab * itemsize * tile.columns
     widest = int(max(_PANEL_SHARE * caches().own, _LEAST_PANEL_BYTES) / panel_bytes)
     panels = math.ceil(product.columns / tile.columns)
     blocks = math.ceil(panels / widest)

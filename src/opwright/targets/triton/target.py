@@ -32,7 +32,7 @@ class Triton(Target):
         kernel_rules=_KERNEL_RULES,
         shares_launches=True,
         deepest_fused_product=256,
-        costs=GRID.costs._replace(half_side=64),
+        costs=GRID.costs._replace(half_side=64, halves=("float16", "bfloat16")),
     )
 
     def render(self, function: Function) -> str:

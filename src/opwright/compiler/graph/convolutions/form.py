@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from opwright.compiler.graph.operands import copied
 from opwright.compiler.traits import Costs
-from opwright.ir import build
+from opwright.ir import build, ops
 from opwright.ir.convolution import Slide
 from opwright.ir.node import Node, Shape
 
@@ -18,8 +18,9 @@ BATCH, GROUP, OUTPUT, CHANNEL = range(4)
 class Form:
     """The layout in which one convolution is computed."""
 
-    def __init__(self, axes: int, channels_last: bool, costs: Costs) -> None:
+    def __init__(self, axes: int, channels_last: bool, costs: Costs, is_paired: bool) -> None:
         self.channels_last, self._costs, self.units = channels_last, costs, (1,) * axes
+        self._is_paired = is_paired
         self.pads_first = costs.is_native
         """On a core, a padded copy of the image spares the kernel its masks."""
         self.taps, self.positions = (list(range(n, n + axes)) for n in (4, 4 + axes))
@@ -27,6 +28,10 @@ class Form:
 
     def prefers_sums(self, columns: int, x: Node) -> bool:
         return not x.is_float or self._costs.prefers_sums(columns, copies=0)
+
+    def matmul(self, left: Node, right: Node) -> Node:
+        op = ops.PAIRED_MATMUL if self._is_paired else ops.MATMUL
+        return Node(op, (left, right), (*left.shape[:-1], right.shape[-1]), left.dtype)
 
     def padded(self, x: Node, slides: Sequence[Slide], taps: Shape, space: Shape) -> Node:
         reaches = [
@@ -40,7 +45,7 @@ class Form:
         padded = x
         for axis, stretch in enumerate(stretches, 3):
             padded = framed(padded, axis, *stretch)
-        if not (self.pads_first and reach_outside(x, stretches)):
+        if not (self._is_paired or (self.pads_first and reach_outside(x, stretches))):
             return padded
         return channels_last_copy(padded) if self.channels_last else copied(padded)
 

@@ -14,6 +14,7 @@ from opwright.compiler.graph.convolutions.form import (
     Form,
     channels_last_copy,
 )
+from opwright.compiler.graph.convolutions.pairs import in_pairs, suits_pairs
 from opwright.compiler.graph.convolutions.phases import transposed
 from opwright.compiler.graph.convolutions.pixels import (
     by_lines,
@@ -52,17 +53,19 @@ def lower_convolutions(graph: Graph, strides: Sequence[Strides], traits: Traits)
         (slides, gives), (a, b) = node.attr, copy.inputs
         image = node.inputs[gives == Role.IMAGE]
         was_last = is_channels_last(image, layouts[image])
-        if traits.uses_winograd and suits_winograd(copy):
+        if is_paired := suits_pairs(copy, costs):
+            a, b = in_pairs(copy)
+        elif traits.uses_winograd and suits_winograd(copy):
             found = by_winograd(copy)
             return found if was_last or gives == Role.FILTER else copied(found)
         is_last = _suits_channels_last(node, was_last) if costs.is_native else was_last
         if costs.is_native and (is_last or was_last):
             a, b = (
                 x if role == Role.FILTER else _stored(x, layouts[old], is_last)
-                for role, x, old in zip(node.attr.takes, copy.inputs, node.inputs, strict=True)
+                for role, x, old in zip(node.attr.takes, (a, b), node.inputs, strict=True)
             )
         direct = (transposed, _filter, _output)[gives]
-        found = direct(Form(len(slides), is_last, costs), a, b, slides, node.shape[3:])
+        found = direct(Form(len(slides), is_last, costs, is_paired), a, b, slides, node.shape[3:])
         if is_last == was_last or gives == Role.FILTER:
             return found
         return channels_last_copy(found) if was_last else copied(found)
@@ -104,7 +107,7 @@ def _output(form: Form, x: Node, filters: Node, slides: Sequence[Slide], space: 
     is_pointwise = {*taps} == {1} and {*slides} == {Slide()} and space == x.shape[3:]
     is_wide = math.prod(space) >= filters.shape[1] and not form.channels_last
     if is_pointwise and is_wide and not as_sums:
-        return mixed_channels(x, filters)
+        return mixed_channels(form, x, filters)
     padded = form.padded(x, slides, taps, space)
     windows = form.windows(padded, slides, taps, space)
     if as_sums:

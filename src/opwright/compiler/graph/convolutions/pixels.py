@@ -49,7 +49,7 @@ def by_planes(form: Form, windows: Node, filters: Node, *, skips_padding: bool =
     right = arranged(windows, *batch, form.depth, form.positions[-2:])
     left = arranged(filters, *batch, [OUTPUT], form.depth)
     left = build.broadcast(left, (*right.shape[:-2], *left.shape[-2:]))
-    y = build.matmul(left, prologue(right, skips_padding=skips_padding))
+    y = form.matmul(left, prologue(right, skips_padding=skips_padding))
     shape = (windows.shape[0], *filters.shape[1:3], *windows.shape[-len(form.units) :])
     space = range(3, len(shape))
     return restored(y, shape, [0], [1], space[:-2], [2], space[-2:])

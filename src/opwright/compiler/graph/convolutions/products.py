@@ -20,10 +20,10 @@ _MOST_PIXELS = 1 << 14
 """In one sum, which would otherwise lose digits, and leave most processors idle."""
 
 
-def mixed_channels(x: Node, filters: Node) -> Node:
+def mixed_channels(form: Form, x: Node, filters: Node) -> Node:
     matrices = build.reshape(filters, filters.shape[:3])
     pixels = build.reshape(x, (*x.shape[:3], math.prod(x.shape[3:])))
-    y = build.matmul(build.broadcast(matrices, (x.shape[0], *matrices.shape)), pixels)
+    y = form.matmul(build.broadcast(matrices, (x.shape[0], *matrices.shape)), pixels)
     return build.reshape(y, (*y.shape[:3], *x.shape[3:]))
 
 
@@ -37,7 +37,7 @@ def multiplied(form: Form, windows: Node, filters: Node, *, skips_padding: bool 
     left = prologue(arranged(windows, [GROUP], pixels, form.depth), skips_padding=skips_padding)
     right = build.transpose_matrices(arranged(filters, [GROUP], [OUTPUT], form.depth))
     shape = (windows.shape[0], *filters.shape[1:3], *windows.shape[-len(form.units) :])
-    found = build.matmul(left, _right(form, right))
+    found = form.matmul(left, _right(form, right))
     return restored(found, shape, [1], [0, *range(3, len(shape))], [2])
 
 
@@ -59,6 +59,6 @@ def filter_by_products(form: Form, windows: Node, y: Node) -> Node:
 
     inner = [BATCH, *form.positions]
     left, right = matrices(windows, form.depth, inner), matrices(y, inner, [OUTPUT])
-    total = build.reduce(build.matmul(prologue(left), _right(form, right)), ops.ADD, [0, 1])
+    total = build.reduce(form.matmul(prologue(left), _right(form, right)), ops.ADD, [0, 1])
     shape = (1, *y.shape[1:3], *windows.shape[CHANNEL : -len(form.units)], *form.units)
     return restored(total, shape, [GROUP], form.depth, [OUTPUT])
