@@ -49,6 +49,7 @@ bench: .venv/bench
 	$(if $(ARGS),,$(BIN)/python -m bench.costs)
 	$(if $(ARGS),,$(BIN)/python -m bench.lengths)
 	$(if $(ARGS),,$(BIN)/python -m bench.half_precision)
+	$(if $(ARGS),,$(BIN)/python -m bench.bfloat16_models)
 	$(if $(ARGS),,$(BIN)/python -m bench.recurrent)
 	$(if $(ARGS),,$(BIN)/python -m bench.candidates)
 	$(if $(ARGS),,$(BIN)/python -m bench.first_calls)

@@ -11,6 +11,7 @@ from helpers import assert_close, derivatives, normal
 from torch.nn import functional
 
 import opwright as ow
+from opwright.targets.llvm import steps
 
 
 def takes_winograd(op, *arrays):
@@ -172,3 +173,14 @@ def test_only_a_block_of_a_volume_is_ever_transformed(shape):
     op = ow.primitive(lambda x, w: ow.conv3d(x, w, padding=1))
     assert takes_winograd(op, x, w)
     assert ow.explain(op, x, w, backward=True).arena_bytes < 6 * x.nbytes
+
+
+@pytest.mark.parametrize("shape", [(4, 32, 16, 16, 16), (16, 64, 32, 32)])
+def test_a_filters_gradient_copies_no_tiles(shape):
+    """A block takes two transforms and a product, which reads the image's tiles in place."""
+    x, w = np.empty(shape, "f"), np.empty((shape[1], shape[1], *[3] * (len(shape) - 2)), "f")
+    conv = getattr(ow, f"conv{len(shape) - 2}d")
+    op = ow.primitive(lambda x, w, y: ow.grad(lambda w: (conv(x, w, padding=1) * y).sum())(w))
+    body = [k._action for k in ow.explain(op, x, w, x).kernels if k.repeats > 1]
+    assert len(body) == 3 and steps._variant(body[-1].product).prologues == (False, False)
+    assert steps._variant(body[-1].product).indexed

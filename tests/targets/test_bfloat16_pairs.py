@@ -119,3 +119,18 @@ def test_every_product_of_a_block_takes_pairs():
     report = ow.explain(ow.from_torch(block), *arrays_of_block(), backward=True)
     products = [x._action.product for x in report.kernels if "matmul" in x.kind]
     assert len(products) >= 12 and all(steps._variant(x).in_pairs for x in products)
+
+
+@pytest.mark.parametrize(
+    ("ours", "shapes"),
+    [
+        (ow.matmul, [(64, 64)] * 2),
+        (ow.matmul, [(300, 300)] * 2),
+        (ow.conv2d, [(2, 16, 12, 12), (16, 16, 2, 2)]),
+        (lambda x, w: ow.grouped_matmul(x, w, torch.arange(64) % 2), [(64, 64), (2, 64, 64)]),
+    ],
+)
+def test_a_float32_product_keeps_the_subnormals_of_bfloat16(ours, shapes):
+    a, b = (torch.full(x, 2.0**n).bfloat16() for x, n in zip(shapes, (-130, 120), strict=True))
+    found = ow.primitive(lambda a, b: ours(a.astype(ow.float32), b.astype(ow.float32)))(a, b)
+    assert (found == max(64, len(a)) * 2.0**-10).all()

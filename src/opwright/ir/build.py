@@ -252,10 +252,10 @@ def identity(combine: Op, dtype: DType) -> float:
     return np.iinfo(dtype).max if combine is ops.MIN else np.iinfo(dtype).min
 
 
-def matmul(a: Node, b: Node, longest_sum: int | None = None) -> Node:
+def matmul(a: Node, b: Node, hint: int | DType | None = None) -> Node:
     assert a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
     assert a.dtype == b.dtype and a.is_float
-    return Node(ops.MATMUL, (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype, longest_sum)
+    return Node(ops.MATMUL, (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype, hint)
 
 
 def grouped_matmul(a: Node, b: Node, bounds: Node, *, splits_depth: bool = False) -> Node:

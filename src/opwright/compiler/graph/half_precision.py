@@ -4,7 +4,7 @@
 or explicitly cast.
 """
 
-from opwright.compiler.graph.half_products import as_rounded
+from opwright.compiler.graph.half_products import as_rounded, narrowed, stored_as
 from opwright.compiler.traits import Costs
 from opwright.ir import dtypes, ops
 from opwright.ir.convolution import Role, arrays_of, multiplications
@@ -72,10 +72,12 @@ def _copied(node: Node, wide: dict[Node, Node], narrow: dict[Node, Node]) -> Nod
     return None
 
 
-def _gains_by_rounding(product: Node, costs: Costs) -> bool:
+def _gains_by_rounding(product: Node, operands: list[Node], costs: Costs) -> bool:
     """A core saves half of the multiplications, and may spend a kernel on each operand."""
     if product.dtype.name not in costs.halves:
         return False
+    if product.op is not ops.CONVOLVE and all(stored_as(x) is product.dtype for x in operands[:2]):
+        return True
     return not costs.is_native or estimate(multiplications(product)) / 2 > 2 * costs.step
 
 
@@ -85,12 +87,14 @@ def _wide(node: Node, inputs: list[Node], costs: Costs) -> Node:
         if node.attr.carried:  # A recurrence would round its weights in every step.
             costs = costs._replace(halves=())
         return with_body(node, lambda body: widen(body, costs, inside_loop=True), inputs)
-    if node.op in ops.PRODUCTS and _gains_by_rounding(node, costs):
+    if node.op in ops.PRODUCTS and _gains_by_rounding(node, inputs, costs):
         if node.op is ops.MATMUL:
             is_outer = inputs[0].shape[-1] == 1  # Tensor cores have nothing to add up.
             return Node(node.op, tuple(inputs), node.shape, dtype, None if is_outer else node.dtype)
         is_depthwise = node.op is ops.CONVOLVE and arrays_of(node)[Role.FILTER].shape[1] == 1
-        inputs[:2] = inputs[:2] if is_depthwise else [as_rounded(x, node.dtype) for x in inputs[:2]]
+        # These two have no attr to spare. On a core, operands in 16 bits are their mark.
+        convert = narrowed if costs.is_native else as_rounded
+        inputs[:2] = inputs[:2] if is_depthwise else [convert(x, node.dtype) for x in inputs[:2]]
     if node.op is ops.CAST:
         return cast(inputs[0], dtype)
     if node.op in (ops.RESULT, ops.INPUT):

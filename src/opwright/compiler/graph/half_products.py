@@ -1,18 +1,19 @@
-"""Products of 16-bit values, for tensor cores: their operands are rounded, as in PyTorch.
+"""Products of 16-bit values, for tensor cores or pairs: their operands are rounded, as in PyTorch.
 
 before:  matmul[bfloat16](gelu(h), cast(v))
 after:   matmul(round(gelu(h)), v)
 """
 
 from opwright.compiler.graph.operands import COPY, PROLOGUE
+from opwright.compiler.traits import Costs
 from opwright.ir import ops
 from opwright.ir.build import without_views
-from opwright.ir.dtypes import HALF_FLOATS, DType, float32
+from opwright.ir.dtypes import HALF_FLOATS, DType, float16, float32
 from opwright.ir.graph import Graph, ordered
 from opwright.ir.node import Node, cast, rounded
 from opwright.ir.rewrite import Rules
 
-RULES, FOR_TENSOR_CORES = Rules(), Rules()
+RULES, FOR_PAIRS, FOR_TENSOR_CORES = Rules(), Rules(), Rules()
 
 _MOVES = ops.STRIDED_VIEWS | {ops.PAD, COPY, PROLOGUE}
 
@@ -49,10 +50,13 @@ def round_operands(graph: Graph) -> Graph:
     def replaced(node: Node, copy: Node) -> Node:
         if not is_half_product(node):
             return copy
-        operands = tuple(as_rounded(x, node.attr) for x in copy.inputs)
-        return Node(ops.MATMUL, operands, node.shape, node.dtype)
+        return copy.with_inputs([as_rounded(x, node.attr) for x in copy.inputs])
 
     return graph.rebuilt(replaced) if any(map(is_half_product, ordered(graph.results))) else graph
+
+
+def rules(costs: Costs) -> Rules:
+    return FOR_TENSOR_CORES if costs.half_side else FOR_PAIRS if costs.halves else RULES
 
 
 @RULES.on(ops.MATMUL, ops.GROUPED_MATMUL)
@@ -60,6 +64,13 @@ def narrow_operands(node: Node) -> Node | None:
     """A matmul kernel reads them as they are stored, and adds up in float32."""
     is_stored = all(without_views(x).op in (ops.CAST, ops.CONCAT) for x in node.inputs[:2])
     return narrow_windows(node) if is_stored else None
+
+
+@FOR_PAIRS.on(ops.MATMUL, ops.GROUPED_MATMUL)
+def narrow_half_product(node: Node) -> Node | None:
+    """Pairs take a subnormal for 0, as in PyTorch. A float32 product of bfloat16 must not."""
+    is_safe = is_half_product(node) or stored_as(node.inputs[0]) is float16
+    return narrow_operands(node) if is_safe else None
 
 
 @FOR_TENSOR_CORES.on(ops.MATMUL, ops.GROUPED_MATMUL)

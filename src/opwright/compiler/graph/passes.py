@@ -66,7 +66,7 @@ def tiling_passes(traits: Traits, notes: list[str]) -> Passes:
 def graph_passes(strides: Sequence[Strides], traits: Traits) -> Passes:
     """These run for the program, and again for the body of each loop."""
     first = Rules(simplify.RULES, lookups.RULES, components.RULES, traits.first_rules)
-    halves = half_products.FOR_TENSOR_CORES if traits.costs.half_side else half_products.RULES
+    halves = half_products.rules(traits.costs)
     last = Rules(simplify.RULES, reductions.rules(traits), halves, traits.last_rules)
     return {
         "thin products as sums": partial(

@@ -164,8 +164,8 @@ def split_depth(node: Node, costs: Costs) -> Node | None:
         return build.reshape(cut(x, 0, depth - rest), (*x.shape[:axis], blocks, block, x.shape[-1]))
 
     flip = build.transpose_matrices
-    products = build.matmul(flip(in_blocks(flip(left))), in_blocks(right))
+    products = build.matmul(flip(in_blocks(flip(left))), in_blocks(right), node.attr)
     total = build.reshape(build.reduce(products, ops.ADD, [axis]), node.shape)
     return total + build.matmul(
-        flip(cut(flip(left), depth - rest, rest)), cut(right, depth - rest, rest)
+        flip(cut(flip(left), depth - rest, rest)), cut(right, depth - rest, rest), node.attr
     )

@@ -35,7 +35,7 @@ from opwright.compiler.traits import Traits
 from opwright.ir import build, ops
 from opwright.ir.convolution import Role, Slide, arrays_of
 from opwright.ir.graph import Graph, ordered
-from opwright.ir.node import Node, Shape
+from opwright.ir.node import Node, Shape, cast
 from opwright.ir.strides import Strides
 
 _SHORTEST_ROW = 8
@@ -50,10 +50,12 @@ def lower_convolutions(graph: Graph, strides: Sequence[Strides], traits: Traits)
     def lowered(node: Node, copy: Node) -> Node:
         if node.op is not ops.CONVOLVE:
             return copy
+        is_paired = suits_pairs(copy)
+        copy = copy.with_inputs([cast(x, node.dtype) for x in copy.inputs])
         (slides, gives), (a, b) = node.attr, copy.inputs
         image = node.inputs[gives == Role.IMAGE]
         was_last = is_channels_last(image, layouts[image])
-        if is_paired := suits_pairs(copy, costs):
+        if is_paired:
             a, b = in_pairs(copy)
         elif traits.uses_winograd and suits_winograd(copy):
             found = by_winograd(copy)

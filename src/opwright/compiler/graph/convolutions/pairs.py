@@ -7,8 +7,6 @@ The words are padded, copied and read through windows as float32 would be. Only 
 """
 
 from opwright.compiler.graph.convolutions.form import FULL_COLUMNS
-from opwright.compiler.graph.half_products import stored_as
-from opwright.compiler.traits import Costs
 from opwright.ir import build, dtypes
 from opwright.ir.convolution import Role, arrays_of
 from opwright.ir.node import Node, bitcast
@@ -18,14 +16,11 @@ _SUMMED_AXES = {Role.OUTPUT: (2, 2), Role.IMAGE: (1, 2), Role.FILTER: (0, 0)}
 """Of the two operands, by what they give: the channels, the outputs or the batch."""
 
 
-def suits_pairs(node: Node, costs: Costs) -> bool:
-    """With fewer channels, sums would take the place of the matmul."""
-    if not (costs.is_native and costs.halves):
-        return False
-    is_rounded = all((dtype := stored_as(x)) and dtype.name in costs.halves for x in node.inputs)
+def suits_pairs(node: Node) -> bool:
+    """If its operands are in 16 bits. With fewer channels, sums would replace the matmul."""
     is_wide = min(map(estimate, arrays_of(node)[Role.FILTER].shape[1:3])) >= FULL_COLUMNS
     depth = node.inputs[0].shape[_SUMMED_AXES[node.attr.gives][0]]
-    return is_rounded and node.dtype == dtypes.float32 and is_wide and divides(2, depth)
+    return node.inputs[0].dtype != node.dtype and is_wide and divides(2, depth)
 
 
 def in_pairs(node: Node) -> list[Node]:
