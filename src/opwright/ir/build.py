@@ -80,6 +80,15 @@ class Transform(NamedTuple):
     """It takes real values, or as the inverse gives them, and has no frequency past length // 2."""
 
 
+class Precision(NamedTuple):
+    """What the compiler has settled about a matmul's rounding."""
+
+    operands: DType | None = None
+    """The 16-bit dtype that they are rounded to."""
+    longest_sum: int | None = None
+    """A core adds up at most so many terms in a row, and then adds those sums."""
+
+
 class Window(NamedTuple):
     """`axis` counts the windows, and `taps`, which had length 1, runs within each."""
 
@@ -252,10 +261,10 @@ def identity(combine: Op, dtype: DType) -> float:
     return np.iinfo(dtype).max if combine is ops.MIN else np.iinfo(dtype).min
 
 
-def matmul(a: Node, b: Node, hint: int | DType | None = None) -> Node:
+def matmul(a: Node, b: Node, precision: Precision | None = None) -> Node:
     assert a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
     assert a.dtype == b.dtype and a.is_float
-    return Node(ops.MATMUL, (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype, hint)
+    return Node(ops.MATMUL, (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype, precision)
 
 
 def grouped_matmul(a: Node, b: Node, bounds: Node, *, splits_depth: bool = False) -> Node:

@@ -101,8 +101,7 @@ WINDOW = Op("window", cost=0)  # a `Window`: overlapping stretches of an axis, n
 
 REDUCE = Op("reduce")  # (ADD, MAX or MIN, axes); reduced axes stay, with length 1
 CUMSUM = Op("cumsum", cost=10)  # along the last axis, where a loop could not use vectors
-MATMUL = Op("matmul")  # both operands have the same batch axes
-"""The compiler may give it a 16-bit dtype for its operands, or the most terms to add in a row."""
+MATMUL = Op("matmul")  # a `Precision` or None; both operands have the same batch axes
 CONVOLVE = Op("convolve")  # a `Convolution`
 # (a, b, bounds). Group n has the rows of `a` from `bounds[n]` to `bounds[n + 1]`, and they meet
 # `b[n]`. With the attr True it has those of the inner axis, and gives the n-th matrix of a stack.

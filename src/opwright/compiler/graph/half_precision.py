@@ -7,6 +7,7 @@ or explicitly cast.
 from opwright.compiler.graph.half_products import as_rounded, narrowed, stored_as
 from opwright.compiler.traits import Costs
 from opwright.ir import dtypes, ops
+from opwright.ir.build import Precision
 from opwright.ir.convolution import Role, arrays_of, multiplications
 from opwright.ir.dtypes import HALF_FLOATS, float32
 from opwright.ir.graph import Graph, ordered, set_origin
@@ -90,7 +91,8 @@ def _wide(node: Node, inputs: list[Node], costs: Costs) -> Node:
     if node.op in ops.PRODUCTS and _gains_by_rounding(node, inputs, costs):
         if node.op is ops.MATMUL:
             is_outer = inputs[0].shape[-1] == 1  # Tensor cores have nothing to add up.
-            return Node(node.op, tuple(inputs), node.shape, dtype, None if is_outer else node.dtype)
+            precision = None if is_outer else Precision(operands=node.dtype)
+            return Node(node.op, tuple(inputs), node.shape, dtype, precision)
         is_depthwise = node.op is ops.CONVOLVE and arrays_of(node)[Role.FILTER].shape[1] == 1
         # These two have no attr to spare. On a core, operands in 16 bits are their mark.
         convert = narrowed if costs.is_native else as_rounded

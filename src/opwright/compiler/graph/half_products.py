@@ -18,9 +18,13 @@ RULES, FOR_PAIRS, FOR_TENSOR_CORES = Rules(), Rules(), Rules()
 _MOVES = ops.STRIDED_VIEWS | {ops.PAD, COPY, PROLOGUE}
 
 
+def operand_dtype(x: Node) -> DType | None:
+    """The 16-bit dtype of a matmul that `half_precision.py` has marked."""
+    return x.attr.operands if x.op is ops.MATMUL and x.attr else None
+
+
 def is_half_product(x: Node) -> bool:
-    """Whether it is a matmul that `half_precision.py` has marked with its dtype."""
-    return x.op is ops.MATMUL and not isinstance(x.attr, int | None)
+    return operand_dtype(x) is not None
 
 
 def stored_as(x: Node) -> DType | None:
@@ -48,9 +52,9 @@ def as_rounded(x: Node, dtype: DType) -> Node:
 
 def round_operands(graph: Graph) -> Graph:
     def replaced(node: Node, copy: Node) -> Node:
-        if not is_half_product(node):
+        if (dtype := operand_dtype(node)) is None:
             return copy
-        return copy.with_inputs([as_rounded(x, node.attr) for x in copy.inputs])
+        return copy.with_inputs([as_rounded(x, dtype) for x in copy.inputs])
 
     return graph.rebuilt(replaced) if any(map(is_half_product, ordered(graph.results))) else graph
 

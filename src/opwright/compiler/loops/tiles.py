@@ -10,7 +10,7 @@ import operator
 from collections.abc import Sequence
 
 from opwright.compiler.graph.alignment import Dimension, long_axes
-from opwright.compiler.graph.half_products import is_half_product, stored_as
+from opwright.compiler.graph.half_products import is_half_product, operand_dtype, stored_as
 from opwright.compiler.graph.wide.registers import LONGEST_AXIS, MOST_LIGHT_PRODUCTS, tile_axes
 from opwright.compiler.loops import ir
 from opwright.compiler.loops.addressing import digits
@@ -232,7 +232,7 @@ class TileWriter:
         if axes[0] is not self._axis(node, node.ndim - 2):
             left, right = right, left
         dtype = stored_as(left) if stored_as(left) is stored_as(right) else None
-        dtype = dtype if node.attr is None else node.attr
+        dtype = operand_dtype(node) or dtype
         dtype = dtype if self._group.multiplies_half_floats else None
         a = self._operand(left, (axes[0], inner), inner, dtype)
         c = self._operand(right, (inner, axes[1]), inner, dtype)

@@ -327,7 +327,7 @@ class _Lowering:
         product = Product(
             left, right, tuple(batch), rows, depth, columns, (first, second), bounds, skips_padding
         )
-        longest_sum = value.attr if type(value.attr) is int else None
+        longest_sum = value.attr.longest_sum if value.op is ops.MATMUL and value.attr else None
         product = product._replace(longest_sum=longest_sum, is_paired=value.op is ops.PAIRED_MATMUL)
         reads, covered = [Read(bounds.buffer, None)] if bounds else [], [value]
         for view, prologue in zip(product.operands, product.prologues, strict=True):

@@ -59,7 +59,7 @@ class Product(NamedTuple):
     skips_padding: bool = False
     """That of the prologue that has the windows: see `PROLOGUE`."""
     longest_sum: int | None = None
-    """A core adds up at most so many terms in a row, and then adds those sums."""
+    """See `Precision`."""
     is_paired: bool = False
     """See `PAIRED_MATMUL`. The depth counts words."""
 

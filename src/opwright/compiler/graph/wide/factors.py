@@ -8,7 +8,7 @@ A softmax that divides last leaves such factors. In float16, `do * scale` could 
 
 from collections.abc import Iterator
 
-from opwright.compiler.graph.half_products import as_rounded, is_half_product
+from opwright.compiler.graph.half_products import as_rounded, is_half_product, operand_dtype
 from opwright.ir import build, dtypes, ops
 from opwright.ir.exponentials import makes_room, viewed
 from opwright.ir.graph import Graph, ordered
@@ -31,7 +31,8 @@ def around_stored_weights(graph: Graph) -> Graph:
 
 def with_stored_operands(graph: Graph, wide: set[Node]) -> Graph:
     products = {x for x in ordered(graph.results) if x.op is ops.MATMUL and {x, *x.inputs} & wide}
-    rounded = {y: x.attr for x in products if x.attr is not None for y in _cotangents(x, wide)}
+    halves = {x: dtype for x in products if (dtype := operand_dtype(x)) is not None}
+    rounded = {y: dtype for x, dtype in halves.items() for y in _cotangents(x, wide)}
 
     def replaced(node: Node, copy: Node) -> Node:
         terms = node.inputs[0] if node.op is ops.REDUCE and node.attr[0] is ops.ADD else None
@@ -53,8 +54,8 @@ def with_stored_operands(graph: Graph, wide: set[Node]) -> Graph:
                 elif factor.shape[-1 - side] == 1:
                     operands[side] = rest
                     after.append((op, factor))
-            if node.attr is not None:
-                operands[side] = as_rounded(operands[side], node.attr)
+            if node in halves:
+                operands[side] = as_rounded(operands[side], halves[node])
         product = copy.with_inputs(operands)
         for op, factor in after:
             product = apply(op, product, build.broadcast(factor, product.shape))
@@ -66,7 +67,8 @@ def with_stored_operands(graph: Graph, wide: set[Node]) -> Graph:
 def _movable(operand: Node, product: Node) -> tuple[Node, Node, ops.Op] | None:
     """float16 has so small a range that no factor can make its float32 sums overflow."""
     found = _factored(operand)
-    return found if found and (product.attr == dtypes.float16 or makes_room(found[1])) else None
+    is_float16 = operand_dtype(product) is dtypes.float16
+    return found if found and (is_float16 or makes_room(found[1])) else None
 
 
 def _cotangents(product: Node, wide: set[Node]) -> Iterator[Node]:

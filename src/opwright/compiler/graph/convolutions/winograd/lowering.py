@@ -25,7 +25,7 @@ _FILTER_COST = 125
 """The same for a filter, whose time goes to moving memory."""
 _LEAST_SAVING = 1 << 25
 """In multiplications. Less would not repay the time that the transforms take to compile."""
-_LONGEST_SUM = 96
+_SHORT_SUMS = build.Precision(longest_sum=96)
 """The transforms magnify a sum's rounding. With 256 terms, it was 2.5 times that of PyTorch."""
 _FEWEST_TILES = 128
 """In a block. Each block packs the filters again, so it also has two for each channel."""
@@ -173,7 +173,7 @@ class _Winograd:
 
         def block(x: Node, filters: Node) -> list[Node]:
             x = self._transformed(source, x)
-            products = build.matmul(prologue(x) if self.depth > 1 else x, filters, _LONGEST_SUM)
+            products = build.matmul(prologue(x) if self.depth > 1 else x, filters, _SHORT_SUMS)
             grid, stride = tiles.unstacked(products, shape), self._stride_of(self.gives)
             grid = [[tiles.spread(x, stride) for x in row] for row in grid]
             parts = on_both_axes(self.transforms.to_output, grid)
@@ -197,7 +197,7 @@ class _Winograd:
                 pair = prologue(build.transpose_matrices(x)), y
             else:
                 pair = build.transpose_matrices(copied(y)), prologue(x)
-            return [total + build.matmul(*pair, _LONGEST_SUM)]
+            return [total + build.matmul(*pair, _SHORT_SUMS)]
 
         depth, down, across = self.tiles[Role.IMAGE]
         stretches = zip(self.befores[Role.OUTPUT], (depth, 2 * down, 2 * across), strict=True)
