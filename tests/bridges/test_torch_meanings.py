@@ -310,6 +310,27 @@ def test_an_out_of_another_dtype_is_taken_or_refused_as_in_pytorch(function, siz
             torch.testing.assert_close(ow.from_torch(function)(x, out), expected)
 
 
+@pytest.mark.parametrize("name", ["sum", "nansum", "mean", "nanmean", "var", "std", "logsumexp"])
+@pytest.mark.parametrize("compiled", [ow.from_torch, partial(torch.compile, backend="opwright")])
+def test_a_reduction_computes_in_the_dtype_of_its_out(compiled, name):
+    def reduced(x, out):
+        return getattr(torch, name)(x, 0, out=out)
+
+    x = tensor([[6e4, 1], [6e4, 1.01], [-6e4, 1], [6e4, 2], [6e4, 0.3]]).half()
+    expected = reduced(x, torch.zeros(2))
+    assert expected.isfinite().all()
+    torch.testing.assert_close(compiled(reduced)(x, torch.zeros(2)), expected)
+
+
+@pytest.mark.parametrize("compiled", [ow.from_torch, partial(torch.compile, backend="opwright")])
+def test_an_elementwise_op_rounds_before_it_fills_a_wider_out(compiled):
+    def quotient(x, y, out):
+        return torch.div(x, y, rounding_mode="trunc", out=out)
+
+    x, y = torch.arange(100.0, 200).bfloat16(), torch.linspace(0.9, 2, 100).bfloat16()
+    assert torch.equal(compiled(quotient)(x, y, torch.zeros(100)), quotient(x, y, torch.zeros(100)))
+
+
 def test_code_on_which_dynamo_fails_runs_once_in_pytorch():
     calls = []
 

@@ -125,7 +125,10 @@ class Mirror(TorchDispatchMode):
         has_entry = name in TABLE or name in BY_RESULT or name == "as_strided"
         if has_entry and not outs.names_of(func):
             return self._mirror(func, name, args, kwargs)
-        copy = outs.as_copy(func, args, kwargs) if has_entry else None
+        try:
+            copy = outs.as_copy(func, args, kwargs, has_entry)
+        except NotImplementedError as error:
+            raise self._refusal(f" {error}") from None
         with self:
             if copy:
                 return copy()

@@ -29,16 +29,23 @@ def names_of(func: Any) -> list[str]:
     return [x.name for x in func._schema.arguments if x.is_out]
 
 
-def as_copy(func: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
-    """None where an `out` has a dtype of its own, since that may set the arithmetic's."""
+def as_copy(func: Any, args: Any, kwargs: Any, has_entry: bool) -> Callable[[], Any] | None:
+    """None where a decomposition will do. Raises if an `out`'s dtype may set the arithmetic's."""
     names = names_of(func)
     outs, others = [kwargs[x] for x in names], {k: x for k, x in kwargs.items() if k not in names}
-    if not (plain := _plain(func)) or not all(isinstance(x, torch.Tensor) for x in outs):
+    if not (outs and all(isinstance(x, torch.Tensor) for x in outs) and (plain := _plain(func))):
         return None
     with sizes.shape_rules():
         fakes = tree_leaves(plain(*args, **others))
-    if [(x.dtype, x.device) for x in fakes] != [(x.dtype, x.device) for x in outs]:
+    if [x.device for x in fakes] != [x.device for x in outs]:
         return None
+    if [x.dtype for x in fakes] == [x.dtype for x in outs]:
+        if not has_entry:
+            return None
+    elif torch.Tag.pointwise not in func.tags:  # An elementwise op only converts its result.
+        if others.get("dtype") or all(x.name != "dtype" for x in plain._schema.arguments):
+            raise NotImplementedError("into an `out` of another dtype")
+        others["dtype"] = outs[0].dtype
 
     def run() -> Any:
         results = tuple(map(written, outs, tree_leaves(plain(*args, **others))))
