@@ -80,6 +80,7 @@ MOVES = {
     "copied": lambda p: ow.stop_gradient(p).detach().clone().astype(ow.float64),
     "deep copy": copy.deepcopy,
     "a new tensor": ow.tensor,
+    "a new tensor of rows": lambda p: ow.tensor(list(p)),
     "a new tensor under jit": ow.jit(lambda p: ow.tensor(p)),
     "lazy": lambda p: ow.lazy(p).reshape(6, 3)[:].eval(),
     "stacked by a scan": lambda p: ow.scan(lambda _, row: (None, row), None, p)[1],
@@ -141,6 +142,9 @@ ALTERATIONS = {
     "a floor": lambda p: 1e-12 + p,
     "an average": lambda p: sum([p, p.flip(0)]) / 2,
     "a mean": lambda p: ow.stack([p, p * p]).mean(0),
+    "a mean of a list": lambda p: ow.mean([p, p * p], 0),
+    "a nested list": lambda p: ow.stack([[p, p], [p, p]]).mean((0, 1)),
+    "a list as an operand": lambda p: ow.einsum("m,mbc->bc", WEIGHTS, [p] * 3),
     "sharpened": lambda p: p**2 / (p**2).sum(-1, keepdims=True),
     "bounded": lambda p: ow.where(p > 0.1, p, ow.maximum(x2=p, x1=0.05)),
     "times a prior": lambda p: p * np.array([0.2, 0.3, 0.5]),
@@ -167,6 +171,7 @@ ALTERATIONS = {
     "members moved last": lambda p: ow.dot(ow.stack([p] * 3).permute(1, 2, 0), WEIGHTS),
     "members joined": lambda p: (ow.concat([p[..., None]] * 3, -1) @ WEIGHTS[:, None])[..., 0],
     "members of one class": lambda p: ow.stack([ow.stack([x] * 3, 1) @ WEIGHTS for x in p.T], 1),
+    "members by linear": lambda p: ow.linear(ow.stack([p] * 3, -1), WEIGHTS[None])[..., 0],
     "members out of jit": lambda p: ow.jit(lambda x: ow.stack([x] * 3, 2))(p) @ WEIGHTS,
     "weighted by einsum": lambda p: ow.einsum("m,mbc->bc", WEIGHTS, ow.stack([p] * 3)),
     "a prior by einsum": lambda p: ow.einsum("bc,c->bc", p, WEIGHTS),
@@ -329,6 +334,10 @@ def test_a_weighted_ensemble_of_sigmoids_is_not_logits(name, classes):
         ow.binary_cross_entropy_with_logits(mixture, BITS[:, :classes])
 
 
+def unfolded(library, p):
+    return ow.unfold(p, 0, 3, 1) if library is ow else p.unfold(0, 3, 1)
+
+
 LAYERS = {
     "rows": lambda m, p, w: p @ w,
     "columns": lambda m, p, w: (w @ p.T).T,
@@ -337,6 +346,10 @@ LAYERS = {
     "after a mixture": lambda m, p, w: (m.stack([p] * 3, -1) @ w[0]) @ w,
     "after a mean": lambda m, p, w: m.stack([p] * 3).mean(0) @ w,
     "beside features": lambda m, p, w: m.concat([p, p @ w], 1) @ m.concat([w, w]),
+    "a mean of members last": lambda m, p, w: m.stack([p[:3]] * 2, -1).mean(-1)[[0, 1, 2] * 2] @ w,
+    "looked up": lambda m, p, w: p[LABELS.reshape(2, 3)].reshape(6, 3) @ w,
+    "windows": lambda m, p, w: unfolded(m, m.concat([p, p[:2]])).sum(-1) @ w,
+    "a diagonal": lambda m, p, w: m.diagonal(m.stack([m.stack([p] * 3)] * 3), 0, 0, 1)[..., 0] @ w,
     "split again": lambda m, p, w: p.flatten().reshape(6, 3) @ w,
     "one unit": lambda m, p, w: m.concat([p[:, :1].reshape(2, 3, 1)[0] @ w[:1]] * 2),
 }

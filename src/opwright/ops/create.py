@@ -21,7 +21,7 @@ from opwright.ir.node import Shape, const
 from opwright.ir.strides import check_size
 from opwright.ops.checks import as_shape, at_least, checked_index, integers, whole
 from opwright.ops.elementwise import floor, where
-from opwright.ops.shape import broadcast_to
+from opwright.ops.shape import broadcast_to, stacked
 from opwright.runtime.array_libraries import library_of
 from opwright.runtime.context import current, recordable
 from opwright.runtime.devices import made_on
@@ -39,6 +39,7 @@ def tensor(
     data: Any, dtype: Any = None, device: str = "cpu", requires_grad: bool = False
 ) -> Tensor:
     """A copy of `data`. Python floats become float32, and arrays keep their dtype."""
+    data = stacked(data)
     if current.trace and is_varying(data) and not isinstance(data, int):
         data = current.trace.adopt(data)
     if isinstance(data, Tensor) and current.trace:

@@ -13,7 +13,7 @@ import numpy as np
 
 from opwright.errors import ArgumentError
 from opwright.frontend.tensor.methods import METHODS
-from opwright.frontend.tensor.probabilities import carried, classes_in, mark_of, marked, unmarked
+from opwright.frontend.tensor.probabilities import Axes, carried, mark_of, marked, unmarked
 from opwright.frontend.tensor.tensor import Array
 from opwright.frontend.tensor.trees import map_leaves
 from opwright.frontend.tracing.primitive import primitive
@@ -40,13 +40,17 @@ from opwright.ops import (
     sort,
 )
 from opwright.ops.activate import log_sigmoid, log_softmax, softmax
+from opwright.ops.checks import many_axes
 from opwright.ops.einsum import Label
 from opwright.ops.elementwise import clip, exp, expm1, log, log1p, where
+from opwright.ops.shape import stacked
 from opwright.runtime.context import recordable
 
 _Call = Callable[..., Any]
 _Labels = tuple[Sequence[Sequence[Label]], Sequence[Label]]
 """A product as `einsum` would write it: the axes of each operand, and of the result."""
+_Origins = list[Sequence[int]]
+"""For each axis of a result, the operand's axes that it is made of."""
 
 
 @recordable
@@ -107,6 +111,55 @@ def _moving(call: _Call, x: Array, /, *args: Any, **kwargs: Any) -> Array:
     return carried(x, call(x, *args, **kwargs), lambda logits: call(logits, *args, **kwargs))
 
 
+def _rearranging(
+    origins_of: Callable[..., _Origins], call: _Call, x: Array, /, *args: Any, **kwargs: Any
+) -> Array:
+    """Of a move that adds or removes axes."""
+    result = call(x, *args, **kwargs)
+    if not mark_of(x):
+        return result
+    classes = _classes_at(origins_of(x, *args, **kwargs), x)
+    return carried(x, result, lambda logits: call(logits, *args, **kwargs), classes)
+
+
+def _reducing(call: _Call, x: Array, /, axis: Any = None, *, keepdims: bool = False) -> Array:
+    """What is pooled over the classes is features, which lie where the classes did."""
+    result = call(x, axis, keepdims=keepdims)
+    gone = () if keepdims else many_axes("A reduction", axis, x.shape)
+    pooled = [n for n in x._mark.classes if n + x.ndim in gone and n >= -result.ndim]
+    return _mixed(result, [x], [*_classes_at(_without(gone, x), x), *pooled])
+
+
+def _classes_at(origins: _Origins, x: Array) -> Axes:
+    classes = [x.ndim + n for n in x._mark.classes]
+    return tuple(n for n in range(-len(origins), 0) if set(origins[n]) & set(classes))
+
+
+def _without(axes: Sequence[int], x: Array) -> _Origins:
+    return [[n] for n in range(x.ndim) if n not in axes]
+
+
+def _pick_origins(x: Array, picks: indexing._Picks) -> _Origins:
+    """Classes that are picked lie along the last axis of the index."""
+    others, count = _without(picks.axes, x), max(map(np.ndim, picks.indices))
+    picked = [picks.axes if n == count - 1 else () for n in range(count)]
+    return [*others[: picks.place], *picked, *others[picks.place :]]
+
+
+def _take_origins(x: Array, indices: Array, axis: int | None = None) -> _Origins:
+    axes = tuple(range(x.ndim)) if axis is None else (axis % x.ndim,)
+    return _pick_origins(x, indexing._Picks([indices], axes, min(axes, default=0)))
+
+
+def _diagonal_origins(x: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> _Origins:
+    axes = axis1 % x.ndim, axis2 % x.ndim
+    return [*_without(axes, x), axes]
+
+
+def _unfold_origins(x: Array, *args: Any, **kwargs: Any) -> _Origins:
+    return [*_without((), x), ()]
+
+
 def _selecting(call: _Call, x: Array, /, *args: Any, **kwargs: Any) -> Any:
     """What is clipped or ranked is still probabilities, though no longer those of its logits."""
     return map_leaves(partial(carried, x), call(x, *args, **kwargs))
@@ -117,14 +170,14 @@ def _mixed(result: Array, sources: Sequence[Any], classes: Iterable[int] | None 
     if not (sources := [x for x in sources if mark_of(x)]):
         return result
     if classes is None:
-        classes = [axis for x in sources for axis in classes_in(result.shape, x)]
+        classes = [axis for x in sources for axis in x._mark.classes if axis >= -result.ndim]
     return marked(result, None, all(x._mark.is_sigmoid for x in sources), True, classes)
 
 
 def _joining(call: _Call, arrays: Any, /, axis: int = 0) -> Array:
-    result = call(arrays, axis)
     if not isinstance(arrays, list | tuple):
-        return carried(arrays, result)
+        return carried(arrays, call(arrays, axis))
+    result = call(arrays := list(map(stacked, arrays)), axis)
     marks = [mark for x in arrays if (mark := mark_of(x))]
     classes = [n for mark in marks for n in mark.classes]
     if result.ndim > np.ndim(arrays[0]):
@@ -185,6 +238,13 @@ def _contracting(labels_of: Callable[..., _Labels], call: _Call, /, *args: Any) 
     return _mixed(result, operands, [n for n in range(-len(output), 0) if output[n] in classes])
 
 
+def _linear(call: _Call, x: Array, weight: Array, bias: Array = None) -> Array:
+    """With a bias it is a layer, along whichever axis."""
+    if bias is not None:
+        return call(x, weight, bias)
+    return _contracting(lambda *pair: _einsum_labels("...k,jk->...j", *pair), call, x, weight)
+
+
 def _einsum_labels(subscripts: str, *operands: Array) -> _Labels:
     return einsum.labels_of(subscripts, list(map(np.shape, operands)))
 
@@ -236,20 +296,24 @@ def _finite(odds: Array) -> Array:
     return where(odds == np.inf, 100, where(odds == -np.inf, -100, odds))
 
 
+def _on_arrays(rule: _Call, call: _Call, /, *args: Any, **kwargs: Any) -> Any:
+    return rule(call, *(args if rule is _joining else map(stacked, args)), **kwargs)
+
+
 _RULES: dict[_Call, list[Any]] = {
     _moving: [
         clone,
         converted,
         stop_gradient,
-        indexing._pick,
         indexing._getitem_of_any,
-        indexing.take,
         indexing.take_along_axis,
-        matrices.diagonal,
         shape._repeat,
         shape.roll,
-        shape.unfold,
     ],
+    partial(_rearranging, _pick_origins): [indexing._pick],
+    partial(_rearranging, _take_origins): [indexing.take],
+    partial(_rearranging, _diagonal_origins): [matrices.diagonal],
+    partial(_rearranging, _unfold_origins): [shape.unfold],
     _selecting: [
         *(clip, elementwise.abs, activate.relu, activate.leaky_relu, create.tril, create.triu),
         *(sort.sort, sort.topk, recurrent.cummax, recurrent.cummin),
@@ -269,6 +333,7 @@ _RULES: dict[_Call, list[Any]] = {
     partial(_contracting, _matmul_labels): [contract.matmul],
     partial(_contracting, _dot_labels): [contract.dot],
     partial(_contracting, _outer_labels): [contract.outer],
+    _linear: [contract.linear],
     _joining: [shape.concat, shape.stack],
     _altering: [
         elementwise.add,
@@ -279,12 +344,8 @@ _RULES: dict[_Call, list[Any]] = {
         elementwise.sqrt,
         elementwise.maximum,
         elementwise.minimum,
-        reduce.sum,
-        reduce.mean,
-        reduce.prod,
-        reduce.max,
-        reduce.min,
     ],
+    _reducing: [reduce.sum, reduce.mean, reduce.prod, reduce.max, reduce.min],
     _choosing: [where],
     _of_classes: [loss.cross_entropy, loss.nll_loss],
     _focal: [loss.focal_loss],
@@ -293,5 +354,5 @@ _RULES: dict[_Call, list[Any]] = {
 }
 for _rule, _ops in _RULES.items():
     for _op in _ops:
-        _op.on_probabilities = partial(_rule, _op._plain_call)
+        _op.on_probabilities = partial(_on_arrays, _rule, _op._plain_call)
 METHODS.update(probabilities=probabilities)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import DTypeError, ShapeError
-from opwright.frontend.tensor.probabilities import carried
+from opwright.frontend.tensor.probabilities import carried, lists_marks
 from opwright.frontend.tensor.tensor import Array, Tensor
 from opwright.frontend.tensor.trees import leaves, map_leaves
 from opwright.frontend.tracing.primitive import primitive
@@ -209,6 +209,11 @@ def stack(arrays: Sequence[Array], axis: int = 0) -> Array:
     axis = one_axis("stack", axis, shape, 1)
     shape = (*shape[:axis], 1, *shape[axis:])
     return wrap(build.concat([build.reshape(node, shape) for node in nodes], axis))
+
+
+def stacked(x: Any) -> Any:
+    """A list that stands for an array is stacked if that keeps the marks of probabilities."""
+    return stack(x) if lists_marks(x) else x
 
 
 @recordable

@@ -85,9 +85,14 @@ def marked_as(kind: Kind | None, x: Any) -> Any:
 def has_marks(args: Iterable[Any]) -> bool:
     """Whether an argument is marked, or is a list with a marked tensor."""
     for x in args:
-        if has_marks(x) if type(x) in (list, tuple) else getattr(x, "_mark", None):
+        if lists_marks(x) if type(x) in (list, tuple) else getattr(x, "_mark", None):
             return True
     return False
+
+
+def lists_marks(x: Any) -> bool:
+    """Whether it is a list with a marked tensor. A long list of numbers is passed over quickly."""
+    return type(x) in (list, tuple) and not {int, float}.issuperset(map(type, x)) and has_marks(x)
 
 
 def note_write(value: Any, target: Any) -> None:
@@ -101,28 +106,28 @@ def carried(
     source: Any,
     result: Any,
     move: Callable[[Any], Any] | None = None,
-    views: Iterable[Node] | None = None,
+    classes: Axes | None = None,
 ) -> Any:
     """`result`, whose elements are those of `source`. `move` rearranges the logits likewise."""
     if result is not source and (mark := mark_of(source)) and result.dtype.kind in "fV":
         logits = move(mark.logits) if move and mark.logits is not None else None
-        classes = (
-            classes_in(result.shape, source)
-            if views is None
-            else reduce(_through, views, mark.classes)
-        )
+        classes = classes_in(result.shape, source) if classes is None else classes
         marked(result, logits, mark.is_sigmoid, mark.is_altered, classes)
     return result
 
 
 def classes_in(shape: Shape, source: Any) -> Axes:
-    """The class axes of `source`, once axes have come or gone. One that may be either is lost."""
+    """The class axes of `source`, going by lengths alone. One that may be either of two is lost."""
     found = []
     for axis in source._mark.classes:
         places = {axis, source.ndim + axis - len(shape)}
         fitting = [n for n in places if -len(shape) <= n < 0 and same(shape[n], source.shape[axis])]
         found += [] if len(fitting) > 1 else fitting or [axis]
     return tuple(axis for axis in found if axis >= -len(shape))
+
+
+def classes_after(views: Iterable[Node], source: Any) -> Axes:
+    return reduce(_through, views, source._mark.classes)
 
 
 def _through(classes: Axes, view: Node) -> Axes:

@@ -12,7 +12,7 @@ from opwright.compiler.graph.simplify import merge_views
 from opwright.errors import DTypeError, GradientError, ShapeError
 from opwright.frontend.tensor import tape
 from opwright.frontend.tensor.methods import METHODS
-from opwright.frontend.tensor.probabilities import carried, note_write
+from opwright.frontend.tensor.probabilities import carried, classes_after, note_write
 from opwright.frontend.tensor.tape import TENSORS
 from opwright.frontend.tensor.tensor import Array, Detachment, Tensor, alias, held_by, memory_of
 from opwright.frontend.tracing.primitive import primitive
@@ -63,7 +63,7 @@ def view(x: Tensor, make: Callable[[Node], Node]) -> Tensor:
         viewed._detachment = x._detachment
         viewed._steps_since_detached = _shortened((*x._steps_since_detached, *steps))
     if x._mark:
-        carried(x, viewed, lambda logits: view(logits, make), steps)
+        carried(x, viewed, lambda logits: view(logits, make), classes_after(steps, x))
     return viewed
 
 
