@@ -208,3 +208,29 @@ def test_a_weights_activation_does_not_part_the_two_gradients():
     arrays = [np.empty(shape, np.float32) for shape in [(4096, 512), (4096, 512), (512,)]]
     kernels = ow.explain(op, *arrays, backward=True).kernels
     assert [x.phase for x in kernels if x.bytes > arrays[0].nbytes] == ["forward", "backward"]
+
+
+def test_slices_that_only_share_an_array_keep_their_vectors():
+    def both(x):
+        return x[1:] * 2, x[0] * x[1] + x[2]
+
+    x = normal(17, 4096)
+    kinds = [kernel.kind for kernel in ow.explain(ow.primitive(both), x).kernels]
+    assert len(kinds) == 2 and not any(kind.endswith("x16") for kind in kinds)
+    for found, expected in zip(ow.primitive(both)(x), both(x), strict=True):
+        assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((64, 40, 16), (64, 16, 1)),
+        ((64, 5, 60), (64, 60, 2)),
+        ((6000, 3), (3, 3)),
+        ((2, 9000), (9000, 1)),
+    ],
+)
+def test_a_product_with_few_columns_is_sums_whatever_its_other_sides(left, right):
+    a, b = normal(*left), normal(*right, seed=1)
+    assert not any("matmul" in kernel.kind for kernel in ow.explain(ow.matmul, a, b).kernels)
+    assert_close(ow.matmul(a, b), a.astype(np.float64) @ b)

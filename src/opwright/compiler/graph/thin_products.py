@@ -38,7 +38,8 @@ def as_sums(graph: Graph, strides: Sequence[Strides], costs: Costs) -> Graph:
             found = layouts()[node.inputs[1]]
             if (costs.is_native and _lies_by_columns(found)) or _is_thin(left, right, costs):
                 return _sums(left, right, found)
-        if _is_thin(flip(right), flip(left), costs):
+        # So few columns leave most of a core's lanes empty, whatever the other sides are.
+        if _is_thin(flip(right), flip(left), costs, has_any_shape=costs.is_native):
             return flip(_sums(flip(right), flip(left), layouts()[node.inputs[0]][-2:][::-1]))
         return copy
 
@@ -82,11 +83,13 @@ def _unrolled(left: Node, right: Node) -> Node:
     return build.concat([build.concat(row, axis + 1) for row in rows], axis)
 
 
-def _is_thin(vectors: Node, matrix: Node, costs: Costs, copies: int = 1) -> bool:
+def _is_thin(
+    vectors: Node, matrix: Node, costs: Costs, copies: int = 1, has_any_shape: bool = False
+) -> bool:
     if not costs.prefers_sums(magnitude(vectors.shape[-2]), copies=copies):
         return False
-    is_large = matrix.size >= _SMALLEST_MATRIX and min(matrix.shape[-2:]) >= _SHORTEST_SIDE
-    return is_large and vectors.size > 0
+    is_large = matrix.size >= _SMALLEST_MATRIX and vectors.size > 0
+    return is_large and (has_any_shape or min(matrix.shape[-2:]) >= _SHORTEST_SIDE)
 
 
 def _lies_by_columns(strides: Strides) -> bool:

@@ -196,7 +196,8 @@ def _shared_buffers(statement: Statement, group: Group) -> Iterator[Hashable]:
     yield "target", statement.target, statement.size
     for buffer, index in statement.reads:
         if index is None or index.distinct_values() == statement.size > 1:
-            yield "source", buffer
+            # A smaller sweep would run once for each row, where a core uses no vectors.
+            yield "source", buffer, group.traits.costs.is_native and statement.size
 
 
 def _shared_sweeps(statement: Statement, group: Group) -> Iterator[Hashable]:
