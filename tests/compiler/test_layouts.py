@@ -54,15 +54,15 @@ def test_a_value_broadcast_along_a_padded_axis_is_not_gathered():
 
 
 @pytest.mark.parametrize(
-    ("left", "right", "is_unrolled"),
+    ("left", "right", "is_sums"),
     [
         ((2000, 3, 3), (2000, 3, 3), True),
         ((50, 83, 4, 4), (83, 4, 1), True),
-        ((8200, 1, 2), (2, 2), False),
+        ((8200, 1, 2), (2, 2), True),
         ((1001, 5, 7), (1001, 7, 6), False),
     ],
 )
-def test_large_batches_of_small_matrices(left, right, is_unrolled):
+def test_large_batches_of_small_matrices(left, right, is_sums):
     op = ow.primitive(lambda a, b: ow.tanh(a @ b))
     leaves = [torch.tensor(normal(*shape), requires_grad=True) for shape in (left, right)]
     exact = [x.detach().double().requires_grad_() for x in leaves]
@@ -71,7 +71,7 @@ def test_large_batches_of_small_matrices(left, right, is_unrolled):
     gradients = (torch.autograd.grad(y.sum(), x) for y, x in ((found, leaves), (expected, exact)))
     for ours, theirs in zip(*gradients, strict=True):
         assert_close(ours, theirs, 1e-5)
-    assert ("matmul" in str(ow.explain(op, *leaves))) != is_unrolled
+    assert ("matmul" in str(ow.explain(op, *leaves))) != is_sums
 
 
 @pytest.mark.parametrize("shape", [(5000, 3), (4100, 2), (300, 17, 4)])

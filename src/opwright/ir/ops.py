@@ -106,8 +106,6 @@ CONVOLVE = Op("convolve")  # a `Convolution`
 # (a, b, bounds). Group n has the rows of `a` from `bounds[n]` to `bounds[n + 1]`, and they meet
 # `b[n]`. With the attr True it has those of the inner axis, and gives the n-th matrix of a stack.
 GROUPED_MATMUL = Op("grouped_matmul")
-PAIRED_MATMUL = Op("paired_matmul")
-"""A core's, on operands whose float32 words each hold two bfloat16 terms."""
 GATHER = Op("gather")  # axis; as numpy.take_along_axis
 SCATTER_ADD = Op("scatter_add")  # axis; the transpose of GATHER, added to a base
 SCATTER_MAX = Op("scatter_max")  # axis; likewise, but the greatest stays. Of int32 or int64 alone
@@ -126,6 +124,8 @@ RESULT = Op("result", cost=0)  # which one
 RECORD = Op("record", cost=0)
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Op))
+PAIRED_MATMUL = Op("paired_matmul")
+"""Its operands' float32 words each hold two bfloat16 terms. Only the compiler makes it."""
 REARRANGEMENTS = frozenset({RESHAPE, PERMUTE})
 COMPARISONS = frozenset({LT, LE, EQ, NE})
 ON_GRID = "on a grid"
